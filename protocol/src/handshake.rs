@@ -1,0 +1,80 @@
+//! What an engine says about itself before it does any work.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use crate::Digest;
+
+/// Flag names without their dashes, and their values.
+pub type Settings = BTreeMap<String, String>;
+
+pub mod capability {
+    pub const TEACHER_FORCING: &str = "teacher-forcing";
+    pub const LOGIT_DIGESTS: &str = "logit-digests";
+    pub const OPS: &str = "ops";
+    pub const DECODE_GRAPH: &str = "decode-graph";
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Hello {
+    pub protocol: u32,
+    pub engine: String,
+    /// The digest of the source files that this binary was built from.
+    pub build: Digest,
+    pub capabilities: BTreeSet<String>,
+    /// The settings in force, with every `auto` resolved.
+    pub settings: Settings,
+    pub device: Device,
+    pub model: ModelInfo,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Device {
+    pub site: Site,
+    pub name: String,
+    pub architecture: String,
+}
+
+/// Where a result was produced.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Site {
+    Cpu,
+    Simulated,
+    Physical,
+}
+
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let place = match self.site {
+            Site::Cpu => "cpu",
+            Site::Simulated => "simulated",
+            Site::Physical => &self.name,
+        };
+        write!(f, "{place} ({})", self.architecture)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ModelInfo {
+    pub folder: PathBuf,
+    /// Every file that the engine read from the folder. The verifier hashes them itself.
+    pub files: BTreeSet<String>,
+    /// The hub commit, for a model that came from the hub.
+    pub revision: Option<String>,
+    pub shape: Shape,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Shape {
+    pub layers: usize,
+    pub hidden: usize,
+    pub mlp: usize,
+    pub heads: usize,
+    pub kv_heads: usize,
+    pub head_size: usize,
+    pub vocab: usize,
+}

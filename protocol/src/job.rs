@@ -1,0 +1,111 @@
+//! A batch of requests, and what comes back.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::Floats;
+
+pub mod counter {
+    pub const GRAPH_CAPTURES: &str = "graph_captures";
+    pub const GRAPH_REPLAYS: &str = "graph_replays";
+    pub const EAGER_STEPS: &str = "eager_steps";
+    pub const PREFILL_PASSES: &str = "prefill_passes";
+    pub const PREEMPTIONS: &str = "preemptions";
+}
+
+/// A closed loop: whenever fewer than `concurrency` requests are live, the next one starts.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Job {
+    pub requests: Vec<Request>,
+    pub concurrency: usize,
+    pub ignore_eos: bool,
+    /// Report a digest of the logits behind each output token.
+    pub digests: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Request {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub prompt: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub prompt_ids: Option<Vec<u32>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_tokens: Option<usize>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub temperature: Option<f32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub top_k: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub top_p: Option<f32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub seed: Option<u64>,
+    /// Decode step by step as usual, but emit these tokens.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub forced_ids: Option<Vec<u32>>,
+    /// For each output position, the tokens whose log-probabilities to report.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub probe_ids: Vec<Vec<u32>>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Completion {
+    pub index: usize,
+    pub prompt_ids: Vec<u32>,
+    pub output_ids: Vec<u32>,
+    /// Empty for a model without a tokenizer.
+    pub text: String,
+    pub finish_reason: FinishReason,
+    pub logprobs: Vec<f32>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub error: Option<String>,
+    /// With `probe_ids`: the engine's own top choice at each position.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub top_ids: Vec<u32>,
+    /// With `probe_ids`: their log-probabilities, position after position.
+    #[serde(default, skip_serializing_if = "Floats::is_empty")]
+    pub probes: Floats,
+    /// With `digests`: equal exactly where the logits have the same bits.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub digests: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum FinishReason {
+    #[default]
+    Length,
+    Stop,
+    Cancelled,
+    Error,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Phase {
+    #[default]
+    Prefill,
+    Decode,
+}
+
+/// One decode step as it ran.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Step {
+    pub live: usize,
+    pub padded: usize,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Summary {
+    /// Counts for this job alone.
+    pub counters: BTreeMap<String, u64>,
+    pub steps: Vec<Step>,
+}
+
+impl Summary {
+    pub fn count(&self, counter: &str) -> u64 {
+        self.counters.get(counter).copied().unwrap_or(0)
+    }
+}

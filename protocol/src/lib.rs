@@ -1,0 +1,47 @@
+//! The JSON-lines protocol between the verifier and an engine.
+//!
+//! The engine writes [`Reply::Hello`] or [`Reply::Error`] first. It then answers each [`Command`]
+//! on its standard input, and exits when that closes. `docs/protocol.md` is the reference.
+
+mod digest;
+mod floats;
+mod handshake;
+mod job;
+pub mod op;
+mod problem;
+mod seeded;
+
+use serde::{Deserialize, Serialize};
+
+pub use digest::{Digest, list_files};
+pub use floats::Floats;
+pub use handshake::{Device, Hello, ModelInfo, Settings, Shape, Site, capability};
+pub use job::{Completion, FinishReason, Job, Phase, Request, Step, Summary, counter};
+pub use problem::{Problem, ProblemKind, exit};
+pub use seeded::Seeded;
+
+/// Changes only when an older peer could misread a message. Additions are capabilities.
+pub const VERSION: u32 = 1;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Command {
+    /// Answered by a `FirstToken` and a `Completion` for each request, then `Done`.
+    Run(Job),
+    /// Answered by `Op`.
+    Op(op::Call),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Reply {
+    Hello(Hello),
+    FirstToken { index: usize },
+    Completion(Completion),
+    Done(Summary),
+    Op(op::Outputs),
+    /// The engine exits after this.
+    Error(Problem),
+}
