@@ -1,0 +1,157 @@
+//! The CPU back end.
+//!
+//! Every output element is computed by one thread in a fixed order, so results depend neither on
+//! the number of threads nor on the other rows.
+
+mod arena;
+mod attention;
+mod dot;
+mod linear;
+mod pick;
+mod rope;
+mod stream;
+
+use std::num::NonZeroUsize;
+
+use proofmark_protocol::op::{BLOCK_TOKENS, Heads};
+use proofmark_protocol::{Device, Problem, Settings, Site};
+
+use self::arena::Arena;
+use self::dot::Dot;
+use self::linear::Weights;
+use super::{Backend, Layout, Memory, Parts};
+use crate::Result;
+use crate::ops::{Buffer, Command, Matrix, Op};
+use crate::settings::{Dtype, Options, settings, spelling};
+
+pub struct Cpu {
+    pool: rayon::ThreadPool,
+    state: State,
+}
+
+/// What commands read and write.
+struct State {
+    arena: Arena,
+    matrices: Vec<Weights>,
+    /// The raw result of the current product.
+    products: Vec<f32>,
+    dot: Dot,
+    precision: Dtype,
+    kv_dtype: Dtype,
+}
+
+impl Cpu {
+    pub fn new(options: &Options) -> Result<Self> {
+        let threads = options.threads.or(std::thread::available_parallelism().ok());
+        let pool = rayon::ThreadPoolBuilder::new()
+            .num_threads(threads.map_or(1, NonZeroUsize::get))
+            .build()
+            .map_err(|error| Problem::failed(format!("cannot start the CPU threads: {error}")))?;
+        let state = State {
+            arena: Arena::default(),
+            matrices: Vec::new(),
+            products: Vec::new(),
+            dot: Dot::choose(options.cpu_kernels)?,
+            precision: options.precision,
+            kv_dtype: options.kv_dtype()?,
+        };
+        Ok(Self { pool, state })
+    }
+}
+
+impl State {
+    fn execute(&mut self, command: &Command) {
+        match (&command.op, self.kv_dtype) {
+            (Op::Embed(op), _) => stream::embed(self, op, command.rows),
+            (Op::Linear(op), _) => linear::linear(self, op, command.rows),
+            (Op::Rope(op), Dtype::Bf16) => rope::rope::<u16>(self, op, command),
+            (Op::Rope(op), Dtype::F32) => rope::rope::<f32>(self, op, command),
+            (Op::Attend(op), Dtype::Bf16) => attention::attend::<u16>(self, op, command.rows),
+            (Op::Attend(op), Dtype::F32) => attention::attend::<f32>(self, op, command.rows),
+            (Op::Gather(op), _) => stream::gather(self, op, command.rows),
+            (Op::Pick(op), _) => pick::pick(self, op, command.rows),
+        }
+    }
+}
+
+/// Where one head of one cache row starts. A block is `[head][token][dimension]`.
+fn cache_index(heads: Heads, slot: usize, head: usize) -> usize {
+    ((slot / BLOCK_TOKENS * heads.kv + head) * BLOCK_TOKENS + slot % BLOCK_TOKENS) * heads.size
+}
+
+impl Memory for Cpu {
+    fn allocate(&mut self, bytes: usize) -> Result<Buffer> {
+        self.state.arena.allocate(bytes)
+    }
+
+    fn upload(&mut self, target: Buffer, bytes: &[u8]) -> Result<()> {
+        self.state.arena.write(target)[..bytes.len()].copy_from_slice(bytes);
+        Ok(())
+    }
+
+    fn load_matrix(&mut self, parts: Parts) -> Result<Matrix> {
+        let precision = self.state.precision;
+        let weights = self.pool.install(|| Weights::load(parts.tensors(), precision))?;
+        self.state.matrices.push(weights);
+        Ok(parts.matrix(self.state.matrices.len() - 1))
+    }
+
+    fn element(&self, layout: Layout) -> Dtype {
+        match layout {
+            Layout::Plain(_) | Layout::Operand(_) => Dtype::F32,
+            Layout::Keys(_) | Layout::Values(_) => self.state.kv_dtype,
+        }
+    }
+}
+
+impl Backend for Cpu {
+    fn device(&self) -> Device {
+        let architecture =
+            format!("{}-{}", std::env::consts::ARCH, spelling(self.state.dot.kind()));
+        Device { site: Site::Cpu, name: processor_name(), architecture }
+    }
+
+    fn settings(&self) -> Settings {
+        settings([
+            ("backend", "cpu".into()),
+            ("threads", self.pool.current_num_threads().to_string()),
+            ("cpu-kernels", spelling(self.state.dot.kind())),
+        ])
+    }
+
+    fn index(&self, layout: Layout, row: usize, column: usize) -> usize {
+        match layout {
+            Layout::Plain(width) => row * width + column,
+            Layout::Operand(width) => row * width + dot::operand_index(column),
+            Layout::Keys(heads) | Layout::Values(heads) => {
+                cache_index(heads, row, column / heads.size) + column % heads.size
+            }
+        }
+    }
+
+    fn download(&mut self, source: Buffer, bytes: &mut [u8]) -> Result<()> {
+        bytes.copy_from_slice(&self.state.arena.read(source)[..bytes.len()]);
+        Ok(())
+    }
+
+    fn free(&mut self, buffer: Buffer) -> Result<()> {
+        self.state.arena.free(buffer);
+        Ok(())
+    }
+
+    fn prepare(&mut self, _commands: &[Command]) -> Result<()> {
+        Ok(())
+    }
+
+    fn run(&mut self, commands: &[Command]) -> Result<()> {
+        let state = &mut self.state;
+        self.pool.install(|| commands.iter().for_each(|command| state.execute(command)));
+        Ok(())
+    }
+}
+
+fn processor_name() -> String {
+    let info = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
+    let line = info.lines().find(|line| line.starts_with("model name"));
+    line.and_then(|line| line.split_once(':')).map_or("CPU", |(_, name)| name.trim()).to_owned()
+}

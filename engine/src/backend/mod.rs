@@ -1,0 +1,132 @@
+//! What the engine needs from a device, and the choice of one.
+
+mod cpu;
+
+use half::bf16;
+use proofmark_protocol::op::Heads;
+use proofmark_protocol::{Device, Problem, Settings};
+
+use crate::Result;
+use crate::checkpoint::Tensor;
+use crate::ops::{Buffer, Command, Matrix};
+use crate::settings::{BackendChoice, Dtype, Options};
+
+/// Buffers hold a multiple of this many rows, so that kernels can read whole tiles.
+pub const ROW_ALIGNMENT: usize = 64;
+
+/// What a buffer holds. The back end chooses the element type and the order.
+#[derive(Clone, Copy, Debug)]
+pub enum Layout {
+    /// Row-major F32 of this width.
+    Plain(usize),
+    /// The left operand of a product, of this width.
+    Operand(usize),
+    Keys(Heads),
+    Values(Heads),
+}
+
+impl Layout {
+    pub fn width(self) -> usize {
+        match self {
+            Self::Plain(width) | Self::Operand(width) => width,
+            Self::Keys(heads) | Self::Values(heads) => heads.kv * heads.size,
+        }
+    }
+}
+
+/// The tensors that make up one matrix.
+#[derive(Clone, Copy)]
+pub enum Parts<'a> {
+    /// One above the other.
+    Stacked(&'a [Tensor]),
+    /// The gate and up projections of a gated product.
+    Gated(&'a [Tensor; 2]),
+}
+
+impl Parts<'_> {
+    fn tensors(&self) -> &[Tensor] {
+        match self {
+            Self::Stacked(tensors) => tensors,
+            Self::Gated(tensors) => *tensors,
+        }
+    }
+
+    fn matrix(&self, id: usize) -> Matrix {
+        let rows = self.tensors().iter().map(|tensor| tensor.rows).sum();
+        Matrix { id, rows, columns: self.tensors()[0].columns }
+    }
+}
+
+/// Device memory. Whatever has not been freed goes when the back end is dropped.
+pub trait Memory {
+    /// The contents are unspecified.
+    fn allocate(&mut self, bytes: usize) -> Result<Buffer>;
+    /// Ordered after all earlier work. `bytes` may be reused on return.
+    fn upload(&mut self, target: Buffer, bytes: &[u8]) -> Result<()>;
+    fn load_matrix(&mut self, parts: Parts) -> Result<Matrix>;
+    fn element(&self, layout: Layout) -> Dtype;
+
+    fn bytes(&self, layout: Layout, rows: usize) -> usize {
+        rows.next_multiple_of(ROW_ALIGNMENT) * layout.width() * self.element(layout).bytes()
+    }
+
+    fn allocate_rows(&mut self, layout: Layout, rows: usize) -> Result<Buffer> {
+        self.allocate(self.bytes(layout, rows))
+    }
+
+    fn constant(&mut self, values: &[f32]) -> Result<Buffer> {
+        let buffer = self.allocate(size_of_val(values))?;
+        self.upload(buffer, bytemuck::cast_slice(values))?;
+        Ok(buffer)
+    }
+}
+
+/// One device with one in-order queue.
+pub trait Backend: Memory {
+    fn device(&self) -> Device;
+    /// The resolved settings that belong to this back end.
+    fn settings(&self) -> Settings;
+    /// The index of a logical element in a buffer of this layout.
+    fn index(&self, layout: Layout, row: usize, column: usize) -> usize;
+    /// Waits for all earlier work.
+    fn download(&mut self, source: Buffer, bytes: &mut [u8]) -> Result<()>;
+    /// Waits for any work that might still use the buffer.
+    fn free(&mut self, buffer: Buffer) -> Result<()>;
+    /// Compiles and allocates whatever these commands will need.
+    fn prepare(&mut self, commands: &[Command]) -> Result<()>;
+    fn run(&mut self, commands: &[Command]) -> Result<()>;
+}
+
+pub fn open(options: &Options) -> Result<Box<dyn Backend>> {
+    match options.backend {
+        BackendChoice::Auto | BackendChoice::Cpu => Ok(Box::new(cpu::Cpu::new(options)?)),
+        BackendChoice::Hip | BackendChoice::Cuda => Err(Problem::lacks("gpu", "use --backend cpu")),
+    }
+}
+
+/// A value as it is stored in a buffer.
+pub trait Element: bytemuck::Pod + Send + Sync {
+    fn from_f32(value: f32) -> Self;
+    fn to_f32(self) -> f32;
+}
+
+impl Element for f32 {
+    fn from_f32(value: f32) -> Self {
+        value
+    }
+
+    fn to_f32(self) -> f32 {
+        self
+    }
+}
+
+/// The bits of a BF16.
+impl Element for u16 {
+    fn from_f32(value: f32) -> Self {
+        bf16::from_f32(value).to_bits()
+    }
+
+    fn to_f32(self) -> f32 {
+        f32::from_bits(u32::from(self) << 16)
+    }
+}

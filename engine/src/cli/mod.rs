@@ -1,0 +1,49 @@
+//! The `proofmark-engine` command line.
+
+mod generate;
+mod protocol;
+
+use std::io::Write;
+use std::process::ExitCode;
+
+use clap::Parser;
+use proofmark_protocol::Problem;
+use serde::Serialize;
+
+use crate::Result;
+
+/// An LLM inference engine for ROCm, CUDA and the CPU
+#[derive(Parser)]
+#[command(name = "proofmark-engine", version)]
+#[command(long_version = concat!(env!("CARGO_PKG_VERSION"), " (build ", env!("PROOFMARK_BUILD"), ")"))]
+enum Verb {
+    /// Complete a prompt, or a file of requests
+    Generate(generate::Arguments),
+    /// Speak the verifier's JSON-lines protocol on standard input and output
+    Protocol(protocol::Arguments),
+}
+
+/// Runs the command line of this process.
+pub fn main() -> ExitCode {
+    let outcome = match Verb::parse() {
+        Verb::Generate(arguments) => generate::run(arguments),
+        Verb::Protocol(arguments) => protocol::run(&arguments),
+    };
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(problem) => {
+            eprintln!("error: {problem}");
+            ExitCode::from(problem.exit_code())
+        }
+    }
+}
+
+fn print_line(line: &str) -> Result<()> {
+    let mut stdout = std::io::stdout().lock();
+    (writeln!(stdout, "{line}").and_then(|()| stdout.flush()))
+        .map_err(|error| Problem::failed(format!("cannot write to standard output: {error}")))
+}
+
+fn print_json(value: &impl Serialize) -> Result<()> {
+    print_line(&serde_json::to_string(value).map_err(|error| Problem::failed(error.to_string()))?)
+}

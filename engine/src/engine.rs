@@ -1,0 +1,170 @@
+//! The one path that every request takes: prepare a batch, run it, accept the picked tokens.
+
+use proofmark_protocol::{
+    Completion, Digest, FinishReason, Hello, Job, Phase, Problem, Reply, Step, Summary, VERSION,
+    capability, counter,
+};
+
+use crate::checkpoint::Checkpoint;
+use crate::request::{Intake, Progress};
+use crate::runner::Runner;
+use crate::scheduler::{Scheduler, Sequence};
+use crate::settings::{GraphChoice, Options, settings, spelling};
+use crate::{Result, backend};
+
+pub const BUILD: &str = env!("PROOFMARK_BUILD");
+const CAPABILITIES: &[&str] =
+    &[capability::TEACHER_FORCING, capability::LOGIT_DIGESTS, capability::OPS];
+
+pub struct Engine {
+    pub hello: Hello,
+    pub runner: Runner,
+    scheduler: Scheduler<Progress>,
+    intake: Intake,
+    slots: usize,
+}
+
+/// The parts of a job that apply to each token.
+#[derive(Clone, Copy)]
+struct Rules {
+    ignore_eos: bool,
+    digests: bool,
+}
+
+impl Engine {
+    pub fn start(options: &Options) -> Result<Self> {
+        if options.graph == GraphChoice::On {
+            return Err(Problem::lacks(capability::DECODE_GRAPH, "use --graph off"));
+        }
+        let (limits, kv_dtype) = (options.limits(), options.kv_dtype()?);
+        let backend = backend::open(options)?;
+        let checkpoint = Checkpoint::open(&options.model, &options.revision)?;
+        let tokenizer = checkpoint.tokenizer()?;
+        let runner = Runner::new(backend, &checkpoint, limits)?;
+        let mut resolved = runner.backend.settings();
+        resolved.append(&mut settings([
+            ("graph", spelling(GraphChoice::Off)),
+            ("precision", spelling(options.precision)),
+            ("kv-dtype", spelling(kv_dtype)),
+            ("slots", limits.slots.to_string()),
+            ("kv-tokens", limits.kv_tokens().to_string()),
+            ("prefill-chunk", limits.prefill_chunk.to_string()),
+        ]));
+        let intake = Intake {
+            tokenizer,
+            vocab: checkpoint.config.shape.vocab,
+            model_context: checkpoint.config.context,
+            context: runner.resident.context,
+        };
+        let hello = Hello {
+            protocol: VERSION,
+            engine: concat!("proofmark-engine ", env!("CARGO_PKG_VERSION")).into(),
+            build: BUILD.to_owned().try_into().map_err(Problem::failed)?,
+            capabilities: CAPABILITIES.iter().map(|&name| name.into()).collect(),
+            settings: resolved,
+            device: runner.backend.device(),
+            model: checkpoint.info,
+        };
+        Ok(Self { hello, runner, scheduler: Scheduler::new(limits), intake, slots: limits.slots })
+    }
+
+    /// Checks every request before it starts any.
+    pub fn run(&mut self, job: Job, emit: &mut dyn FnMut(Reply) -> Result<()>) -> Result<Summary> {
+        if !(1..=self.slots).contains(&job.concurrency) {
+            return Err(Problem::bad_input(format!(
+                "the concurrency is {}, and must be from 1 to the {} slots (--slots)",
+                job.concurrency, self.slots
+            )));
+        }
+        let rules = Rules { ignore_eos: job.ignore_eos, digests: job.digests };
+        let sequences = (job.requests.into_iter().enumerate())
+            .map(|(index, request)| self.intake.accept(index, request))
+            .collect::<Result<Vec<_>>>()?;
+        let mut steps = Vec::with_capacity(sequences.iter().map(|s| s.payload.max_tokens).sum());
+        let mut queue = sequences.into_iter();
+        loop {
+            let vacant = job.concurrency - self.scheduler.live();
+            queue.by_ref().take(vacant).for_each(|sequence| self.scheduler.submit(sequence));
+            if self.scheduler.live() == 0 {
+                break;
+            }
+            self.step(rules, emit)?;
+            let batch = &self.scheduler.batch;
+            if batch.phase == Phase::Decode {
+                steps.push(Step { live: batch.rows.len(), padded: self.runner.padded_rows });
+            }
+        }
+        let mut counters = std::mem::take(&mut self.runner.counters);
+        counters.insert(counter::PREEMPTIONS, std::mem::take(&mut self.scheduler.preemptions));
+        let counters = counters.into_iter().map(|(name, count)| (name.into(), count)).collect();
+        Ok(Summary { counters, steps })
+    }
+
+    fn step(&mut self, rules: Rules, emit: &mut dyn FnMut(Reply) -> Result<()>) -> Result<()> {
+        self.scheduler.prepare(&mut self.runner)?;
+        self.runner.run(&self.scheduler.batch)?;
+        // Backwards, since retiring a sequence moves those after it.
+        for output in (0..self.scheduler.producers.len()).rev() {
+            let index = self.scheduler.producers[output];
+            let sequence = &mut self.scheduler.running[index];
+            let finish = accept_token(&mut self.runner, output, sequence, rules)?;
+            if sequence.generated() == 1 {
+                emit(Reply::FirstToken { index: sequence.payload.completion.index })?;
+            }
+            if let Some(reason) = finish {
+                let sequence = self.scheduler.retire(index);
+                emit(Reply::Completion(self.complete(sequence, reason)?))?;
+            }
+        }
+        Ok(())
+    }
+
+    fn complete(&self, sequence: Sequence<Progress>, reason: FinishReason) -> Result<Completion> {
+        let mut prompt_ids = sequence.tokens;
+        let output_ids = prompt_ids.split_off(sequence.prompt_length);
+        let text = self.intake.text(&output_ids)?;
+        let completion = sequence.payload.completion;
+        Ok(Completion { prompt_ids, output_ids, text, finish_reason: reason, ..completion })
+    }
+}
+
+/// Appends the token of one output to its sequence, and says whether that ends it.
+fn accept_token(
+    runner: &mut Runner,
+    output: usize,
+    sequence: &mut Sequence<Progress>,
+    rules: Rules,
+) -> Result<Option<FinishReason>> {
+    let (picked, position) = (runner.picks[output], sequence.generated());
+    let Progress { max_tokens, probe_ids, completion } = &mut sequence.payload;
+    let forced = sequence.forced.get(position);
+    let (token, logit) =
+        forced.map_or((picked.top, picked.top_logit), |id| (*id, picked.forced_logit));
+    let logprob = picked.logprob(logit);
+    if !logprob.is_finite() {
+        completion.error = Some(format!(
+            "the logits of output position {position} are not finite: check the weights for NaN"
+        ));
+        return Ok(Some(FinishReason::Error));
+    }
+    sequence.tokens.push(token);
+    completion.logprobs.push(logprob);
+
+    let probes = probe_ids.get(position);
+    if rules.digests || probes.is_some() {
+        let logits = runner.logits(output)?;
+        if let Some(ids) = probes {
+            completion.top_ids.push(picked.top);
+            completion.probes.0.extend(ids.iter().map(|id| picked.logprob(logits[*id as usize])));
+        }
+        if rules.digests {
+            completion.digests.push(Digest::of(bytemuck::cast_slice(&logits)).short().into());
+        }
+    }
+
+    let may_stop = !rules.ignore_eos && forced.is_none();
+    if may_stop && runner.resident.model.config.stop_tokens.contains(&token) {
+        return Ok(Some(FinishReason::Stop));
+    }
+    Ok((position + 1 == *max_tokens).then_some(FinishReason::Length))
+}

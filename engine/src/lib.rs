@@ -1,0 +1,24 @@
+//! The Proofmark inference engine. Its interface is the `proofmark-engine` command line.
+//!
+//! A request goes from `cli` to `engine`, which repeats three things: the `scheduler` prepares a
+//! `batch`, the `runner` has a `backend` execute the `model`'s `ops` on it, and the picked tokens
+//! go back to the scheduler.
+
+mod backend;
+mod batch;
+mod cache;
+mod checkpoint;
+mod cli;
+mod engine;
+mod files;
+mod model;
+mod ops;
+mod probe;
+mod request;
+mod runner;
+mod scheduler;
+mod settings;
+
+pub use cli::main;
+
+type Result<T> = std::result::Result<T, proofmark_protocol::Problem>;

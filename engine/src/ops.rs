@@ -1,0 +1,150 @@
+//! The fused operations that a model is written in, and that every back end implements.
+//!
+//! `proofmark_protocol::op` defines what each computes. Commands hold only handles and sizes:
+//! whatever changes from step to step is read from device buffers, so a list can be replayed.
+
+use bytemuck::{Pod, Zeroable};
+use proofmark_protocol::Phase;
+use proofmark_protocol::op::Heads;
+
+/// A place in one of the back end's allocations.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Buffer {
+    pub id: usize,
+    pub offset_bytes: usize,
+}
+
+impl Buffer {
+    pub fn at(self, bytes: usize) -> Self {
+        Self { offset_bytes: self.offset_bytes + bytes, ..self }
+    }
+}
+
+/// Weights, in whatever arrangement the back end reads fastest.
+#[derive(Clone, Copy, Debug)]
+pub struct Matrix {
+    pub id: usize,
+    pub rows: usize,
+    pub columns: usize,
+}
+
+/// The residual stream with the first half of its norm applied.
+#[derive(Clone, Copy, Debug)]
+pub struct Stream {
+    pub residual: Buffer,
+    pub operand: Buffer,
+    pub squares: Buffer,
+}
+
+/// The second half of the norm: a scale for each row of a product.
+#[derive(Clone, Copy, Debug)]
+pub struct Norm {
+    pub squares: Buffer,
+    pub epsilon: f32,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Kv {
+    pub keys: Buffer,
+    pub values: Buffer,
+}
+
+/// What happens to the result of a product.
+#[derive(Clone, Copy, Debug)]
+pub enum Finish {
+    Project { norm: Norm, out: Buffer },
+    Gated { norm: Norm, out: Buffer },
+    Residual { gain: Buffer, stream: Stream },
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Embed {
+    pub rows: Buffer,
+    pub table: Matrix,
+    pub gain: Buffer,
+    pub stream: Stream,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Linear {
+    pub operand: Buffer,
+    pub weight: Matrix,
+    pub finish: Finish,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Rope {
+    pub rows: Buffer,
+    pub heads: Heads,
+    pub qkv: Buffer,
+    /// The query gains, then the key gains.
+    pub gains: Option<Buffer>,
+    pub epsilon: f32,
+    /// For each position, the cosines and then the sines.
+    pub angles: Buffer,
+    pub queries: Buffer,
+    pub kv: Kv,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Attend {
+    pub rows: Buffer,
+    pub tables: Buffer,
+    pub table_width: usize,
+    pub heads: Heads,
+    pub queries: Buffer,
+    pub kv: Kv,
+    pub out: Buffer,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Gather {
+    pub outputs: Buffer,
+    pub width: usize,
+    pub from: Stream,
+    pub operand: Buffer,
+    pub squares: Buffer,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Pick {
+    pub outputs: Buffer,
+    pub vocab: usize,
+    pub logits: Buffer,
+    pub picks: Buffer,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Op {
+    Embed(Embed),
+    Linear(Linear),
+    Rope(Rope),
+    Attend(Attend),
+    Gather(Gather),
+    Pick(Pick),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Command {
+    /// Chooses the kernels, and so the order of every sum. The number of rows never does.
+    pub phase: Phase,
+    pub rows: usize,
+    pub op: Op,
+}
+
+/// What [`Pick`] writes for each row.
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct Picked {
+    pub top: u32,
+    pub top_logit: f32,
+    /// The sum of `exp(logit - top_logit)`.
+    pub mass: f32,
+    pub forced_logit: f32,
+}
+
+impl Picked {
+    pub fn logprob(&self, logit: f32) -> f32 {
+        (logit - self.top_logit) - self.mass.ln()
+    }
+}

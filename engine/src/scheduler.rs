@@ -1,0 +1,196 @@
+//! Continuous batching over a paged cache. There is no device code here.
+//!
+//! A pass is all prompt rows or all generated rows, and the two kinds alternate while both have
+//! work. Prompts break at multiples of the chunk size, wherever else the batch stands. When blocks
+//! run out the youngest sequence is swapped to the host: recomputing it would change its bits.
+
+use std::collections::VecDeque;
+
+use proofmark_protocol::Phase;
+use proofmark_protocol::op::BLOCK_TOKENS;
+
+use crate::Result;
+use crate::batch::{Batch, NONE, Output, Row};
+use crate::settings::Limits;
+
+/// Tables are a power of two wide, and at least this, so that their width rarely changes.
+const MIN_TABLE_WIDTH: usize = 4;
+
+/// Moves cache blocks to the host and back.
+pub trait Swap {
+    fn save(&mut self, blocks: &[u32]) -> Result<Vec<u8>>;
+    fn restore(&mut self, blocks: &[u32], saved: &[u8]) -> Result<()>;
+}
+
+pub struct Sequence<T> {
+    /// The prompt, then the output so far.
+    pub tokens: Vec<u32>,
+    pub prompt_length: usize,
+    pub forced: Vec<u32>,
+    pub payload: T,
+    /// Tokens whose keys and values are in the cache, or in the pass being run.
+    cached: usize,
+    blocks: Vec<u32>,
+    saved: Option<Vec<u8>>,
+}
+
+impl<T> Sequence<T> {
+    pub fn new(mut prompt: Vec<u32>, max_tokens: usize, forced: Vec<u32>, payload: T) -> Self {
+        let prompt_length = prompt.len();
+        prompt.reserve(max_tokens);
+        let blocks = Vec::with_capacity((prompt_length + max_tokens).div_ceil(BLOCK_TOKENS));
+        Self { tokens: prompt, prompt_length, forced, payload, cached: 0, blocks, saved: None }
+    }
+
+    pub fn generated(&self) -> usize {
+        self.tokens.len() - self.prompt_length
+    }
+
+    fn phase(&self) -> Phase {
+        if self.cached < self.prompt_length { Phase::Prefill } else { Phase::Decode }
+    }
+
+    fn missing_blocks(&self) -> usize {
+        self.tokens.len().div_ceil(BLOCK_TOKENS) - self.blocks.len()
+    }
+
+    fn grow(&mut self, free: &mut Vec<u32>) {
+        let keep = free.len() - self.missing_blocks();
+        self.blocks.extend(free.drain(keep..).rev());
+    }
+}
+
+pub struct Scheduler<T> {
+    limits: Limits,
+    /// Preempted sequences are at the front.
+    waiting: VecDeque<Sequence<T>>,
+    /// Oldest first.
+    pub running: Vec<Sequence<T>>,
+    free: Vec<u32>,
+    /// The running sequences in the batch, with how many rows each has.
+    members: Vec<(usize, usize)>,
+    /// For each output of the batch, its index in `running`.
+    pub producers: Vec<usize>,
+    pub batch: Batch,
+    pub preemptions: u64,
+}
+
+impl<T> Scheduler<T> {
+    pub fn new(limits: Limits) -> Self {
+        Self {
+            limits,
+            waiting: VecDeque::new(),
+            running: Vec::new(),
+            free: (0..limits.blocks as u32).rev().collect(),
+            members: Vec::new(),
+            producers: Vec::new(),
+            batch: Batch { phase: Phase::Decode, ..Batch::default() },
+            preemptions: 0,
+        }
+    }
+
+    /// The sequence must fit in the cache alone, with all of its output.
+    pub fn submit(&mut self, sequence: Sequence<T>) {
+        self.waiting.push_back(sequence);
+    }
+
+    pub fn live(&self) -> usize {
+        self.waiting.len() + self.running.len()
+    }
+
+    pub fn retire(&mut self, index: usize) -> Sequence<T> {
+        let mut sequence = self.running.remove(index);
+        self.free.append(&mut sequence.blocks);
+        sequence
+    }
+
+    /// Fills `batch` with the next pass. There must be a live sequence.
+    pub fn prepare(&mut self, swap: &mut impl Swap) -> Result<()> {
+        self.make_room(swap)?;
+        self.admit(swap)?;
+        let has = |phase| self.running.iter().any(|sequence| sequence.phase() == phase);
+        let decode_is_due = self.batch.phase == Phase::Prefill && has(Phase::Decode);
+        let phase =
+            if has(Phase::Prefill) && !decode_is_due { Phase::Prefill } else { Phase::Decode };
+        self.choose_members(phase);
+        self.fill_batch(phase);
+        Ok(())
+    }
+
+    /// Gives every running sequence a block for its newest token.
+    fn make_room(&mut self, swap: &mut impl Swap) -> Result<()> {
+        while self.running.iter().map(Sequence::missing_blocks).sum::<usize>() > self.free.len() {
+            let youngest = self.running.len() - 1;
+            let victim = &mut self.running[youngest];
+            victim.saved = Some(swap.save(&victim.blocks[..victim.cached.div_ceil(BLOCK_TOKENS)])?);
+            let victim = self.retire(youngest);
+            self.waiting.push_front(victim);
+            self.preemptions += 1;
+        }
+        self.running.iter_mut().for_each(|sequence| sequence.grow(&mut self.free));
+        Ok(())
+    }
+
+    fn admit(&mut self, swap: &mut impl Swap) -> Result<()> {
+        while self.running.len() < self.limits.slots
+            && self.waiting.front().is_some_and(|next| next.missing_blocks() <= self.free.len())
+            && let Some(mut sequence) = self.waiting.pop_front()
+        {
+            sequence.grow(&mut self.free);
+            if let Some(saved) = sequence.saved.take() {
+                swap.restore(&sequence.blocks, &saved)?;
+            }
+            self.running.push(sequence);
+        }
+        Ok(())
+    }
+
+    fn choose_members(&mut self, phase: Phase) {
+        let chunk = self.limits.prefill_chunk;
+        let mut room = if phase == Phase::Prefill { chunk } else { self.limits.slots };
+        self.members.clear();
+        for (index, sequence) in self.running.iter().enumerate() {
+            let rows = chunk.min(sequence.tokens.len() - sequence.cached);
+            if sequence.phase() == phase && rows <= room {
+                self.members.push((index, rows));
+                room -= rows;
+            }
+        }
+    }
+
+    fn fill_batch(&mut self, phase: Phase) {
+        let batch = &mut self.batch;
+        let widths = self.members.iter().map(|&(index, _)| self.running[index].blocks.len());
+        batch.phase = phase;
+        batch.table_width = table_width(widths.max().unwrap_or(0));
+        batch.rows.clear();
+        batch.outputs.clear();
+        batch.tables.clear();
+        self.producers.clear();
+        for (table, &(index, rows)) in self.members.iter().enumerate() {
+            let sequence = &mut self.running[index];
+            for position in sequence.cached..sequence.cached + rows {
+                let block = sequence.blocks[position / BLOCK_TOKENS] as usize;
+                batch.rows.push(Row {
+                    token: sequence.tokens[position],
+                    position: position as u32,
+                    length: position as u32 + 1,
+                    slot: (block * BLOCK_TOKENS + position % BLOCK_TOKENS) as u32,
+                    table: table as u32,
+                });
+            }
+            batch.tables.extend(&sequence.blocks);
+            batch.tables.resize((table + 1) * batch.table_width, 0);
+            sequence.cached += rows;
+            if sequence.cached == sequence.tokens.len() {
+                let forced = sequence.forced.get(sequence.generated()).copied().unwrap_or(NONE);
+                batch.outputs.push(Output { row: batch.rows.len() as u32 - 1, forced });
+                self.producers.push(index);
+            }
+        }
+    }
+}
+
+pub fn table_width(blocks: usize) -> usize {
+    blocks.next_power_of_two().max(MIN_TABLE_WIDTH)
+}

@@ -1,0 +1,141 @@
+//! The flags that configure an engine, and their resolved values.
+
+use std::num::NonZeroUsize;
+
+use clap::{Args, ValueEnum};
+use proofmark_protocol::op::BLOCK_TOKENS;
+use proofmark_protocol::{Problem, Settings};
+
+use crate::Result;
+
+#[derive(Args, Clone, Debug)]
+pub struct Options {
+    /// A Hugging Face model folder, or a hub id
+    #[arg(long)]
+    pub model: String,
+    /// The hub branch, tag or commit
+    #[arg(long, default_value = "main")]
+    pub revision: String,
+    /// `auto` takes HIP, then CUDA, then the CPU
+    #[arg(long, default_value = "auto")]
+    pub backend: BackendChoice,
+    /// Which GPU
+    #[arg(long, default_value_t = 0)]
+    pub device: u16,
+    /// Replay decode steps from captured graphs
+    #[arg(long, default_value = "auto")]
+    pub graph: GraphChoice,
+    /// `auto` follows the precision
+    #[arg(long, default_value = "auto")]
+    pub kv_dtype: KvChoice,
+    /// `bf16` rounds matrix operands; `f32` rounds nothing, and needs the CPU
+    #[arg(long, default_value = "bf16")]
+    pub precision: Dtype,
+    /// CPU threads [default: all cores]
+    #[arg(long)]
+    pub threads: Option<NonZeroUsize>,
+    /// `auto` takes AVX2 with FMA where the processor has them
+    #[arg(long, default_value = "auto")]
+    pub cpu_kernels: CpuKernels,
+    /// The most requests that can be live at once [default: 32, or the concurrency if larger]
+    #[arg(long, value_parser = clap::value_parser!(u16).range(1..=1024))]
+    pub slots: Option<u16>,
+    /// Tokens in the KV cache, shared by all requests
+    #[arg(long, default_value_t = 8192, value_parser = clap::value_parser!(u32).range(1..=1 << 24))]
+    pub kv_tokens: u32,
+    /// Prompts are split at multiples of this many tokens
+    #[arg(long, default_value_t = 512, value_parser = clap::value_parser!(u16).range(1..=8192))]
+    pub prefill_chunk: u16,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
+pub enum BackendChoice {
+    Auto,
+    Cpu,
+    Hip,
+    Cuda,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
+pub enum GraphChoice {
+    Auto,
+    On,
+    Off,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
+pub enum KvChoice {
+    Auto,
+    Bf16,
+    Fp8,
+    F32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
+pub enum Dtype {
+    Bf16,
+    F32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
+pub enum CpuKernels {
+    Auto,
+    Avx2,
+    Portable,
+}
+
+impl Dtype {
+    pub fn bytes(self) -> usize {
+        match self {
+            Self::Bf16 => 2,
+            Self::F32 => 4,
+        }
+    }
+}
+
+/// The sizes that bound every queue and buffer.
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    pub slots: usize,
+    pub blocks: usize,
+    pub prefill_chunk: usize,
+}
+
+impl Limits {
+    pub fn kv_tokens(&self) -> usize {
+        self.blocks * BLOCK_TOKENS
+    }
+}
+
+pub const DEFAULT_SLOTS: u16 = 32;
+
+impl Options {
+    pub fn limits(&self) -> Limits {
+        Limits {
+            slots: self.slots.unwrap_or(DEFAULT_SLOTS).into(),
+            blocks: (self.kv_tokens as usize).div_ceil(BLOCK_TOKENS),
+            prefill_chunk: self.prefill_chunk.into(),
+        }
+    }
+
+    pub fn kv_dtype(&self) -> Result<Dtype> {
+        match (self.kv_dtype, self.precision) {
+            (KvChoice::Fp8, _) => Err(Problem::lacks("fp8-kv", "use --kv-dtype bf16")),
+            (KvChoice::Bf16, Dtype::F32) => Err(Problem::bad_input(
+                "--precision f32 rounds nothing, so it cannot have --kv-dtype bf16",
+            )),
+            (KvChoice::Auto, precision) => Ok(precision),
+            (KvChoice::Bf16, _) => Ok(Dtype::Bf16),
+            (KvChoice::F32, _) => Ok(Dtype::F32),
+        }
+    }
+}
+
+/// How a choice is spelled on the command line.
+pub fn spelling(choice: impl ValueEnum) -> String {
+    choice.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
+}
+
+pub fn settings<const N: usize>(pairs: [(&str, String); N]) -> Settings {
+    pairs.into_iter().map(|(name, value)| (name.to_owned(), value)).collect()
+}

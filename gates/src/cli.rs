@@ -1,0 +1,64 @@
+//! The `proofmark` command line.
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+use proofmark_protocol::{Problem, exit};
+
+use crate::verbs::{Format, bench, bundle, gate, oracle, red, verify};
+
+/// Decides what may be claimed about an inference engine
+#[derive(Parser)]
+#[command(name = "proofmark", version)]
+#[command(after_help = "Exit codes: 0 pass, 1 fail, 2 bad usage or input, 3 pending or locked.")]
+struct Cli {
+    #[command(subcommand)]
+    verb: Verb,
+    /// Print the result as JSON
+    #[arg(long, global = true)]
+    json: bool,
+}
+
+#[derive(Subcommand)]
+enum Verb {
+    /// Run specs through their checks, red-before records and mutants, up to a receipt
+    Gate(gate::Arguments),
+    /// Run a claim's check on the commit before its fix, and record that it fails
+    Red(red::Arguments),
+    /// Measure a same-binary A/B that a receipt has unlocked
+    Bench(bench::Arguments),
+    /// Capture, calibrate or ratify a spec's oracle pins
+    Oracle(oracle::Arguments),
+    /// Recompute a receipt from its evidence folder
+    Verify(verify::Arguments),
+    /// Pack the verifier, engines, specs and pins for a host without Rust or git
+    Bundle(bundle::Arguments),
+}
+
+/// Runs the command line of this process.
+pub fn main() -> ExitCode {
+    let Cli { verb, json } = Cli::parse();
+    let format = Format { json };
+    let outcome = match verb {
+        Verb::Gate(arguments) => gate::run(&arguments, format),
+        Verb::Red(arguments) => red::run(&arguments, format),
+        Verb::Bench(arguments) => bench::run(&arguments, format),
+        Verb::Oracle(arguments) => oracle::run(&arguments, format),
+        Verb::Verify(arguments) => verify::run(&arguments, format),
+        Verb::Bundle(arguments) => bundle::run(&arguments, format),
+    };
+    ExitCode::from(match outcome {
+        Ok(status) => status.exit_code(),
+        Err(error) => {
+            let code = error.downcast_ref().map_or(exit::BAD_INPUT, Problem::exit_code);
+            eprintln!("error: {error:#}");
+            if json {
+                println!(
+                    "{}",
+                    serde_json::json!({ "error": format!("{error:#}"), "exit_code": code })
+                );
+            }
+            code
+        }
+    })
+}

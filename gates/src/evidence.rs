@@ -1,0 +1,104 @@
+//! What a gate saw. Verdicts are functions of this alone.
+
+use std::collections::BTreeMap;
+
+use proofmark_oracles::{Pin, Ratified};
+use proofmark_protocol::op::{Call, Outputs};
+use proofmark_protocol::{Completion, Digest, Hello, Problem, Summary};
+use serde::{Deserialize, Serialize};
+
+use crate::plan::Plan;
+use crate::red::Record;
+
+#[derive(Serialize, Deserialize)]
+pub struct Evidence {
+    pub format: u32,
+    /// How to start the verifier, for the next actions in verdicts.
+    pub command: String,
+    pub plan: Plan,
+    pub oracles: Oracles,
+    pub engine_binary: Digest,
+    pub catalogue: Digest,
+    /// Why this run can earn no receipt, whatever its verdicts.
+    pub uncommitted: Option<String>,
+    pub shipped: Series,
+    /// The woven build with no mutant active.
+    pub control: Option<Series>,
+    /// A mutant's trials, or why it could not be built.
+    pub mutants: BTreeMap<String, Result<Series, String>>,
+    /// By claim.
+    pub red: BTreeMap<String, Record>,
+}
+
+/// The pins that have been captured, by the spec's name for them.
+pub type Oracles = BTreeMap<String, Pinned>;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Pinned {
+    pub pin: Pin,
+    pub ratified: Option<Ratified>,
+}
+
+/// The trials of one binary.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Series {
+    pub backend: String,
+    /// The digest of the source that the binary should have been built from.
+    pub build: Digest,
+    pub trials: BTreeMap<String, Observation>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Observation {
+    pub identity: Option<Identity>,
+    pub outcome: Result<Answer, Stop>,
+    /// Whether the active mutant's code was reached.
+    pub fired: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Identity {
+    pub hello: Hello,
+    /// The files that the engine said it read, as the verifier hashed them.
+    pub model_files: BTreeMap<String, Digest>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Answer {
+    Job(JobAnswer),
+    Ops(Vec<(Call, Outputs)>),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct JobAnswer {
+    /// Sorted by index, with any gaps and repeats left in.
+    pub completions: Vec<Completion>,
+    pub summary: Summary,
+}
+
+/// Why a trial gave no answer.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Stop {
+    Reported(Problem),
+    Crashed(String),
+    TimedOut,
+}
+
+impl Series {
+    pub fn new(backend: &str, build: &Digest) -> Self {
+        Self { backend: backend.into(), build: build.clone(), trials: BTreeMap::new() }
+    }
+
+    pub fn identity(&self) -> Option<&Identity> {
+        self.trials.values().find_map(|observation| observation.identity.as_ref())
+    }
+
+    pub fn job(&self, trial: &str) -> Option<&JobAnswer> {
+        match &self.trials.get(trial)?.outcome {
+            Ok(Answer::Job(answer)) => Some(answer),
+            _ => None,
+        }
+    }
+}

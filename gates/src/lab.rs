@@ -1,0 +1,172 @@
+//! Runs a plan's trials on a binary, and records what happens. It judges nothing itself.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::Mutex;
+use std::time::{Duration, SystemTime};
+
+use anyhow::Result;
+use proofmark_mutations::ACTIVE_VARIABLE;
+use proofmark_oracles::{Pin, Ratified, TOP};
+use proofmark_protocol::{Digest, Hello, Job, Problem, capability};
+
+use crate::builds::Binary;
+use crate::evidence::{Answer, Identity, Observation, Oracles, Pinned, Series, Stop};
+use crate::plan::{Claim, Load, Plan, Trial, Work};
+use crate::project::Project;
+use crate::rules::{Finding, Judge, op_cases};
+use crate::session::Session;
+
+/// Flags that say where to run, and are no part of a spec.
+#[derive(clap::Args, Clone, Default)]
+pub struct Placement {
+    /// The back end [default: the first in each spec's scope]
+    #[arg(long, value_parser = ["cpu", "hip", "cuda"])]
+    pub backend: Option<String>,
+    /// Which GPU
+    #[arg(long)]
+    pub device: Option<u16>,
+}
+
+/// A binary, and the mutant to switch on in it.
+#[derive(Clone, Copy)]
+pub struct Subject<'a> {
+    pub binary: &'a Binary,
+    pub mutant: Option<&'a str>,
+}
+
+impl<'a> From<&'a Binary> for Subject<'a> {
+    fn from(binary: &'a Binary) -> Self {
+        Self { binary, mutant: None }
+    }
+}
+
+pub struct Lab<'a> {
+    pub project: &'a Project,
+    pub plan: Plan,
+    pub oracles: Oracles,
+    device: Option<u16>,
+    /// Each trial checks the model again, but a file is hashed again only if it was touched.
+    digests: Mutex<BTreeMap<(PathBuf, u64, SystemTime), Digest>>,
+}
+
+impl<'a> Lab<'a> {
+    pub fn open(project: &'a Project, spec: &str, placement: &Placement) -> Result<Self> {
+        let plan = crate::spec::compile(project, spec, placement.backend.as_deref())?;
+        let mut oracles = Oracles::new();
+        for (name, oracle) in &plan.oracles {
+            let folder = project.root.join(&oracle.pin);
+            if let Some(pin) = Pin::load(&folder)? {
+                oracles.insert(name.clone(), Pinned { pin, ratified: Ratified::load(&folder)? });
+            }
+        }
+        Ok(Self { project, plan, oracles, device: placement.device, digests: Mutex::default() })
+    }
+
+    pub fn judge(&self) -> Judge<'_> {
+        Judge { plan: &self.plan, oracles: &self.oracles, command: self.project.command() }
+    }
+
+    pub fn series(&self, binary: &Binary) -> Series {
+        Series::new(&self.plan.backend, &binary.build)
+    }
+
+    /// Adds the claim's trials to `series`, until its check is decided.
+    pub fn decide(&self, claim: &Claim, subject: Subject, series: &mut Series) -> Result<Finding> {
+        loop {
+            match self.judge().check(claim, series) {
+                Finding::Unobserved(name) => self.observe(&name, subject, series)?,
+                finding => return Ok(finding),
+            }
+        }
+    }
+
+    pub fn observe(&self, name: &str, subject: Subject, series: &mut Series) -> Result<()> {
+        let trial = &self.plan.trials[name];
+        let mut session = self.start(trial, subject)?;
+        let (identity, outcome) = match session.hello() {
+            Ok(hello) => {
+                let identity = self.identify(hello)?;
+                let outcome = self.work(&mut session, trial, &identity.hello);
+                (Some(identity), outcome)
+            }
+            Err(stop) => (None, Err(stop)),
+        };
+        series
+            .trials
+            .insert(name.into(), Observation { identity, outcome, fired: session.fired() });
+        Ok(())
+    }
+
+    pub fn start(&self, trial: &Trial, subject: Subject) -> Result<Session> {
+        let (root, model) = (&self.project.root, &self.plan.model);
+        let mut command = Command::new(root.join(&subject.binary.path));
+        command.current_dir(root).args(["protocol", "--backend", &self.plan.backend, "--model"]);
+        match &model.revision {
+            Some(revision) => command.args([&model.source, "--revision", revision]),
+            None => command.arg(Path::new(".").join(&model.source)),
+        };
+        command.args(self.device.map(|device| format!("--device={device}")));
+        command.args(trial.settings.iter().map(|(name, value)| format!("--{name}={value}")));
+        command.env(ACTIVE_VARIABLE, subject.mutant.unwrap_or_default());
+        Session::start(&mut command, Duration::from_secs(self.plan.timeout_s))
+    }
+
+    pub fn identify(&self, hello: Hello) -> Result<Identity> {
+        let mut digests = self.digests.lock().expect("no holder panics");
+        let mut model_files = BTreeMap::new();
+        for name in &hello.model.files {
+            let path = self.project.root.join(&hello.model.folder).join(name);
+            let metadata = path.metadata()?;
+            let key = (path, metadata.len(), metadata.modified()?);
+            if !digests.contains_key(&key) {
+                digests.insert(key.clone(), Digest::of_file(&key.0)?);
+            }
+            model_files.insert(name.clone(), digests[&key].clone());
+        }
+        Ok(Identity { hello, model_files })
+    }
+
+    fn work(&self, session: &mut Session, trial: &Trial, hello: &Hello) -> Result<Answer, Stop> {
+        let needed = match &trial.work {
+            Work::Ops => capability::OPS,
+            Work::Job(Load { oracle: Some(_), .. }) => capability::TEACHER_FORCING,
+            Work::Job(_) => capability::LOGIT_DIGESTS,
+        };
+        if !hello.capabilities.contains(needed) {
+            return Err(Stop::Reported(Problem::lacks(needed, "its handshake does not list it")));
+        }
+        let answer = match &trial.work {
+            Work::Job(load) => Answer::Job(session.run(&self.observed_job(load))?.0),
+            Work::Ops => {
+                let cases = op_cases(&hello.model.shape).into_iter();
+                Answer::Ops(
+                    cases
+                        .map(|call| session.op(&call).map(|out| (call, out)))
+                        .collect::<Result<_, _>>()?,
+                )
+            }
+        };
+        session.close()?;
+        Ok(answer)
+    }
+
+    /// The job as a user would send it.
+    pub fn plain_job(&self, load: &Load) -> Job {
+        let requests = self.plan.workloads[&load.workload].requests.clone();
+        Job { requests, concurrency: load.concurrency, ignore_eos: true, ..Job::default() }
+    }
+
+    fn observed_job(&self, load: &Load) -> Job {
+        let mut job = self.plain_job(load);
+        let Some(oracle) = &load.oracle else { return Job { digests: true, ..job } };
+        let truth = &self.oracles[oracle].pin.truth;
+        let mut probes = truth.top_ids.chunks(TOP).map(<[u32]>::to_vec);
+        for (request, sequence) in job.requests.iter_mut().zip(&truth.sequences) {
+            request.forced_ids = Some(sequence.output_ids.clone());
+            request.probe_ids = probes.by_ref().take(sequence.output_ids.len()).collect();
+        }
+        job
+    }
+}

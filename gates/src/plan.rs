@@ -1,0 +1,182 @@
+//! A compiled spec: the trials to run, and the claims that they decide.
+
+use std::collections::BTreeMap;
+
+use proofmark_protocol::{Digest, Settings};
+use serde::{Deserialize, Serialize};
+
+use crate::workload::Workload;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Plan {
+    /// The spec's path from the project's root.
+    pub spec: String,
+    pub digest: Digest,
+    pub backend: String,
+    /// Empty if the spec holds on any.
+    pub architectures: Vec<String>,
+    pub timeout_s: u64,
+    pub model: Model,
+    pub workloads: BTreeMap<String, Workload>,
+    pub oracles: BTreeMap<String, Oracle>,
+    pub trials: BTreeMap<String, Trial>,
+    /// Only those that apply to the back end.
+    pub claims: Vec<Claim>,
+    pub benches: Vec<Bench>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Model {
+    /// A folder, or a hub id if there is a revision.
+    pub source: String,
+    pub revision: Option<String>,
+    pub files: BTreeMap<String, Digest>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Oracle {
+    pub pin: String,
+    pub workload: String,
+}
+
+/// One start of the engine, and one piece of work.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Trial {
+    pub settings: Settings,
+    pub work: Work,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Work {
+    Job(Load),
+    Ops,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Load {
+    pub workload: String,
+    pub concurrency: usize,
+    /// The oracle whose tokens are forced. Without one, the engine runs freely.
+    pub oracle: Option<String>,
+}
+
+impl Trial {
+    pub fn load(&self) -> Option<&Load> {
+        match &self.work {
+            Work::Job(load) => Some(load),
+            Work::Ops => None,
+        }
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Claim {
+    pub id: String,
+    pub says: String,
+    pub rule: Rule,
+    pub trials: Vec<String>,
+    pub kills: Vec<Kill>,
+    pub red: Option<Red>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Rule {
+    Exact(Compare),
+    Precise,
+    Distributional,
+    Ops,
+}
+
+/// Each includes those before it.
+#[derive(Clone, Copy, Debug, PartialEq, PartialOrd, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Compare {
+    Tokens,
+    Logits,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Kill {
+    pub mutant: String,
+    pub symptom: Symptom,
+    /// Whether the mutant can fire on the plan's back end.
+    pub runnable: bool,
+}
+
+/// How a mutant must show itself.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Symptom {
+    Assertion,
+    Crash,
+    Hang,
+}
+
+/// The claim that a check failed before its fix.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "snake_case", deny_unknown_fields)]
+pub enum Red {
+    /// The old engine said that it lacked the capability.
+    Absent { before: String, capability: String },
+    /// The old engine failed this assertion.
+    Regression { before: String, reason: Assertion },
+}
+
+impl Red {
+    pub fn before(&self) -> &str {
+        let (Self::Absent { before, .. } | Self::Regression { before, .. }) = self;
+        before
+    }
+}
+
+/// What a rule itself asserts, as opposed to the guards around it.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Assertion {
+    TokensDiffer,
+    LogitsDiffer,
+    Imprecise,
+    OutOfBand,
+    OpWrong,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Bench {
+    pub id: String,
+    /// The two arms, which are trials of exact claims.
+    pub baseline: String,
+    pub candidate: String,
+    /// The settings in which they differ.
+    pub switches: Vec<String>,
+    /// Zero in one arm and not in the other, if the switches took effect.
+    pub counter: String,
+    #[serde(default = "default_pairs")]
+    pub pairs: usize,
+}
+
+fn default_pairs() -> usize {
+    10
+}
+
+impl Plan {
+    /// The files and folders that the plan was compiled from, or will read.
+    pub fn sources(&self) -> Vec<String> {
+        let workloads = self.workloads.values().map(|workload| workload.path.clone());
+        let pins = self.oracles.values().map(|oracle| oracle.pin.clone());
+        [self.spec.clone()].into_iter().chain(workloads).chain(pins).collect()
+    }
+
+    /// What to add to a command so that it means this plan.
+    pub fn arguments(&self) -> String {
+        let plain = self.spec.chars().all(|c| c.is_ascii_alphanumeric() || "/._-".contains(c));
+        let spec = if plain {
+            self.spec.clone()
+        } else {
+            format!("'{}'", self.spec.replace('\'', r"'\''"))
+        };
+        if self.backend == "cpu" { spec } else { format!("{spec} --backend {}", self.backend) }
+    }
+}

@@ -1,0 +1,172 @@
+//! Receipts: what a passing gate is bound to, and its recomputation from the evidence.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, ensure};
+use proofmark_protocol::{Device, Digest, Problem, Settings};
+use serde::{Deserialize, Serialize};
+
+use crate::evidence::{Evidence, Oracles};
+use crate::files;
+use crate::plan::Plan;
+use crate::project::{Project, stem};
+use crate::verdict::{Status, Verdict};
+
+pub const EVIDENCE: &str = "evidence.json";
+pub const RECEIPT: &str = "receipt.json";
+
+/// Everything whose change voids a receipt, by a name fit for a message.
+pub type Binding = BTreeMap<String, Digest>;
+
+pub fn binding(
+    plan: &Plan,
+    oracles: &Oracles,
+    binary: &Digest,
+    build: &Digest,
+    catalogue: &Digest,
+) -> Binding {
+    let fixed = [
+        ("the engine binary", binary),
+        ("the engine's build inputs", build),
+        ("the spec", &plan.digest),
+        ("the mutant catalogue", catalogue),
+    ];
+    let mut binding: Binding = fixed.map(|(name, digest)| (name.into(), digest.clone())).into();
+    for (name, workload) in &plan.workloads {
+        binding.insert(format!("the workload `{name}`"), workload.digest.clone());
+    }
+    for (name, digest) in &plan.model.files {
+        binding.insert(format!("the model's {name}"), digest.clone());
+    }
+    for (name, pinned) in oracles {
+        binding.insert(format!("the pin `{name}`"), pinned.pin.digest.clone());
+        if let Some(Ok(band)) = pinned.ratified.as_ref().map(serde_json::to_vec) {
+            binding.insert(format!("the band of `{name}`"), Digest::of(band));
+        }
+    }
+    binding
+}
+
+/// The content of `receipt.json`.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Statement {
+    pub format: u32,
+    pub spec: String,
+    pub device: Device,
+    pub binding: Binding,
+    /// As the engine resolved them, by trial.
+    pub settings: BTreeMap<String, Settings>,
+    /// `source`: its mutants were edits of the engine's source.
+    pub mutant_kind: String,
+    pub verdicts: Vec<Verdict>,
+    pub evidence: Digest,
+}
+
+impl Statement {
+    /// Or why the evidence earns no receipt.
+    pub fn issue(
+        evidence: &Evidence,
+        verdicts: Vec<Verdict>,
+        file: Digest,
+    ) -> Result<Self, String> {
+        if Status::worst(verdicts.iter().map(|verdict| verdict.status)) != Status::Pass {
+            return Err("not every claim passed".into());
+        }
+        if let Some(why) = &evidence.uncommitted {
+            return Err(why.clone());
+        }
+        distinct_prompts(evidence)?;
+        let Evidence { plan, oracles, engine_binary, catalogue, shipped, .. } = evidence;
+        let settings = (shipped.trials.iter()).filter_map(|(name, seen)| {
+            Some((name.clone(), seen.identity.as_ref()?.hello.settings.clone()))
+        });
+        Ok(Self {
+            format: files::FORMAT,
+            spec: plan.spec.clone(),
+            device: shipped.identity().ok_or("no trial named its device")?.hello.device.clone(),
+            binding: binding(plan, oracles, engine_binary, &shipped.build, catalogue),
+            settings: settings.collect(),
+            mutant_kind: "source".into(),
+            verdicts,
+            evidence: file,
+        })
+    }
+}
+
+/// Twins hide state that is swapped between them, so the highest concurrency needs a run in which
+/// that many prompts all have different lengths.
+fn distinct_prompts(evidence: &Evidence) -> Result<(), String> {
+    let runs = evidence.plan.trials.iter().filter_map(|(name, trial)| {
+        let completions = &evidence.shipped.job(name)?.completions;
+        let lengths: BTreeSet<usize> = completions.iter().map(|c| c.prompt_ids.len()).collect();
+        Some((trial.load()?.concurrency, lengths.len()))
+    });
+    match runs.max() {
+        Some((concurrency, lengths)) if lengths < concurrency => Err(format!(
+            "concurrency {concurrency} needs as many prompts of unequal lengths, and its runs have {lengths}"
+        )),
+        _ => Ok(()),
+    }
+}
+
+/// A statement that its evidence bears out. Only [`Receipt::verify`] makes one.
+pub struct Receipt {
+    statement: Statement,
+    evidence: Evidence,
+}
+
+impl Receipt {
+    pub fn folder(project: &Project, plan: &Plan) -> PathBuf {
+        project.output().join("evidence").join(format!("{}.{}", stem(&plan.spec), plan.backend))
+    }
+
+    /// Needs nothing but the folder.
+    pub fn verify(folder: &Path) -> Result<Self> {
+        let (receipt, evidence) = (folder.join(RECEIPT), folder.join(EVIDENCE));
+        ensure!(
+            receipt.exists(),
+            Problem::absent(format!("there is no receipt in {}", folder.display()))
+        );
+        let statement: Statement = files::read_json(&receipt)?;
+        let digest = Digest::of_file(&evidence)?;
+        ensure!(
+            digest == statement.evidence,
+            Problem::failed(format!("{} was altered", evidence.display()))
+        );
+        let evidence: Evidence = files::read_json(&evidence)?;
+        let again = Statement::issue(&evidence, evidence.verdicts(), digest)
+            .map_err(|why| Problem::failed(format!("the evidence earns no receipt: {why}")))?;
+        let altered =
+            format!("{} was altered: it is not what its evidence gives", receipt.display());
+        ensure!(again.facts() == statement.facts(), Problem::failed(altered));
+        Ok(Self { statement: again, evidence })
+    }
+
+    pub fn statement(&self) -> &Statement {
+        &self.statement
+    }
+
+    pub fn evidence(&self) -> &Evidence {
+        &self.evidence
+    }
+
+    /// The first thing that is no longer as the receipt has it.
+    pub fn voided_by<'a>(&'a self, now: &'a Binding) -> Option<&'a String> {
+        let then = &self.statement.binding;
+        then.keys().chain(now.keys()).find(|name| then.get(*name) != now.get(*name))
+    }
+}
+
+impl Statement {
+    /// All but the wording, which a later verifier may improve.
+    fn facts(&self) -> serde_json::Value {
+        let verdicts = self.verdicts.iter().map(|verdict| {
+            let outcomes: Vec<_> =
+                verdict.mutants.iter().map(|(id, fate)| (id, fate.outcome)).collect();
+            (&verdict.claim, verdict.status, verdict.red.is_some(), outcomes)
+        });
+        let Self { spec, device, binding, settings, mutant_kind, .. } = self;
+        serde_json::json!([spec, device, binding, settings, mutant_kind, Vec::from_iter(verdicts)])
+    }
+}

@@ -1,0 +1,80 @@
+//! Red-before records: raw evidence that a check failed on the commit before its fix.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use proofmark_protocol::Digest;
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+use crate::evidence::Series;
+use crate::files;
+use crate::plan::{Claim, Plan, Red};
+use crate::project::{Project, stem};
+use crate::rules::{Cause, Finding, Judge};
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Record {
+    pub format: u32,
+    pub spec: String,
+    pub claim: String,
+    pub before: String,
+    /// Of the check and everything that it reads. See [`inputs`].
+    pub inputs: Digest,
+    pub series: Series,
+}
+
+impl Record {
+    pub fn path(project: &Project, plan: &Plan, claim: &Claim) -> PathBuf {
+        let name = format!("{}.{}.json", stem(&plan.spec), claim.id);
+        project.root.join(&project.config.red_records).join(name)
+    }
+
+    pub fn load(project: &Project, plan: &Plan, claim: &Claim) -> Result<Option<Self>> {
+        let path = Self::path(project, plan, claim);
+        (claim.red.is_some() && path.exists()).then(|| files::read_json(&path)).transpose()
+    }
+
+    /// Whether the record is about this claim as it stands today.
+    pub fn is_current(&self, judge: &Judge, claim: &Claim, red: &Red) -> bool {
+        self.before == red.before() && self.inputs == inputs(judge, claim)
+    }
+}
+
+/// Spelled out field by field, so that a change to the verifier's types voids no record.
+pub fn inputs(judge: &Judge, claim: &Claim) -> Digest {
+    let plan = judge.plan;
+    let trials = claim.trials.iter().map(|name| {
+        let trial = plan.trials.get(name)?;
+        let load = trial.load().map(|load| {
+            let workload = plan.workloads.get(&load.workload).map(|workload| &workload.digest);
+            let pinned = load.oracle.as_ref().and_then(|name| judge.oracles.get(name));
+            json!([workload, load.concurrency, pinned.map(|pinned| &pinned.pin.digest)])
+        });
+        Some(json!([name, trial.settings, load]))
+    });
+    Digest::of(json!([claim.rule, plan.model.files, Vec::from_iter(trials)]).to_string())
+}
+
+/// How the old engine failed, or why that is not red.
+pub fn judge_red(
+    judge: &Judge,
+    claim: &Claim,
+    red: &Red,
+    series: &Series,
+) -> Result<String, String> {
+    let declared = match red {
+        Red::Absent { capability, .. } => Cause::Lacks(capability.clone()),
+        Red::Regression { reason, .. } => Cause::Assertion(*reason),
+    };
+    match judge.check(claim, series) {
+        Finding::Broken(cause, detail) if cause == declared => Ok(detail),
+        Finding::Broken(cause, detail) => Err(format!(
+            "before the fix it failed by {cause:?}, not by the declared {declared:?}: {detail}"
+        )),
+        Finding::Holds(_) => {
+            Err("the check already passed before the fix, so it shows no regression".into())
+        }
+        other => Err(format!("the check did not run before the fix: {}", other.detail())),
+    }
+}

@@ -1,0 +1,55 @@
+//! The exact rule: every run gives the same tokens, or the same bits, as the first.
+
+use proofmark_protocol::Completion;
+
+use super::{Checked, Judge, fail, guard, guards};
+use crate::evidence::Series;
+use crate::plan::{Assertion, Compare};
+
+pub fn check(
+    judge: &Judge,
+    compare: Compare,
+    trials: &[String],
+    series: &Series,
+) -> Checked<String> {
+    guard(trials.len() > 1, || "there is nothing to compare with".into())?;
+    let first = judge.job(&trials[0], series)?;
+    for name in &trials[1..] {
+        for (a, b) in first.completions.iter().zip(&judge.job(name, series)?.completions) {
+            guard(a.prompt_ids == b.prompt_ids, || format!("`{name}` changed prompt {}", a.index))?;
+            if let Some((assertion, what)) = divergence(compare, a, b) {
+                return fail(
+                    assertion,
+                    format!("`{}` and `{name}`, request {}: {what}", trials[0], a.index),
+                );
+            }
+        }
+    }
+    // After the comparison, since a run that goes wrong often also ends early.
+    for name in trials {
+        guards::completed(judge.plan, name, series)?;
+        let digested = |c: &Completion| c.digests.len() == c.output_ids.len();
+        let all_digested = judge.job(name, series)?.completions.iter().all(digested);
+        guard(compare == Compare::Tokens || all_digested, || {
+            format!("`{name}` lacks logit digests")
+        })?;
+    }
+    let positions: usize = first.completions.iter().map(|c| c.output_ids.len()).sum();
+    let what = if compare == Compare::Tokens { "tokens" } else { "logit bits" };
+    Ok(format!("same {what} at {positions} positions in {} runs", trials.len()))
+}
+
+fn first_difference<T: PartialEq>(a: &[T], b: &[T]) -> Option<usize> {
+    a.iter().zip(b).position(|(a, b)| a != b)
+}
+
+fn divergence(compare: Compare, a: &Completion, b: &Completion) -> Option<(Assertion, String)> {
+    if let Some(at) = first_difference(&a.output_ids, &b.output_ids) {
+        let what = format!("tokens {} and {} at position {at}", a.output_ids[at], b.output_ids[at]);
+        return Some((Assertion::TokensDiffer, what));
+    }
+    let at =
+        first_difference(&a.digests, &b.digests).or(first_difference(&a.logprobs, &b.logprobs));
+    let at = at.filter(|_| compare >= Compare::Logits)?;
+    Some((Assertion::LogitsDiffer, format!("the logits differ at position {at}")))
+}

@@ -1,0 +1,132 @@
+//! The operations that the ops rule runs.
+//!
+//! One set has a small shape, where bounds are tight, and row counts on both sides of every tile
+//! size. The other has the model's own inner dimensions, which choose its kernels.
+
+use proofmark_protocol::op::{BLOCK_TOKENS, Call, Heads, Operation, Product, Row};
+use proofmark_protocol::{Phase, Seeded, Shape};
+
+const SMALL: Shape =
+    Shape { layers: 1, hidden: 96, mlp: 64, heads: 6, kv_heads: 2, head_size: 32, vocab: 1999 };
+const EPSILON: f32 = 1e-6;
+/// Wider than any one block of a kernel, and a multiple of none.
+const OUTPUTS: usize = 160;
+/// Around the edges of blocks and of KV splits. Zero is a padding row.
+const DECODE_LENGTHS: [u32; 10] = [289, 33, 0, 1, 32, 31, 256, 257, 64, 600];
+
+pub fn kind(call: &Call) -> &'static str {
+    match call.operation {
+        Operation::Embed { .. } => "embed",
+        Operation::Project { .. } => "project",
+        Operation::Gated { .. } => "gated",
+        Operation::Residual { .. } => "residual",
+        Operation::Rope { .. } => "rope",
+        Operation::Attend { .. } => "attend",
+        Operation::Gather { .. } => "gather",
+        Operation::Pick { .. } => "pick",
+    }
+}
+
+pub fn op_cases(model: &Shape) -> Vec<Call> {
+    let sets = [
+        (&SMALL, Phase::Decode, 1),
+        (&SMALL, Phase::Decode, 11),
+        (&SMALL, Phase::Decode, 37),
+        (&SMALL, Phase::Prefill, 3),
+        (&SMALL, Phase::Prefill, 139),
+        (model, Phase::Decode, 3),
+        (model, Phase::Decode, 17),
+        (model, Phase::Prefill, 21),
+    ];
+    let calls = sets.into_iter().zip(0..).flat_map(|((shape, phase, count), seed)| {
+        let (rows, tables) = batch(phase, count);
+        let calls = operations(shape, phase, count, seed).into_iter();
+        calls.map(move |operation| Call {
+            phase,
+            rows: rows.clone(),
+            tables: tables.clone(),
+            operation,
+        })
+    });
+    calls.collect()
+}
+
+/// Sequences get interleaved blocks, in descending order.
+fn batch(phase: Phase, count: u32) -> (Vec<Row>, Vec<Vec<u32>>) {
+    // Each span is a sequence's length, and how many of its last positions are rows.
+    let spans: Vec<(u32, u32)> = match phase {
+        Phase::Decode => {
+            (0..count).map(|row| (*DECODE_LENGTHS.get(row as usize).unwrap_or(&row), 1)).collect()
+        }
+        Phase::Prefill => vec![(count / 3, count / 3), (1, 1), (count + 40, count - count / 3 - 1)],
+    };
+    let block = BLOCK_TOKENS as u32;
+    let mut tables = vec![Vec::new(); spans.len()];
+    let mut unused: u32 = spans.iter().map(|(length, _)| length.div_ceil(block)).sum();
+    while unused > 0 {
+        for (table, (length, _)) in tables.iter_mut().zip(&spans) {
+            if table.len() < length.div_ceil(block) as usize {
+                unused -= 1;
+                table.push(unused);
+            }
+        }
+    }
+    let mut rows = Vec::new();
+    for (table, &(length, count)) in (0..).zip(&spans) {
+        if length == 0 {
+            rows.push(Row::default());
+            continue;
+        }
+        for position in length - count..length {
+            let slot = Some(
+                tables[table as usize][(position / block) as usize] * block + position % block,
+            );
+            let token = (rows.len() as u32 * 7 + 3) % 50;
+            rows.push(Row { token, position, length: position + 1, slot, table });
+        }
+    }
+    (rows, tables)
+}
+
+fn operations(shape: &Shape, phase: Phase, count: u32, seed: u64) -> Vec<Operation> {
+    let centred = |name, deviation| Seeded::centred(seed, name, deviation);
+    let positive = |name, mean| Seeded::positive(seed, name, mean);
+    // Every other set has activations so small that the norm's epsilon matters.
+    let size: f64 = if seed.is_multiple_of(2) { 2e-3 } else { 1.0 };
+    let product = |inputs: usize, outputs| Product {
+        inputs,
+        outputs,
+        operand: centred("operand", size),
+        weight: centred("weight", 1.0 / (inputs as f64).sqrt()),
+    };
+    let (squares, gain, epsilon) =
+        (positive("squares", 16.0 * size * size), positive("gain", 1.0), EPSILON);
+    let (width, residual) = (shape.hidden, centred("residual", size));
+    let heads = Heads { query: shape.heads, kv: shape.kv_heads, size: shape.head_size };
+    let (qkv, gains) = (centred("qkv", size), Some([gain, positive("key gain", 1.0)]));
+    let (queries, keys, values) =
+        (centred("queries", 2.0), centred("keys", 1.0), centred("values", 1.0));
+    let mut operations = vec![
+        Operation::Embed { vocab: 50, width, table: residual, gain },
+        Operation::Project { product: product(width, OUTPUTS - 9), squares, epsilon },
+        Operation::Gated {
+            product: product(width, OUTPUTS),
+            up: centred("up", 0.1),
+            squares,
+            epsilon,
+        },
+        Operation::Residual { product: product(shape.mlp, OUTPUTS), residual, gain },
+        Operation::Residual { product: product(heads.query * heads.size, OUTPUTS), residual, gain },
+        Operation::Rope { heads, qkv, gains, theta: 1e6, epsilon },
+        Operation::Rope { heads, qkv, gains: None, theta: 1e4, epsilon },
+        Operation::Attend { heads, queries, keys, values },
+    ];
+    if phase == Phase::Decode {
+        let sources = (0..count).rev().step_by(2).collect();
+        operations.push(Operation::Gather { width, operand: residual, squares, sources });
+        // BF16 logits are full of ties, which the first token must win.
+        operations
+            .push(Operation::Pick { vocab: shape.vocab.max(50), logits: centred("logits", 3.0) });
+    }
+    operations
+}

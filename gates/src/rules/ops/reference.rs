@@ -1,0 +1,224 @@
+//! What each operation computes, in FP64.
+
+use std::collections::BTreeMap;
+
+use proofmark_protocol::Seeded;
+use proofmark_protocol::op::{BLOCK_TOKENS, Call, Heads, Operation, Product, Row, SQUARE_GROUP};
+
+use super::approx::{Approx, UNIT};
+
+/// The rows of one output that must be written. All others must not be.
+pub type Expected = BTreeMap<usize, Vec<Approx>>;
+type Results = Vec<(&'static str, Expected)>;
+type Matrix = Vec<Vec<Approx>>;
+
+/// What the engine's settings allow it to round to BF16.
+#[derive(Clone, Copy)]
+pub struct Rounding {
+    pub operands: bool,
+    pub cache: bool,
+}
+
+fn row_of(seeded: Seeded, row: usize, width: usize) -> Vec<f32> {
+    (0..width).map(|column| seeded.value(row * width + column)).collect()
+}
+
+fn exact_row(seeded: Seeded, row: usize, width: usize) -> Vec<Approx> {
+    row_of(seeded, row, width).into_iter().map(Approx::exact).collect()
+}
+
+fn dense(rows: impl IntoIterator<Item = Vec<Approx>>) -> Expected {
+    rows.into_iter().enumerate().collect()
+}
+
+fn pairwise(a: Matrix, b: Matrix, combine: impl Fn(Approx, Approx) -> Approx) -> Matrix {
+    let row = |(a, b): (Vec<_>, Vec<_>)| a.into_iter().zip(b).map(|(a, b)| combine(a, b)).collect();
+    a.into_iter().zip(b).map(row).collect()
+}
+
+pub fn evaluate(call: &Call, rounding: Rounding) -> Results {
+    let count = call.rows.len();
+    match call.operation {
+        Operation::Embed { width, table, gain, .. } => {
+            let rows = call.rows.iter().map(|row| exact_row(table, row.token as usize, width));
+            stream(rows.collect(), gain, rounding)
+        }
+        Operation::Project { product, squares, epsilon } => {
+            vec![("out", dense(normed(product, count, squares, epsilon)))]
+        }
+        Operation::Gated { product, up, squares, epsilon } => {
+            let gates = normed(product, count, squares, epsilon);
+            let ups = normed(Product { weight: up, ..product }, count, squares, epsilon);
+            let activated = pairwise(gates, ups, |gate, up| {
+                let sigmoid = (Approx::exact(1.0) + (-gate).exp()).map(f64::recip);
+                (gate * sigmoid * up).rounded(rounding.operands)
+            });
+            vec![("operand", dense(activated))]
+        }
+        Operation::Residual { product, residual, gain } => {
+            let before = (0..count).map(|row| exact_row(residual, row, product.outputs)).collect();
+            stream(pairwise(before, multiply(product, count), |a, b| a + b), gain, rounding)
+        }
+        Operation::Rope { heads, qkv, gains, theta, epsilon } => {
+            rope(&call.rows, heads, qkv, gains, theta, epsilon, rounding)
+        }
+        Operation::Attend { heads, queries, keys, values } => {
+            let rows =
+                (0..count).map(|row| attend(call, row, heads, [queries, keys, values], rounding));
+            vec![("operand", dense(rows))]
+        }
+        Operation::Gather { width, operand, squares, ref sources } => {
+            let gather = |from, width| {
+                dense(sources.iter().map(|row| exact_row(from, *row as usize, width)))
+            };
+            vec![
+                ("operand", gather(operand, width)),
+                ("squares", gather(squares, width / SQUARE_GROUP)),
+            ]
+        }
+        Operation::Pick { vocab, logits } => {
+            let rows = call.rows.iter().enumerate();
+            vec![(
+                "picks",
+                dense(rows.map(|(at, row)| pick(&row_of(logits, at, vocab), row.token))),
+            )]
+        }
+    }
+}
+
+fn stream(residual: Matrix, gain: Seeded, rounding: Rounding) -> Results {
+    let gains = residual.iter().map(|row| exact_row(gain, 0, row.len())).collect();
+    let operand =
+        pairwise(residual.clone(), gains, |x, gain| (x * gain).rounded(rounding.operands));
+    let squares = residual.iter().map(|row| row.chunks(SQUARE_GROUP).map(sum_of_squares).collect());
+    vec![("squares", dense(squares)), ("operand", dense(operand)), ("residual", dense(residual))]
+}
+
+fn sum_of_squares(values: &[Approx]) -> Approx {
+    Approx::sum(values.iter().map(|value| *value * *value))
+}
+
+fn inverse_rms(sum_of_squares: Approx, count: usize, epsilon: f32) -> Approx {
+    let mean = sum_of_squares * Approx::exact(count as f64).map(f64::recip);
+    (mean + Approx::exact(epsilon)).map(|x| 1.0 / x.sqrt())
+}
+
+fn multiply(product: Product, count: usize) -> Matrix {
+    let weights: Vec<_> =
+        (0..product.outputs).map(|n| row_of(product.weight, n, product.inputs)).collect();
+    let row = |row| {
+        let operand = row_of(product.operand, row, product.inputs);
+        weights.iter().map(|weight| Approx::dot(&operand, weight)).collect()
+    };
+    (0..count).map(row).collect()
+}
+
+fn normed(product: Product, count: usize, squares: Seeded, epsilon: f32) -> Matrix {
+    let scales = (0..count).map(|row| {
+        let total = Approx::sum(exact_row(squares, row, product.inputs / SQUARE_GROUP));
+        vec![inverse_rms(total, product.inputs, epsilon); product.outputs]
+    });
+    pairwise(multiply(product, count), scales.collect(), |product, scale| product * scale)
+}
+
+fn rope(
+    rows: &[Row],
+    heads: Heads,
+    qkv: Seeded,
+    gains: Option<[Seeded; 2]>,
+    theta: f32,
+    epsilon: f32,
+    rounding: Rounding,
+) -> Results {
+    let [mut queries, mut keys, mut values] = [(); 3].map(|()| Expected::new());
+    for (index, row) in rows.iter().enumerate() {
+        let all = exact_row(qkv, index, (heads.query + 2 * heads.kv) * heads.size);
+        let (query, rest) = all.split_at(heads.query * heads.size);
+        let (key, value) = rest.split_at(heads.kv * heads.size);
+        let rotated = |x: &[Approx], which: usize| -> Vec<Approx> {
+            let gain = gains.map(|gains| gains[which]);
+            x.chunks(heads.size)
+                .flat_map(|head| rotate(head, gain, row.position, theta, epsilon))
+                .collect()
+        };
+        queries.insert(index, rotated(query, 0));
+        if let Some(slot) = row.slot {
+            let stored = |x: &[Approx]| x.iter().map(|x| x.rounded(rounding.cache)).collect();
+            keys.insert(slot as usize, stored(&rotated(key, 1)));
+            values.insert(slot as usize, stored(value));
+        }
+    }
+    vec![("queries", queries), ("keys", keys), ("values", values)]
+}
+
+fn rotate(
+    head: &[Approx],
+    gain: Option<Seeded>,
+    position: u32,
+    theta: f32,
+    epsilon: f32,
+) -> Vec<Approx> {
+    let (half, scale) = (head.len() / 2, inverse_rms(sum_of_squares(head), head.len(), epsilon));
+    let x = |i: usize| gain.map_or(head[i], |gain| head[i] * scale * Approx::exact(gain.value(i)));
+    let rotated = |i: usize| {
+        // The angle is an F32 product, of a frequency that is itself an F32 power.
+        let exponent = Approx::exact(-((i % half) as f64) / half as f64 * f64::from(theta).ln());
+        let angle = exponent.exp() * Approx::exact(position);
+        let [cos, sin] = [angle.value.cos(), angle.value.sin()]
+            .map(|value| Approx { value, error: angle.error + UNIT });
+        x(i) * cos + if i < half { -x(i + half) * sin } else { x(i - half) * sin }
+    };
+    (0..head.len()).map(rotated).collect()
+}
+
+fn attend(
+    call: &Call,
+    index: usize,
+    heads: Heads,
+    inputs: [Seeded; 3],
+    rounding: Rounding,
+) -> Vec<Approx> {
+    let ([queries, keys, values], row, size) = (inputs, call.rows[index], heads.size);
+    if row.length == 0 {
+        return vec![Approx::exact(0.0); heads.query * size];
+    }
+    let table = &call.tables[row.table as usize];
+    let slot = |at: usize| table[at / BLOCK_TOKENS] as usize * BLOCK_TOKENS + at % BLOCK_TOKENS;
+    let scale = Approx::exact(size as f64).map(|size| 1.0 / size.sqrt());
+    // A running softmax rescales its sums once for each block.
+    let rescaling = 8.0 * UNIT * f64::from(row.length.div_ceil(BLOCK_TOKENS as u32) + 2);
+    let group = heads.query / heads.kv;
+    let mut out = Vec::new();
+    for kv_head in 0..heads.kv {
+        let cached = |seeded| -> Vec<Vec<f32>> {
+            (0..row.length as usize)
+                .map(|at| row_of(seeded, slot(at) * heads.kv + kv_head, size))
+                .collect()
+        };
+        let (keys, values) = (cached(keys), cached(values));
+        for head in kv_head * group..(kv_head + 1) * group {
+            let query = row_of(queries, index * heads.query + head, size);
+            let scores: Vec<_> = keys.iter().map(|key| Approx::dot(&query, key) * scale).collect();
+            let peak =
+                Approx::exact(scores.iter().map(|score| score.value).fold(f64::MIN, f64::max));
+            let weights: Vec<_> =
+                scores.iter().map(|score| (*score + -peak).exp().loosen(rescaling)).collect();
+            let normaliser = Approx::sum(weights.iter().copied()).map(f64::recip);
+            out.extend((0..size).map(|dimension| {
+                let terms = weights.iter().zip(&values).map(|(weight, value)| {
+                    weight.rounded(rounding.operands) * Approx::exact(value[dimension])
+                });
+                (Approx::sum(terms) * normaliser).rounded(rounding.operands)
+            }));
+        }
+    }
+    out
+}
+
+fn pick(logits: &[f32], forced: u32) -> Vec<Approx> {
+    let top = (0..logits.len())
+        .fold(0, |top, token| if logits[token] > logits[top] { token } else { top });
+    let below_top = |token: usize| Approx::exact(logits[token]) + -Approx::exact(logits[top]);
+    let log_mass = Approx::sum((0..logits.len()).map(|token| below_top(token).exp())).map(f64::ln);
+    vec![Approx::exact(top as f64), -log_mass, below_top(forced as usize) + -log_mass]
+}

@@ -1,0 +1,120 @@
+//! The precise and distributional rules: teacher-forced runs against a pin.
+
+use proofmark_oracles::{Band, Deviation, Ratified, Rerun, Truth};
+
+use super::{Cause, Checked, Finding, Judge, fail, guard, guards};
+use crate::evidence::{Pinned, Series};
+use crate::plan::{Assertion, Claim, Rule};
+
+const PRECISE_NATS: f64 = 0.001;
+
+pub fn check(judge: &Judge, claim: &Claim, series: &Series) -> Checked<String> {
+    let pinned = pinned(judge, &claim.trials[0])?;
+    let truth = &pinned.pin.truth;
+    let band = (claim.rule == Rule::Distributional).then(|| band(judge, pinned)).transpose()?;
+    let mut deviations = Vec::new();
+    for name in &claim.trials {
+        let deviation = measure(judge, name, series, truth, band.is_some())?;
+        let (request, position) = truth.locate(deviation.worst_position);
+        let place = format!("worst at request {request}, position {position}");
+        match band {
+            Some(band) if !band.admits(&deviation) => {
+                return fail(
+                    Assertion::OutOfBand,
+                    format!("`{name}`: {deviation}; the band is {band}; {place}"),
+                );
+            }
+            // Two errors of the bound can swap a pair of tokens that lie twice that far apart.
+            None if deviation.max > PRECISE_NATS || deviation.gap > 2.0 * PRECISE_NATS => {
+                let Deviation { max, gap, .. } = deviation;
+                return fail(
+                    Assertion::Imprecise,
+                    format!("`{name}`: off by {max:.5} nat, gap {gap:.5}; {place}"),
+                );
+            }
+            _ => deviations.push(deviation),
+        }
+    }
+    let worst = deviations.into_iter().reduce(|a, b| if b.max > a.max { b } else { a });
+    let worst = worst.expect("a check has a trial");
+    Ok(match band {
+        Some(band) => format!("{worst}; band {band}"),
+        None => format!("max {:.6} nat; bound {PRECISE_NATS}", worst.max),
+    })
+}
+
+/// The trial's pin, if it was captured for this model and workload.
+fn pinned<'j>(judge: &Judge<'j>, trial: &str) -> Checked<&'j Pinned> {
+    let (plan, load) = (judge.plan, guards::load(judge.plan, trial)?);
+    let name = load.oracle.as_deref().unwrap_or_default();
+    let pending = |why| {
+        Finding::Pending(format!(
+            "the pin `{name}` {why}: run `{} oracle capture {}`",
+            judge.command, plan.spec
+        ))
+    };
+    let pinned = judge.oracles.get(name).ok_or_else(|| pending("is not captured"))?;
+    let manifest = &pinned.pin.manifest;
+    if manifest.workload != plan.workloads[&load.workload].digest {
+        return Err(pending("is of another workload"));
+    }
+    if (&manifest.model_files, &manifest.revision) != (&plan.model.files, &plan.model.revision) {
+        return Err(pending("is of another model"));
+    }
+    Ok(pinned)
+}
+
+fn band(judge: &Judge, pinned: &Pinned) -> Checked<Band> {
+    let ratified = pinned.ratified.as_ref().ok_or_else(|| {
+        let (command, spec) = (judge.command, &judge.plan.spec);
+        Finding::Pending(format!("the band is not ratified: run `{command} oracle ratify {spec}`"))
+    })?;
+    ratified.band(&pinned.pin).map_err(|why| Finding::Broken(Cause::Guard, why.to_string()))
+}
+
+fn measure(
+    judge: &Judge,
+    name: &str,
+    series: &Series,
+    truth: &Truth,
+    banded: bool,
+) -> Checked<Deviation> {
+    let answer = judge.job(name, series)?;
+    guards::completed(judge.plan, name, series)?;
+    let settings = series.trials[name].identity.as_ref().map(|identity| &identity.hello.settings);
+    let kv_dtype = settings.and_then(|settings| settings.get("kv-dtype"));
+    guard(!banded || kv_dtype.is_some_and(|dtype| dtype == Ratified::KV_DTYPE), || {
+        format!("the band is for a {} cache, and `{name}` has {kv_dtype:?}", Ratified::KV_DTYPE)
+    })?;
+    let mut run = Rerun::default();
+    for (completion, sequence) in answer.completions.iter().zip(&truth.sequences) {
+        let index = completion.index;
+        guard(completion.prompt_ids == sequence.prompt_ids, || {
+            format!("`{name}` tokenized prompt {index} otherwise than the oracle")
+        })?;
+        guard(completion.output_ids == sequence.output_ids, || {
+            format!("`{name}` did not emit the forced tokens of request {index}")
+        })?;
+        run.logprobs.0.extend(&completion.probes.0);
+        run.choices.extend(&completion.top_ids);
+    }
+    let incomplete =
+        || Finding::Broken(Cause::Guard, format!("`{name}` lacks some pinned log-probabilities"));
+    let deviation = truth.deviation(&run).ok_or_else(incomplete)?;
+    // Users see `logprobs`, so it must be the same number as the probe that was just measured.
+    let emitted = answer.completions.iter().flat_map(|c| c.output_ids.iter().zip(&c.logprobs));
+    let probed = truth
+        .top_ids
+        .chunks(proofmark_oracles::TOP)
+        .zip(run.logprobs.0.chunks(proofmark_oracles::TOP));
+    for (position, ((token, logprob), (ids, probes))) in emitted.zip(probed).enumerate() {
+        if !ids.iter().zip(probes).any(|pair| pair == (token, logprob)) {
+            let (request, position) = truth.locate(position);
+            let what = format!(
+                "`{name}`, request {request}: the log-probability at {position} is not its token's"
+            );
+            return fail(if banded { Assertion::OutOfBand } else { Assertion::Imprecise }, what);
+        }
+    }
+    Ok(deviation)
+}

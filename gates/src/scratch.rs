@@ -1,0 +1,118 @@
+//! Builds the engine from other source than the working tree's, which is never edited.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+use proofmark_mutations::Sources;
+use proofmark_protocol::{Digest, Problem, list_files};
+
+use crate::builds::Binary;
+use crate::files;
+use crate::project::{CONFIG, Config, EngineConfig, Project};
+
+/// The binary, or the compiler's complaint.
+pub type Built = Result<Binary, String>;
+
+/// The working tree, with some files replaced.
+pub fn build_edited(project: &Project, edited: &Sources) -> Result<Built> {
+    let engine = &project.config.engine;
+    let key = Digest::of(format!("{}{edited:?}", Digest::of_tree(&project.root, &engine.inputs)?));
+    build(project, key.short(), |tree| {
+        let entries = [&engine.inputs[..], &engine.build_needs, &[CONFIG.into()]].concat();
+        for name in list_files(&project.root, &entries)? {
+            files::copy(&project.root.join(&name), &tree.join(&name))?;
+        }
+        edited.iter().try_for_each(|(name, text)| files::write(&tree.join(name), text.as_bytes()))
+    })
+}
+
+pub fn build_commit(project: &Project, commit: &str) -> Result<Built> {
+    let commit = project.git().commit(commit)?;
+    build(project, &commit, |tree| project.git().export(&commit, tree))
+}
+
+/// Keeps the result under `key`, which must determine the source.
+fn build(
+    project: &Project,
+    key: &str,
+    write_source: impl FnOnce(&Path) -> Result<()>,
+) -> Result<Built> {
+    let (scratch, kept) =
+        (project.output().join("scratch"), project.output().join("builds").join(key));
+    let _lock = files::lock(&project.output().join("scratch.lock"))?;
+    let (path, marker) = (kept.join("engine"), kept.join("build"));
+    let binary = |build| Binary { path: project.relative(&path), build };
+    if let Some(build) = fs::read_to_string(&marker).ok().and_then(|text| text.try_into().ok()) {
+        return Ok(Ok(binary(build)));
+    }
+
+    prepare(project, &scratch)?;
+    write_source(&scratch)?;
+    // An old commit is built in its own way.
+    let own: Option<Config> = files::read_toml(&scratch.join(CONFIG)).ok();
+    let engine = &own.as_ref().unwrap_or(&project.config).engine;
+    if let Err(complaint) = run_build(engine, &scratch)? {
+        return Ok(Err(complaint));
+    }
+    let build = Digest::of_tree(&scratch, &engine.inputs)?;
+    files::copy(&scratch.join(&engine.binary), &path)?;
+    files::write(&marker, build.to_string().as_bytes())?;
+    Ok(Ok(binary(build)))
+}
+
+/// Empties the scratch tree of all but its `target`, which starts as a copy of the project's own
+/// so that dependencies are not built twice.
+fn prepare(project: &Project, scratch: &Path) -> Result<()> {
+    fs::create_dir_all(scratch).with_context(|| format!("cannot create {}", scratch.display()))?;
+    for entry in fs::read_dir(scratch)? {
+        let entry = entry?;
+        if entry.file_name() != "target" {
+            files::remove(&entry.path())?;
+        }
+    }
+    let built = Path::new(&project.config.engine.binary).parent().unwrap_or(Path::new(""));
+    if built.starts_with("target")
+        && built != Path::new("target")
+        && !scratch.join("target").exists()
+    {
+        let partial = scratch.join("partial");
+        copy_with_times(project.root.join(built), partial.join(built))?;
+        fs::rename(partial.join("target"), scratch.join("target"))?;
+    }
+    Ok(())
+}
+
+/// Cargo decides what is fresh by modification times.
+fn copy_with_times(source: PathBuf, target: PathBuf) -> Result<()> {
+    let metadata = source.metadata().with_context(|| source.display().to_string())?;
+    if metadata.is_dir() {
+        fs::create_dir_all(&target)?;
+        for entry in fs::read_dir(&source)? {
+            let name = entry?.file_name();
+            copy_with_times(source.join(&name), target.join(&name))?;
+        }
+        return Ok(());
+    }
+    files::copy(&source, &target)?;
+    Ok(fs::File::open(&target)?.set_modified(metadata.modified()?)?)
+}
+
+fn run_build(engine: &EngineConfig, tree: &Path) -> Result<Result<(), String>> {
+    // A failed build must not leave the last binary to be scored.
+    files::remove(&tree.join(&engine.binary))?;
+    let (program, arguments) = engine.build.split_first().context("`engine.build` is empty")?;
+    let mut command = Command::new(program);
+    command.args(arguments).current_dir(tree).env("CARGO_TARGET_DIR", tree.join("target"));
+    let output = (command.stdin(Stdio::null()).output())
+        .map_err(|why| Problem::absent(format!("cannot run `{program}`: {why}")))?;
+    if !output.status.success() {
+        let log = String::from_utf8_lossy(&output.stderr);
+        let errors = log.lines().skip_while(|line| !line.starts_with("error")).take(6);
+        let excerpt: Vec<&str> = errors.map(str::trim).collect();
+        return Ok(Err(format!("it does not build ({}): {}", output.status, excerpt.join(" "))));
+    }
+    ensure!(tree.join(&engine.binary).is_file(), "`engine.build` did not make {}", engine.binary);
+    Ok(Ok(()))
+}

@@ -1,0 +1,70 @@
+//! Checks that each A/B run measures one declared difference between two gated arms.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::Result;
+use proofmark_protocol::Settings;
+
+use super::Compiler;
+use crate::plan::{Bench, Claim, Rule};
+use crate::statistics::MIN_PAIRS;
+
+impl Compiler<'_> {
+    pub(super) fn benches(&self, claims: &BTreeMap<&str, Vec<Claim>>) -> Result<Vec<Bench>> {
+        let mut benches = Vec::new();
+        for spanned in &self.spec.bench {
+            let bench = spanned.get_ref();
+            let require = |holds, what: &str, help| self.require(holds, spanned.span(), what, help);
+            for arm in [&bench.baseline, &bench.candidate] {
+                self.declared("run", arm, spanned.span(), &self.spec.runs)?;
+                for (backend, claims) in claims {
+                    let what = format!("on {backend}, no claim ties the arm `{arm}` to an oracle");
+                    let help =
+                        "compare it exactly with a run whose settings an oracle's check uses";
+                    require(self.reaches_oracle(arm, claims), &what, help)?;
+                }
+            }
+            let [a, b] = [&bench.baseline, &bench.candidate].map(|arm| &self.trials[arm]);
+            let [work_a, work_b] =
+                [a, b].map(|arm| arm.load().map(|l| (&l.workload, l.concurrency)));
+            require(
+                work_a == work_b,
+                "the arms do different work",
+                "give both one workload and concurrency",
+            )?;
+            let differing = differences(&a.settings, &b.settings);
+            let declared = !differing.is_empty() && differing == bench.switches.iter().collect();
+            let what = format!(
+                "the arms differ in {differing:?}, but the switches are {:?}",
+                bench.switches
+            );
+            require(declared, &what, "the arms must differ, and in the declared switches only")?;
+            let what = format!("{} pairs cannot give a 95% interval in both orders", bench.pairs);
+            let help = format!("use an even number from {MIN_PAIRS}");
+            require(bench.pairs >= MIN_PAIRS && bench.pairs % 2 == 0, &what, &help)?;
+            benches.push(bench.clone());
+        }
+        Ok(benches)
+    }
+
+    /// Whether exact claims link `arm` to a run with the settings of an oracle's check.
+    fn reaches_oracle(&self, arm: &String, claims: &[Claim]) -> bool {
+        let mut linked = BTreeSet::new();
+        for _ in claims {
+            for claim in claims.iter().filter(|claim| matches!(claim.rule, Rule::Exact(_))) {
+                if claim.trials.iter().any(|trial| trial == arm || linked.contains(trial)) {
+                    linked.extend(&claim.trials);
+                }
+            }
+        }
+        let checked =
+            claims.iter().filter(|c| matches!(c.rule, Rule::Precise | Rule::Distributional));
+        checked.flat_map(|claim| &claim.trials).any(|checked| {
+            linked.iter().any(|trial| self.trials[*trial].settings == self.trials[checked].settings)
+        })
+    }
+}
+
+pub fn differences<'a>(a: &'a Settings, b: &'a Settings) -> BTreeSet<&'a String> {
+    a.keys().chain(b.keys()).filter(|name| a.get(*name) != b.get(*name)).collect()
+}

@@ -1,0 +1,173 @@
+//! Compiles claims, and the trials that their checks need.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+
+use anyhow::Result;
+
+use super::source::{self, Check};
+use super::{Compiler, is_commit, spanned};
+use crate::plan::{Claim, Kill, Load, Rule, Symptom, Trial, Work};
+
+impl<'a> Compiler<'a> {
+    /// The claims of each back end in the scope.
+    pub(super) fn claims(&mut self, scope: &[&'a str]) -> Result<BTreeMap<&'a str, Vec<Claim>>> {
+        let mut by_backend: BTreeMap<&str, Vec<Claim>> = BTreeMap::new();
+        let mut ids = BTreeSet::new();
+        for claim in &self.spec.claim {
+            let (id, span) = (claim.id.get_ref(), claim.id.span());
+            let plain = !id.is_empty() && id.chars().all(|c| c.is_ascii_alphanumeric() || c == '-');
+            let help = "give each claim its own id of letters, digits and dashes";
+            self.require(
+                plain && ids.insert(id),
+                span.clone(),
+                &format!("`{id}` cannot be this claim's id"),
+                help,
+            )?;
+            let check = claim.check.as_ref().ok_or_else(|| {
+                let help = r#"add one, such as `check = { rule = "ops" }`"#;
+                self.source.error(span.clone(), &format!("the claim `{id}` has no check"), help)
+            })?;
+            let (rule, trials) = self.check(id, check.get_ref(), check.span())?;
+            if let Some(red) = &claim.red {
+                let help = "give the 40-digit hash of the commit before the fix";
+                self.require(
+                    is_commit(red.get_ref().before()),
+                    red.span(),
+                    "`before` is not a commit",
+                    help,
+                )?;
+            }
+            let backends = match &claim.backends {
+                Some(names) => self.backends(names, scope)?,
+                None => scope.to_vec(),
+            };
+            self.require(
+                !backends.is_empty(),
+                span,
+                "the claim selects no back end",
+                "remove `backends`",
+            )?;
+            for backend in backends {
+                by_backend.entry(backend).or_default().push(Claim {
+                    id: id.clone(),
+                    says: claim.says.clone(),
+                    rule,
+                    trials: trials.clone(),
+                    kills: self.kills(claim, backend)?,
+                    red: claim.red.as_ref().map(|red| red.get_ref().clone()),
+                });
+            }
+        }
+        for backend in scope {
+            let what = format!("the scope has {backend}, and no claim applies there");
+            self.require(
+                by_backend.contains_key(backend),
+                self.spec.scope.span(),
+                &what,
+                "add a [[claim]]",
+            )?;
+        }
+        Ok(by_backend)
+    }
+
+    fn kills(&self, claim: &source::Claim, backend: &str) -> Result<Vec<Kill>> {
+        let lists = [
+            (&claim.kills, Symptom::Assertion),
+            (&claim.crashes, Symptom::Crash),
+            (&claim.hangs, Symptom::Hang),
+        ];
+        let mut kills = Vec::new();
+        for (names, symptom) in lists {
+            for name in names {
+                let mutant =
+                    self.declared("mutant", name.get_ref(), name.span(), &self.catalogue.mutants)?;
+                let runnable = mutant.backends.iter().any(|name| name == backend);
+                kills.push(Kill { mutant: mutant.id.clone(), symptom, runnable });
+            }
+        }
+        let what = format!("the claim `{}` has no mutant on {backend}", claim.id.get_ref());
+        let help = "list in `kills` a fault of the catalogue that its check must catch there";
+        self.require(kills.iter().any(|kill| kill.runnable), claim.id.span(), &what, help)?;
+        Ok(kills)
+    }
+
+    fn check(
+        &mut self,
+        id: &str,
+        check: &Check,
+        span: Range<usize>,
+    ) -> Result<(Rule, Vec<String>)> {
+        let (rule, oracle, runs) = match check {
+            Check::Exact { compare, runs } => (Rule::Exact(*compare), None, runs),
+            Check::Precise { oracle, runs } => (Rule::Precise, Some(oracle), runs),
+            Check::Distributional { oracle, runs } => (Rule::Distributional, Some(oracle), runs),
+            Check::Ops { settings } => {
+                let own = settings.iter().map(|(name, value)| (name, span.clone(), value));
+                let (name, settings) = (format!("{id} (ops)"), self.settings(own)?);
+                self.trials.insert(name.clone(), Trial { settings, work: Work::Ops });
+                return Ok((Rule::Ops, vec![name]));
+            }
+        };
+        let least = if oracle.is_some() { 1 } else { 2 };
+        let help = "to compare a run with its repeat, declare it again under another name";
+        let what =
+            format!("this check selects too few runs: it needs {least} or more, all different");
+        self.require(
+            runs.len() >= least && BTreeSet::from_iter(runs).len() == runs.len(),
+            span.clone(),
+            &what,
+            help,
+        )?;
+
+        let workload = match oracle {
+            Some(name) => {
+                &self.declared("oracle", name, span.clone(), &self.spec.oracles)?.workload
+            }
+            None => &self.declared("run", &runs[0], span.clone(), &self.spec.runs)?.workload,
+        };
+        let mut names = Vec::new();
+        for name in runs {
+            let run = self.declared("run", name, span.clone(), &self.spec.runs)?;
+            let what =
+                format!("the run `{name}` does not use the workload `{}`", workload.get_ref());
+            self.require(
+                run.workload == *workload,
+                span.clone(),
+                &what,
+                "a check has one workload",
+            )?;
+            let trial = self.trial(run, oracle)?;
+            let is_f32 =
+                trial.settings.get("precision").is_some_and(|precision| precision == "f32");
+            let what = format!("the precise rule needs F32, and the run `{name}` rounds");
+            self.require(
+                rule != Rule::Precise || is_f32,
+                span.clone(),
+                &what,
+                r#"set `precision = "f32"`"#,
+            )?;
+            let name = oracle.map_or(name.clone(), |oracle| format!("{name} (forced by {oracle})"));
+            self.trials.insert(name.clone(), trial);
+            names.push(name);
+        }
+        Ok((rule, names))
+    }
+
+    fn trial(&self, run: &source::Run, oracle: Option<&String>) -> Result<Trial> {
+        let (workload, concurrency) = (run.workload.get_ref().clone(), *run.concurrency.get_ref());
+        let count = self
+            .declared("workload", &workload, run.workload.span(), &self.workloads)?
+            .requests
+            .len();
+        let what = format!("{count} requests cannot run at concurrency {concurrency}");
+        self.require(
+            (1..=count).contains(&concurrency),
+            run.concurrency.span(),
+            &what,
+            &format!("use 1 to {count}"),
+        )?;
+        let work = Work::Job(Load { workload, concurrency, oracle: oracle.cloned() });
+        Ok(Trial { settings: self.settings(spanned(&run.settings))?, work })
+    }
+}

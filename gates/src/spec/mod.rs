@@ -1,0 +1,233 @@
+//! The spec compiler. It checks the whole spec, whichever back end the plan is for.
+
+mod benches;
+mod claims;
+mod source;
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+use proofmark_mutations::Catalogue;
+use proofmark_protocol::{Digest, Settings};
+
+pub use self::benches::differences;
+use self::source::{Source, Spec};
+use crate::files;
+use crate::plan::{Model, Oracle, Plan, Trial};
+use crate::project::Project;
+use crate::workload::Workload;
+
+const BACKENDS: [&str; 3] = ["cpu", "hip", "cuda"];
+/// The engine flags that a spec may set.
+const SETTINGS: &[&str] = &[
+    "graph",
+    "precision",
+    "kv-dtype",
+    "slots",
+    "kv-tokens",
+    "prefill-chunk",
+    "threads",
+    "cpu-kernels",
+];
+const DEFAULT_TIMEOUT_S: u32 = 300;
+
+/// Without a back end, the plan is for the first in the spec's scope.
+pub fn compile(project: &Project, path: &str, backend: Option<&str>) -> Result<Plan> {
+    let text = files::read_text(&project.root.join(path))?;
+    compile_text(&project.root, &project.catalogue, path, &text, backend)
+}
+
+fn compile_text(
+    root: &Path,
+    catalogue: &Catalogue,
+    path: &str,
+    text: &str,
+    backend: Option<&str>,
+) -> Result<Plan> {
+    let source = Source::new(path, text)?;
+    let spec = source.parse()?;
+    if let Err(why) = files::check_format(*spec.format.get_ref()) {
+        return Err(source.error(spec.format.span(), &why.to_string(), "use a newer Proofmark"));
+    }
+    let mut compiler = Compiler {
+        source: &source,
+        spec: &spec,
+        catalogue,
+        workloads: BTreeMap::new(),
+        trials: BTreeMap::new(),
+    };
+    let scope = compiler.scope()?;
+    let backend = backend.unwrap_or(scope[0]);
+    ensure!(scope.contains(&backend), "{path} holds on {}, not on {backend}", scope.join(", "));
+    let model = compiler.model()?;
+    compiler.load_workloads(root)?;
+    compiler.check_comparators()?;
+    let oracles = compiler.oracles()?;
+    let mut claims = compiler.claims(&scope)?;
+    let benches = compiler.benches(&claims)?;
+    Ok(Plan {
+        spec: path.into(),
+        digest: Digest::of(text),
+        backend: backend.into(),
+        architectures: spec.scope.get_ref().architectures.clone(),
+        timeout_s: spec.timeout_s.unwrap_or(DEFAULT_TIMEOUT_S).into(),
+        model,
+        workloads: compiler.workloads,
+        oracles,
+        trials: compiler.trials,
+        claims: claims.remove(backend).unwrap_or_default(),
+        benches,
+    })
+}
+
+/// The nearest of `known` to `word`, or else all of them.
+pub fn suggest(word: &str, known: impl IntoIterator<Item = impl AsRef<str>>) -> String {
+    let known: Vec<String> = known.into_iter().map(|name| name.as_ref().into()).collect();
+    match known.iter().min_by_key(|name| strsim::damerau_levenshtein(word, name)) {
+        Some(name) if strsim::damerau_levenshtein(word, name) <= 1 + word.len() / 4 => {
+            format!("did you mean `{name}`?")
+        }
+        Some(_) => format!("the choices are {}", known.join(", ")),
+        None => "declare it first".into(),
+    }
+}
+
+struct Compiler<'a> {
+    source: &'a Source<'a>,
+    spec: &'a Spec,
+    catalogue: &'a Catalogue,
+    workloads: BTreeMap<String, Workload>,
+    trials: BTreeMap<String, Trial>,
+}
+
+impl<'a> Compiler<'a> {
+    fn require(&self, holds: bool, span: Range<usize>, what: &str, help: &str) -> Result<()> {
+        if holds { Ok(()) } else { Err(self.source.error(span, what, help)) }
+    }
+
+    fn one_of(&self, kind: &str, word: &str, span: Range<usize>, known: &[&str]) -> Result<()> {
+        self.require(
+            known.contains(&word),
+            span,
+            &format!("unknown {kind} `{word}`"),
+            &suggest(word, known),
+        )
+    }
+
+    fn declared<'m, T>(
+        &self,
+        kind: &str,
+        name: &str,
+        span: Range<usize>,
+        map: &'m BTreeMap<String, T>,
+    ) -> Result<&'m T> {
+        map.get(name).ok_or_else(|| {
+            let what = format!("the {kind} `{name}` is named but not declared");
+            self.source.error(span, &what, &suggest(name, map.keys()))
+        })
+    }
+
+    fn scope(&self) -> Result<Vec<&'a str>> {
+        let (scope, span) = (self.spec.scope.get_ref(), self.spec.scope.span());
+        self.require(
+            !scope.backends.is_empty(),
+            span,
+            "the scope selects no back end",
+            "list `cpu`",
+        )?;
+        self.backends(&scope.backends, &BACKENDS)
+    }
+
+    fn backends(&self, names: &'a [source::Name], known: &[&str]) -> Result<Vec<&'a str>> {
+        names
+            .iter()
+            .try_for_each(|name| self.one_of("back end", name.get_ref(), name.span(), known))?;
+        Ok(names.iter().map(|name| name.get_ref().as_str()).collect())
+    }
+
+    fn model(&self) -> Result<Model> {
+        let (model, span) = (self.spec.model.get_ref(), self.spec.model.span());
+        let source = match (&model.path, &model.hub, &model.revision) {
+            (Some(path), None, None) => path,
+            (None, Some(id), Some(revision)) if is_commit(revision) => id,
+            _ => {
+                let help = "give `path`, or `hub` with the 40-digit commit as `revision`";
+                return Err(self.source.error(span, "the model is not pinned", help));
+            }
+        };
+        let help = "list the SHA-256 of each file that the engine reads";
+        self.require(!model.sha256.is_empty(), span, "the model's files are not pinned", help)?;
+        Ok(Model {
+            source: source.clone(),
+            revision: model.revision.clone(),
+            files: model.sha256.clone(),
+        })
+    }
+
+    fn load_workloads(&mut self, root: &Path) -> Result<()> {
+        for (name, path) in &self.spec.workloads {
+            let workload = Workload::load(root, path.get_ref()).map_err(|why| {
+                let help = "paths start at the folder of proofmark.toml";
+                self.source.error(path.span(), &format!("{why:#}"), help)
+            })?;
+            self.workloads.insert(name.clone(), workload);
+        }
+        Ok(())
+    }
+
+    fn oracles(&self) -> Result<BTreeMap<String, Oracle>> {
+        let mut oracles = BTreeMap::new();
+        for (name, source::Oracle { pin, workload }) in &self.spec.oracles {
+            self.declared("workload", workload.get_ref(), workload.span(), &self.workloads)?;
+            oracles.insert(
+                name.clone(),
+                Oracle { pin: pin.clone(), workload: workload.get_ref().clone() },
+            );
+        }
+        Ok(oracles)
+    }
+
+    fn check_comparators(&self) -> Result<()> {
+        let Some((name, comparator)) = self.spec.comparators.first_key_value() else {
+            return Ok(());
+        };
+        let (what, help) = if !comparator.revision.as_deref().is_some_and(is_commit) {
+            ("is unpinned", "give its 40-digit commit as `revision`")
+        } else if !comparator.graphs {
+            ("runs eager", "set `graphs = true`: a ratio over a slowed engine means nothing")
+        } else {
+            ("has no adapter", "remove it: this Proofmark compares one binary with itself")
+        };
+        Err(self.source.error(
+            name.span(),
+            &format!("the comparator `{}` {what}", name.get_ref()),
+            help,
+        ))
+    }
+
+    /// The spec's own settings, overlaid with `own`.
+    fn settings<'s>(
+        &'s self,
+        own: impl Iterator<Item = (&'s String, Range<usize>, &'s toml::Value)>,
+    ) -> Result<Settings> {
+        let mut settings = Settings::new();
+        for (name, span, value) in spanned(&self.spec.settings).chain(own) {
+            self.one_of("setting", name, span, SETTINGS)?;
+            settings
+                .insert(name.clone(), value.as_str().map_or_else(|| value.to_string(), Into::into));
+        }
+        Ok(settings)
+    }
+}
+
+fn spanned(
+    settings: &source::Settings,
+) -> impl Iterator<Item = (&String, Range<usize>, &toml::Value)> {
+    settings.iter().map(|(name, value)| (name.get_ref(), name.span(), value))
+}
+
+fn is_commit(text: &str) -> bool {
+    text.len() == 40 && text.bytes().all(|byte| byte.is_ascii_hexdigit())
+}

@@ -1,0 +1,184 @@
+//! A spec as it is written: the `toml` blocks of a Markdown file.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use anyhow::{Error, Result, anyhow};
+use proofmark_protocol::Digest;
+use serde::Deserialize;
+use toml::Spanned;
+
+use super::suggest;
+use crate::plan::{Bench, Compare, Red};
+
+pub type Name = Spanned<String>;
+pub type Settings = BTreeMap<Name, toml::Value>;
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Spec {
+    pub format: Spanned<u32>,
+    pub timeout_s: Option<u32>,
+    pub scope: Spanned<Scope>,
+    pub model: Spanned<Model>,
+    #[serde(default)]
+    pub settings: Settings,
+    #[serde(default)]
+    pub workloads: BTreeMap<String, Name>,
+    #[serde(default)]
+    pub oracles: BTreeMap<String, Oracle>,
+    #[serde(default)]
+    pub comparators: BTreeMap<Name, Comparator>,
+    #[serde(default)]
+    pub runs: BTreeMap<String, Run>,
+    #[serde(default)]
+    pub claim: Vec<Claim>,
+    #[serde(default)]
+    pub bench: Vec<Spanned<Bench>>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Scope {
+    pub backends: Vec<Name>,
+    #[serde(default)]
+    pub architectures: Vec<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Model {
+    pub path: Option<String>,
+    pub hub: Option<String>,
+    pub revision: Option<String>,
+    pub sha256: BTreeMap<String, Digest>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Oracle {
+    pub pin: String,
+    pub workload: Name,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Comparator {
+    pub revision: Option<String>,
+    #[serde(default)]
+    pub graphs: bool,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Run {
+    pub workload: Name,
+    pub concurrency: Spanned<usize>,
+    #[serde(default)]
+    pub settings: Settings,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Claim {
+    pub id: Name,
+    pub says: String,
+    pub backends: Option<Vec<Name>>,
+    pub check: Option<Spanned<Check>>,
+    #[serde(default)]
+    pub kills: Vec<Name>,
+    #[serde(default)]
+    pub crashes: Vec<Name>,
+    #[serde(default)]
+    pub hangs: Vec<Name>,
+    pub red: Option<Spanned<Red>>,
+}
+
+#[derive(Deserialize)]
+#[serde(tag = "rule", rename_all = "snake_case", deny_unknown_fields)]
+pub enum Check {
+    Exact {
+        compare: Compare,
+        runs: Vec<String>,
+    },
+    Precise {
+        oracle: String,
+        runs: Vec<String>,
+    },
+    Distributional {
+        oracle: String,
+        runs: Vec<String>,
+    },
+    Ops {
+        #[serde(default)]
+        settings: BTreeMap<String, toml::Value>,
+    },
+}
+
+/// Keys with which an author might try to set a bound.
+const TOLERANCES: &[&str] =
+    &["tol", "threshold", "band", "bound", "epsilon", "margin", "gap", "mean", "p99", "max", "nat"];
+
+/// A spec's text with everything outside its `toml` blocks blanked, so that lines keep their numbers.
+pub struct Source<'a> {
+    path: &'a str,
+    toml: String,
+}
+
+impl<'a> Source<'a> {
+    pub fn new(path: &'a str, markdown: &str) -> Result<Self> {
+        let mut source = Self { path, toml: String::new() };
+        // The open fence, whether it is TOML, and where it began.
+        let mut open: Option<(&str, bool, usize)> = None;
+        for line in markdown.lines() {
+            let trimmed = line.trim();
+            let (fence, info) =
+                trimmed.split_at(trimmed.len() - trimmed.trim_start_matches(['`', '~']).len());
+            match open {
+                None if fence.len() >= 3 => {
+                    let language = info.split_whitespace().next().unwrap_or_default();
+                    open = Some((fence, language.eq_ignore_ascii_case("toml"), source.toml.len()));
+                }
+                Some((opener, ..)) if fence.starts_with(opener) && info.is_empty() => open = None,
+                Some((_, true, _)) => source.toml += line,
+                _ => {}
+            }
+            source.toml.push('\n');
+        }
+        match open {
+            Some((_, _, at)) => {
+                Err(source.error(at..at, "this block is never closed", "add its closing fence"))
+            }
+            None => Ok(source),
+        }
+    }
+
+    pub fn parse(&self) -> Result<Spec> {
+        toml::from_str(&self.toml).map_err(|error| {
+            let (mut span, message) = (error.span().unwrap_or(0..0), error.message());
+            let mut quoted = message.split('`').skip(1).step_by(2);
+            let unknown = quoted.next().filter(|_| message.starts_with("unknown "));
+            let Some(word) = unknown else {
+                return self.error(
+                    span,
+                    message,
+                    "docs/specs.md lists every key, in ```toml blocks",
+                );
+            };
+            // For a key inside a check, the error spans the whole table.
+            span.start += self.toml[span.start..].find(word).unwrap_or(0);
+            if word.split(['_', '-']).any(|part| TOLERANCES.iter().any(|key| part.contains(key))) {
+                let help = "remove it: bands come from the oracle, and other bounds from the rule";
+                return self.error(span, &format!("`{word}` is a hand-typed tolerance"), help);
+            }
+            let kind = if message.starts_with("unknown field") { "key" } else { "value" };
+            self.error(span, &format!("unknown {kind} `{word}`"), &suggest(word, quoted))
+        })
+    }
+
+    pub fn error(&self, span: Range<usize>, what: &str, help: &str) -> Error {
+        let number = self.toml[..span.start].matches('\n').count();
+        let line = self.toml.lines().nth(number).unwrap_or_default();
+        anyhow!("{}:{}: {what}\n  | {line}\n  help: {help}", self.path, number + 1)
+    }
+}

@@ -1,0 +1,255 @@
+//! `proofmark gate`.
+
+use std::collections::BTreeMap;
+use std::num::NonZeroUsize;
+use std::sync::Mutex;
+
+use anyhow::Result;
+use proofmark_protocol::{Device, Digest};
+use serde::Serialize;
+
+use super::{Format, print_verdicts, red};
+use crate::builds::{Binary, MutantBuilds};
+use crate::evidence::{Evidence, Series};
+use crate::lab::{Lab, Placement, Subject};
+use crate::plan::Claim;
+use crate::project::Project;
+use crate::receipt::{EVIDENCE, RECEIPT, Receipt, Statement};
+use crate::red::Record;
+use crate::rules::Finding;
+use crate::verdict::{Status, Verdict};
+use crate::{files, table};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Spec files, or their names [default: the `default` suite]
+    specs: Vec<String>,
+    /// A suite of proofmark.toml
+    #[arg(long)]
+    suite: Option<String>,
+    #[command(flatten)]
+    placement: Placement,
+    /// Also replay the red-before records that were added or changed since this commit
+    #[arg(long, value_name = "REF")]
+    base: Option<String>,
+    /// Mutants to run at once. Each loads the model
+    #[arg(long, default_value = "1")]
+    jobs: NonZeroUsize,
+}
+
+#[derive(Serialize)]
+struct Report {
+    status: Status,
+    specs: Vec<SpecReport>,
+    replays: Vec<red::Replay>,
+    next: String,
+}
+
+#[derive(Serialize)]
+struct SpecReport {
+    spec: String,
+    status: Status,
+    backend: String,
+    device: Option<Device>,
+    verdicts: Vec<Verdict>,
+    evidence: String,
+    receipt: Option<String>,
+    no_receipt: Option<String>,
+}
+
+pub fn run(arguments: &Arguments, format: Format) -> Result<Status> {
+    let project = Project::find()?;
+    let specs = project.select(&arguments.specs, arguments.suite.as_deref())?;
+    let labs = specs.iter().map(|spec| Lab::open(&project, spec, &arguments.placement));
+    let labs = labs.collect::<Result<Vec<_>>>()?;
+    let replays = match &arguments.base {
+        Some(base) => {
+            red::replay(&project, &project.git().changed_since(base, &project.config.red_records)?)?
+        }
+        None => Vec::new(),
+    };
+    let specs =
+        labs.iter().map(|lab| gate(lab, &replays, arguments.jobs)).collect::<Result<Vec<_>>>()?;
+    let statuses =
+        specs.iter().map(|spec| spec.status).chain(replays.iter().map(|replay| replay.status));
+    let report =
+        Report { status: Status::worst(statuses), next: next_step(&labs, &specs), specs, replays };
+    format.print(&report, print)?;
+    Ok(report.status)
+}
+
+fn gate(lab: &Lab, replays: &[red::Replay], jobs: NonZeroUsize) -> Result<SpecReport> {
+    let (project, plan) = (lab.project, &lab.plan);
+    let folder = Receipt::folder(project, plan);
+    let _lock = files::lock(&folder.join(".lock"))?;
+    // Whatever this run finds, an older pass no longer speaks for the spec.
+    files::remove(&folder.join(RECEIPT))?;
+    let evidence = gather(lab, jobs)?;
+    files::write_compact_json(&folder.join(EVIDENCE), &evidence)?;
+
+    let verdicts = evidence.verdicts();
+    let mut statement =
+        Statement::issue(&evidence, verdicts.clone(), Digest::of_file(&folder.join(EVIDENCE))?);
+    if replays.iter().any(|replay| replay.spec == plan.spec && replay.status != Status::Pass) {
+        statement = Err("a red-before record did not replay".into());
+    }
+    if let Ok(statement) = &statement {
+        files::write_json(&folder.join(RECEIPT), statement)?;
+    }
+    Ok(SpecReport {
+        spec: plan.spec.clone(),
+        status: Status::worst(verdicts.iter().map(|verdict| verdict.status)),
+        backend: plan.backend.clone(),
+        device: evidence.shipped.identity().map(|identity| identity.hello.device.clone()),
+        verdicts,
+        evidence: project.relative(&folder),
+        receipt: statement.is_ok().then(|| project.relative(&folder.join(RECEIPT))),
+        no_receipt: statement.err(),
+    })
+}
+
+fn gather(lab: &Lab, jobs: NonZeroUsize) -> Result<Evidence> {
+    let (project, plan) = (lab.project, &lab.plan);
+    let engine = project.engine()?;
+    let binary_digest = || Digest::of_file(&project.root.join(&engine.path));
+    let mut evidence = Evidence {
+        format: files::FORMAT,
+        command: project.command().into(),
+        plan: plan.clone(),
+        oracles: lab.oracles.clone(),
+        engine_binary: binary_digest()?,
+        catalogue: project.catalogue.digest.clone(),
+        uncommitted: None,
+        shipped: lab.series(&engine),
+        control: None,
+        mutants: BTreeMap::new(),
+        red: BTreeMap::new(),
+    };
+    let mut sources = plan.sources();
+    let mut hunters: BTreeMap<&str, Vec<&Claim>> = BTreeMap::new();
+    for claim in &plan.claims {
+        eprintln!("{}: checking {}", plan.spec, claim.id);
+        if let Some(record) = Record::load(project, plan, claim)? {
+            sources.push(project.relative(&Record::path(project, plan, claim)));
+            evidence.red.insert(claim.id.clone(), record);
+        }
+        if let Finding::Holds(_) = lab.decide(claim, (&engine).into(), &mut evidence.shipped)? {
+            for kill in claim.kills.iter().filter(|kill| kill.runnable) {
+                hunters.entry(&kill.mutant).or_default().push(claim);
+            }
+        }
+    }
+    if !hunters.is_empty() {
+        let builds = MutantBuilds::get(project, |id| hunters.contains_key(id))?;
+        evidence.mutants = hunt_all(lab, &builds, hunters, jobs)?;
+        evidence.control = builds.woven.map(|woven| control(lab, &woven, &evidence)).transpose()?;
+    }
+    sources.retain(|source| project.root.join(source).exists());
+    evidence.uncommitted = project.uncommitted(&sources)?;
+    if binary_digest()? != evidence.engine_binary || project.engine()? != engine {
+        evidence.uncommitted = Some("the engine changed while the gate ran".into());
+    }
+    Ok(evidence)
+}
+
+type Hunts = BTreeMap<String, Result<Series, String>>;
+
+fn hunt_all(
+    lab: &Lab,
+    builds: &MutantBuilds,
+    hunters: BTreeMap<&str, Vec<&Claim>>,
+    jobs: NonZeroUsize,
+) -> Result<Hunts> {
+    let queue = Mutex::new(hunters.into_iter());
+    let next = || queue.lock().expect("no holder panics").next();
+    let work = || {
+        let mut hunts = Hunts::new();
+        while let Some((id, claims)) = next() {
+            eprintln!("{}: mutant {id}", lab.plan.spec);
+            let hunted = match builds.mutants.get(id) {
+                Some(Ok(binary)) => {
+                    Ok(hunt(lab, builds, Subject { binary, mutant: Some(id) }, &claims)?)
+                }
+                Some(Err(why)) => Err(why.clone()),
+                None => continue,
+            };
+            hunts.insert(id.into(), hunted);
+        }
+        anyhow::Ok(hunts)
+    };
+    std::thread::scope(|scope| {
+        let workers: Vec<_> = (0..jobs.get()).map(|_| scope.spawn(work)).collect();
+        let mut all = Hunts::new();
+        for worker in workers {
+            all.append(&mut worker.join().expect("a worker does not panic")?);
+        }
+        Ok(all)
+    })
+}
+
+/// Runs the checks that name the mutant. If one misses it, looks for another that does not.
+fn hunt(lab: &Lab, builds: &MutantBuilds, subject: Subject, claims: &[&Claim]) -> Result<Series> {
+    let mut series = lab.series(subject.binary);
+    let mut missed = false;
+    for claim in claims {
+        missed |= matches!(lab.decide(claim, subject, &mut series)?, Finding::Holds(_));
+    }
+    for other in lab.plan.claims.iter().filter(|_| missed) {
+        if let Finding::Broken(..) = lab.decide(other, subject, &mut series)? {
+            break;
+        }
+    }
+    if builds.woven.as_ref() != Some(subject.binary) {
+        // A build of its own has no switch to report from: its edit is always in force.
+        series.trials.values_mut().for_each(|observation| observation.fired = true);
+    }
+    Ok(series)
+}
+
+/// The woven build with no mutant active, on every trial that a mutant ran.
+fn control(lab: &Lab, woven: &Binary, evidence: &Evidence) -> Result<Series> {
+    eprintln!("{}: control run", lab.plan.spec);
+    let mut series = lab.series(woven);
+    for name in evidence.mutants.values().flatten().flat_map(|mutant| mutant.trials.keys()) {
+        if !series.trials.contains_key(name) {
+            lab.observe(name, woven.into(), &mut series)?;
+        }
+    }
+    Ok(series)
+}
+
+fn next_step(labs: &[Lab], specs: &[SpecReport]) -> String {
+    let pairs = || labs.iter().zip(specs);
+    let command =
+        |verb, lab: &Lab| format!("{} {verb} {}", lab.project.command(), lab.plan.arguments());
+    if let Some((lab, spec)) = pairs().find(|(_, spec)| spec.receipt.is_none()) {
+        let first = if spec.status == Status::Pass {
+            "mend what keeps the receipt back"
+        } else {
+            "see to the claims above"
+        };
+        return format!("{first}, then run {}", command("gate", lab));
+    }
+    match pairs().find(|(lab, _)| !lab.plan.benches.is_empty()) {
+        Some((lab, _)) => command("bench", lab),
+        None => format!("{} verify {}", labs[0].project.command(), specs[0].evidence),
+    }
+}
+
+fn print(report: &Report) {
+    for spec in &report.specs {
+        let place =
+            spec.device.as_ref().map_or(format!("no {} device", spec.backend), Device::to_string);
+        println!("\n{} on {}", spec.spec, table::plain(&place));
+        print_verdicts(&spec.verdicts);
+        match (&spec.receipt, &spec.no_receipt) {
+            (Some(path), _) => println!("  receipt: {path}"),
+            (None, why) => println!("  no receipt: {}", why.as_deref().unwrap_or_default()),
+        }
+    }
+    if !report.replays.is_empty() {
+        println!("\nred-before replays");
+        red::print(&report.replays);
+    }
+    println!("\n{}. Next: {}", report.status, report.next);
+}

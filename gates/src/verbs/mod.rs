@@ -1,0 +1,52 @@
+//! One module for each verb of the command line.
+
+pub mod bench;
+pub mod bundle;
+pub mod gate;
+pub mod oracle;
+pub mod red;
+pub mod verify;
+
+use serde::Serialize;
+
+use crate::table;
+use crate::verdict::{Outcome, Verdict};
+
+#[derive(Clone, Copy)]
+pub struct Format {
+    pub json: bool,
+}
+
+impl Format {
+    fn print<T: Serialize>(self, result: &T, as_text: impl FnOnce(&T)) -> anyhow::Result<()> {
+        if self.json {
+            println!("{}", serde_json::to_string(result)?);
+        } else {
+            as_text(result);
+        }
+        Ok(())
+    }
+}
+
+fn print_verdicts(verdicts: &[Verdict]) {
+    let rows = verdicts.iter().map(|verdict| {
+        let count = |outcomes: &[Outcome]| {
+            verdict.mutants.values().filter(|fate| outcomes.contains(&fate.outcome)).count()
+        };
+        let mutants = match verdict.mutants.len() - count(&[Outcome::NotRun]) {
+            0 => "-".into(),
+            run => {
+                format!("{}/{run}", count(&[Outcome::Killed, Outcome::Crashed, Outcome::TimedOut]))
+            }
+        };
+        let red = if verdict.red.is_some() { "yes" } else { "-" };
+        [
+            verdict.claim.clone(),
+            verdict.status.to_string(),
+            mutants,
+            red.into(),
+            verdict.detail.clone(),
+        ]
+    });
+    table::print(["claim", "verdict", "mutants", "red", "detail"], rows);
+}

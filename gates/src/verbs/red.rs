@@ -1,0 +1,152 @@
+//! `proofmark red`.
+
+use anyhow::{Context, Result, ensure};
+use serde::Serialize;
+
+use super::Format;
+use crate::evidence::Series;
+use crate::lab::{Lab, Placement};
+use crate::plan::{Claim, Red};
+use crate::project::Project;
+use crate::red::{Record, inputs, judge_red};
+use crate::rules::Finding;
+use crate::spec::suggest;
+use crate::verdict::Status;
+use crate::{files, scratch, table};
+
+#[derive(clap::Args)]
+#[command(group = clap::ArgGroup::new("what").required(true))]
+pub struct Arguments {
+    /// The spec whose `red` claims to record
+    #[arg(group = "what")]
+    spec: Option<String>,
+    /// Only this claim
+    #[arg(long, requires = "spec")]
+    claim: Option<String>,
+    /// Replay every record, and write nothing
+    #[arg(long, group = "what")]
+    all: bool,
+    /// Replay the most recently committed records, and write nothing
+    #[arg(long, group = "what")]
+    newest: bool,
+    #[command(flatten)]
+    placement: Placement,
+}
+
+#[derive(Serialize)]
+pub struct Replay {
+    pub spec: String,
+    claim: String,
+    before: String,
+    pub status: Status,
+    detail: String,
+}
+
+pub fn run(arguments: &Arguments, format: Format) -> Result<Status> {
+    let project = Project::find()?;
+    let folder = &project.config.red_records;
+    let replays = match &arguments.spec {
+        Some(spec) => record(
+            &Lab::open(&project, &project.find_spec(spec)?, &arguments.placement)?,
+            arguments,
+        )?,
+        None if arguments.all => {
+            replay(&project, &proofmark_protocol::list_files(&project.root, &[folder])?)?
+        }
+        None => replay(&project, &project.git().newest(folder)?)?,
+    };
+    ensure!(!replays.is_empty(), "the selection matches no red-before claim or record");
+    format.print(&replays, |replays| print(replays))?;
+    Ok(Status::worst(replays.iter().map(|replay| replay.status)))
+}
+
+fn find<'l>(lab: &'l Lab, id: &str) -> Result<(&'l Claim, &'l Red)> {
+    let mut claims = lab.plan.claims.iter().filter_map(|claim| Some((claim, claim.red.as_ref()?)));
+    let ids: Vec<&String> = claims.clone().map(|(claim, _)| &claim.id).collect();
+    (claims.find(|(claim, _)| claim.id == id)).with_context(|| {
+        format!("{} has no `red` claim `{id}`; {}", lab.plan.spec, suggest(id, ids))
+    })
+}
+
+fn record(lab: &Lab, arguments: &Arguments) -> Result<Vec<Replay>> {
+    let all = lab.plan.claims.iter().filter(|claim| claim.red.is_some()).map(|claim| &claim.id);
+    let ids: Vec<&String> = arguments.claim.as_ref().map_or_else(|| all.collect(), |id| vec![id]);
+    let mut replays = Vec::new();
+    for id in ids {
+        let (claim, red) = find(lab, id)?;
+        let (replay, series) = attempt(lab, claim, red)?;
+        if let Some(series) = series {
+            let record = Record {
+                format: files::FORMAT,
+                spec: lab.plan.spec.clone(),
+                claim: id.clone(),
+                before: red.before().into(),
+                inputs: inputs(&lab.judge(), claim),
+                series,
+            };
+            let path = Record::path(lab.project, &lab.plan, claim);
+            files::write_compact_json(&path, &record)?;
+            eprintln!("wrote {}: commit it", lab.project.relative(&path));
+        }
+        replays.push(replay);
+    }
+    Ok(replays)
+}
+
+/// Runs the claims behind these record files again.
+pub fn replay(project: &Project, paths: &[String]) -> Result<Vec<Replay>> {
+    let mut replays = Vec::new();
+    for path in paths {
+        let record: Record = files::read_json(&project.root.join(path))?;
+        let placement = Placement { backend: Some(record.series.backend), device: None };
+        let lab = Lab::open(project, &record.spec, &placement)?;
+        let (claim, red) = find(&lab, &record.claim).with_context(|| path.clone())?;
+        replays.push(attempt(&lab, claim, red)?.0);
+    }
+    Ok(replays)
+}
+
+/// With the old engine's trials, if the check is red there and green here.
+fn attempt(lab: &Lab, claim: &Claim, red: &Red) -> Result<(Replay, Option<Series>)> {
+    let (project, before) = (lab.project, red.before());
+    let replay = |status, detail| {
+        let (spec, claim) = (lab.plan.spec.clone(), claim.id.clone());
+        Replay { spec, claim, before: before.into(), status, detail }
+    };
+    project.git().commit(before)?;
+    if !project.git().is_ancestor(before, "HEAD") {
+        return Ok((replay(Status::Fail, "that commit is not an ancestor of HEAD".into()), None));
+    }
+    eprintln!("{}: building {before} for {}", lab.plan.spec, claim.id);
+    let old = match scratch::build_commit(project, before)? {
+        Ok(binary) => binary,
+        Err(why) => return Ok((replay(Status::Fail, format!("not red, since {why}")), None)),
+    };
+    let mut series = lab.series(&old);
+    if let Finding::Pending(why) = lab.decide(claim, (&old).into(), &mut series)? {
+        return Ok((replay(Status::Pending, why), None));
+    }
+    let detail = match judge_red(&lab.judge(), claim, red, &series) {
+        Ok(detail) => detail,
+        Err(why) => return Ok((replay(Status::Fail, why), None)),
+    };
+    let engine = project.engine()?;
+    Ok(match lab.decide(claim, (&engine).into(), &mut lab.series(&engine))? {
+        Finding::Holds(_) => (replay(Status::Pass, detail), Some(series)),
+        today => {
+            (replay(Status::of(&today), format!("it is not green today: {}", today.detail())), None)
+        }
+    })
+}
+
+pub fn print(replays: &[Replay]) {
+    let rows = replays.iter().map(|replay| {
+        [
+            replay.claim.clone(),
+            replay.before[..12].into(),
+            replay.status.to_string(),
+            replay.detail.clone(),
+        ]
+    });
+    table::print(["claim", "before", "verdict", "detail"], rows);
+}

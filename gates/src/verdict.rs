@@ -1,0 +1,234 @@
+//! A claim's verdict: its check holds, was red before its fix, and kills its mutants. No IO.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+
+use proofmark_protocol::exit;
+use serde::{Deserialize, Serialize};
+
+use crate::evidence::{Evidence, Series};
+use crate::plan::{Claim, Kill, Symptom};
+use crate::red::judge_red;
+use crate::rules::{Cause, Finding, Judge};
+
+/// Ordered so that the worst is the greatest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "UPPERCASE")]
+pub enum Status {
+    Pass,
+    Pending,
+    Fail,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Verdict {
+    pub claim: String,
+    pub status: Status,
+    /// What was measured, what failed, or what is missing.
+    pub detail: String,
+    /// How the check failed before its fix.
+    pub red: Option<String>,
+    pub mutants: BTreeMap<String, Fate>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Fate {
+    pub outcome: Outcome,
+    pub detail: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Outcome {
+    Killed,
+    KilledByAnother,
+    Crashed,
+    TimedOut,
+    Survived,
+    NeverFired,
+    Invalid,
+    NotRun,
+}
+
+impl Status {
+    pub fn exit_code(self) -> u8 {
+        match self {
+            Self::Pass => exit::PASS,
+            Self::Pending => exit::PENDING,
+            Self::Fail => exit::FAIL,
+        }
+    }
+
+    /// Of nothing, that is no pass.
+    pub fn worst(all: impl IntoIterator<Item = Self>) -> Self {
+        all.into_iter().max().unwrap_or(Self::Fail)
+    }
+
+    pub fn of(finding: &Finding) -> Self {
+        match finding {
+            Finding::Holds(_) => Self::Pass,
+            Finding::Broken(..) => Self::Fail,
+            Finding::Pending(_) | Finding::Unobserved(_) => Self::Pending,
+        }
+    }
+}
+
+impl fmt::Display for Status {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&format!("{self:?}").to_uppercase())
+    }
+}
+
+impl fmt::Display for Outcome {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Killed => "killed",
+            Self::KilledByAnother => "killed by another check",
+            Self::Crashed => "crashed",
+            Self::TimedOut => "timed out",
+            Self::Survived => "survived",
+            Self::NeverFired => "never fired",
+            Self::Invalid => "invalid",
+            Self::NotRun => "not run",
+        })
+    }
+}
+
+impl Outcome {
+    pub fn satisfies(self, symptom: Symptom) -> bool {
+        matches!(
+            (self, symptom),
+            (Self::Killed, _) | (Self::Crashed, Symptom::Crash) | (Self::TimedOut, Symptom::Hang)
+        )
+    }
+}
+
+/// Why a claim does not pass.
+type Objection = (Status, String);
+
+impl Evidence {
+    pub fn judge(&self) -> Judge<'_> {
+        Judge { plan: &self.plan, oracles: &self.oracles, command: &self.command }
+    }
+
+    pub fn verdicts(&self) -> Vec<Verdict> {
+        self.plan.claims.iter().map(|claim| self.verdict(claim)).collect()
+    }
+
+    fn verdict(&self, claim: &Claim) -> Verdict {
+        let finding = self.judge().check(claim, &self.shipped);
+        let (status, detail) = (Status::of(&finding), finding.detail());
+        let mut verdict = Verdict {
+            claim: claim.id.clone(),
+            status,
+            detail,
+            red: None,
+            mutants: BTreeMap::new(),
+        };
+        if status != Status::Pass {
+            return verdict;
+        }
+        let mut objections = Vec::from_iter(self.control(claim).err());
+        if !claim.kills.iter().any(|kill| kill.runnable) {
+            objections.push((Status::Fail, "no mutant shows that this check can fail".into()));
+        }
+        for kill in &claim.kills {
+            let fate = self.fate(claim, kill);
+            if kill.runnable && !fate.outcome.satisfies(kill.symptom) {
+                let status =
+                    if fate.outcome == Outcome::NotRun { Status::Pending } else { Status::Fail };
+                objections.push((
+                    status,
+                    format!("mutant `{}` {}: {}", kill.mutant, fate.outcome, fate.detail),
+                ));
+            }
+            verdict.mutants.insert(kill.mutant.clone(), fate);
+        }
+        match self.red_before(claim) {
+            Ok(red) => verdict.red = red,
+            Err(objection) => objections.push(objection),
+        }
+        if let Some(worst) = objections.into_iter().rev().max_by_key(|(status, _)| *status) {
+            (verdict.status, verdict.detail) = worst;
+        }
+        verdict
+    }
+
+    fn red_before(&self, claim: &Claim) -> Result<Option<String>, Objection> {
+        let Some(red) = &claim.red else { return Ok(None) };
+        let pending = |why| {
+            let (command, spec, id) = (&self.command, &self.plan.spec, &claim.id);
+            (Status::Pending, format!("{why}: run `{command} red {spec} --claim {id}`"))
+        };
+        let record =
+            self.red.get(&claim.id).ok_or_else(|| pending("there is no red-before record"))?;
+        if !record.is_current(&self.judge(), claim, red) {
+            return Err(pending("the check has changed since its red-before record"));
+        }
+        judge_red(&self.judge(), claim, red, &record.series)
+            .map(Some)
+            .map_err(|why| (Status::Fail, why))
+    }
+
+    /// A kill means nothing unless the woven build, left alone, gives the shipped bits.
+    fn control(&self, claim: &Claim) -> Result<(), Objection> {
+        let mutants =
+            claim.kills.iter().filter_map(|kill| self.mutants.get(&kill.mutant)?.as_ref().ok());
+        let used: BTreeSet<&String> = mutants.flat_map(|series| series.trials.keys()).collect();
+        for name in claim.trials.iter().filter(|name| used.contains(name)) {
+            // As text, so that NaN equals NaN and -0 does not equal 0.
+            let bits =
+                |series: &Series| serde_json::to_string(&series.trials.get(name)?.outcome).ok();
+            let Some(control) = self.control.as_ref().and_then(bits) else {
+                return Err((Status::Pending, format!("`{name}` has no control run")));
+            };
+            if Some(control) != bits(&self.shipped) {
+                let why = format!(
+                    "with no mutant active, the woven build differs from the shipped one in `{name}`"
+                );
+                return Err((Status::Fail, why));
+            }
+        }
+        Ok(())
+    }
+
+    fn fate(&self, claim: &Claim, kill: &Kill) -> Fate {
+        let fate = |outcome, detail: String| Fate { outcome, detail };
+        let series = match self.mutants.get(&kill.mutant).filter(|_| kill.runnable) {
+            None if kill.runnable => {
+                return fate(Outcome::NotRun, "the gate did not reach it".into());
+            }
+            None => {
+                return fate(Outcome::NotRun, format!("it cannot fire on {}", self.plan.backend));
+            }
+            Some(Err(why)) => return fate(Outcome::Invalid, why.clone()),
+            Some(Ok(series)) => series,
+        };
+        let fired =
+            claim.trials.iter().any(|name| series.trials.get(name).is_some_and(|seen| seen.fired));
+        let finding = self.judge().check(claim, series);
+        let outcome = match &finding {
+            Finding::Pending(_) | Finding::Unobserved(_) => Outcome::NotRun,
+            _ if !fired => Outcome::NeverFired,
+            Finding::Broken(Cause::Assertion(_), _) => Outcome::Killed,
+            Finding::Broken(Cause::Crash, _) => Outcome::Crashed,
+            Finding::Broken(Cause::Timeout, _) => Outcome::TimedOut,
+            Finding::Broken(Cause::Guard | Cause::Lacks(_), _) => Outcome::KilledByAnother,
+            Finding::Holds(_) => {
+                let catches = |other: &&Claim| {
+                    matches!(self.judge().check(other, series), Finding::Broken(..))
+                };
+                match self.plan.claims.iter().find(catches) {
+                    Some(other) => {
+                        return fate(
+                            Outcome::KilledByAnother,
+                            format!("only `{}` caught it", other.id),
+                        );
+                    }
+                    None => Outcome::Survived,
+                }
+            }
+        };
+        fate(outcome, finding.detail())
+    }
+}

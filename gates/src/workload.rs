@@ -1,0 +1,92 @@
+//! A workload: the requests of a run. They are greedy, and EOS does not stop them.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
+use proofmark_protocol::{Digest, Request};
+use serde::{Deserialize, Serialize};
+
+use crate::files;
+
+/// Prompt and output tokens, over all requests. Far above any real workload.
+const MAX_TOKENS: usize = 1 << 26;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Workload {
+    pub path: String,
+    /// Of the requests, so that comments and line ends do not count.
+    pub digest: Digest,
+    pub requests: Vec<Request>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct File {
+    #[serde(rename = "format")]
+    _format: u32,
+    max_tokens: usize,
+    /// The list runs this many times over.
+    repeat: Option<usize>,
+    /// Seeded prompts draw their ids from below this.
+    vocab: Option<u32>,
+    requests: Vec<Entry>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Entry {
+    prompt: Option<String>,
+    prompt_ids: Option<Vec<u32>>,
+    /// A prompt of this many seeded ids.
+    seeded_length: Option<usize>,
+    max_tokens: Option<usize>,
+}
+
+impl Workload {
+    pub fn load(root: &Path, path: &str) -> Result<Self> {
+        let requests =
+            files::read_toml::<File>(&root.join(path))?.requests().context(path.to_owned())?;
+        let identity: Vec<_> =
+            requests.iter().map(|r| (&r.prompt, &r.prompt_ids, r.max_tokens)).collect();
+        Ok(Self { path: path.into(), digest: Digest::of(serde_json::to_vec(&identity)?), requests })
+    }
+}
+
+impl File {
+    fn requests(self) -> Result<Vec<Request>> {
+        let repeat = self.repeat.unwrap_or(1);
+        let (mut requests, mut tokens) = (Vec::new(), 0usize);
+        for (index, entry) in self.requests.into_iter().enumerate() {
+            let max_tokens = entry.max_tokens.unwrap_or(self.max_tokens);
+            ensure!(max_tokens > 0, "request {index} has `max_tokens` 0");
+            tokens =
+                tokens.saturating_add(max_tokens).saturating_add(entry.seeded_length.unwrap_or(0));
+            ensure!(tokens.saturating_mul(repeat) <= MAX_TOKENS, "it has over {MAX_TOKENS} tokens");
+            let (prompt, prompt_ids) = match (entry.prompt, entry.prompt_ids, entry.seeded_length) {
+                (Some(text), None, None) => (Some(text), None),
+                (None, Some(ids), None) => (None, Some(ids)),
+                (None, None, Some(length)) => {
+                    let vocab = self.vocab.filter(|vocab| *vocab > 0);
+                    let vocab = vocab.context("`seeded_length` needs a positive `vocab`")?;
+                    (None, Some((0..length).map(|at| seeded_id(index, at) % vocab).collect()))
+                }
+                _ => {
+                    bail!("request {index} needs one of `prompt`, `prompt_ids` and `seeded_length`")
+                }
+            };
+            requests.push(Request {
+                prompt,
+                prompt_ids,
+                max_tokens: Some(max_tokens),
+                ..Request::default()
+            });
+        }
+        ensure!(!requests.is_empty() && repeat > 0, "it has no requests");
+        Ok(requests.iter().cycle().take(requests.len() * repeat).cloned().collect())
+    }
+}
+
+fn seeded_id(request: usize, position: usize) -> u32 {
+    let digest = Digest::of(format!("{request}:{position}"));
+    u32::from_str_radix(&digest.short()[..8], 16).expect("a digest is hexadecimal")
+}

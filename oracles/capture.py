@@ -1,0 +1,196 @@
+"""Captures an oracle pin from Hugging Face transformers.
+
+`proofmark oracle capture` runs this with a job on standard input. It writes
+`outputs.safetensors` and `capture.json` into the job's folder. No engine is involved.
+"""
+
+import hashlib
+import json
+import math
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from huggingface_hub import snapshot_download
+from safetensors.torch import save_file
+
+TOP = 20
+MODEL_FILES = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "model*.safetensors",
+    "model.safetensors.index.json",
+]
+EMBEDDING_DEVIATION = 0.02
+LOGIT_DEVIATION = 2.5
+WORD = 0xFFFFFFFF
+
+Ids = list[int]
+
+
+def mix(x: torch.Tensor) -> torch.Tensor:
+    x = ((x ^ (x >> 16)) * 0x21F0AAAD) & WORD
+    x = ((x ^ (x >> 15)) * 0x735A2D97) & WORD
+    return x ^ (x >> 15)
+
+
+def fill_seeded(seed: int, name: str, weight: torch.Tensor) -> None:
+    """The same function as `Seeded` in the protocol crate."""
+    width = weight.shape[-1]
+    if name == "model.norm.weight":
+        offset, scale = 2.0, LOGIT_DEVIATION / (EMBEDDING_DEVIATION * math.sqrt(width)) / 2
+    elif weight.dim() == 1:
+        offset, scale = 2.0, 0.5
+    elif name in ("model.embed_tokens.weight", "lm_head.weight"):
+        offset, scale = 0.0, EMBEDDING_DEVIATION * math.sqrt(3)
+    else:
+        offset, scale = 0.0, 1 / math.sqrt(width) * math.sqrt(3)
+    key = int.from_bytes(hashlib.sha256(f"{seed}:{name}".encode()).digest()[:4], "little")
+    index = torch.arange(weight.numel(), device=weight.device)
+    uniform = (mix((mix(index) + key) & WORD) >> 8).float() / (1 << 23) - 1
+    values = (offset + uniform) * torch.tensor(scale, dtype=torch.float32, device=weight.device)
+    weight.copy_(values.bfloat16().view(weight.shape))
+
+
+def load(folder: Path, dtype: torch.dtype, device: str) -> Any:
+    """Loads in `dtype`: casting a loaded model would also round its RoPE frequencies."""
+    config = transformers.AutoConfig.from_pretrained(folder)
+    seed = getattr(config, "proofmark_seed", None)
+    if seed is None:
+        model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(device)
+    else:
+        with torch.device(device):
+            model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
+        for name, weight in model.named_parameters():
+            fill_seeded(seed, name, weight)
+    return model.eval()
+
+
+def logprobs(logits: torch.Tensor) -> torch.Tensor:
+    return logits.double().log_softmax(-1).float()
+
+
+def greedy(model: Any, prompt: Ids, count: int) -> torch.Tensor:
+    """Log-probabilities at each output position. EOS neither stops nor is masked."""
+    rows, cache = [], None
+    ids = torch.tensor([prompt], device=model.device)
+    for _ in range(count):
+        out = model(ids, past_key_values=cache, use_cache=True, logits_to_keep=1)
+        rows.append(logprobs(out.logits[0, -1]))
+        ids, cache = rows[-1].argmax().view(1, 1), out.past_key_values
+    return torch.stack(rows)
+
+
+def forced(model: Any, prompt: Ids, tokens: Ids, shift: int, lose: bool) -> torch.Tensor:
+    """Teacher-forces `tokens`, with their positions shifted or the last prompt slot lost."""
+    device, total = model.device, len(prompt) + len(tokens)
+    first = model(torch.tensor([prompt], device=device), use_cache=True, logits_to_keep=1)
+    mask = torch.ones(1, total, dtype=torch.long, device=device)
+    mask[0, len(prompt) - 1] = not lose
+    rest = model(
+        torch.tensor([tokens], device=device),
+        attention_mask=mask,
+        position_ids=torch.arange(len(prompt), total, device=device)[None] + shift,
+        past_key_values=first.past_key_values,
+    )
+    return logprobs(torch.cat([first.logits[0], rest.logits[0, :-1]]))
+
+
+def forced_in_one_batch(model: Any, prompts: list[Ids], tokens: list[Ids]) -> list[torch.Tensor]:
+    """Teacher-forces all requests together, left-padded, one step at a time."""
+    device, width = model.device, max(map(len, prompts))
+    ids = torch.tensor([[0] * (width - len(p)) + p for p in prompts], device=device)
+    mask = torch.tensor([[0] * (width - len(p)) + [1] * len(p) for p in prompts], device=device)
+    steps, cache = [], None
+    for step in range(max(map(len, tokens))):
+        out = model(
+            ids,
+            attention_mask=mask,
+            position_ids=(mask.cumsum(-1) - 1).clamp(min=0)[:, -ids.shape[1] :],
+            past_key_values=cache,
+            use_cache=True,
+            logits_to_keep=1,
+        )
+        steps.append(logprobs(out.logits[:, -1]))
+        ids = torch.tensor([[t[min(step, len(t) - 1)]] for t in tokens], device=device)
+        mask, cache = torch.cat([mask, torch.ones_like(ids)], dim=1), out.past_key_values
+    rows = torch.stack(steps, dim=1)
+    return [rows[index, : len(t)] for index, t in enumerate(tokens)]
+
+
+def prompt_ids(folder: Path, requests: list[dict[str, Any]]) -> list[Ids]:
+    if all("prompt_ids" in request for request in requests):
+        return [request["prompt_ids"] for request in requests]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    return [r.get("prompt_ids") or tokenizer(r["prompt"]).input_ids for r in requests]
+
+
+def capture(folder: Path, requests: list[dict[str, Any]], device: str) -> dict[str, torch.Tensor]:
+    prompts = prompt_ids(folder, requests)
+    model = load(folder, torch.float32, device)
+    print("running FP32", file=sys.stderr)
+    truth = [greedy(model, p, r["max_tokens"]) for p, r in zip(prompts, requests, strict=True)]
+    tokens = [rows.argmax(-1).tolist() for rows in truth]
+    top = torch.cat(truth).topk(TOP)
+    tensors = {
+        "prompt_lengths": torch.tensor([len(p) for p in prompts]).int(),
+        "prompt_ids": torch.tensor(sum(prompts, [])).int(),
+        "output_lengths": torch.tensor([len(t) for t in tokens]).int(),
+        "output_ids": torch.tensor(sum(tokens, [])).int(),
+        "top_ids": top.indices.int(),
+        "top_logprobs": top.values,
+    }
+
+    def record(name: str, run: Callable[[], list[torch.Tensor]]) -> None:
+        print(f"running {name}", file=sys.stderr)
+        rows = torch.cat(run())
+        tensors[f"{name}.logprobs"] = rows.gather(-1, top.indices)
+        tensors[f"{name}.choices"] = rows.argmax(-1).int()
+
+    def each(shift: int = 0, lose: bool = False) -> list[torch.Tensor]:
+        return [forced(model, p, t, shift, lose) for p, t in zip(prompts, tokens, strict=True)]
+
+    record("control-position", lambda: each(shift=1))
+    record("control-slot", lambda: each(lose=True))
+    model = load(folder, torch.bfloat16, device)
+    for attention in ("eager", "sdpa"):
+        model.set_attn_implementation(attention)
+        record(f"bf16-{attention}", each)
+    record("held-out", lambda: forced_in_one_batch(model, prompts, tokens))
+    return {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
+
+
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def main() -> None:
+    job = json.load(sys.stdin)
+    torch.set_grad_enabled(False)
+    torch.set_float32_matmul_precision("highest")
+    if job["revision"] is None:
+        folder = Path(job["model"])
+    else:
+        patterns = [*MODEL_FILES, "tokenizer_config.json", "special_tokens_map.json"]
+        folder = Path(
+            snapshot_download(job["model"], revision=job["revision"], allow_patterns=patterns)
+        )
+    device, out = job["device"], Path(job["out"])
+    save_file(capture(folder, job["requests"], device), out / "outputs.safetensors")
+    facts = {
+        "tool": f"transformers {transformers.__version__}, torch {torch.__version__}",
+        "device": "cpu" if device == "cpu" else torch.cuda.get_device_name(device),
+        "model_files": {
+            path.name: sha256(path) for pattern in MODEL_FILES for path in folder.glob(pattern)
+        },
+    }
+    (out / "capture.json").write_text(json.dumps(facts))
+
+
+if __name__ == "__main__":
+    main()

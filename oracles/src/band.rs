@@ -1,0 +1,271 @@
+//! How far a run lies from the FP32 oracle, and how far the oracle's own BF16 runs allow.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::{fmt, fs};
+
+use anyhow::{Context, Result, ensure};
+use proofmark_protocol::Digest;
+use serde::{Deserialize, Serialize};
+
+use crate::pin::{Pin, Rerun, TOP, Truth};
+
+const MARGIN: f64 = 1.5;
+const CALIBRATION_RUNS: [&str; 2] = ["bf16-sdpa", "bf16-eager"];
+const HELD_OUT_RUN: &str = "held-out";
+const CONTROL_RUNS: [&str; 2] = ["control-position", "control-slot"];
+const FORMAT: u32 = 1;
+
+/// Statistics of |Δ log-probability|, in nats.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+pub struct Deviation {
+    pub mean: f64,
+    pub p99: f64,
+    pub max: f64,
+    /// How far below the oracle's top token the run's own choice lies, at worst. Infinite for a
+    /// choice that is not among the pinned tokens.
+    pub gap: f64,
+    /// The flat position of the maximum.
+    pub worst_position: usize,
+}
+
+impl Truth {
+    /// `None` unless the run covers exactly the pinned positions. NaN counts as infinitely far.
+    pub fn deviation(&self, run: &Rerun) -> Option<Deviation> {
+        let (truth, count) = (&self.top_logprobs.0, self.top_ids.len());
+        let complete = [run.logprobs.0.len(), run.choices.len() * TOP, truth.len()] == [count; 3];
+        if count == 0 || !complete {
+            return None;
+        }
+        let distance = |(a, b): (&f32, &f32)| {
+            let distance = (f64::from(*a) - f64::from(*b)).abs();
+            if distance.is_nan() { f64::INFINITY } else { distance }
+        };
+        let mut distances: Vec<(f64, usize)> =
+            truth.iter().zip(&run.logprobs.0).map(distance).zip(0..).collect();
+        distances.sort_by(|a, b| a.0.total_cmp(&b.0));
+        let gaps = (self.top_ids.chunks(TOP).zip(truth.chunks(TOP)).zip(&run.choices)).map(
+            |((ids, logprobs), choice)| match ids.iter().position(|id| id == choice) {
+                Some(rank) => distance((&logprobs[0], &logprobs[rank])),
+                None => f64::INFINITY,
+            },
+        );
+        Some(Deviation {
+            mean: distances.iter().map(|(distance, _)| distance).sum::<f64>() / count as f64,
+            p99: distances[(count * 99).div_ceil(100) - 1].0,
+            max: distances[count - 1].0,
+            gap: gaps.fold(0.0, f64::max),
+            worst_position: distances[count - 1].1 / TOP,
+        })
+    }
+}
+
+impl fmt::Display for Deviation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { mean, p99, max, gap, .. } = self;
+        write!(f, "mean {mean:.3}, p99 {p99:.3}, max {max:.3}, gap {gap:.3}")
+    }
+}
+
+/// The gap shares the bound of the maximum.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Band {
+    mean: f64,
+    p99: f64,
+    max: f64,
+}
+
+impl Band {
+    pub fn admits(&self, deviation: &Deviation) -> bool {
+        deviation.mean <= self.mean
+            && deviation.p99 <= self.p99
+            && deviation.max <= self.max
+            && deviation.gap <= self.max
+    }
+}
+
+impl fmt::Display for Band {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "mean {:.3}, p99 {:.3}, max {:.3}", self.mean, self.p99, self.max)
+    }
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Calibration {
+    pub band: Band,
+    pub runs: BTreeMap<&'static str, Deviation>,
+    /// Why the band cannot be trusted. Empty if it can.
+    pub objections: Vec<String>,
+}
+
+impl Pin {
+    pub fn calibrate(&self) -> Result<Calibration> {
+        let mut runs = BTreeMap::new();
+        for name in CALIBRATION_RUNS.into_iter().chain([HELD_OUT_RUN]).chain(CONTROL_RUNS) {
+            let deviation = self.reruns.get(name).and_then(|run| self.truth.deviation(run));
+            runs.insert(
+                name,
+                deviation.with_context(|| format!("the pin has no whole `{name}` run"))?,
+            );
+        }
+        let bound = |statistic: fn(&Deviation) -> f64| {
+            MARGIN * CALIBRATION_RUNS.iter().map(|name| statistic(&runs[name])).fold(0.0, f64::max)
+        };
+        let band = Band { mean: bound(|d| d.mean), p99: bound(|d| d.p99), max: bound(|d| d.max) };
+        let mut objections = Vec::new();
+        for (name, deviation) in &runs {
+            match (CONTROL_RUNS.contains(name), band.admits(deviation)) {
+                (false, false) => {
+                    objections.push(format!("the oracle's own `{name}` run fails it"))
+                }
+                (true, true) => objections.push(format!("the corrupted `{name}` run passes it")),
+                _ => {}
+            }
+        }
+        Ok(Calibration { band, runs, objections })
+    }
+}
+
+/// A band, accepted for one pin (so one model and workload) and one KV type.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Ratified {
+    format: u32,
+    pin: Digest,
+    kv_dtype: String,
+    band: Band,
+}
+
+impl Ratified {
+    /// The only KV type that the capture calibrates.
+    pub const KV_DTYPE: &str = "bf16";
+
+    pub fn new(pin: &Pin) -> Result<Self> {
+        let Calibration { band, objections, .. } = pin.calibrate()?;
+        ensure!(objections.is_empty(), "the band is unsound: {}", objections.join("; "));
+        Ok(Self { format: FORMAT, pin: pin.digest.clone(), kv_dtype: Self::KV_DTYPE.into(), band })
+    }
+
+    /// Derives the band again, so that an edited file widens nothing.
+    pub fn band(&self, pin: &Pin) -> Result<Band> {
+        ensure!(*self == Self::new(pin)?, "the ratified band is not the one that its pin gives");
+        Ok(self.band)
+    }
+
+    pub fn path(pin_folder: &Path) -> PathBuf {
+        pin_folder.join(format!("band-{}.json", Self::KV_DTYPE))
+    }
+
+    /// `None` if the pin has not been ratified.
+    pub fn load(pin_folder: &Path) -> Result<Option<Self>> {
+        let path = Self::path(pin_folder);
+        let read = || anyhow::Ok(serde_json::from_slice(&fs::read(&path)?)?);
+        path.exists().then(read).transpose().with_context(|| path.display().to_string())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proofmark_protocol::Floats;
+
+    use super::*;
+    use crate::Manifest;
+
+    const POSITIONS: usize = 10;
+
+    /// Token `r` has rank `r`, and log-probability `-r`.
+    fn truth() -> Truth {
+        let ranks = (0..POSITIONS * TOP).map(|index| (index % TOP) as u32);
+        let top_logprobs = Floats(ranks.clone().map(|rank| -(rank as f32)).collect());
+        Truth { sequences: Vec::new(), top_ids: ranks.collect(), top_logprobs }
+    }
+
+    fn shifted(by: f32) -> Rerun {
+        let logprobs = Floats(truth().top_logprobs.0.iter().map(|value| value - by).collect());
+        Rerun { logprobs, choices: vec![0; POSITIONS] }
+    }
+
+    fn pin(held_out: f32, control: f32) -> Pin {
+        let digest = Digest::of("");
+        let shifts = [
+            ("bf16-sdpa", 0.125),
+            ("bf16-eager", 0.25),
+            ("held-out", held_out),
+            ("control-position", control),
+            ("control-slot", 4.0),
+        ];
+        let manifest = Manifest {
+            format: 1,
+            tool: String::new(),
+            device: String::new(),
+            command: String::new(),
+            revision: None,
+            model_files: BTreeMap::new(),
+            workload: digest.clone(),
+            outputs: digest.clone(),
+        };
+        let reruns = shifts.map(|(name, by)| (name.into(), shifted(by))).into();
+        Pin { digest, manifest, truth: truth(), reruns }
+    }
+
+    #[test]
+    fn the_statistics_of_a_known_run() {
+        let mut run = shifted(0.0);
+        for (index, by) in [(45, 8.0), (60, 4.0), (61, 2.0)] {
+            run.logprobs.0[index] += by;
+        }
+        run.choices[7] = 3;
+        let expected = Deviation { mean: 0.07, p99: 2.0, max: 8.0, gap: 3.0, worst_position: 2 };
+        assert_eq!(truth().deviation(&run), Some(expected));
+    }
+
+    #[test]
+    fn nan_an_unpinned_choice_and_a_short_run_never_pass() {
+        let band = pin(0.25, 1.0).calibrate().unwrap().band;
+        let admits = |edit: fn(&mut Rerun)| {
+            let mut run = shifted(0.0);
+            edit(&mut run);
+            truth().deviation(&run).is_some_and(|deviation| band.admits(&deviation))
+        };
+        assert!(admits(|_| {}));
+        assert!(!admits(|run| run.logprobs.0[3] = f32::NAN));
+        assert!(!admits(|run| run.choices[3] = 999));
+        assert!(!admits(|run| run.choices.truncate(9)));
+        assert!(!admits(|run| run.logprobs.0.truncate(199)));
+    }
+
+    #[test]
+    fn each_statistic_can_fail_the_band_alone() {
+        let band = Band { mean: 1.0, p99: 2.0, max: 3.0 };
+        let edge = Deviation { mean: 1.0, p99: 2.0, max: 3.0, gap: 3.0, worst_position: 0 };
+        assert!(band.admits(&edge));
+        assert!(!band.admits(&Deviation { mean: 1.1, ..edge }));
+        assert!(!band.admits(&Deviation { p99: 2.1, ..edge }));
+        assert!(!band.admits(&Deviation { max: 3.1, ..edge }));
+        assert!(!band.admits(&Deviation { gap: 3.1, ..edge }));
+    }
+
+    #[test]
+    fn the_band_is_half_again_the_worse_calibration_run() {
+        let band = pin(0.25, 1.0).calibrate().unwrap().band;
+        assert_eq!(band, Band { mean: 0.375, p99: 0.375, max: 0.375 });
+    }
+
+    #[test]
+    fn an_oracle_that_fails_its_own_gate_is_not_ratified() {
+        assert!(Ratified::new(&pin(0.5, 1.0)).unwrap_err().to_string().contains("held-out"));
+    }
+
+    #[test]
+    fn a_band_that_admits_a_corrupted_run_is_not_ratified() {
+        assert!(Ratified::new(&pin(0.25, 0.25)).unwrap_err().to_string().contains("corrupted"));
+    }
+
+    #[test]
+    fn a_band_widened_by_hand_is_refused() {
+        let pin = pin(0.25, 1.0);
+        let mut ratified = Ratified::new(&pin).unwrap();
+        assert!(ratified.band(&pin).is_ok());
+        ratified.band.max *= 2.0;
+        assert!(ratified.band(&pin).is_err());
+    }
+}

@@ -1,0 +1,102 @@
+//! Runs the capture script, and installs its result as a pin.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::Path;
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+use proofmark_protocol::{Digest, Problem, Request};
+use serde::Deserialize;
+use serde_json::json;
+
+use crate::Ratified;
+use crate::pin::{FORMAT, MANIFEST, Manifest, OUTPUTS, Pin};
+
+const SCRIPT: &str = include_str!("../capture.py");
+
+pub struct Capture<'a> {
+    pub python: &'a Path,
+    /// A torch device.
+    pub device: &'a str,
+    /// A folder, or a hub id if there is a revision.
+    pub model: &'a str,
+    pub revision: Option<&'a str>,
+    /// What the files must hash to.
+    pub model_files: &'a BTreeMap<String, Digest>,
+    pub requests: &'a [Request],
+    pub workload: &'a Digest,
+    /// The command that repeats this capture.
+    pub command: String,
+}
+
+#[derive(Deserialize)]
+struct Facts {
+    tool: String,
+    device: String,
+    model_files: BTreeMap<String, Digest>,
+}
+
+impl Capture<'_> {
+    /// An earlier pin in `folder` stays unless this one is complete and sound.
+    pub fn run(self, folder: &Path) -> Result<Pin> {
+        let staging = tempfile::tempdir()?;
+        let out = staging.path();
+        self.run_script(out)?;
+        let facts: Facts = serde_json::from_slice(&fs::read(out.join("capture.json"))?)?;
+        ensure!(
+            facts.model_files == *self.model_files,
+            "the oracle read other model files than the spec pins: {}",
+            json!(facts.model_files)
+        );
+        let manifest = Manifest {
+            format: FORMAT,
+            tool: facts.tool,
+            device: facts.device,
+            command: self.command,
+            revision: self.revision.map(Into::into),
+            model_files: facts.model_files,
+            workload: self.workload.clone(),
+            outputs: Digest::of_file(&out.join(OUTPUTS))?,
+        };
+        fs::write(out.join(MANIFEST), serde_json::to_string_pretty(&manifest)? + "\n")?;
+        let pin = Pin::read(out)?;
+        let install = || {
+            fs::create_dir_all(folder)?;
+            for name in [OUTPUTS, MANIFEST] {
+                fs::write(folder.join(name), fs::read(out.join(name))?)?;
+            }
+            let band = Ratified::path(folder);
+            if band.exists() { fs::remove_file(band) } else { Ok(()) }
+        };
+        install().with_context(|| format!("cannot write the pin to {}", folder.display()))?;
+        Ok(pin)
+    }
+
+    fn run_script(&self, out: &Path) -> Result<()> {
+        let python = |script| {
+            let mut command = Command::new(self.python);
+            command.args(["-c", script]).stdout(std::io::stderr());
+            command
+        };
+        let found = "import importlib.util as u; exit(not u.find_spec('torch') or not u.find_spec('transformers'))";
+        if !python(found).stdin(Stdio::null()).status().is_ok_and(|status| status.success()) {
+            return Err(Problem::absent(format!(
+                "`{}` is not a Python with torch and transformers: name one with --python",
+                self.python.display()
+            ))
+            .into());
+        }
+        let job = json!({
+            "model": self.model,
+            "revision": self.revision,
+            "requests": self.requests,
+            "device": self.device,
+            "out": out,
+        });
+        fs::write(out.join("job.json"), job.to_string())?;
+        let status = python(SCRIPT).stdin(fs::File::open(out.join("job.json"))?).status()?;
+        ensure!(status.success(), Problem::failed(format!("the capture script failed ({status})")));
+        Ok(())
+    }
+}

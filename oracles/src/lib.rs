@@ -1,0 +1,12 @@
+//! Pinned oracle outputs, and the bands that are derived from them.
+//!
+//! A band is a function of a pin alone. Nothing in this crate accepts an engine's output, except
+//! [`Truth::deviation`], which only measures it.
+
+mod band;
+mod capture;
+mod pin;
+
+pub use band::{Band, Calibration, Deviation, Ratified};
+pub use capture::Capture;
+pub use pin::{Manifest, Pin, Rerun, Sequence, TOP, Truth};

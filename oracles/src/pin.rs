@@ -1,0 +1,176 @@
+//! A pin: what the oracle said about one model and one workload.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use proofmark_protocol::{Digest, Floats};
+use safetensors::{Dtype, SafeTensors};
+use serde::{Deserialize, Serialize};
+
+/// Log-probabilities pinned at each position.
+pub const TOP: usize = 20;
+pub(crate) const FORMAT: u32 = 1;
+pub(crate) const MANIFEST: &str = "pin.json";
+pub(crate) const OUTPUTS: &str = "outputs.safetensors";
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Manifest {
+    pub format: u32,
+    pub tool: String,
+    pub device: String,
+    pub command: String,
+    pub revision: Option<String>,
+    pub model_files: BTreeMap<String, Digest>,
+    pub workload: Digest,
+    pub outputs: Digest,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Sequence {
+    pub prompt_ids: Vec<u32>,
+    pub output_ids: Vec<u32>,
+}
+
+/// The FP32 run. The flat arrays hold [`TOP`] entries for each position of each sequence.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Truth {
+    pub sequences: Vec<Sequence>,
+    pub top_ids: Vec<u32>,
+    pub top_logprobs: Floats,
+}
+
+/// A teacher-forced run: its log-probabilities of the pinned tokens, and its own top choices.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Rerun {
+    pub logprobs: Floats,
+    pub choices: Vec<u32>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Pin {
+    /// Of the manifest file, which in turn holds the digest of the outputs.
+    pub digest: Digest,
+    pub manifest: Manifest,
+    pub truth: Truth,
+    /// The oracle's own reduced-precision and corrupted runs.
+    pub reruns: BTreeMap<String, Rerun>,
+}
+
+impl Pin {
+    /// `None` if nothing has been captured there.
+    pub fn load(folder: &Path) -> Result<Option<Self>> {
+        if !folder.join(MANIFEST).exists() {
+            return Ok(None);
+        }
+        Self::read(folder).map(Some).with_context(|| format!("the pin in {}", folder.display()))
+    }
+
+    pub(crate) fn read(folder: &Path) -> Result<Self> {
+        let text = fs::read(folder.join(MANIFEST)).context(MANIFEST)?;
+        let manifest: Manifest = serde_json::from_slice(&text).context(MANIFEST)?;
+        ensure!(manifest.format == FORMAT, "format {} needs a newer Proofmark", manifest.format);
+        let bytes = fs::read(folder.join(OUTPUTS)).context(OUTPUTS)?;
+        ensure!(Digest::of(&bytes) == manifest.outputs, "{OUTPUTS} was changed after its capture");
+        let file = Tensors(SafeTensors::deserialize(&bytes).context(OUTPUTS)?);
+
+        let (prompts, outputs) = (file.ragged("prompt")?, file.ragged("output")?);
+        ensure!(prompts.len() == outputs.len(), "it has more prompts than outputs, or fewer");
+        let positions: usize = outputs.iter().map(Vec::len).sum();
+        let sequences = (prompts.into_iter().zip(outputs))
+            .map(|(prompt_ids, output_ids)| Sequence { prompt_ids, output_ids })
+            .collect();
+        let truth = Truth {
+            sequences,
+            top_ids: file.words("top_ids", Dtype::I32, Some(positions * TOP))?,
+            top_logprobs: file.floats("top_logprobs", positions * TOP)?,
+        };
+        truth.refuse_degenerate()?;
+        let mut reruns = BTreeMap::new();
+        for name in file.0.names().into_iter().filter_map(|name| name.strip_suffix(".choices")) {
+            let rerun = Rerun {
+                logprobs: file.floats(&format!("{name}.logprobs"), positions * TOP)?,
+                choices: file.words(&format!("{name}.choices"), Dtype::I32, Some(positions))?,
+            };
+            reruns.insert(name.to_owned(), rerun);
+        }
+        Ok(Self { digest: Digest::of(text), manifest, truth, reruns })
+    }
+}
+
+impl Truth {
+    /// A model that repeats itself hides faults in its cache and positions.
+    fn refuse_degenerate(&self) -> Result<()> {
+        let outputs = self.sequences.iter().map(|sequence| &sequence.output_ids);
+        let total: usize = outputs.clone().map(Vec::len).sum();
+        let distinct: usize = outputs.map(|ids| BTreeSet::from_iter(ids).len()).sum();
+        ensure!(
+            total > 0 && distinct * 8 >= total,
+            "the model is degenerate: its outputs have {distinct} distinct tokens in {total}, \
+             and a pin needs one in eight"
+        );
+        Ok(())
+    }
+
+    /// The request and output position of an index into the flat positions.
+    pub fn locate(&self, mut position: usize) -> (usize, usize) {
+        for (request, sequence) in self.sequences.iter().enumerate() {
+            match position.checked_sub(sequence.output_ids.len()) {
+                Some(rest) => position = rest,
+                None => return (request, position),
+            }
+        }
+        (self.sequences.len(), position)
+    }
+}
+
+struct Tensors<'a>(SafeTensors<'a>);
+
+impl Tensors<'_> {
+    fn words(&self, name: &str, dtype: Dtype, count: Option<usize>) -> Result<Vec<u32>> {
+        let tensor = self.0.tensor(name).context(OUTPUTS)?;
+        let words = tensor.data().as_chunks().0;
+        let fits = tensor.dtype() == dtype && count.is_none_or(|count| count == words.len());
+        ensure!(fits, "the tensor `{name}` has the wrong type or size");
+        Ok(words.iter().map(|word| u32::from_le_bytes(*word)).collect())
+    }
+
+    fn floats(&self, name: &str, count: usize) -> Result<Floats> {
+        let words = self.words(name, Dtype::F32, Some(count))?;
+        let values: Vec<f32> = words.into_iter().map(f32::from_bits).collect();
+        ensure!(values.iter().all(|value| value.is_finite()), "the tensor `{name}` is not finite");
+        Ok(Floats(values))
+    }
+
+    fn ragged(&self, name: &str) -> Result<Vec<Vec<u32>>> {
+        let lengths = self.words(&format!("{name}_lengths"), Dtype::I32, None)?;
+        let total = lengths.iter().map(|length| *length as usize).sum();
+        let mut ids = self.words(&format!("{name}_ids"), Dtype::I32, Some(total))?.into_iter();
+        Ok(lengths.iter().map(|length| ids.by_ref().take(*length as usize).collect()).collect())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn truth(outputs: &[&[u32]]) -> Truth {
+        let sequence = |ids: &&[u32]| Sequence { prompt_ids: vec![1], output_ids: ids.to_vec() };
+        let sequences = outputs.iter().map(sequence).collect();
+        Truth { sequences, top_ids: Vec::new(), top_logprobs: Floats::default() }
+    }
+
+    #[test]
+    fn a_model_that_repeats_two_tokens_is_degenerate() {
+        assert!(truth(&[&[4, 5].repeat(32)]).refuse_degenerate().is_err());
+        assert!(truth(&[]).refuse_degenerate().is_err());
+        assert!(truth(&[&[4, 5].repeat(8)]).refuse_degenerate().is_ok());
+    }
+
+    #[test]
+    fn flat_positions_map_back_to_their_requests() {
+        let truth = truth(&[&[1, 2], &[3, 4, 5]]);
+        assert_eq!([0, 1, 2, 4].map(|at| truth.locate(at)), [(0, 0), (0, 1), (1, 0), (1, 2)]);
+    }
+}
