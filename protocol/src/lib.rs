@@ -38,7 +38,9 @@ pub enum Command {
 #[non_exhaustive]
 pub enum Reply {
     Hello(Hello),
-    FirstToken { index: usize },
+    FirstToken {
+        index: usize,
+    },
     Completion(Completion),
     Done(Summary),
     Op(op::Outputs),
