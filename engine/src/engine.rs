@@ -10,11 +10,15 @@ use crate::request::{Intake, Progress};
 use crate::runner::Runner;
 use crate::scheduler::{Scheduler, Sequence};
 use crate::settings::{GraphChoice, Options, settings, spelling};
-use crate::{Result, backend};
+use crate::{Result, backend, graphs};
 
 pub const BUILD: &str = env!("PROOFMARK_BUILD");
-const CAPABILITIES: &[&str] =
-    &[capability::TEACHER_FORCING, capability::LOGIT_DIGESTS, capability::OPS];
+const CAPABILITIES: &[&str] = &[
+    capability::TEACHER_FORCING,
+    capability::LOGIT_DIGESTS,
+    capability::OPS,
+    capability::DECODE_GRAPH,
+];
 
 pub struct Engine {
     pub hello: Hello,
@@ -33,17 +37,15 @@ struct Rules {
 
 impl Engine {
     pub fn start(options: &Options) -> Result<Self> {
-        if options.graph == GraphChoice::On {
-            return Err(Problem::lacks(capability::DECODE_GRAPH, "use --graph off"));
-        }
         let (limits, kv_dtype) = (options.limits(), options.kv_dtype()?);
         let backend = backend::open(options)?;
         let checkpoint = Checkpoint::open(&options.model, &options.revision)?;
         let tokenizer = checkpoint.tokenizer()?;
-        let runner = Runner::new(backend, &checkpoint, limits)?;
+        let use_graphs = graphs::admitted(options.graph, &backend.device());
+        let runner = Runner::new(backend, &checkpoint, limits, use_graphs)?;
         let mut resolved = runner.backend.settings();
         resolved.append(&mut settings([
-            ("graph", spelling(GraphChoice::Off)),
+            ("graph", spelling(if use_graphs { GraphChoice::On } else { GraphChoice::Off })),
             ("precision", spelling(options.precision)),
             ("kv-dtype", spelling(kv_dtype)),
             ("slots", limits.slots.to_string()),

@@ -11,6 +11,7 @@ mod checkpoint;
 mod cli;
 mod engine;
 mod files;
+mod graphs;
 mod model;
 mod ops;
 mod probe;

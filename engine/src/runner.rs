@@ -10,6 +10,7 @@ use crate::backend::{Backend, Memory};
 use crate::batch::{Batch, Extent, Inputs};
 use crate::cache::Cache;
 use crate::checkpoint::Checkpoint;
+use crate::graphs::{self, Graphs};
 use crate::model::{HeadBuffers, Model, Pass, Scratch};
 use crate::ops::{Buffer, Command, Picked};
 use crate::scheduler::{Swap, table_width};
@@ -72,6 +73,8 @@ impl Resident {
 pub struct Runner {
     pub backend: Box<dyn Backend>,
     pub resident: Resident,
+    /// `None` if decode steps run eagerly.
+    graphs: Option<Graphs>,
     inputs: Inputs,
     commands: Vec<Command>,
     /// One for each output of the last batch.
@@ -86,12 +89,14 @@ impl Runner {
         mut backend: Box<dyn Backend>,
         checkpoint: &Checkpoint,
         limits: Limits,
+        use_graphs: bool,
     ) -> Result<Self> {
         let resident = Resident::load(backend.as_mut(), checkpoint, limits)?;
         backend.prepare(&resident.repertoire())?;
         Ok(Self {
             backend,
             resident,
+            graphs: use_graphs.then(Graphs::default),
             inputs: Inputs::default(),
             commands: Vec::new(),
             picks: Vec::new(),
@@ -101,7 +106,23 @@ impl Runner {
     }
 
     pub fn run(&mut self, batch: &Batch) -> Result<()> {
-        self.run_eagerly(batch)?;
+        match self.graphs.as_mut().filter(|_| batch.phase == Phase::Decode) {
+            None => self.run_eagerly(batch)?,
+            Some(graphs) => {
+                let extent = graphs::bucket(batch);
+                let index = match graphs.find(extent) {
+                    Some(index) => index,
+                    None => {
+                        self.resident.forward(Phase::Decode, extent, &mut self.commands);
+                        *self.counters.entry(counter::GRAPH_CAPTURES).or_default() += 1;
+                        graphs.insert(self.backend.capture(&self.commands)?, batch)
+                    }
+                };
+                graphs.replay(self.backend.as_mut(), index, batch, self.resident.inputs)?;
+                self.padded_rows = extent.rows;
+                self.count(counter::GRAPH_REPLAYS);
+            }
+        }
         self.picks.resize(batch.outputs.len(), Picked::default());
         self.backend.download(self.resident.head.picks, bytemuck::cast_slice_mut(&mut self.picks))
     }

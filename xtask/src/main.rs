@@ -18,8 +18,19 @@ fn run() -> Result<ExitCode, Box<dyn std::error::Error>> {
     let shell = Shell::new()?;
     shell.change_dir(root);
     // `proofmark.toml` names the engine by its path in `target`.
-    cmd!(shell, "cargo build --release --locked --target-dir {target}").quiet().run()?;
+    let build = cmd!(shell, "cargo build --release --locked --target-dir {target}");
+    own_variables().fold(build, |build, name| build.env_remove(name)).quiet().run()?;
     let verifier = target.join("release/proofmark");
-    let status = Command::new(verifier).args(std::env::args_os().skip(1)).status()?;
+    let mut verifier = Command::new(verifier);
+    for name in own_variables() {
+        verifier.env_remove(name);
+    }
+    let status = verifier.args(std::env::args_os().skip(1)).status()?;
     Ok(status.code().map_or(ExitCode::FAILURE, |code| ExitCode::from(code as u8)))
+}
+
+/// What `cargo run` says about this package. Some build scripts watch these, and would run again.
+fn own_variables() -> impl Iterator<Item = String> {
+    let names = std::env::vars_os().filter_map(|(name, _)| name.into_string().ok());
+    names.filter(|name| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_"))
 }

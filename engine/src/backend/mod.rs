@@ -81,6 +81,9 @@ pub trait Memory {
     }
 }
 
+/// A captured command list.
+pub struct Graph(usize);
+
 /// One device with one in-order queue.
 pub trait Backend: Memory {
     fn device(&self) -> Device;
@@ -95,6 +98,9 @@ pub trait Backend: Memory {
     /// Compiles and allocates whatever these commands will need.
     fn prepare(&mut self, commands: &[Command]) -> Result<()>;
     fn run(&mut self, commands: &[Command]) -> Result<()>;
+    /// Records the commands without running them.
+    fn capture(&mut self, commands: &[Command]) -> Result<Graph>;
+    fn launch(&mut self, graph: &Graph) -> Result<()>;
 }
 
 pub fn open(options: &Options) -> Result<Box<dyn Backend>> {

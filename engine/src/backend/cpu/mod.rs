@@ -19,7 +19,7 @@ use proofmark_protocol::{Device, Problem, Settings, Site};
 use self::arena::Arena;
 use self::dot::Dot;
 use self::linear::Weights;
-use super::{Backend, Layout, Memory, Parts};
+use super::{Backend, Graph, Layout, Memory, Parts};
 use crate::Result;
 use crate::ops::{Buffer, Command, Matrix, Op};
 use crate::settings::{Dtype, Options, settings, spelling};
@@ -27,6 +27,7 @@ use crate::settings::{Dtype, Options, settings, spelling};
 pub struct Cpu {
     pool: rayon::ThreadPool,
     state: State,
+    graphs: Vec<Vec<Command>>,
 }
 
 /// What commands read and write.
@@ -55,11 +56,15 @@ impl Cpu {
             precision: options.precision,
             kv_dtype: options.kv_dtype()?,
         };
-        Ok(Self { pool, state })
+        Ok(Self { pool, state, graphs: Vec::new() })
     }
 }
 
 impl State {
+    fn execute_all(&mut self, pool: &rayon::ThreadPool, commands: &[Command]) {
+        pool.install(|| commands.iter().for_each(|command| self.execute(command)));
+    }
+
     fn execute(&mut self, command: &Command) {
         match (&command.op, self.kv_dtype) {
             (Op::Embed(op), _) => stream::embed(self, op, command.rows),
@@ -106,8 +111,7 @@ impl Memory for Cpu {
 
 impl Backend for Cpu {
     fn device(&self) -> Device {
-        let architecture =
-            format!("{}-{}", std::env::consts::ARCH, spelling(self.state.dot.kind()));
+        let architecture = std::env::consts::ARCH.into();
         Device { site: Site::Cpu, name: processor_name(), architecture }
     }
 
@@ -144,8 +148,17 @@ impl Backend for Cpu {
     }
 
     fn run(&mut self, commands: &[Command]) -> Result<()> {
-        let state = &mut self.state;
-        self.pool.install(|| commands.iter().for_each(|command| state.execute(command)));
+        self.state.execute_all(&self.pool, commands);
+        Ok(())
+    }
+
+    fn capture(&mut self, commands: &[Command]) -> Result<Graph> {
+        self.graphs.push(commands.to_vec());
+        Ok(Graph(self.graphs.len() - 1))
+    }
+
+    fn launch(&mut self, graph: &Graph) -> Result<()> {
+        self.state.execute_all(&self.pool, &self.graphs[graph.0]);
         Ok(())
     }
 }
