@@ -34,6 +34,8 @@ pub struct Verdict {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Fate {
     pub outcome: Outcome,
+    /// Whether that is the outcome that the claim asks for.
+    pub satisfies: bool,
     pub detail: String,
 }
 
@@ -95,7 +97,7 @@ impl fmt::Display for Outcome {
 }
 
 impl Outcome {
-    pub fn satisfies(self, symptom: Symptom) -> bool {
+    fn satisfies(self, symptom: Symptom) -> bool {
         matches!(
             (self, symptom),
             (Self::Killed, _) | (Self::Crashed, Symptom::Crash) | (Self::TimedOut, Symptom::Hang)
@@ -134,7 +136,7 @@ impl Evidence {
         }
         for kill in &claim.kills {
             let fate = self.fate(claim, kill);
-            if kill.runnable && !fate.outcome.satisfies(kill.symptom) {
+            if kill.runnable && !fate.satisfies {
                 let status =
                     if fate.outcome == Outcome::NotRun { Status::Pending } else { Status::Fail };
                 objections.push((
@@ -193,7 +195,11 @@ impl Evidence {
     }
 
     fn fate(&self, claim: &Claim, kill: &Kill) -> Fate {
-        let fate = |outcome, detail: String| Fate { outcome, detail };
+        let fate = |outcome: Outcome, detail| Fate {
+            outcome,
+            satisfies: outcome.satisfies(kill.symptom),
+            detail,
+        };
         let series = match self.mutants.get(&kill.mutant).filter(|_| kill.runnable) {
             None if kill.runnable => {
                 return fate(Outcome::NotRun, "the gate did not reach it".into());

@@ -1,11 +1,14 @@
 //! What the engine needs from a device, and the choice of one.
 
 mod cpu;
+mod gpu;
 
 use half::bf16;
 use proofmark_protocol::op::Heads;
 use proofmark_protocol::{Device, Problem, Settings};
 
+pub use self::gpu::survey;
+use self::gpu::{Gpu, Vendor};
 use crate::Result;
 use crate::checkpoint::Tensor;
 use crate::ops::{Buffer, Command, Matrix};
@@ -104,9 +107,19 @@ pub trait Backend: Memory {
 }
 
 pub fn open(options: &Options) -> Result<Box<dyn Backend>> {
-    match options.backend {
-        BackendChoice::Auto | BackendChoice::Cpu => Ok(Box::new(cpu::Cpu::new(options)?)),
-        BackendChoice::Hip | BackendChoice::Cuda => Err(Problem::lacks("gpu", "use --backend cpu")),
+    let vendors: &[Vendor] = match options.backend {
+        BackendChoice::Hip => return Ok(Box::new(Gpu::open(Vendor::Hip, options)?)),
+        BackendChoice::Cuda => return Ok(Box::new(Gpu::open(Vendor::Cuda, options)?)),
+        BackendChoice::Auto if options.kv_dtype()? == Dtype::Bf16 => &[Vendor::Hip, Vendor::Cuda],
+        BackendChoice::Auto | BackendChoice::Cpu => &[],
+    };
+    // `auto` passes over a vendor only if it has no device here. A GPU that fails is an error.
+    match vendors.iter().find(|vendor| gpu::has_device(**vendor)) {
+        Some(vendor) => Ok(Box::new(Gpu::open(*vendor, options)?)),
+        None if options.device > 0 => {
+            Err(Problem::absent("--device asks for a GPU, and none is in use"))
+        }
+        None => Ok(Box::new(cpu::Cpu::new(options)?)),
     }
 }
 

@@ -8,7 +8,7 @@ mod tensor;
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use proofmark_protocol::{ModelInfo, Problem, Seeded};
+use proofmark_protocol::{ModelInfo, Problem, Seeded, Shape};
 use serde::de::DeserializeOwned;
 use tokenizers::Tokenizer;
 
@@ -57,6 +57,32 @@ impl Checkpoint {
                 "the model `{model}` is neither a folder nor a hub id of the form OWNER/NAME"
             )))
         }
+    }
+
+    /// A seeded model with the dimensions of Qwen3-4B.
+    pub fn qwen3_4b_shape() -> Self {
+        let shape = Shape {
+            layers: 36,
+            hidden: 2560,
+            mlp: 9728,
+            heads: 32,
+            kv_heads: 8,
+            head_size: 128,
+            vocab: 151_936,
+        };
+        let config = Config {
+            family: Family::Qwen3,
+            shape,
+            context: 40_960,
+            epsilon: 1e-6,
+            theta: 1e6,
+            tied: true,
+            stop_tokens: Vec::new(),
+            seed: Some(0),
+        };
+        let info =
+            ModelInfo { folder: PathBuf::new(), files: BTreeSet::new(), revision: None, shape };
+        Self { config, info, source: Source::Seed(0) }
     }
 
     fn open_folder(path: &Path, revision: Option<String>) -> Result<Self> {

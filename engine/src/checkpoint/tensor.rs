@@ -51,6 +51,13 @@ impl Tensor {
         }
     }
 
+    pub fn seed(&self) -> Option<Seeded> {
+        match self.data {
+            Data::Seeded(seeded) => Some(seeded),
+            Data::Mapped { .. } => None,
+        }
+    }
+
     /// Whether storing it as BF16 loses nothing.
     pub fn fits_bf16(&self) -> bool {
         matches!(self.data, Data::Seeded(_) | Data::Mapped { stored: Stored::Bf16, .. })

@@ -1,6 +1,7 @@
 //! The `proofmark-engine` command line.
 
 mod generate;
+mod kernels;
 mod protocol;
 
 use std::io::Write;
@@ -19,6 +20,8 @@ use crate::Result;
 enum Verb {
     /// Complete a prompt, or a file of requests
     Generate(generate::Arguments),
+    /// Compile every GPU kernel for an architecture, and show what it uses. Needs no GPU
+    Kernels(kernels::Arguments),
     /// Speak the verifier's JSON-lines protocol on standard input and output
     Protocol(protocol::Arguments),
 }
@@ -27,6 +30,7 @@ enum Verb {
 pub fn main() -> ExitCode {
     let outcome = match Verb::parse() {
         Verb::Generate(arguments) => generate::run(arguments),
+        Verb::Kernels(arguments) => kernels::run(&arguments),
         Verb::Protocol(arguments) => protocol::run(&arguments),
     };
     match outcome {

@@ -30,13 +30,11 @@ impl Format {
 
 fn print_verdicts(verdicts: &[Verdict]) {
     let rows = verdicts.iter().map(|verdict| {
-        let count = |outcomes: &[Outcome]| {
-            verdict.mutants.values().filter(|fate| outcomes.contains(&fate.outcome)).count()
-        };
-        let mutants = match verdict.mutants.len() - count(&[Outcome::NotRun]) {
+        let fates = verdict.mutants.values().filter(|fate| fate.outcome != Outcome::NotRun);
+        let mutants = match fates.clone().count() {
             0 => "-".into(),
             run => {
-                format!("{}/{run}", count(&[Outcome::Killed, Outcome::Crashed, Outcome::TimedOut]))
+                format!("{}/{run}", fates.filter(|fate| fate.satisfies).count())
             }
         };
         let red = if verdict.red.is_some() { "yes" } else { "-" };

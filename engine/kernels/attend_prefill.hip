@@ -1,0 +1,54 @@
+// Attention for prompt rows.
+//
+// Tiling: a wave takes one KV head and as many adjacent rows as fill 16 queries. Where those rows
+// belong to several sequences, it takes them one sequence at a time.
+// Order: cache blocks from the first to the last. A block that a query cannot see changes nothing.
+// Bytes: each wave reads its sequence's keys and values, mostly from the cache.
+
+constexpr u32 WAVE_ROWS = 16 / GROUP;
+
+KERNEL(32 * WAVES) attend_prefill(const Row* rows, const u32* tables, u32 table_width,
+                                  const float* queries, const u16* keys, const u16* values,
+                                  u16* out, u32 count) {
+  SHARED Part query_parts[WAVES][KEY_STEPS * TILE / 8];
+  SHARED Exchange exchanges[WAVES];
+  Exchange& exchange = exchanges[wave()];
+  u16* query_tiles = (u16*)query_parts[wave()];
+  const u32 kv_head = block_index() % KV_HEADS;
+  const u32 start = (block_index() / KV_HEADS * WAVES + wave()) * WAVE_ROWS;
+  const u32 stop = start + WAVE_ROWS < count ? start + WAVE_ROWS : count;
+
+  for (u32 first = start, end; first < stop; first = end) {
+    const u32 table = rows[first].table;
+    for (end = first + 1; end < stop && rows[end].table == table;) end++;
+    const u32 live = (end - first) * GROUP;
+    for (u32 i = lane(); i < 16 * SIZE; i += 32) {
+      const u64 group = u64(first + i / SIZE / GROUP) * KV_HEADS + kv_head;
+      const float query = i < live * SIZE ? queries[group * GROUP * SIZE + i % (GROUP * SIZE)] : 0;
+      query_tiles[tiled(i / SIZE, i % SIZE, SIZE)] = narrow(query);
+    }
+    wave_sync();
+
+    const int length = lane() % 16 < live ? rows[first + lane() % 16 / GROUP].length : 0;
+    const int longest = rows[end - 1].length;
+    Running running = {FLOOR, 0, {}};
+    for (int seen = 0; seen < longest; seen += BLOCK_TOKENS) {
+      const u32 block = tables[table * table_width + seen / BLOCK_TOKENS];
+      const u64 page = cache_page(block, kv_head, KV_HEADS, SIZE);
+      attend_block<false>(running, exchange, query_tiles, keys + page, values + page, length - seen,
+                          longest - seen);
+    }
+
+    if (lane() < 16) exchange.factors[lane()] = 1 / running.mass;
+    wave_sync();
+#pragma unroll
+    for (int e = 0; e < 8; e++) {
+      const u32 query = b_row(e), head = kv_head * GROUP + query % GROUP;
+      if (query >= live) continue;
+      u16* target = out + tiled(first + query / GROUP, head * SIZE, HEADS * SIZE) + a_row(e);
+#pragma unroll
+      for (int tile = 0; tile < VALUE_TILES; tile++)
+        target[tiled(0, tile * 16, SIZE)] = narrow(running.mixed[tile][e] * exchange.factors[query]);
+    }
+  }
+}

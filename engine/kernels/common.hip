@@ -1,0 +1,64 @@
+// Layouts and helpers that all kernels share. The structs mirror `batch.rs` and `ops.rs`.
+
+constexpr u32 NONE = 0xffffffff;
+constexpr u32 TILE = 16 * 32;
+constexpr u32 BLOCK_TOKENS = 32;
+constexpr float LOG2_E = 1.4426950408889634f;
+
+struct Row { u32 token, position, length, slot, table; };
+struct Output { u32 row, forced; };
+struct Picked { u32 top; float top_logit, mass, forced_logit; };
+
+DEVICE u32 wave() { return thread_index() / 32; }
+DEVICE float larger(float a, float b) { return b > a ? b : a; }
+DEVICE float shuffle_xor(float x, u32 mask) { return float_of(shuffle_xor(bits_of(x), mask)); }
+DEVICE float widen(u16 value) { return float_of(u32(value) << 16); }
+
+// To the nearest BF16, ties to even. The carry would turn some NaNs into zero.
+DEVICE u16 narrow(float value) {
+  const u32 bits = bits_of(value);
+  return value != value ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+// The sum over each aligned group of `WIDTH` lanes, in all of them.
+template <u32 WIDTH>
+DEVICE float lane_sum(float value) {
+#pragma unroll
+  for (u32 mask = WIDTH / 2; mask > 0; mask /= 2) value += shuffle_xor(value, mask);
+  return value;
+}
+
+DEVICE float inverse_rms(float sum_of_squares, u32 count, float epsilon) {
+  return inverse_sqrt(sum_of_squares / count + epsilon);
+}
+
+// Weights and operands are stored tile by tile, each row of tiles contiguous.
+DEVICE u64 tiled(u32 row, u32 column, u32 width) {
+  return (u64(row / 16) * (width / 32) + column / 32) * TILE + row % 16 * 32 + column % 32;
+}
+
+// With `FEW_ROWS`, rows 8 to 15 of the tile may be left out, and so may their results.
+template <bool FEW_ROWS = false>
+DEVICE Fragment load(const u16* tile) {
+  Fragment fragment = {};
+#pragma unroll
+  for (int part = 0; part < (FEW_ROWS ? NARROW_PARTS : PARTS); part++)
+    fragment.parts[part] = ((const Part*)tile)[part_index(part)];
+  return fragment;
+}
+
+// One head of one cache block. Keys are tiled as tokens x dimensions, and values the other way.
+DEVICE u64 cache_page(u32 block, u32 head, u32 heads, u32 size) {
+  return (u64(block) * heads + head) * BLOCK_TOKENS * size;
+}
+
+struct Stream { float* residual; u16* operand; float* squares; const float* gain; };
+
+// Whole waves call this, with 16 adjacent columns in each half. Only `live` lanes write.
+DEVICE void write_stream(Stream stream, bool live, u32 row, u32 column, u32 width, float value) {
+  const float squares = lane_sum<16>(value * value);
+  if (!live) return;
+  stream.residual[u64(row) * width + column] = value;
+  stream.operand[tiled(row, column, width)] = narrow(value * stream.gain[column]);
+  if (column % 16 == 0) stream.squares[(u64(row) * width + column) / 16] = squares;
+}

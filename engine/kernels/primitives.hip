@@ -1,0 +1,142 @@
+// The only code that differs between architectures. Every target has waves of 32 lanes.
+//
+// A tile is 16 rows of 32 BF16 values, contiguous. `multiply` takes two tiles A and B, and adds
+// A times the transpose of B to a 16 x 16 accumulator. A fragment is one lane's share of a tile,
+// loaded in 16-byte parts. The order of the 32 columns within the matrix unit does not matter, as
+// long as it is the same for A and B, so each architecture takes whichever loads widest.
+
+typedef unsigned short u16;
+typedef unsigned int u32;
+typedef unsigned long long u64;
+
+#if defined(__AMDGCN__)
+
+#define DEVICE static inline __attribute__((device, always_inline))
+#define KERNEL(threads) \
+  extern "C" __attribute__((global, amdgpu_flat_work_group_size(threads, threads))) void
+#define SHARED static __attribute__((shared))
+
+typedef u32 Part __attribute__((vector_size(16)));
+typedef float Accumulator __attribute__((vector_size(32)));
+
+DEVICE u32 thread_index() { return __builtin_amdgcn_workitem_id_x(); }
+DEVICE u32 block_index() { return __builtin_amdgcn_workgroup_id_x(); }
+DEVICE u32 lane() { return thread_index() % 32; }
+DEVICE u32 bits_of(float value) { return __builtin_bit_cast(u32, value); }
+DEVICE float float_of(u32 bits) { return __builtin_bit_cast(float, bits); }
+DEVICE float power_of_two(float x) { return __builtin_amdgcn_exp2f(x); }
+DEVICE float inverse_sqrt(float x) { return __builtin_amdgcn_rsqf(x); }
+DEVICE Part load_once(const Part* part) { return __builtin_nontemporal_load(part); }
+DEVICE u32 take_ticket(u32* counter) { return __atomic_fetch_add(counter, 1, __ATOMIC_RELAXED); }
+DEVICE void device_fence() { __builtin_amdgcn_fence(__ATOMIC_SEQ_CST, "agent"); }
+
+DEVICE void block_sync() {
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup");
+  __builtin_amdgcn_s_barrier();
+  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
+}
+
+DEVICE void wave_sync() {
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "wavefront");
+  __builtin_amdgcn_wave_barrier();
+  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "wavefront");
+}
+
+DEVICE u32 shuffle_xor(u32 value, u32 mask) {
+  return __builtin_amdgcn_ds_bpermute((lane() ^ mask) * 4, value);
+}
+
+DEVICE u32 b_row(int) { return lane() % 16; }
+
+#if defined(__GFX12__)
+// A lane holds half of row `lane % 16`.
+constexpr int PARTS = 2;
+DEVICE u32 part_index(int part) { return lane() % 16 * 4 + lane() / 16 * 2 + part; }
+DEVICE u32 a_row(int element) { return lane() / 16 * 8 + element; }
+#else
+// A lane holds all of row `lane % 16`, so both halves of the wave hold the same.
+constexpr int PARTS = 4;
+DEVICE u32 part_index(int part) { return lane() % 16 * 4 + part; }
+DEVICE u32 a_row(int element) { return element * 2 + lane() / 16; }
+#endif
+
+constexpr int NARROW_PARTS = PARTS;
+struct Fragment { Part parts[PARTS]; };
+
+template <bool FEW_ROWS>
+DEVICE void multiply(Accumulator& sum, const Fragment& a, const Fragment& b) {
+  typedef short Slice __attribute__((vector_size(PARTS * 8)));
+  struct Slices { Slice of[2]; };
+  const Slices left = __builtin_bit_cast(Slices, a), right = __builtin_bit_cast(Slices, b);
+#pragma unroll
+  for (int step = 0; step < 2; step++) {
+#if defined(__GFX12__)
+    sum = __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32_gfx12(left.of[step], right.of[step], sum);
+#else
+    sum = __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32(left.of[step], right.of[step], sum);
+#endif
+  }
+}
+
+#else
+
+#define DEVICE static __device__ __forceinline__
+#define KERNEL(threads) extern "C" __global__ void __launch_bounds__(threads)
+#define SHARED __shared__
+
+template <class T, int N>
+struct alignas(16) Vector {
+  T of[N];
+  __device__ T& operator[](int i) { return of[i]; }
+  __device__ const T& operator[](int i) const { return of[i]; }
+};
+typedef Vector<u32, 4> Part;
+typedef Vector<float, 8> Accumulator;
+
+DEVICE u32 thread_index() { return threadIdx.x; }
+DEVICE u32 block_index() { return blockIdx.x; }
+DEVICE u32 lane() { return thread_index() % 32; }
+DEVICE u32 bits_of(float value) { return __float_as_uint(value); }
+DEVICE float float_of(u32 bits) { return __uint_as_float(bits); }
+DEVICE float power_of_two(float x) { return exp2f(x); }
+DEVICE float inverse_sqrt(float x) { return rsqrtf(x); }
+DEVICE u32 take_ticket(u32* counter) { return atomicAdd(counter, 1); }
+DEVICE void device_fence() { __threadfence(); }
+DEVICE void block_sync() { __syncthreads(); }
+DEVICE void wave_sync() { __syncwarp(); }
+DEVICE u32 shuffle_xor(u32 value, u32 mask) { return __shfl_xor_sync(0xffffffff, value, mask); }
+
+DEVICE Part load_once(const Part* part) {
+  Part p;
+  asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0,%1,%2,%3}, [%4];"
+               : "=r"(p[0]), "=r"(p[1]), "=r"(p[2]), "=r"(p[3])
+               : "l"(part));
+  return p;
+}
+
+// A lane holds a quarter of rows `lane / 4` and `lane / 4 + 8`.
+constexpr int PARTS = 2;
+constexpr int NARROW_PARTS = 1;
+struct Fragment { Part parts[PARTS]; };
+DEVICE u32 part_index(int part) { return part * 32 + lane(); }
+DEVICE u32 a_row(int element) { return lane() / 4 + element % 4 / 2 * 8; }
+DEVICE u32 b_row(int element) { return element / 4 * 8 + lane() % 4 * 2 + element % 2; }
+
+template <bool FEW_ROWS>
+DEVICE void multiply(Accumulator& sum, const Fragment& a, const Fragment& b) {
+#pragma unroll
+  for (int word = 0; word < 4; word += 2) {
+#pragma unroll
+    for (int half = 0; half < (FEW_ROWS ? 1 : 2); half++) {
+      float* c = &sum[4 * half];
+      asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
+                   "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+                   : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+                   : "r"(a.parts[0][word]), "r"(a.parts[1][word]), "r"(a.parts[0][word + 1]),
+                     "r"(a.parts[1][word + 1]), "r"(b.parts[half][word]),
+                     "r"(b.parts[half][word + 1]));
+    }
+  }
+}
+
+#endif

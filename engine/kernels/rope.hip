@@ -1,0 +1,57 @@
+// The head norms, the rotary embedding and the write to the KV cache.
+//
+// One wave to each query, key or value head of each row. A lane takes dimensions `i` and
+// `i + SIZE / 2` for `i = lane, lane + 32, ...`, and sums their squares in that order.
+
+constexpr u32 ALL_HEADS = HEADS + 2 * KV_HEADS;
+constexpr u32 HALF = SIZE / 2;
+constexpr int PAIRS = (HALF + 31) / 32;
+
+KERNEL(128) rope(const Row* rows, u32 count, const float* qkv, const float* gains, float epsilon,
+                 const float* angles, float* queries, u16* keys, u16* values) {
+  const u32 index = block_index() * 4 + wave(), head = index % ALL_HEADS;
+  if (index >= count * ALL_HEADS) return;
+  const Row row = rows[index / ALL_HEADS];
+  const bool is_query = head < HEADS, is_value = head >= HEADS + KV_HEADS;
+  if (!is_query && row.slot == NONE) return;
+
+  float low[PAIRS], high[PAIRS], squares = 0;
+#pragma unroll
+  for (int pair = 0; pair < PAIRS; pair++) {
+    const u32 i = pair * 32 + lane();
+    low[pair] = i < HALF ? qkv[u64(index) * SIZE + i] : 0;
+    high[pair] = i < HALF ? qkv[u64(index) * SIZE + HALF + i] : 0;
+    squares += low[pair] * low[pair] + high[pair] * high[pair];
+  }
+  const float scale = inverse_rms(lane_sum<32>(squares), SIZE, epsilon);
+  const float* turn = angles + u64(row.position) * SIZE;
+  const u32 token = row.slot % BLOCK_TOKENS, kv_head = (head - HEADS) % KV_HEADS;
+  const u64 page = cache_page(row.slot / BLOCK_TOKENS, kv_head, KV_HEADS, SIZE);
+
+#pragma unroll
+  for (int pair = 0; pair < PAIRS; pair++) {
+    const u32 i = pair * 32 + lane();
+    if (i >= HALF) continue;
+    float a = low[pair], b = high[pair];
+    if (is_value) {
+      values[page + i * BLOCK_TOKENS + token] = narrow(a);
+      values[page + (HALF + i) * BLOCK_TOKENS + token] = narrow(b);
+      continue;
+    }
+    if (NORMED) {
+      const float* gain = gains + (is_query ? 0 : SIZE);
+      a = a * scale * gain[i];
+      b = b * scale * gain[HALF + i];
+    }
+    const float cos = turn[i], sin = turn[HALF + i];
+    const float first = a * cos - b * sin, second = b * cos + a * sin;
+    if (is_query) {
+      float* query = queries + (u64(index / ALL_HEADS) * HEADS + head) * SIZE;
+      query[i] = first;
+      query[HALF + i] = second;
+    } else {
+      keys[page + tiled(token, i, SIZE)] = narrow(first);
+      keys[page + tiled(token, HALF + i, SIZE)] = narrow(second);
+    }
+  }
+}

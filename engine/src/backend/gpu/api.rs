@@ -1,0 +1,165 @@
+//! The HIP and CUDA driver calls that the engine makes. All but device selection have one shape.
+
+use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+use std::ptr;
+
+use proofmark_protocol::{Device, Problem, Site};
+
+use super::vendor::{Shared, Vendor, function_table};
+use crate::Result;
+
+/// A stream, module, function or graph; or an address on the device.
+pub type Handle = *mut c_void;
+
+function_table!(Functions {
+    init: hipInit | cuInit(c_uint);
+    device_count: hipGetDeviceCount | cuDeviceGetCount(*mut c_int);
+    allocate: hipMalloc | cuMemAlloc_v2(*mut Handle, usize);
+    free: hipFree | cuMemFree_v2(Handle);
+    allocate_pinned: hipHostMalloc | cuMemHostAlloc(*mut Handle, usize, c_uint);
+    free_pinned: hipHostFree | cuMemFreeHost(Handle);
+    upload: hipMemcpyHtoDAsync | cuMemcpyHtoDAsync_v2(Handle, Handle, usize, Handle);
+    download: hipMemcpyDtoHAsync | cuMemcpyDtoHAsync_v2(Handle, Handle, usize, Handle);
+    create_stream: hipStreamCreateWithFlags | cuStreamCreate(*mut Handle, c_uint);
+    synchronize: hipStreamSynchronize | cuStreamSynchronize(Handle);
+    destroy_stream: hipStreamDestroy | cuStreamDestroy_v2(Handle);
+    load_module: hipModuleLoadData | cuModuleLoadData(*mut Handle, *const c_void);
+    find_function: hipModuleGetFunction | cuModuleGetFunction(*mut Handle, Handle, *const c_char);
+    unload_module: hipModuleUnload | cuModuleUnload(Handle);
+    launch_kernel: hipModuleLaunchKernel | cuLaunchKernel(
+        Handle, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, Handle, *mut Handle, *mut Handle
+    );
+    begin_capture: hipStreamBeginCapture | cuStreamBeginCapture_v2(Handle, c_uint);
+    end_capture: hipStreamEndCapture | cuStreamEndCapture(Handle, *mut Handle);
+    instantiate: hipGraphInstantiateWithFlags | cuGraphInstantiateWithFlags(*mut Handle, Handle, u64);
+    launch_graph: hipGraphLaunch | cuGraphLaunch(Handle, Handle);
+    destroy_graph: hipGraphDestroy | cuGraphDestroy(Handle);
+    destroy_executable: hipGraphExecDestroy | cuGraphExecDestroy(Handle);
+});
+
+/// These have the same values in both APIs.
+pub const STREAM_NON_BLOCKING: c_uint = 1;
+pub const CAPTURE_THREAD_LOCAL: c_uint = 1;
+const ERROR_NO_DEVICE: c_int = 100;
+
+/// The size of `hipDeviceProp_tR0600`, and where `gcnArchName` lies in it. `name` is first.
+const HIP_PROPERTIES_BYTES: usize = 1472;
+const HIP_ARCHITECTURE_OFFSET: usize = 1160;
+const CUDA_COMPUTE_CAPABILITY: [c_int; 2] = [75, 76];
+
+pub struct Api {
+    pub vendor: Vendor,
+    pub call: Functions,
+    library: Shared,
+}
+
+impl Api {
+    /// Fails as absent unless the library loads and has a device.
+    pub fn open(vendor: Vendor) -> Result<(Self, c_int)> {
+        let library = match vendor {
+            Vendor::Hip => vendor.open("libamdhip64", &[".7", ".6"])?,
+            Vendor::Cuda => vendor.open("libcuda", &[".1"])?,
+        };
+        let api = Self { vendor, call: Functions::bind(vendor, library)?, library };
+        let mut count = 0;
+        // SAFETY: `count` outlives the call.
+        let status = unsafe {
+            match (api.call.init)(0) {
+                0 => (api.call.device_count)(&mut count),
+                status => status,
+            }
+        };
+        let name = vendor.choose("HIP", "CUDA");
+        match (status, count) {
+            (ERROR_NO_DEVICE, _) | (0, 0) => {
+                Err(Problem::absent(format!("{name} finds no device on this machine")))
+            }
+            _ => api
+                .check(status, "start")
+                .map_err(|why| Problem::absent(why.message))
+                .map(|()| (api, count)),
+        }
+    }
+
+    pub fn check(&self, status: c_int, action: &str) -> Result<()> {
+        if status == 0 {
+            return Ok(());
+        }
+        let (vendor, name) =
+            (self.vendor.choose("HIP", "CUDA"), self.error_name(status).unwrap_or_default());
+        Err(Problem::failed(format!("{vendor} could not {action}: error {status} {name}")))
+    }
+
+    fn error_name(&self, status: c_int) -> Option<String> {
+        type Hip = unsafe extern "C" fn(c_int) -> *const c_char;
+        type Cuda = unsafe extern "C" fn(c_int, *mut *const c_char) -> c_int;
+        let mut name = ptr::null();
+        // SAFETY: the signatures are the headers', and the result is null or a static string.
+        unsafe {
+            match self.vendor {
+                Vendor::Hip => name = self.library.function::<Hip>("hipGetErrorName").ok()?(status),
+                Vendor::Cuda => {
+                    _ = self.library.function::<Cuda>("cuGetErrorName").ok()?(status, &mut name)
+                }
+            }
+            (!name.is_null()).then(|| CStr::from_ptr(name).to_string_lossy().into_owned())
+        }
+    }
+
+    /// Makes the device this thread's, and describes it.
+    pub fn select(&self, ordinal: c_int) -> Result<Device> {
+        let (name, architecture) = match self.vendor {
+            Vendor::Hip => self.select_hip(ordinal)?,
+            Vendor::Cuda => self.select_cuda(ordinal)?,
+        };
+        let site = if name.starts_with("simulated") { Site::Simulated } else { Site::Physical };
+        Ok(Device { site, name, architecture })
+    }
+
+    fn select_hip(&self, ordinal: c_int) -> Result<(String, String)> {
+        type Select = unsafe extern "C" fn(c_int) -> c_int;
+        type Describe = unsafe extern "C" fn(*mut u64, c_int) -> c_int;
+        let mut properties = [0u64; HIP_PROPERTIES_BYTES / 8];
+        // SAFETY: the signatures are the header's, and `properties` has the struct's size.
+        unsafe {
+            let select: Select = self.library.function("hipSetDevice")?;
+            let describe: Describe = self.library.function("hipGetDevicePropertiesR0600")?;
+            self.check(select(ordinal), "select the device")?;
+            self.check(describe(properties.as_mut_ptr(), ordinal), "describe the device")?;
+        }
+        let bytes: &[u8] = bytemuck::cast_slice(&properties);
+        // The architecture may have features after it, as in `gfx90a:xnack-`.
+        let target = text(&bytes[HIP_ARCHITECTURE_OFFSET..]);
+        Ok((text(bytes), target.split(':').next().unwrap_or_default().into()))
+    }
+
+    fn select_cuda(&self, ordinal: c_int) -> Result<(String, String)> {
+        type Get = unsafe extern "C" fn(*mut c_int, c_int) -> c_int;
+        type Retain = unsafe extern "C" fn(*mut Handle, c_int) -> c_int;
+        type Select = unsafe extern "C" fn(Handle) -> c_int;
+        type Name = unsafe extern "C" fn(*mut u8, c_int, c_int) -> c_int;
+        type Attribute = unsafe extern "C" fn(*mut c_int, c_int, c_int) -> c_int;
+        let (mut device, mut context, mut name, mut version) =
+            (0, ptr::null_mut(), [0; 256], [0; 2]);
+        let (library, check) = (self.library, |status| self.check(status, "select the device"));
+        // SAFETY: the signatures are the header's, and every pointer is to a local of that size.
+        // The primary context is kept until the process ends.
+        unsafe {
+            check(library.function::<Get>("cuDeviceGet")?(&mut device, ordinal))?;
+            check(library.function::<Retain>("cuDevicePrimaryCtxRetain")?(&mut context, device))?;
+            check(library.function::<Select>("cuCtxSetCurrent")?(context))?;
+            check(library.function::<Name>("cuDeviceGetName")?(name.as_mut_ptr(), 256, device))?;
+            for (part, attribute) in version.iter_mut().zip(CUDA_COMPUTE_CAPABILITY) {
+                check(library.function::<Attribute>("cuDeviceGetAttribute")?(
+                    part, attribute, device,
+                ))?;
+            }
+        }
+        Ok((text(&name), format!("sm_{}{}", version[0], version[1])))
+    }
+}
+
+/// Up to the first NUL.
+pub fn text(bytes: &[u8]) -> String {
+    String::from_utf8_lossy(bytes.split(|byte| *byte == 0).next().unwrap_or_default()).into_owned()
+}

@@ -1,0 +1,143 @@
+//! Compiles kernels at run time, with hiprtc or NVRTC, and caches the code by hash.
+
+use std::ffi::{CStr, CString, c_char, c_int};
+use std::io::Write;
+use std::ptr;
+
+use proofmark_protocol::{Digest, Problem};
+
+use super::api::{Handle, text};
+use super::kernel::Kernel;
+use super::vendor::{Shared, Vendor, function_table};
+use crate::{Result, files};
+
+type Strings = *const *const c_char;
+
+function_table!(Functions {
+    version: hiprtcVersion | nvrtcVersion(*mut c_int, *mut c_int);
+    create: hiprtcCreateProgram | nvrtcCreateProgram(*mut Handle, *const c_char, *const c_char, c_int, Strings, Strings);
+    compile: hiprtcCompileProgram | nvrtcCompileProgram(Handle, c_int, Strings);
+    log_size: hiprtcGetProgramLogSize | nvrtcGetProgramLogSize(Handle, *mut usize);
+    log: hiprtcGetProgramLog | nvrtcGetProgramLog(Handle, *mut u8);
+    code_size: hiprtcGetCodeSize | nvrtcGetCUBINSize(Handle, *mut usize);
+    code: hiprtcGetCode | nvrtcGetCUBIN(Handle, *mut u8);
+    destroy: hiprtcDestroyProgram | nvrtcDestroyProgram(*mut Handle);
+});
+
+pub struct Compiler {
+    pub vendor: Vendor,
+    call: Functions,
+    options: Vec<CString>,
+    /// Everything besides the source that decides the code.
+    identity: String,
+}
+
+pub struct Compiled {
+    pub code: Vec<u8>,
+    pub log: String,
+}
+
+impl Compiler {
+    pub fn open(architecture: &str) -> Result<Self> {
+        let vendor = Vendor::of(architecture)?;
+        let (library, options) = match vendor {
+            Vendor::Hip => {
+                let library = vendor.open("libhiprtc", &[".7", ".6"])?;
+                require_known(architecture)?;
+                (
+                    library,
+                    format!(
+                        "--offload-arch={architecture} -O3 -std=c++17 --hiprtc-no-builtin-header"
+                    ),
+                )
+            }
+            Vendor::Cuda => (
+                vendor.open("libnvrtc", &[".13", ".12"])?,
+                format!(
+                    "--gpu-architecture={architecture} -std=c++17 -default-device -w --ptxas-options=-v"
+                ),
+            ),
+        };
+        let (call, mut major, mut minor) = (Functions::bind(vendor, library)?, 0, 0);
+        // SAFETY: both outlive the call.
+        unsafe { (call.version)(&mut major, &mut minor) };
+        let identity = format!("{major}.{minor} {options}");
+        let options = options.split(' ').filter_map(|option| CString::new(option).ok()).collect();
+        Ok(Self { vendor, call, options, identity })
+    }
+
+    pub fn cached(&self, kernel: &Kernel) -> Result<Vec<u8>> {
+        let key = Digest::of(format!("{}\n{}", self.identity, kernel.source()));
+        let path = files::user_cache().map(|cache| cache.join(format!("proofmark/kernels/{key}")));
+        // A file starts with the digest of the code, since a driver may crash on damaged code.
+        if let Some(Ok(stored)) = path.as_ref().map(std::fs::read)
+            && let Some((digest, code)) = stored.split_at_checked(64)
+            && digest == Digest::of(code).to_string().as_bytes()
+        {
+            return Ok(code.to_vec());
+        }
+        let code = self.compile(kernel)?.code;
+        let stored = [Digest::of(&code).to_string().as_bytes(), &code].concat();
+        if let Some(Err(why)) =
+            path.map(|path| files::write_whole(&path, |file| file.write_all(&stored)))
+        {
+            eprintln!("warning: cannot cache the kernel {kernel}: {why}");
+        }
+        Ok(code)
+    }
+
+    pub fn compile(&self, kernel: &Kernel) -> Result<Compiled> {
+        let source = CString::new(kernel.source()).expect("kernel source has no NUL");
+        let options: Vec<_> = self.options.iter().map(|option| option.as_ptr()).collect();
+        let (call, mut program) = (&self.call, ptr::null_mut());
+        // SAFETY: every string ends in NUL and outlives the program, which is destroyed last. Each
+        // buffer has the size that the library has just asked for.
+        let (status, log, code) = unsafe {
+            let name = c"kernel.hip".as_ptr();
+            let mut status =
+                (call.create)(&mut program, source.as_ptr(), name, 0, ptr::null(), ptr::null());
+            if status == 0 {
+                status = (call.compile)(program, options.len() as c_int, options.as_ptr());
+            }
+            let [log, code] =
+                [(call.log_size, call.log), (call.code_size, call.code)].map(|(size, read)| {
+                    let mut length = 0;
+                    size(program, &mut length);
+                    let mut bytes = vec![0; length];
+                    if length > 0 && read(program, bytes.as_mut_ptr()) != 0 {
+                        bytes.clear();
+                    }
+                    bytes
+                });
+            (call.destroy)(&mut program);
+            (status, text(&log), code)
+        };
+        if status != 0 || code.is_empty() {
+            return Err(Problem::failed(format!(
+                "the kernel {kernel} does not compile (error {status}):\n{log}"
+            )));
+        }
+        Ok(Compiled { code, log })
+    }
+}
+
+/// hiprtc crashes on an architecture that it does not know, so its code object manager is asked.
+fn require_known(architecture: &str) -> Result<()> {
+    type Count = unsafe extern "C" fn(*mut usize) -> c_int;
+    type Name = unsafe extern "C" fn(usize, *mut *const c_char) -> c_int;
+    let comgr = Vendor::Hip.open("libamd_comgr", &[".3", ".2"])?;
+    let (mut count, mut name, wanted) = (0, ptr::null(), format!("--{architecture}"));
+    // SAFETY: the signatures are those of `amd_comgr.h`, and a name is a static string.
+    let known = unsafe {
+        comgr.function::<Count>("amd_comgr_get_isa_count")?(&mut count);
+        let isa_name: Name = comgr.function("amd_comgr_get_isa_name")?;
+        (0..count).any(|index| {
+            isa_name(index, &mut name) == 0
+                && CStr::from_ptr(name).to_string_lossy().ends_with(&wanted)
+        })
+    };
+    let why = format!(
+        "the installed hiprtc does not know the architecture {architecture}: install a newer ROCm"
+    );
+    if known { Ok(()) } else { Err(Problem::absent(why)) }
+}

@@ -1,0 +1,76 @@
+//! A kernel: a source file, specialised by compile-time constants.
+
+use std::fmt;
+
+const MAX_DEFINES: usize = 9;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Entry {
+    Pack,
+    Embed,
+    Linear,
+    Rope,
+    AttendPrefill,
+    AttendDecode,
+    Gather,
+    Pick,
+}
+
+/// Fixed in size, so that an eager step can look kernels up without allocating.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Kernel {
+    entry: Entry,
+    defines: [Option<(&'static str, usize)>; MAX_DEFINES],
+}
+
+impl Kernel {
+    pub fn new<const N: usize>(entry: Entry, defines: [(&'static str, usize); N]) -> Self {
+        const { assert!(N <= MAX_DEFINES) };
+        Self { entry, defines: std::array::from_fn(|index| defines.get(index).copied()) }
+    }
+
+    /// The function's name, and the files that follow the common ones.
+    fn parts(&self) -> (&'static str, [&'static str; 2]) {
+        let attention = || include_str!("../../../kernels/attention.hip");
+        match self.entry {
+            Entry::Pack => ("pack", ["", include_str!("../../../kernels/pack.hip")]),
+            Entry::Embed => ("embed", ["", include_str!("../../../kernels/embed.hip")]),
+            Entry::Linear => ("linear", ["", include_str!("../../../kernels/linear.hip")]),
+            Entry::Rope => ("rope", ["", include_str!("../../../kernels/rope.hip")]),
+            Entry::AttendPrefill => (
+                "attend_prefill",
+                [attention(), include_str!("../../../kernels/attend_prefill.hip")],
+            ),
+            Entry::AttendDecode => {
+                ("attend_decode", [attention(), include_str!("../../../kernels/attend_decode.hip")])
+            }
+            Entry::Gather => ("gather", ["", include_str!("../../../kernels/gather.hip")]),
+            Entry::Pick => ("pick", ["", include_str!("../../../kernels/pick.hip")]),
+        }
+    }
+
+    pub fn function(&self) -> &'static str {
+        self.parts().0
+    }
+
+    pub fn source(&self) -> String {
+        let defines =
+            self.defines.iter().flatten().map(|(name, value)| format!("#define {name} {value}\n"));
+        let common = [
+            include_str!("../../../kernels/primitives.hip"),
+            include_str!("../../../kernels/common.hip"),
+        ];
+        String::from_iter(defines) + &common.concat() + &self.parts().1.concat()
+    }
+}
+
+impl fmt::Display for Kernel {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let defines = self
+            .defines
+            .iter()
+            .flatten()
+            .map(|(name, value)| format!("{}={value}", name.to_lowercase()));
+        write!(f, "{}({})", self.function(), Vec::from_iter(defines).join(","))
+    }
+}

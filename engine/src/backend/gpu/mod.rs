@@ -1,0 +1,245 @@
+//! The GPU back end: one kernel source and one code path, over HIP or CUDA.
+
+mod api;
+mod compiler;
+mod kernel;
+mod plan;
+mod queue;
+mod survey;
+mod vendor;
+
+use std::collections::{BTreeSet, HashMap};
+use std::rc::Rc;
+
+use proofmark_protocol::op::{BLOCK_TOKENS, Heads};
+use proofmark_protocol::{Device, Problem, Settings};
+use rayon::prelude::*;
+
+use self::compiler::Compiler;
+use self::kernel::Kernel;
+use self::plan::{Argument, Launch, MATRIX_ROW_ALIGNMENT, PackSource};
+use self::queue::{Allocation, Executable, Function, Queue, Staging};
+pub use self::survey::survey;
+pub use self::vendor::Vendor;
+use super::{Backend, Element, Graph, Layout, Memory, Parts};
+use crate::Result;
+use crate::checkpoint::Tensor;
+use crate::ops::{Buffer, Command, Matrix};
+use crate::settings::{Dtype, Options, settings};
+
+const STAGING_BYTES: usize = 8 << 20;
+
+pub struct Gpu {
+    graphs: Vec<Executable>,
+    functions: HashMap<Kernel, Function>,
+    allocations: Vec<Option<Allocation>>,
+    /// Decode attention's partial results and tickets. One that is outgrown stays allocated, since
+    /// a graph may hold its address.
+    workspace: [Option<Buffer>; 2],
+    staging: Staging,
+    compiler: Compiler,
+    queue: Rc<Queue>,
+    ordinal: u16,
+}
+
+pub fn has_device(vendor: Vendor) -> bool {
+    api::Api::open(vendor).is_ok()
+}
+
+impl Gpu {
+    pub fn open(vendor: Vendor, options: &Options) -> Result<Self> {
+        if options.kv_dtype()? != Dtype::Bf16 {
+            return Err(Problem::bad_input("F32 precision and an F32 cache need --backend cpu"));
+        }
+        let queue = Queue::open(vendor, options.device)?;
+        let compiler = Compiler::open(&queue.device.architecture)
+            .map_err(|why| Problem::absent(format!("cannot use {}: {why}", queue.device.name)))?;
+        Ok(Self {
+            graphs: Vec::new(),
+            functions: HashMap::new(),
+            allocations: Vec::new(),
+            workspace: [None; 2],
+            staging: queue.staging(STAGING_BYTES)?,
+            compiler,
+            queue,
+            ordinal: options.device,
+        })
+    }
+
+    fn load_kernels(&mut self, kernels: impl Iterator<Item = Kernel>) -> Result<()> {
+        let missing: BTreeSet<Kernel> =
+            kernels.filter(|kernel| !self.functions.contains_key(kernel)).collect();
+        let compiler = &self.compiler;
+        let codes =
+            missing.par_iter().map(|kernel| compiler.cached(kernel)).collect::<Result<Vec<_>>>()?;
+        for (kernel, code) in missing.into_iter().zip(codes) {
+            self.functions.insert(kernel, self.queue.load(&code, kernel.function())?);
+        }
+        Ok(())
+    }
+
+    fn submit(&self, launch: &Launch) -> Result<()> {
+        let address = |id, offset| allocation(&self.allocations, id).address(offset, 0) as u64;
+        let workspace =
+            |which: usize| self.workspace[which].map_or(0, |buffer| address(buffer.id, 0));
+        let mut words = launch.arguments.map(|argument| match argument {
+            Some(Argument::Buffer(buffer)) => address(buffer.id, buffer.offset_bytes),
+            Some(Argument::Matrix(matrix)) => address(matrix.id, 0),
+            Some(Argument::Partials) => workspace(0),
+            Some(Argument::Tickets) => workspace(1),
+            Some(Argument::Word(word)) => word.into(),
+            Some(Argument::Null) | None => 0,
+        });
+        let unprepared =
+            || Problem::failed(format!("the kernel {} was not prepared", launch.kernel));
+        let function = self.functions.get(&launch.kernel).ok_or_else(unprepared)?;
+        // SAFETY: `plan` gives each kernel its own arguments, and buffers are sized by the same
+        // shapes as commands. The runner frees no buffer that a graph uses.
+        unsafe { function.launch(launch.blocks as u32, launch.threads as u32, &mut words) }
+    }
+
+    fn submit_all(&self, commands: &[Command]) -> Result<()> {
+        commands.iter().try_for_each(|command| self.submit(&plan::launch(command)))
+    }
+
+    fn pack(
+        &mut self,
+        matrix: Matrix,
+        tensor: &Tensor,
+        target: usize,
+        stride: usize,
+    ) -> Result<()> {
+        let run = |gpu: &mut Self, rows, source| {
+            let launch = plan::pack(matrix, rows, target, stride, source);
+            gpu.load_kernels([launch.kernel].into_iter())?;
+            gpu.submit(&launch)
+        };
+        if let Some(seeded) = tensor.seed() {
+            return run(self, 0..tensor.rows, PackSource::Seeded(seeded));
+        }
+        let (buffer, step) = (self.allocate(STAGING_BYTES)?, STAGING_BYTES / 2 / tensor.columns);
+        for first in (0..tensor.rows).step_by(step) {
+            let rows = first..tensor.rows.min(first + step);
+            let indices = rows.start * tensor.columns..rows.end * tensor.columns;
+            match tensor.mapped_bf16() {
+                Some((map, start)) => {
+                    self.upload(buffer, &map[start..][2 * indices.start..2 * indices.end])?
+                }
+                None => {
+                    let values: Vec<u16> =
+                        indices.into_par_iter().map(|i| u16::from_f32(tensor.value(i))).collect();
+                    self.upload(buffer, bytemuck::cast_slice(&values))?;
+                }
+            }
+            run(self, rows, PackSource::Rows(buffer))?;
+        }
+        self.free(buffer)
+    }
+}
+
+fn allocation(allocations: &[Option<Allocation>], id: usize) -> &Allocation {
+    allocations[id].as_ref().expect("a buffer is not used after it is freed")
+}
+
+/// The same function as in `common.hip`.
+fn tiled(row: usize, column: usize, width: usize) -> usize {
+    (row / 16 * (width / 32) + column / 32) * 512 + row % 16 * 32 + column % 32
+}
+
+fn element(layout: Layout) -> Dtype {
+    if matches!(layout, Layout::Plain(_)) { Dtype::F32 } else { Dtype::Bf16 }
+}
+
+impl Memory for Gpu {
+    fn allocate(&mut self, bytes: usize) -> Result<Buffer> {
+        self.allocations.push(Some(self.queue.allocate(bytes)?));
+        Ok(Buffer { id: self.allocations.len() - 1, offset_bytes: 0 })
+    }
+
+    fn upload(&mut self, target: Buffer, bytes: &[u8]) -> Result<()> {
+        self.staging.upload(allocation(&self.allocations, target.id), target.offset_bytes, bytes)
+    }
+
+    fn load_matrix(&mut self, parts: Parts) -> Result<Matrix> {
+        let shape = parts.matrix(0);
+        plan::check_width(shape.columns)?;
+        let bytes = shape.rows.next_multiple_of(MATRIX_ROW_ALIGNMENT) * shape.columns * 2;
+        let (matrix, mut target) = (parts.matrix(self.allocate(bytes)?.id), 0);
+        for tensor in parts.tensors() {
+            let (stride, advance) =
+                if matches!(parts, Parts::Gated(_)) { (16, 8) } else { (8, tensor.rows) };
+            self.pack(matrix, tensor, target, stride)?;
+            target += advance;
+        }
+        Ok(matrix)
+    }
+
+    fn element(&self, layout: Layout) -> Dtype {
+        element(layout)
+    }
+}
+
+impl Backend for Gpu {
+    fn device(&self) -> Device {
+        self.queue.device.clone()
+    }
+
+    fn settings(&self) -> Settings {
+        let backend = self.compiler.vendor.choose("hip", "cuda");
+        settings([("backend", backend.into()), ("device", self.ordinal.to_string())])
+    }
+
+    fn index(&self, layout: Layout, row: usize, column: usize) -> usize {
+        let token = row % BLOCK_TOKENS;
+        let page = |heads: Heads| {
+            (row / BLOCK_TOKENS * heads.kv + column / heads.size) * BLOCK_TOKENS * heads.size
+        };
+        match layout {
+            Layout::Plain(width) => row * width + column,
+            Layout::Operand(width) => tiled(row, column, width),
+            Layout::Keys(heads) => page(heads) + tiled(token, column % heads.size, heads.size),
+            Layout::Values(heads) => page(heads) + column % heads.size * BLOCK_TOKENS + token,
+        }
+    }
+
+    fn download(&mut self, source: Buffer, bytes: &mut [u8]) -> Result<()> {
+        self.staging.download(allocation(&self.allocations, source.id), source.offset_bytes, bytes)
+    }
+
+    fn free(&mut self, buffer: Buffer) -> Result<()> {
+        self.queue.wait()?;
+        self.allocations[buffer.id] = None;
+        Ok(())
+    }
+
+    fn prepare(&mut self, commands: &[Command]) -> Result<()> {
+        commands.iter().try_for_each(plan::check)?;
+        let launches: Vec<Launch> = commands.iter().map(plan::launch).collect();
+        for which in 0..self.workspace.len() {
+            let needed =
+                launches.iter().map(|launch| launch.workspace_bytes[which]).max().unwrap_or(0);
+            if needed
+                > self.workspace[which]
+                    .map_or(0, |held| allocation(&self.allocations, held.id).bytes)
+            {
+                let buffer = self.allocate(needed)?;
+                self.upload(buffer, &vec![0; needed])?;
+                self.workspace[which] = Some(buffer);
+            }
+        }
+        self.load_kernels(launches.iter().map(|launch| launch.kernel))
+    }
+
+    fn run(&mut self, commands: &[Command]) -> Result<()> {
+        self.submit_all(commands)
+    }
+
+    fn capture(&mut self, commands: &[Command]) -> Result<Graph> {
+        self.graphs.push(self.queue.capture(|| self.submit_all(commands))?);
+        Ok(Graph(self.graphs.len() - 1))
+    }
+
+    fn launch(&mut self, graph: &Graph) -> Result<()> {
+        self.graphs[graph.0].launch()
+    }
+}

@@ -1,0 +1,261 @@
+//! Safe owners of a device's stream, memory, kernels and graphs.
+//!
+//! Each owner keeps its queue alive, and waits for it before it releases anything.
+
+use std::cell::Cell;
+use std::ffi::{CString, c_int};
+use std::ptr;
+use std::rc::Rc;
+
+use proofmark_protocol::{Device, Problem};
+
+use super::api::{Api, CAPTURE_THREAD_LOCAL, Handle, STREAM_NON_BLOCKING};
+use super::vendor::Vendor;
+use crate::Result;
+
+pub const MAX_ARGUMENTS: usize = 12;
+
+pub struct Queue {
+    api: Api,
+    stream: Handle,
+    /// Whether anything was submitted since the last wait.
+    busy: Cell<bool>,
+    pub device: Device,
+}
+
+impl Queue {
+    pub fn open(vendor: Vendor, ordinal: u16) -> Result<Rc<Self>> {
+        let (api, count) = Api::open(vendor)?;
+        if c_int::from(ordinal) >= count {
+            return Err(Problem::absent(format!(
+                "there is no device {ordinal}: this machine has {count}"
+            )));
+        }
+        let device = api.select(ordinal.into())?;
+        let mut stream = ptr::null_mut();
+        // SAFETY: `stream` outlives the call.
+        api.check(
+            unsafe { (api.call.create_stream)(&mut stream, STREAM_NON_BLOCKING) },
+            "create a stream",
+        )?;
+        Ok(Rc::new(Self { api, stream, busy: Cell::new(false), device }))
+    }
+
+    pub fn wait(&self) -> Result<()> {
+        if !self.busy.replace(false) {
+            return Ok(());
+        }
+        // SAFETY: the stream lives as long as `self`.
+        self.api.check(unsafe { (self.api.call.synchronize)(self.stream) }, "finish its work")
+    }
+
+    fn submitted(&self, status: c_int, action: &str) -> Result<()> {
+        self.busy.set(true);
+        self.api.check(status, action)
+    }
+
+    /// For destructors, which have nobody to return an error to.
+    fn report(&self, outcome: Result<()>) {
+        if let Err(problem) = outcome {
+            eprintln!("warning: during teardown, {problem}");
+        }
+    }
+
+    fn create(
+        self: &Rc<Self>,
+        action: &str,
+        release: unsafe extern "C" fn(Handle) -> c_int,
+        create: impl FnOnce(*mut Handle) -> c_int,
+    ) -> Result<Owned> {
+        let mut handle = ptr::null_mut();
+        self.api.check(create(&mut handle), action)?;
+        Ok(Owned { queue: self.clone(), handle, release })
+    }
+
+    pub fn allocate(self: &Rc<Self>, bytes: usize) -> Result<Allocation> {
+        let call = &self.api.call;
+        // SAFETY: `create` passes a pointer to a handle.
+        let allocate = |handle| unsafe { (call.allocate)(handle, bytes) };
+        Ok(Allocation {
+            owned: self.create(&format!("allocate {bytes} bytes"), call.free, allocate)?,
+            bytes,
+        })
+    }
+
+    pub fn staging(self: &Rc<Self>, bytes: usize) -> Result<Staging> {
+        let call = &self.api.call;
+        // SAFETY: `create` passes a pointer to a handle.
+        let allocate = |handle| unsafe { (call.allocate_pinned)(handle, bytes, 0) };
+        Ok(Staging {
+            owned: self.create("allocate pinned memory", call.free_pinned, allocate)?,
+            bytes,
+        })
+    }
+
+    pub fn load(self: &Rc<Self>, code: &[u8], name: &str) -> Result<Function> {
+        let (call, mut handle) = (&self.api.call, ptr::null_mut());
+        // SAFETY: `code` is a whole code object, which the driver copies.
+        let load = |module| unsafe { (call.load_module)(module, code.as_ptr().cast()) };
+        let module = self.create(&format!("load the kernel {name}"), call.unload_module, load)?;
+        let symbol = CString::new(name).expect("a kernel's name has no NUL");
+        // SAFETY: the module is live, and `symbol` ends in NUL.
+        let status = unsafe { (call.find_function)(&mut handle, module.handle, symbol.as_ptr()) };
+        self.api.check(status, &format!("find the kernel {name}"))?;
+        Ok(Function { module, handle })
+    }
+
+    /// Records what `submit` launches. The capture is ended even if that fails.
+    pub fn capture(self: &Rc<Self>, submit: impl FnOnce() -> Result<()>) -> Result<Executable> {
+        let call = &self.api.call;
+        // SAFETY: the stream lives as long as `self`.
+        self.api.check(
+            unsafe { (call.begin_capture)(self.stream, CAPTURE_THREAD_LOCAL) },
+            "begin a capture",
+        )?;
+        let submitted = submit();
+        // SAFETY: the stream is capturing, and `create` passes a pointer to a handle.
+        let end = |graph| unsafe { (call.end_capture)(self.stream, graph) };
+        let graph = self.create("end a capture", call.destroy_graph, end);
+        let graph = submitted.and(graph)?;
+        // SAFETY: the graph is live, and `create` passes a pointer to a handle.
+        let instantiate = |executable| unsafe { (call.instantiate)(executable, graph.handle, 0) };
+        let executable =
+            self.create("instantiate a graph", call.destroy_executable, instantiate)?;
+        Ok(Executable { executable, _graph: graph })
+    }
+}
+
+impl Drop for Queue {
+    fn drop(&mut self) {
+        self.report(self.wait());
+        // SAFETY: the stream is idle, and every owner that could use it has gone.
+        self.report(
+            self.api.check(
+                unsafe { (self.api.call.destroy_stream)(self.stream) },
+                "destroy its stream",
+            ),
+        );
+    }
+}
+
+struct Owned {
+    queue: Rc<Queue>,
+    handle: Handle,
+    release: unsafe extern "C" fn(Handle) -> c_int,
+}
+
+impl Drop for Owned {
+    fn drop(&mut self) {
+        let queue = &self.queue;
+        queue.report(queue.wait());
+        // SAFETY: `release` is the handle's own destructor, and no work that uses it is pending.
+        queue.report(queue.api.check(unsafe { (self.release)(self.handle) }, "release a resource"));
+    }
+}
+
+pub struct Allocation {
+    owned: Owned,
+    pub bytes: usize,
+}
+
+impl Allocation {
+    pub fn address(&self, offset: usize, length: usize) -> Handle {
+        assert!(offset + length <= self.bytes, "a range lies within its allocation");
+        self.owned.handle.wrapping_byte_add(offset)
+    }
+}
+
+/// Pinned host memory, through which every copy goes.
+pub struct Staging {
+    owned: Owned,
+    bytes: usize,
+}
+
+impl Staging {
+    pub fn upload(&mut self, target: &Allocation, offset: usize, bytes: &[u8]) -> Result<()> {
+        let Owned { queue, handle, .. } = &self.owned;
+        for (index, chunk) in bytes.chunks(self.bytes).enumerate() {
+            let address = target.address(offset + index * self.bytes, chunk.len());
+            // The last copy may not have left the staging memory yet.
+            queue.wait()?;
+            // SAFETY: the staging memory is idle and holds a chunk, and `address` checked the range.
+            let status = unsafe {
+                ptr::copy_nonoverlapping(chunk.as_ptr(), handle.cast(), chunk.len());
+                (queue.api.call.upload)(address, *handle, chunk.len(), queue.stream)
+            };
+            queue.submitted(status, "copy to the device")?;
+        }
+        Ok(())
+    }
+
+    pub fn download(&mut self, source: &Allocation, offset: usize, bytes: &mut [u8]) -> Result<()> {
+        let Owned { queue, handle, .. } = &self.owned;
+        for (index, chunk) in bytes.chunks_mut(self.bytes).enumerate() {
+            let address = source.address(offset + index * self.bytes, chunk.len());
+            // SAFETY: the staging memory holds a chunk, and `address` checked the range.
+            let status =
+                unsafe { (queue.api.call.download)(*handle, address, chunk.len(), queue.stream) };
+            queue.submitted(status, "copy from the device").and_then(|()| queue.wait())?;
+            // SAFETY: the copy has finished.
+            unsafe { ptr::copy_nonoverlapping(handle.cast(), chunk.as_mut_ptr(), chunk.len()) };
+        }
+        Ok(())
+    }
+}
+
+pub struct Function {
+    module: Owned,
+    handle: Handle,
+}
+
+impl Function {
+    /// Each argument lies in the low bytes of its word.
+    ///
+    /// # Safety
+    /// The arguments must be the kernel's, and all that it reads and writes must lie within
+    /// allocations that live until it, or any graph that captures it, has run.
+    pub unsafe fn launch(
+        &self,
+        blocks: u32,
+        threads: u32,
+        arguments: &mut [u64; MAX_ARGUMENTS],
+    ) -> Result<()> {
+        let queue = &self.module.queue;
+        let mut pointers = arguments.each_mut().map(|word| ptr::from_mut(word).cast());
+        let (launch, parameters) = (queue.api.call.launch_kernel, pointers.as_mut_ptr());
+        // SAFETY: the driver copies the arguments before it returns. The caller vouches for them.
+        let status = unsafe {
+            launch(
+                self.handle,
+                blocks,
+                1,
+                1,
+                threads,
+                1,
+                1,
+                0,
+                queue.stream,
+                parameters,
+                ptr::null_mut(),
+            )
+        };
+        queue.submitted(status, "launch a kernel")
+    }
+}
+
+pub struct Executable {
+    executable: Owned,
+    /// Kept, since some HIP versions share the kernel arguments between the two.
+    _graph: Owned,
+}
+
+impl Executable {
+    pub fn launch(&self) -> Result<()> {
+        let Owned { queue, handle, .. } = &self.executable;
+        // SAFETY: the graph is live, and whoever launched its kernels vouched for their memory.
+        queue.submitted(
+            unsafe { (queue.api.call.launch_graph)(*handle, queue.stream) },
+            "launch a graph",
+        )
+    }
+}

@@ -1,0 +1,95 @@
+//! The two vendors, and finding their libraries at run time.
+
+use std::path::PathBuf;
+
+use libloading::Library;
+use proofmark_protocol::Problem;
+
+use crate::Result;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Vendor {
+    Hip,
+    Cuda,
+}
+
+impl Vendor {
+    pub fn choose<T>(self, hip: T, cuda: T) -> T {
+        if self == Self::Hip { hip } else { cuda }
+    }
+
+    /// The vendor of an architecture that the kernels are written for.
+    pub fn of(architecture: &str) -> Result<Self> {
+        let number = |prefix| architecture.strip_prefix(prefix)?.parse::<u32>().ok();
+        match (number("gfx"), number("sm_")) {
+            (Some(1100..1250), _) => Ok(Self::Hip),
+            (_, Some(80..)) => Ok(Self::Cuda),
+            _ => Err(Problem::bad_input(format!(
+                "unknown architecture `{architecture}`: the kernels are for RDNA 3 and 4 (such as \
+                 gfx1100, gfx1151 and gfx1200), and for NVIDIA sm_80 and later"
+            ))),
+        }
+    }
+
+    /// Looks under the toolkit's own variable, then on the loader's path, then in the usual place.
+    pub fn open(self, stem: &str, versions: &[&str]) -> Result<Shared> {
+        let (variable, usual, lib) = self
+            .choose(("ROCM_PATH", "/opt/rocm", "lib"), ("CUDA_PATH", "/usr/local/cuda", "lib64"));
+        let chosen = std::env::var_os(variable).map(|root| PathBuf::from(root).join(lib));
+        let folders = chosen.into_iter().chain([PathBuf::new(), PathBuf::from(usual).join(lib)]);
+        let mut complaint = None;
+        for folder in folders {
+            for version in versions.iter().chain(&[""]) {
+                let path = folder.join(format!("{stem}.so{version}"));
+                // SAFETY: these are the vendor's libraries, whose initialisers may run at any time.
+                match unsafe { Library::new(&path) } {
+                    // Never unloaded: they leave threads and exit handlers behind.
+                    Ok(library) => return Ok(Shared(Box::leak(Box::new(library)))),
+                    Err(why) if path.is_absolute() && path.exists() => complaint = Some(why),
+                    Err(_) => {}
+                }
+            }
+        }
+        let toolkit = self.choose("ROCm 6 or later", "the NVIDIA driver and CUDA 12 or later");
+        let why = complaint.map(|why| format!(" ({why})")).unwrap_or_default();
+        Err(Problem::absent(format!(
+            "cannot load {stem}.so{why}: install {toolkit}, or set {variable}"
+        )))
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Shared(&'static Library);
+
+impl Shared {
+    /// # Safety
+    /// `F` must be the symbol's true type.
+    pub unsafe fn function<F: Copy>(self, name: &str) -> Result<F> {
+        // SAFETY: the caller vouches for the type, and the library is never unloaded.
+        let symbol = unsafe { self.0.get::<F>(name.as_bytes()) };
+        symbol.map(|symbol| *symbol).map_err(|why| {
+            Problem::absent(format!("the GPU library has no {name}, so it is too old: {why}"))
+        })
+    }
+}
+
+/// Declares a table of C functions that both vendors offer with one signature under two names.
+macro_rules! function_table {
+    ($table:ident { $($field:ident: $hip:ident | $cuda:ident ($($argument:ty),*);)* }) => {
+        pub struct $table {
+            $(pub $field: unsafe extern "C" fn($($argument),*) -> std::ffi::c_int,)*
+        }
+
+        impl $table {
+            pub fn bind(vendor: Vendor, library: Shared) -> Result<Self> {
+                // SAFETY: each signature is the one in both vendors' headers.
+                unsafe {
+                    Ok(Self {
+                        $($field: library.function(vendor.choose(stringify!($hip), stringify!($cuda)))?,)*
+                    })
+                }
+            }
+        }
+    };
+}
+pub(super) use function_table;

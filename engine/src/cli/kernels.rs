@@ -1,0 +1,43 @@
+//! `proofmark-engine kernels`.
+
+use proofmark_protocol::op::BLOCK_TOKENS;
+
+use super::{print_json, print_line};
+use crate::Result;
+use crate::backend::survey;
+use crate::checkpoint::Checkpoint;
+use crate::settings::Limits;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Such as gfx1100, gfx1151, gfx1200 or sm_90
+    #[arg(long)]
+    arch: String,
+    /// The model whose shapes to compile for [default: the shapes of Qwen3-4B]
+    #[arg(long)]
+    model: Option<String>,
+    /// Print a JSON line for each kernel
+    #[arg(long)]
+    json: bool,
+}
+
+/// Large enough that every tile shape is in use.
+const LIMITS: Limits = Limits { slots: 64, blocks: 1024 / BLOCK_TOKENS, prefill_chunk: 512 };
+
+pub fn run(arguments: &Arguments) -> Result<()> {
+    let checkpoint = match &arguments.model {
+        Some(model) => Checkpoint::open(model, "main")?,
+        None => Checkpoint::qwen3_4b_shape(),
+    };
+    let kernels = survey(&arguments.arch, &checkpoint, LIMITS)?;
+    if arguments.json {
+        return kernels.iter().try_for_each(print_json);
+    }
+    print_line("registers  spills  scratch  shared  kernel")?;
+    kernels.iter().try_for_each(|k| {
+        print_line(&format!(
+            "{:9}  {:6}  {:7}  {:6}  {}",
+            k.registers, k.spills, k.scratch_bytes, k.shared_bytes, k.name
+        ))
+    })
+}
