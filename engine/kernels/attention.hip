@@ -77,7 +77,7 @@ DEVICE void attend_block(Running& running, Exchange& exchange, const u16* querie
 #pragma unroll
   for (int tile = 0; tile < VALUE_TILES; tile++) {
     Fragment value = load(values + tile * TILE);
-    keep_columns(value, written);
+    if (written < int(BLOCK_TOKENS)) keep_columns(value, written);
 #pragma unroll
     for (int e = 0; e < 8; e++) running.mixed[tile][e] *= exchange.factors[b_row(e)];
     multiply<FEW_ROWS>(running.mixed[tile], value, weights);

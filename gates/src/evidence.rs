@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use proofmark_oracles::{Pin, Ratified};
 use proofmark_protocol::op::{Call, Outputs};
-use proofmark_protocol::{Completion, Digest, Hello, Problem, Summary};
+use proofmark_protocol::{Completion, Device, Digest, Hello, Problem, Site, Summary};
 use serde::{Deserialize, Serialize};
 
 use crate::plan::Plan;
@@ -68,6 +68,7 @@ pub struct Identity {
 pub enum Answer {
     Job(JobAnswer),
     Ops(Vec<(Call, Outputs)>),
+    Command { exit_code: Option<i32>, output: String },
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -86,6 +87,16 @@ pub enum Stop {
     TimedOut,
 }
 
+impl Observation {
+    /// What two builds that behave alike must agree on. As text, so that NaN equals NaN.
+    pub fn behaviour(&self) -> Option<String> {
+        match &self.outcome {
+            Ok(Answer::Command { exit_code, .. }) => Some(format!("{exit_code:?}")),
+            outcome => serde_json::to_string(outcome).ok(),
+        }
+    }
+}
+
 impl Series {
     pub fn new(backend: &str, build: &Digest) -> Self {
         Self { backend: backend.into(), build: build.clone(), trials: BTreeMap::new() }
@@ -93,6 +104,14 @@ impl Series {
 
     pub fn identity(&self) -> Option<&Identity> {
         self.trials.values().find_map(|observation| observation.identity.as_ref())
+    }
+
+    /// Commands have no handshake, and run on the host.
+    pub fn device(&self) -> Option<Device> {
+        let host = Device { site: Site::Cpu, name: "host".into(), architecture: "commands".into() };
+        let commands =
+            self.trials.values().any(|seen| matches!(seen.outcome, Ok(Answer::Command { .. })));
+        self.identity().map(|identity| identity.hello.device.clone()).or(commands.then_some(host))
     }
 
     pub fn job(&self, trial: &str) -> Option<&JobAnswer> {

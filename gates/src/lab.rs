@@ -7,15 +7,17 @@ use std::sync::Mutex;
 use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
-use proofmark_mutations::ACTIVE_VARIABLE;
+use proofmark_mutations::{ACTIVE_VARIABLE, FIRED_VARIABLE};
 use proofmark_oracles::{Pin, Ratified, TOP};
 use proofmark_protocol::{Digest, Hello, Job, Problem, capability};
 
 use crate::builds::Binary;
+use crate::command::{self, ENGINE_VARIABLE};
 use crate::evidence::{Answer, Identity, Observation, Oracles, Pinned, Series, Stop};
-use crate::plan::{Claim, Load, Plan, Trial, Work};
+use crate::plan::{Claim, Load, Plan, Rule, Trial, Work};
 use crate::project::Project;
 use crate::rules::{Finding, Judge, op_cases};
+use crate::scratch;
 use crate::session::Session;
 
 /// Flags that say where to run, and are no part of a spec.
@@ -82,26 +84,59 @@ impl<'a> Lab<'a> {
         }
     }
 
+    /// The shipped engine. A command cannot tell a stale one as a handshake can, so for a plan
+    /// with commands it is built first.
+    pub fn shipped(&self) -> Result<Binary> {
+        let project = self.project;
+        if project.bundle.is_none()
+            && self.plan.claims.iter().any(|claim| claim.rule == Rule::Command)
+        {
+            scratch::run_build(&project.config.engine, &project.root)?.map_err(Problem::failed)?;
+        }
+        project.engine()
+    }
+
     pub fn observe(&self, name: &str, subject: Subject, series: &mut Series) -> Result<()> {
-        let trial = &self.plan.trials[name];
-        let mut session = self.start(trial, subject)?;
-        let (identity, outcome) = match session.hello() {
-            Ok(hello) => {
-                let identity = self.identify(hello)?;
-                let outcome = self.work(&mut session, trial, &identity.hello);
-                (Some(identity), outcome)
+        let (trial, folder) = (&self.plan.trials[name], tempfile::tempdir()?);
+        let marker = folder.path().join("fired");
+        let mut command = self.command(trial, subject.binary);
+        command
+            .env(ACTIVE_VARIABLE, subject.mutant.unwrap_or_default())
+            .env(FIRED_VARIABLE, &marker);
+        let (identity, outcome) = match trial.work {
+            Work::Command(_) => (None, command::run(&mut command, self.timeout())?),
+            Work::Job(_) | Work::Ops => {
+                let mut session = Session::start(&mut command, self.timeout())?;
+                match session.hello() {
+                    Ok(hello) => (
+                        Some(self.identify(hello.clone())?),
+                        self.work(&mut session, trial, &hello),
+                    ),
+                    Err(stop) => (None, Err(stop)),
+                }
             }
-            Err(stop) => (None, Err(stop)),
         };
         series
             .trials
-            .insert(name.into(), Observation { identity, outcome, fired: session.fired() });
+            .insert(name.into(), Observation { identity, outcome, fired: marker.exists() });
         Ok(())
     }
 
-    pub fn start(&self, trial: &Trial, subject: Subject) -> Result<Session> {
+    pub fn timeout(&self) -> Duration {
+        Duration::from_secs(self.plan.timeout_s)
+    }
+
+    pub fn command(&self, trial: &Trial, binary: &Binary) -> Command {
         let (root, model) = (&self.project.root, &self.plan.model);
-        let mut command = Command::new(root.join(&subject.binary.path));
+        if let Work::Command(script) = &trial.work {
+            let mut command = Command::new(&script.run[0]);
+            command
+                .args(&script.run[1..])
+                .current_dir(root)
+                .env(ENGINE_VARIABLE, root.join(&binary.path));
+            return command;
+        }
+        let mut command = Command::new(root.join(&binary.path));
         command.current_dir(root).args(["protocol", "--backend", &self.plan.backend, "--model"]);
         match &model.revision {
             Some(revision) => command.args([&model.source, "--revision", revision]),
@@ -109,8 +144,7 @@ impl<'a> Lab<'a> {
         };
         command.args(self.device.map(|device| format!("--device={device}")));
         command.args(trial.settings.iter().map(|(name, value)| format!("--{name}={value}")));
-        command.env(ACTIVE_VARIABLE, subject.mutant.unwrap_or_default());
-        Session::start(&mut command, Duration::from_secs(self.plan.timeout_s))
+        command
     }
 
     pub fn identify(&self, hello: Hello) -> Result<Identity> {
@@ -129,17 +163,17 @@ impl<'a> Lab<'a> {
     }
 
     fn work(&self, session: &mut Session, trial: &Trial, hello: &Hello) -> Result<Answer, Stop> {
-        let needed = match &trial.work {
-            Work::Ops => capability::OPS,
-            Work::Job(Load { oracle: Some(_), .. }) => capability::TEACHER_FORCING,
-            Work::Job(_) => capability::LOGIT_DIGESTS,
+        let needed = match trial.load() {
+            None => capability::OPS,
+            Some(Load { oracle: Some(_), .. }) => capability::TEACHER_FORCING,
+            Some(_) => capability::LOGIT_DIGESTS,
         };
         if !hello.capabilities.contains(needed) {
             return Err(Stop::Reported(Problem::lacks(needed, "its handshake does not list it")));
         }
-        let answer = match &trial.work {
-            Work::Job(load) => Answer::Job(session.run(&self.observed_job(load))?.0),
-            Work::Ops => {
+        let answer = match trial.load() {
+            Some(load) => Answer::Job(session.run(&self.observed_job(load))?.0),
+            None => {
                 let cases = op_cases(&hello.model.shape).into_iter();
                 Answer::Ops(
                     cases

@@ -6,6 +6,7 @@
 
 mod builds;
 mod cli;
+mod command;
 mod evidence;
 mod files;
 mod git;

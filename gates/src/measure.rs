@@ -113,7 +113,7 @@ impl<'a> Arm<'a> {
             Some(_) => locked(lab, &finding.detail()),
             None => failure(&finding).into(),
         };
-        let mut session = lab.start(trial, (&engine).into())?;
+        let mut session = Session::start(&mut lab.command(trial, &engine), lab.timeout())?;
         let identity =
             lab.identify(session.hello().map_err(|stop| refuse(rules::stopped(name, &stop)))?)?;
         rules::identity(&lab.plan, name, &lab.series(&engine), &identity).map_err(refuse)?;

@@ -25,7 +25,8 @@ pub struct Plan {
     pub benches: Vec<Bench>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+/// Empty in a spec whose checks are all commands.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Model {
     /// A folder, or a hub id if there is a revision.
     pub source: String,
@@ -51,6 +52,17 @@ pub struct Trial {
 pub enum Work {
     Job(Load),
     Ops,
+    Command(Script),
+}
+
+/// A program that checks the engine by itself.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Script {
+    pub run: Vec<String>,
+    /// What it prints when its assertion has run and held.
+    pub passes: String,
+    /// What it prints when its assertion, and nothing else, has failed.
+    pub fails: String,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -65,7 +77,7 @@ impl Trial {
     pub fn load(&self) -> Option<&Load> {
         match &self.work {
             Work::Job(load) => Some(load),
-            Work::Ops => None,
+            Work::Ops | Work::Command(_) => None,
         }
     }
 }
@@ -87,6 +99,7 @@ pub enum Rule {
     Precise,
     Distributional,
     Ops,
+    Command,
 }
 
 /// Each includes those before it.
@@ -140,6 +153,7 @@ pub enum Assertion {
     Imprecise,
     OutOfBand,
     OpWrong,
+    CommandFailed,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

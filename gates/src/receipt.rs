@@ -84,7 +84,7 @@ impl Statement {
         Ok(Self {
             format: files::FORMAT,
             spec: plan.spec.clone(),
-            device: shipped.identity().ok_or("no trial named its device")?.hello.device.clone(),
+            device: shipped.device().ok_or("no trial named its device")?,
             binding: binding(plan, oracles, engine_binary, &shipped.build, catalogue),
             settings: settings.collect(),
             mutant_kind: "source".into(),

@@ -9,7 +9,7 @@ use serde_json::json;
 
 use crate::evidence::Series;
 use crate::files;
-use crate::plan::{Claim, Plan, Red};
+use crate::plan::{Claim, Plan, Red, Work};
 use crate::project::{Project, stem};
 use crate::rules::{Cause, Finding, Judge};
 
@@ -51,7 +51,10 @@ pub fn inputs(judge: &Judge, claim: &Claim) -> Digest {
             let pinned = load.oracle.as_ref().and_then(|name| judge.oracles.get(name));
             json!([workload, load.concurrency, pinned.map(|pinned| &pinned.pin.digest)])
         });
-        Some(json!([name, trial.settings, load]))
+        match &trial.work {
+            Work::Command(script) => Some(json!([name, script.run, script.passes, script.fails])),
+            Work::Job(_) | Work::Ops => Some(json!([name, trial.settings, load])),
+        }
     });
     Digest::of(json!([claim.rule, plan.model.files, Vec::from_iter(trials)]).to_string())
 }

@@ -53,6 +53,8 @@ fn build(
     // An old commit is built in its own way.
     let own: Option<Config> = files::read_toml(&scratch.join(CONFIG)).ok();
     let engine = &own.as_ref().unwrap_or(&project.config).engine;
+    // A failed build must not leave the last binary to be scored.
+    files::remove(&scratch.join(&engine.binary))?;
     if let Err(complaint) = run_build(engine, &scratch)? {
         return Ok(Err(complaint));
     }
@@ -99,9 +101,7 @@ fn copy_with_times(source: PathBuf, target: PathBuf) -> Result<()> {
     Ok(fs::File::open(&target)?.set_modified(metadata.modified()?)?)
 }
 
-fn run_build(engine: &EngineConfig, tree: &Path) -> Result<Result<(), String>> {
-    // A failed build must not leave the last binary to be scored.
-    files::remove(&tree.join(&engine.binary))?;
+pub fn run_build(engine: &EngineConfig, tree: &Path) -> Result<Result<(), String>> {
     let (program, arguments) = engine.build.split_first().context("`engine.build` is empty")?;
     let mut command = Command::new(program);
     command.args(arguments).current_dir(tree).env("CARGO_TARGET_DIR", tree.join("target"));

@@ -9,7 +9,7 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use proofmark_mutations::FIRED_LINE;
+
 use proofmark_protocol::op::{Call, Outputs};
 use proofmark_protocol::{Command, Hello, Job, Problem, Reply, VERSION, exit};
 
@@ -33,7 +33,6 @@ pub struct Session {
 #[derive(Default)]
 struct Log {
     tail: VecDeque<String>,
-    fired: bool,
 }
 
 /// When replies arrived, by the verifier's clock and from the job's dispatch.
@@ -130,13 +129,6 @@ impl Session {
         }
     }
 
-    /// Stops the engine, and says whether its mutant fired.
-    pub fn fired(mut self) -> bool {
-        self.kill();
-        wait_until(|| self.logger.is_finished());
-        self.log.lock().expect("no holder panics").fired
-    }
-
     fn send(&mut self, command: &Command) -> Instant {
         let line = serde_json::to_string(command).expect("commands have string keys") + "\n";
         let now = Instant::now();
@@ -168,25 +160,19 @@ impl Session {
         }
         Stop::Crashed(format!("it ended with {status}: {log}"))
     }
+}
 
-    fn kill(&mut self) {
+impl Drop for Session {
+    fn drop(&mut self) {
         // Both fail only if the child has already been reaped.
         let _ = self.child.kill();
         let _ = self.child.wait();
     }
 }
 
-impl Drop for Session {
-    fn drop(&mut self) {
-        self.kill();
-    }
-}
-
 impl Log {
     fn push(&mut self, line: String) {
-        if line == FIRED_LINE {
-            self.fired = true;
-        } else if line.starts_with("downloading ") {
+        if line.starts_with("downloading ") {
             eprintln!("{line}");
         } else if !line.is_empty() {
             self.tail.push_back(line);

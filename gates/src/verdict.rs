@@ -178,9 +178,7 @@ impl Evidence {
             claim.kills.iter().filter_map(|kill| self.mutants.get(&kill.mutant)?.as_ref().ok());
         let used: BTreeSet<&String> = mutants.flat_map(|series| series.trials.keys()).collect();
         for name in claim.trials.iter().filter(|name| used.contains(name)) {
-            // As text, so that NaN equals NaN and -0 does not equal 0.
-            let bits =
-                |series: &Series| serde_json::to_string(&series.trials.get(name)?.outcome).ok();
+            let bits = |series: &Series| series.trials.get(name)?.behaviour();
             let Some(control) = self.control.as_ref().and_then(bits) else {
                 return Err((Status::Pending, format!("`{name}` has no control run")));
             };

@@ -4,4 +4,4 @@ mod catalogue;
 mod weave;
 
 pub use catalogue::{Catalogue, Mutant};
-pub use weave::{ACTIVE_VARIABLE, FIRED_LINE, Sources, Weave};
+pub use weave::{ACTIVE_VARIABLE, FIRED_VARIABLE, Sources, Weave};

@@ -13,8 +13,8 @@ use crate::Mutant;
 
 /// Names the mutant that a woven binary switches on.
 pub const ACTIVE_VARIABLE: &str = "PROOFMARK_MUTANT";
-/// A woven binary prints this to standard error when it first reaches the active mutant.
-pub const FIRED_LINE: &str = "proofmark: the mutant fired";
+/// Names a file that a woven binary creates when it first reaches the active mutant.
+pub const FIRED_VARIABLE: &str = "PROOFMARK_FIRED";
 
 /// Text by path from the project's root.
 pub type Sources = BTreeMap<String, String>;
@@ -147,7 +147,8 @@ fn active(id: &str) -> String {
     format!(
         "{{ static ON: ::std::sync::LazyLock<bool> = ::std::sync::LazyLock::new(|| {{ \
          let on = ::std::env::var({ACTIVE_VARIABLE:?}).is_ok_and(|id| id == {id:?}); \
-         if on {{ eprintln!({FIRED_LINE:?}); }} on }}); *ON }}"
+         if let (true, Some(path)) = (on, ::std::env::var_os({FIRED_VARIABLE:?})) {{ \
+         let _ = ::std::fs::write(path, []); }} on }}); *ON }}"
     )
 }
 
@@ -216,10 +217,14 @@ mod tests {
             ("unreached", "35 a \"cat\"", false),
             ("text", "35 a \"dog\"", true),
         ] {
-            let output =
-                Command::new(folder.path().join("main")).env(ACTIVE_VARIABLE, id).output().unwrap();
+            let marker = folder.path().join(format!("fired-{id}"));
+            let output = Command::new(folder.path().join("main"))
+                .env(ACTIVE_VARIABLE, id)
+                .env(FIRED_VARIABLE, &marker)
+                .output()
+                .unwrap();
             assert_eq!(String::from_utf8_lossy(&output.stdout), printed, "{id}");
-            assert_eq!(String::from_utf8_lossy(&output.stderr).contains(FIRED_LINE), fired, "{id}");
+            assert_eq!(marker.exists(), fired, "{id}");
         }
     }
 

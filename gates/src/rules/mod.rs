@@ -3,6 +3,7 @@
 //! A check has guards around its rule's own assertion, and a finding says which of them failed.
 //! Only an assertion counts as a killed mutant or as a red regression.
 
+mod command;
 mod exact;
 mod guards;
 mod ops;
@@ -59,6 +60,7 @@ impl Judge<'_> {
                 match claim.rule {
                     Rule::Exact(compare) => exact::check(self, compare, &claim.trials, series),
                     Rule::Precise | Rule::Distributional => oracle::check(self, claim, series),
+                    Rule::Command => command::check(self, &claim.trials[0], series),
                     Rule::Ops => ops::check(self, &claim.trials[0], series),
                 }
             });
@@ -80,7 +82,7 @@ impl Judge<'_> {
     fn job<'s>(&self, name: &str, series: &'s Series) -> Checked<&'s JobAnswer> {
         match self.answer(name, series)? {
             Answer::Job(answer) => guards::requests(self.plan, name, answer).map(|()| answer),
-            Answer::Ops(_) => Err(Finding::Broken(Cause::Guard, format!("`{name}` ran no job"))),
+            _ => Err(Finding::Broken(Cause::Guard, format!("`{name}` ran no job"))),
         }
     }
 }

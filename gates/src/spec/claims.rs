@@ -7,7 +7,7 @@ use anyhow::Result;
 
 use super::source::{self, Check};
 use super::{Compiler, is_commit, spanned};
-use crate::plan::{Claim, Kill, Load, Rule, Symptom, Trial, Work};
+use crate::plan::{Claim, Kill, Load, Rule, Script, Symptom, Trial, Work};
 
 impl<'a> Compiler<'a> {
     /// The claims of each back end in the scope.
@@ -29,6 +29,13 @@ impl<'a> Compiler<'a> {
                 self.source.error(span.clone(), &format!("the claim `{id}` has no check"), help)
             })?;
             let (rule, trials) = self.check(id, check.get_ref(), check.span())?;
+            let has_model = rule == Rule::Command || self.spec.model.is_some();
+            self.require(
+                has_model,
+                check.span(),
+                "this check needs a model",
+                "add a [model] table",
+            )?;
             if let Some(red) = &claim.red {
                 let help = "give the 40-digit hash of the commit before the fix";
                 self.require(
@@ -102,6 +109,19 @@ impl<'a> Compiler<'a> {
             Check::Exact { compare, runs } => (Rule::Exact(*compare), None, runs),
             Check::Precise { oracle, runs } => (Rule::Precise, Some(oracle), runs),
             Check::Distributional { oracle, runs } => (Rule::Distributional, Some(oracle), runs),
+            Check::Command { run, passes, fails } => {
+                return self.script(
+                    id,
+                    Script { run: run.clone(), passes: passes.clone(), fails: fails.clone() },
+                    span,
+                );
+            }
+            Check::Test { package, name, fails } => {
+                let run =
+                    ["cargo", "test", "--locked", "--package", package, "--", "--exact", name];
+                let (run, passes) = (run.map(Into::into).into(), format!("test {name} ... ok"));
+                return self.script(id, Script { run, passes, fails: fails.clone() }, span);
+            }
             Check::Ops { settings } => {
                 let own = settings.iter().map(|(name, value)| (name, span.clone(), value));
                 let (name, settings) = (format!("{id} (ops)"), self.settings(own)?);
@@ -152,6 +172,24 @@ impl<'a> Compiler<'a> {
             names.push(name);
         }
         Ok((rule, names))
+    }
+
+    fn script(
+        &mut self,
+        id: &str,
+        script: Script,
+        span: Range<usize>,
+    ) -> Result<(Rule, Vec<String>)> {
+        let whole = !script.run.is_empty()
+            && !script.passes.trim().is_empty()
+            && !script.fails.trim().is_empty();
+        let help =
+            "give the program, and what it prints when its assertion holds and when it fails";
+        self.require(whole, span, "this check has an empty field", help)?;
+        let name = format!("{id} (command)");
+        self.trials
+            .insert(name.clone(), Trial { settings: BTreeMap::new(), work: Work::Command(script) });
+        Ok((Rule::Command, vec![name]))
     }
 
     fn trial(&self, run: &source::Run, oracle: Option<&String>) -> Result<Trial> {

@@ -148,7 +148,8 @@ impl<'a> Compiler<'a> {
     }
 
     fn model(&self) -> Result<Model> {
-        let (model, span) = (self.spec.model.get_ref(), self.spec.model.span());
+        let Some(model) = &self.spec.model else { return Ok(Model::default()) };
+        let (model, span) = (model.get_ref(), model.span());
         let source = match (&model.path, &model.hub, &model.revision) {
             (Some(path), None, None) => path,
             (None, Some(id), Some(revision)) if is_commit(revision) => id,

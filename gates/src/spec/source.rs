@@ -20,7 +20,7 @@ pub struct Spec {
     pub format: Spanned<u32>,
     pub timeout_s: Option<u32>,
     pub scope: Spanned<Scope>,
-    pub model: Spanned<Model>,
+    pub model: Option<Spanned<Model>>,
     #[serde(default)]
     pub settings: Settings,
     #[serde(default)]
@@ -112,6 +112,17 @@ pub enum Check {
     Ops {
         #[serde(default)]
         settings: BTreeMap<String, toml::Value>,
+    },
+    Command {
+        run: Vec<String>,
+        passes: String,
+        fails: String,
+    },
+    /// A cargo test, by its full name.
+    Test {
+        package: String,
+        name: String,
+        fails: String,
     },
 }
 

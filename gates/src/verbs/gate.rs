@@ -100,7 +100,7 @@ fn gate(lab: &Lab, replays: &[red::Replay], jobs: NonZeroUsize) -> Result<SpecRe
         spec: plan.spec.clone(),
         status: Status::worst(verdicts.iter().map(|verdict| verdict.status)),
         backend: plan.backend.clone(),
-        device: evidence.shipped.identity().map(|identity| identity.hello.device.clone()),
+        device: evidence.shipped.device(),
         verdicts,
         evidence: project.relative(&folder),
         receipt: statement.is_ok().then(|| project.relative(&folder.join(RECEIPT))),
@@ -110,7 +110,7 @@ fn gate(lab: &Lab, replays: &[red::Replay], jobs: NonZeroUsize) -> Result<SpecRe
 
 fn gather(lab: &Lab, jobs: NonZeroUsize) -> Result<Evidence> {
     let (project, plan) = (lab.project, &lab.plan);
-    let engine = project.engine()?;
+    let engine = lab.shipped()?;
     let binary_digest = || Digest::of_file(&project.root.join(&engine.path));
     let mut evidence = Evidence {
         format: files::FORMAT,

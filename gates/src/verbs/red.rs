@@ -130,7 +130,7 @@ fn attempt(lab: &Lab, claim: &Claim, red: &Red) -> Result<(Replay, Option<Series
         Ok(detail) => detail,
         Err(why) => return Ok((replay(Status::Fail, why), None)),
     };
-    let engine = project.engine()?;
+    let engine = lab.shipped()?;
     Ok(match lab.decide(claim, (&engine).into(), &mut lab.series(&engine))? {
         Finding::Holds(_) => (replay(Status::Pass, detail), Some(series)),
         today => {

@@ -1,0 +1,99 @@
+//! The seeded Llama of `specs/models`, written out as safetensors files that tests can damage.
+
+use std::collections::BTreeMap;
+use std::fs;
+
+use proofmark_protocol::Seeded;
+use safetensors::Dtype;
+use safetensors::tensor::TensorView;
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+pub const SEEDED_LLAMA: &str = "specs/models/llama-tiny";
+
+pub struct Checkpoint {
+    pub config: Value,
+    pub tensors: BTreeMap<String, (Vec<usize>, Vec<f32>)>,
+}
+
+impl Checkpoint {
+    pub fn llama() -> Self {
+        let text =
+            fs::read_to_string(crate::root().join(SEEDED_LLAMA).join("config.json")).unwrap();
+        let mut config: Value = serde_json::from_str(&text).unwrap();
+        let seed =
+            config.as_object_mut().unwrap().remove("proofmark_seed").unwrap().as_u64().unwrap();
+        let size = |name: &str| config[name].as_u64().unwrap() as usize;
+        let (hidden, mlp, vocab) =
+            (size("hidden_size"), size("intermediate_size"), size("vocab_size"));
+        let [queries, keys] =
+            ["num_attention_heads", "num_key_value_heads"].map(|n| size(n) * size("head_dim"));
+
+        let mut tensors = BTreeMap::new();
+        let mut add = |name: &str, shape: &[usize], spread: f64| {
+            let name = format!("{name}.weight");
+            let make = if shape.len() == 1 { Seeded::positive } else { Seeded::centred };
+            let seeded = make(seed, &name, spread);
+            let values = (0..shape.iter().product()).map(|index| seeded.value(index)).collect();
+            tensors.insert(name, (shape.to_vec(), values));
+        };
+        add("model.embed_tokens", &[vocab, hidden], 0.02);
+        add("lm_head", &[vocab, hidden], 0.02);
+        add("model.norm", &[hidden], 2.5 / (0.02 * (hidden as f64).sqrt()));
+        for layer in 0..size("num_hidden_layers") {
+            for norm in ["input_layernorm", "post_attention_layernorm"] {
+                add(&format!("model.layers.{layer}.{norm}"), &[hidden], 1.0);
+            }
+            for (part, rows, columns) in [
+                ("self_attn.q", queries, hidden),
+                ("self_attn.k", keys, hidden),
+                ("self_attn.v", keys, hidden),
+                ("self_attn.o", hidden, queries),
+                ("mlp.gate", mlp, hidden),
+                ("mlp.up", mlp, hidden),
+                ("mlp.down", hidden, mlp),
+            ] {
+                add(
+                    &format!("model.layers.{layer}.{part}_proj"),
+                    &[rows, columns],
+                    1.0 / (columns as f64).sqrt(),
+                );
+            }
+        }
+        Self { config, tensors }
+    }
+
+    /// `dtype` is BF16 or F32.
+    pub fn save(&self, dtype: Dtype, shards: usize) -> TempDir {
+        let folder = tempfile::tempdir().unwrap();
+        let write = |name: &str, bytes: &[u8]| fs::write(folder.path().join(name), bytes).unwrap();
+        write("config.json", self.config.to_string().as_bytes());
+        let skip = if dtype == Dtype::BF16 { 2 } else { 0 };
+        let mut weight_map = BTreeMap::new();
+        for shard in 0..shards {
+            let file = if shards == 1 {
+                "model.safetensors".into()
+            } else {
+                format!("model-{shard}.safetensors")
+            };
+            let own = || self.tensors.iter().skip(shard).step_by(shards);
+            let bytes = |values: &[f32]| {
+                values.iter().flat_map(|v| v.to_le_bytes().into_iter().skip(skip)).collect()
+            };
+            let data: Vec<Vec<u8>> = own().map(|(_, (_, values))| bytes(values)).collect();
+            let views = own().zip(&data).map(|((name, (shape, _)), data)| {
+                weight_map.insert(name, file.clone());
+                (name, TensorView::new(dtype, shape.clone(), data).unwrap())
+            });
+            let serialized = safetensors::serialize(views, None).unwrap();
+            write(&file, &serialized);
+        }
+        if shards > 1 {
+            write(
+                "model.safetensors.index.json",
+                json!({ "weight_map": weight_map }).to_string().as_bytes(),
+            );
+        }
+        folder
+    }
+}
