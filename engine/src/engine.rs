@@ -109,8 +109,9 @@ impl Engine {
         for output in (0..self.scheduler.producers.len()).rev() {
             let index = self.scheduler.producers[output];
             let sequence = &mut self.scheduler.running[index];
+            let is_first = sequence.generated() == 0;
             let finish = accept_token(&mut self.runner, output, sequence, rules)?;
-            if sequence.generated() == 1 {
+            if is_first && sequence.generated() == 1 {
                 emit(Reply::FirstToken { index: sequence.payload.completion.index })?;
             }
             if let Some(reason) = finish {

@@ -29,7 +29,9 @@ pub fn check(judge: &Judge, name: &str, series: &Series) -> Checked<String> {
             Ok(line.unwrap_or_default())
         }
         (Some(_), Some(line)) => fail(Assertion::CommandFailed, line),
-        (Some(code), None) if code == i32::from(exit::PENDING) => Err(Finding::Pending(last_line())),
+        (Some(code), None) if code == i32::from(exit::PENDING) => {
+            Err(Finding::Pending(last_line()))
+        }
         _ => Err(Finding::Broken(
             Cause::Crash,
             format!("it failed before its assertion: {}", last_line()),
