@@ -48,7 +48,7 @@ impl MutantBuilds {
 }
 
 /// The engine's build inputs that are text.
-fn sources(project: &Project) -> Result<Sources> {
+pub fn sources(project: &Project) -> Result<Sources> {
     let names = list_files(&project.root, &project.config.engine.inputs)?.into_iter();
     Ok(names
         .filter_map(|name| {

@@ -64,6 +64,10 @@ impl Project {
         let here = std::env::current_dir()?.canonicalize()?;
         let root = (here.ancestors().find(|folder| folder.join(CONFIG).exists()))
             .with_context(|| format!("there is no {CONFIG} in {} or above it", here.display()))?;
+        Self::open(root)
+    }
+
+    pub fn open(root: &Path) -> Result<Self> {
         let config: Config = files::read_toml(&root.join(CONFIG))?;
         let manifest = root.join(BUNDLE);
         Ok(Self {

@@ -28,7 +28,7 @@ pub fn binding(
 ) -> Binding {
     let fixed = [
         ("the engine binary", binary),
-        ("the engine's build inputs", build),
+        ("the engine's source", build),
         ("the spec", &plan.digest),
         ("the mutant catalogue", catalogue),
     ];

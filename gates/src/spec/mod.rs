@@ -3,6 +3,8 @@
 mod benches;
 mod claims;
 mod source;
+#[cfg(test)]
+mod tests;
 
 use std::collections::BTreeMap;
 use std::ops::Range;

@@ -1,3 +1,7 @@
 //! One test binary, so that the release build and the fixtures are made once.
 
+mod chain;
+mod generate;
+mod hub;
 mod protocol;
+mod refusals;

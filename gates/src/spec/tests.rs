@@ -1,0 +1,139 @@
+use std::collections::BTreeSet;
+
+use proofmark_mutations::Weave;
+
+use super::*;
+
+fn project() -> Project {
+    Project::open(Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap()).unwrap()
+}
+
+fn compile_edited(edit: impl Fn(String) -> String) -> Result<Plan> {
+    let project = project();
+    let text = files::read_text(&project.root.join("specs/qwen3-seeded.md")).unwrap();
+    compile_text(&project.root, &project.catalogue, "spec.md", &edit(text), None)
+}
+
+/// The edit is refused with `message`, and the error shows the line that holds `line`.
+#[track_caller]
+fn refused(from: &str, to: &str, line: &str, message: &str) {
+    let edit = |text: String| text.replacen(from, to, 1);
+    let error = compile_edited(edit).map(drop).unwrap_err().to_string();
+    assert!(error.contains(message), "{error}");
+    let number: usize = error.split(':').nth(1).unwrap().parse().unwrap();
+    let text = edit(files::read_text(&project().root.join("specs/qwen3-seeded.md")).unwrap());
+    assert!(text.lines().nth(number - 1).unwrap().contains(line), "{error}");
+}
+
+#[test]
+fn an_unknown_key_gets_a_suggestion() {
+    refused("kills = [", "kils = [", "kils", "did you mean `kills`?");
+    refused("slots = 8", "slot = 8", "slot", "did you mean `slots`?");
+    refused("rule = \"ops\"", "rule = \"opts\"", "opts", "did you mean `ops`?");
+}
+
+#[test]
+fn a_hand_typed_tolerance_is_refused() {
+    refused("rule = \"ops\"", "rule = \"ops\", atol = 0.5", "atol", "hand-typed tolerance");
+    refused("id = \"ops\"", "id = \"ops\"\nmax_gap = 0.5", "max_gap", "hand-typed tolerance");
+}
+
+#[test]
+fn whatever_is_named_must_be_declared() {
+    refused(
+        "oracle = \"transformers\"",
+        "oracle = \"vllm\"",
+        "vllm",
+        "oracle `vllm` is named but not declared",
+    );
+    refused("[\"f32-c6\"]", "[\"f32-c7\"]", "f32-c7", "did you mean `f32-c6`?");
+    refused("\"frozen-slot\"", "\"frozen-slots\"", "frozen-slots", "did you mean `frozen-slot`?");
+    refused("workloads/mixed", "workloads/gone", "gone", "cannot read");
+}
+
+#[test]
+fn a_claim_needs_a_check_and_a_mutant_on_each_back_end() {
+    refused("check = { rule = \"ops\" }", "", "ops", "has no check");
+    refused("kills = [\"shared-block-table\"]", "", "batch-invariant", "has no mutant on cpu");
+    refused(
+        "\"shared-block-table\"]",
+        "\"cpu-kv-slot-lost\"]",
+        "batch-invariant",
+        "has no mutant on hip",
+    );
+}
+
+#[test]
+fn a_check_that_cannot_fail_is_refused() {
+    refused("[\"f32-c6\"]", "[]", "runs = []", "too few runs");
+    refused(
+        "[\"eager-c1\", \"eager-c6\"]",
+        "[\"eager-c1\", \"eager-c1\"]",
+        "eager-c1",
+        "all different",
+    );
+    refused("[\"f32-c6\"]", "[\"eager-c6\"]", "precise", "needs F32");
+}
+
+#[test]
+fn a_comparator_must_be_pinned_and_run_graphs() {
+    refused("[runs]", "[comparators.vllm]\ngraphs = true\n[runs]", "vllm", "is unpinned");
+    refused(
+        "[runs]",
+        &format!("[comparators.vllm]\nrevision = \"{:040}\"\n[runs]", 1),
+        "vllm",
+        "runs eager",
+    );
+}
+
+#[test]
+fn the_arms_of_a_bench_are_gated_and_differ_only_in_its_switches() {
+    refused("candidate = \"graph-c1\"", "candidate = \"graph-c6\"", "[[bench]]", "different work");
+    refused(
+        "candidate = \"graph-c1\"",
+        "candidate = \"eager-c1\"",
+        "[[bench]]",
+        "the arms must differ",
+    );
+    refused(
+        "candidate = \"graph-c1\"",
+        "candidate = \"f32-c6\"",
+        "[[bench]]",
+        "ties the arm `f32-c6` to an oracle",
+    );
+    refused(
+        "switches = [\"graph\"]",
+        "switches = [\"slots\"]",
+        "[[bench]]",
+        "declared switches only",
+    );
+}
+
+#[test]
+fn line_ends_and_other_code_blocks_do_not_matter() {
+    let claims = |plan: Result<Plan>| format!("{:?}", plan.unwrap().claims);
+    let edited = compile_edited(|text| {
+        format!("````text\n```toml\nx\n```\n````\n{}", text.trim()).replace('\n', "\r\n")
+    });
+    assert_eq!(claims(edited), claims(compile_edited(|text| text)));
+}
+
+#[test]
+fn every_mutant_applies_and_some_spec_must_kill_it() {
+    let project = project();
+    let weave =
+        Weave::new(&crate::builds::sources(&project).unwrap(), project.catalogue.mutants.values());
+    assert!(weave.invalid.is_empty(), "{:#?}", weave.invalid);
+    let mut named = BTreeSet::new();
+    for spec in project.all_specs() {
+        for plan in
+            BACKENDS.iter().filter_map(|backend| compile(&project, &spec, Some(backend)).ok())
+        {
+            named.extend(
+                plan.claims.into_iter().flat_map(|claim| claim.kills).map(|kill| kill.mutant),
+            );
+        }
+        compile(&project, &spec, None).unwrap();
+    }
+    assert_eq!(named, project.catalogue.mutants.into_keys().collect());
+}
