@@ -1,0 +1,63 @@
+// V_WMMA_F32_16X16X16_BF16 in wave32: D = A x B + C.
+//
+// The layouts are those that AMD's Matrix Instruction Calculator gives for RDNA 3 and RDNA 4
+// (github.com/ROCm/amd_matrix_instruction_calculator). They owe nothing to the engine's kernels.
+#include <cstring>
+
+#include "simulator.h"
+
+namespace {
+
+struct Layout {
+  // A[i][k] is in lane `i + operand_lane[k]`, and B[k][j] in lane `j + operand_lane[k]`, as 16-bit
+  // element `operand_element[k]` of the lane's registers.
+  int operand_lane[16], operand_element[16];
+  // Lanes 16 to 31 must repeat the operands of lanes 0 to 15.
+  bool repeated;
+  // D[i][j] is in lane `j + result_lane[i]`, in register `result_register[i]`.
+  int result_lane[16], result_register[16];
+};
+
+constexpr Layout GFX11 = {
+    {0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0},
+    {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15},
+    true,
+    {0, 16, 0, 16, 0, 16, 0, 16, 0, 16, 0, 16, 0, 16, 0, 16},
+    {0, 0, 1, 1, 2, 2, 3, 3, 4, 4, 5, 5, 6, 6, 7, 7},
+};
+
+constexpr Layout GFX12 = {
+    {0, 0, 0, 0, 16, 16, 16, 16, 0, 0, 0, 0, 16, 16, 16, 16},
+    {0, 1, 2, 3, 0, 1, 2, 3, 4, 5, 6, 7, 4, 5, 6, 7},
+    false,
+    {0, 0, 0, 0, 0, 0, 0, 0, 16, 16, 16, 16, 16, 16, 16, 16},
+    {0, 1, 2, 3, 4, 5, 6, 7, 0, 1, 2, 3, 4, 5, 6, 7},
+};
+
+// Leaves `matrix[k][outer]`.
+void gather(const Layout& layout, const short* const lanes[32], float matrix[16][16]) {
+  for (int outer = 0; outer < 16; outer++) {
+    if (layout.repeated && memcmp(lanes[outer], lanes[outer + 16], 32) != 0)
+      violation("the two halves of a wave gave WMMA different operands");
+    for (int k = 0; k < 16; k++) {
+      const unsigned short half = lanes[outer + layout.operand_lane[k]][layout.operand_element[k]];
+      const unsigned bits = unsigned(half) << 16;
+      memcpy(&matrix[k][outer], &bits, sizeof bits);
+    }
+  }
+}
+
+}  // namespace
+
+void wmma(int generation, const short* const a[32], const short* const b[32], float* const d[32]) {
+  const Layout& layout = generation == 12 ? GFX12 : GFX11;
+  float left[16][16], right[16][16];
+  gather(layout, a, left);
+  gather(layout, b, right);
+  for (int i = 0; i < 16; i++) {
+    float sums[16] = {};
+    for (int k = 0; k < 16; k++)
+      for (int j = 0; j < 16; j++) sums[j] += left[k][i] * right[k][j];
+    for (int j = 0; j < 16; j++) d[j + layout.result_lane[i]][layout.result_register[i]] += sums[j];
+  }
+}
