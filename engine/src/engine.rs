@@ -93,7 +93,11 @@ impl Engine {
             self.step(rules, emit)?;
             let batch = &self.scheduler.batch;
             if batch.phase == Phase::Decode {
-                steps.push(Step { live: batch.rows.len(), padded: self.runner.padded_rows });
+                steps.push(Step {
+                    live: batch.rows.len(),
+                    padded: self.runner.padded_rows,
+                    state: None,
+                });
             }
         }
         let mut counters = std::mem::take(&mut self.runner.counters);

@@ -114,6 +114,10 @@ impl Series {
         self.identity().map(|identity| identity.hello.device.clone()).or(commands.then_some(host))
     }
 
+    pub fn hello(&self, trial: &str) -> Option<&Hello> {
+        Some(&self.trials.get(trial)?.identity.as_ref()?.hello)
+    }
+
     pub fn job(&self, trial: &str) -> Option<&JobAnswer> {
         match &self.trials.get(trial)?.outcome {
             Ok(Answer::Job(answer)) => Some(answer),

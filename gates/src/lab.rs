@@ -19,6 +19,7 @@ use crate::project::Project;
 use crate::rules::{Finding, Judge, op_cases};
 use crate::scratch;
 use crate::session::Session;
+use crate::workload::Workload;
 
 /// Flags that say where to run, and are no part of a spec.
 #[derive(clap::Args, Clone, Default)]
@@ -29,6 +30,9 @@ pub struct Placement {
     /// Which GPU
     #[arg(long)]
     pub device: Option<u16>,
+    /// Run on a stand-in runtime of proofmark.toml, such as a simulator
+    #[arg(long, conflicts_with = "backend")]
+    pub runtime: Option<String>,
 }
 
 /// A binary, and the mutant to switch on in it.
@@ -55,7 +59,19 @@ pub struct Lab<'a> {
 
 impl<'a> Lab<'a> {
     pub fn open(project: &'a Project, spec: &str, placement: &Placement) -> Result<Self> {
-        let plan = crate::spec::compile(project, spec, placement.backend.as_deref())?;
+        let runtime = placement.runtime.as_ref().map(|name| project.runtime(name)).transpose()?;
+        let backend = runtime.map(|runtime| &runtime.backend).or(placement.backend.as_ref());
+        let mut plan = crate::spec::compile(project, spec, backend.map(String::as_str))?;
+        plan.runtime = placement.runtime.clone().or(plan.runtime);
+        if let Some(name) = &plan.runtime {
+            let runtime = project.runtime(name)?;
+            scratch::run_build(&runtime.setup, &project.root)?.map_err(|why| {
+                Problem::absent(format!("cannot set up the runtime `{name}`: {why}"))
+            })?;
+            for trial in plan.trials.values_mut() {
+                trial.environment.extend(runtime.environment.clone());
+            }
+        }
         let mut oracles = Oracles::new();
         for (name, oracle) in &plan.oracles {
             let folder = project.root.join(&oracle.pin);
@@ -91,7 +107,8 @@ impl<'a> Lab<'a> {
         if project.bundle.is_none()
             && self.plan.claims.iter().any(|claim| claim.rule == Rule::Command)
         {
-            scratch::run_build(&project.config.engine, &project.root)?.map_err(Problem::failed)?;
+            scratch::run_build(&project.config.engine.build, &project.root)?
+                .map_err(Problem::failed)?;
         }
         project.engine()
     }
@@ -130,6 +147,7 @@ impl<'a> Lab<'a> {
         let (root, model) = (&self.project.root, &self.plan.model);
         if let Work::Command(script) = &trial.work {
             let mut command = Command::new(&script.run[0]);
+            command.envs(&trial.environment);
             command
                 .args(&script.run[1..])
                 .current_dir(root)
@@ -137,7 +155,12 @@ impl<'a> Lab<'a> {
             return command;
         }
         let mut command = Command::new(root.join(&binary.path));
-        command.current_dir(root).args(["protocol", "--backend", &self.plan.backend, "--model"]);
+        command.envs(&trial.environment).current_dir(root).args([
+            "protocol",
+            "--backend",
+            &self.plan.backend,
+            "--model",
+        ]);
         match &model.revision {
             Some(revision) => command.args([&model.source, "--revision", revision]),
             None => command.arg(Path::new(".").join(&model.source)),
@@ -163,16 +186,24 @@ impl<'a> Lab<'a> {
     }
 
     fn work(&self, session: &mut Session, trial: &Trial, hello: &Hello) -> Result<Answer, Stop> {
-        let needed = match trial.load() {
-            None => capability::OPS,
-            Some(Load { oracle: Some(_), .. }) => capability::TEACHER_FORCING,
-            Some(_) => capability::LOGIT_DIGESTS,
-        };
-        if !hello.capabilities.contains(needed) {
-            return Err(Stop::Reported(Problem::lacks(needed, "its handshake does not list it")));
+        let job = trial.load().map(|load| self.observed_job(load));
+        let asks = |asked: fn(&Job) -> bool| job.as_ref().is_some_and(asked);
+        for (asked, needed) in [
+            (job.is_none(), capability::OPS),
+            (asks(|job| job.digests), capability::LOGIT_DIGESTS),
+            (asks(|job| !job.digests), capability::TEACHER_FORCING),
+            (asks(|job| job.state), capability::STEP_STATE),
+            (asks(|job| !job.events.is_empty()), capability::EVENTS),
+        ] {
+            if asked && !hello.capabilities.contains(needed) {
+                return Err(Stop::Reported(Problem::lacks(
+                    needed,
+                    "its handshake does not list it",
+                )));
+            }
         }
-        let answer = match trial.load() {
-            Some(load) => Answer::Job(session.run(&self.observed_job(load))?.0),
+        let answer = match job {
+            Some(job) => Answer::Job(session.run(&job)?.0),
             None => {
                 let cases = op_cases(&hello.model.shape).into_iter();
                 Answer::Ops(
@@ -188,13 +219,15 @@ impl<'a> Lab<'a> {
 
     /// The job as a user would send it.
     pub fn plain_job(&self, load: &Load) -> Job {
-        let requests = self.plan.workloads[&load.workload].requests.clone();
-        Job { requests, concurrency: load.concurrency, ignore_eos: true, ..Job::default() }
+        let Workload { requests, events, .. } = self.plan.workloads[&load.workload].clone();
+        Job { requests, events, concurrency: load.concurrency, ignore_eos: true, ..Job::default() }
     }
 
     fn observed_job(&self, load: &Load) -> Job {
         let mut job = self.plain_job(load);
-        let Some(oracle) = &load.oracle else { return Job { digests: true, ..job } };
+        let Some(oracle) = &load.oracle else {
+            return Job { digests: true, state: load.state, ..job };
+        };
         let truth = &self.oracles[oracle].pin.truth;
         let mut probes = truth.top_ids.chunks(TOP).map(<[u32]>::to_vec);
         for (request, sequence) in job.requests.iter_mut().zip(&truth.sequences) {

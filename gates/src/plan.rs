@@ -13,6 +13,9 @@ pub struct Plan {
     pub spec: String,
     pub digest: Digest,
     pub backend: String,
+    /// A stand-in for the vendor's libraries, by its name in `proofmark.toml`.
+    #[serde(default)]
+    pub runtime: Option<String>,
     /// Empty if the spec holds on any.
     pub architectures: Vec<String>,
     pub timeout_s: u64,
@@ -45,6 +48,19 @@ pub struct Oracle {
 pub struct Trial {
     pub settings: Settings,
     pub work: Work,
+    #[serde(default)]
+    pub environment: BTreeMap<String, String>,
+    /// By the name of a counter, a resolved setting or `architecture`.
+    #[serde(default)]
+    pub expect: BTreeMap<String, Expect>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(untagged, deny_unknown_fields, expecting = "a count, a text or { at_least = N }")]
+pub enum Expect {
+    Count(u64),
+    Text(String),
+    AtLeast { at_least: u64 },
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -71,9 +87,14 @@ pub struct Load {
     pub concurrency: usize,
     /// The oracle whose tokens are forced. Without one, the engine runs freely.
     pub oracle: Option<String>,
+    #[serde(default)]
+    pub state: bool,
 }
 
 impl Trial {
+    pub fn new(settings: Settings, work: Work) -> Self {
+        Self { settings, work, environment: BTreeMap::new(), expect: BTreeMap::new() }
+    }
     pub fn load(&self) -> Option<&Load> {
         match &self.work {
             Work::Job(load) => Some(load),
@@ -100,6 +121,7 @@ pub enum Rule {
     Distributional,
     Ops,
     Command,
+    Expected,
 }
 
 /// Each includes those before it.
@@ -108,6 +130,7 @@ pub enum Rule {
 pub enum Compare {
     Tokens,
     Logits,
+    State,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -119,11 +142,12 @@ pub struct Kill {
 }
 
 /// How a mutant must show itself.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Symptom {
     Assertion,
-    Crash,
+    /// With this text in the engine's last words.
+    Crash(String),
     Hang,
 }
 
@@ -154,6 +178,8 @@ pub enum Assertion {
     OutOfBand,
     OpWrong,
     CommandFailed,
+    StateDiffers,
+    Unexpected,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -191,6 +217,10 @@ impl Plan {
         } else {
             format!("'{}'", self.spec.replace('\'', r"'\''"))
         };
-        if self.backend == "cpu" { spec } else { format!("{spec} --backend {}", self.backend) }
+        match &self.runtime {
+            Some(runtime) => format!("{spec} --runtime {runtime}"),
+            None if self.backend == "cpu" => spec,
+            None => format!("{spec} --backend {}", self.backend),
+        }
     }
 }

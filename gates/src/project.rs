@@ -27,6 +27,19 @@ pub struct Config {
     pub red_records: String,
     pub engine: EngineConfig,
     pub suites: BTreeMap<String, Vec<String>>,
+    #[serde(default)]
+    pub runtimes: BTreeMap<String, Runtime>,
+}
+
+/// A stand-in for a back end's libraries.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Runtime {
+    pub backend: String,
+    /// Builds it.
+    pub setup: Vec<String>,
+    /// Makes the engine load it.
+    pub environment: BTreeMap<String, String>,
 }
 
 #[derive(Deserialize)]
@@ -117,6 +130,13 @@ impl Project {
             specs.extend(suite.iter().cloned());
         }
         Ok(specs)
+    }
+
+    pub fn runtime(&self, name: &str) -> Result<&Runtime> {
+        let runtimes = &self.config.runtimes;
+        runtimes.get(name).with_context(|| {
+            format!("{CONFIG} has no runtime `{name}`; {}", suggest(name, runtimes.keys()))
+        })
     }
 
     pub fn find_spec(&self, name: &str) -> Result<String> {

@@ -118,7 +118,11 @@ pub struct Receipt {
 
 impl Receipt {
     pub fn folder(project: &Project, plan: &Plan) -> PathBuf {
-        project.output().join("evidence").join(format!("{}.{}", stem(&plan.spec), plan.backend))
+        project.output().join("evidence").join(format!(
+            "{}.{}",
+            stem(&plan.spec),
+            plan.runtime.as_ref().unwrap_or(&plan.backend)
+        ))
     }
 
     /// Needs nothing but the folder.

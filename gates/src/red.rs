@@ -19,6 +19,8 @@ pub struct Record {
     pub spec: String,
     pub claim: String,
     pub before: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub runtime: Option<String>,
     /// Of the check and everything that it reads. See [`inputs`].
     pub inputs: Digest,
     pub series: Series,
@@ -53,6 +55,9 @@ pub fn inputs(judge: &Judge, claim: &Claim) -> Digest {
         });
         match &trial.work {
             Work::Command(script) => Some(json!([name, script.run, script.passes, script.fails])),
+            _ if !trial.environment.is_empty() || !trial.expect.is_empty() => {
+                Some(json!([name, trial.settings, load, trial.environment, trial.expect]))
+            }
             Work::Job(_) | Work::Ops => Some(json!([name, trial.settings, load])),
         }
     });

@@ -10,7 +10,7 @@ use proofmark_protocol::{Digest, Problem, list_files};
 
 use crate::builds::Binary;
 use crate::files;
-use crate::project::{CONFIG, Config, EngineConfig, Project};
+use crate::project::{CONFIG, Config, Project};
 
 /// The binary, or the compiler's complaint.
 pub type Built = Result<Binary, String>;
@@ -55,9 +55,14 @@ fn build(
     let engine = &own.as_ref().unwrap_or(&project.config).engine;
     // A failed build must not leave the last binary to be scored.
     files::remove(&scratch.join(&engine.binary))?;
-    if let Err(complaint) = run_build(engine, &scratch)? {
+    if let Err(complaint) = run_build(&engine.build, &scratch)? {
         return Ok(Err(complaint));
     }
+    ensure!(
+        scratch.join(&engine.binary).is_file(),
+        "`engine.build` did not make {}",
+        engine.binary
+    );
     let build = Digest::of_tree(&scratch, &engine.inputs)?;
     files::copy(&scratch.join(&engine.binary), &path)?;
     files::write(&marker, build.to_string().as_bytes())?;
@@ -101,18 +106,19 @@ fn copy_with_times(source: PathBuf, target: PathBuf) -> Result<()> {
     Ok(fs::File::open(&target)?.set_modified(metadata.modified()?)?)
 }
 
-pub fn run_build(engine: &EngineConfig, tree: &Path) -> Result<Result<(), String>> {
-    let (program, arguments) = engine.build.split_first().context("`engine.build` is empty")?;
+pub fn run_build(build: &[String], tree: &Path) -> Result<Result<(), String>> {
+    let (program, arguments) = build.split_first().context("a build command is empty")?;
     let mut command = Command::new(program);
     command.args(arguments).current_dir(tree).env("CARGO_TARGET_DIR", tree.join("target"));
     let output = (command.stdin(Stdio::null()).output())
         .map_err(|why| Problem::absent(format!("cannot run `{program}`: {why}")))?;
     if !output.status.success() {
         let log = String::from_utf8_lossy(&output.stderr);
-        let errors = log.lines().skip_while(|line| !line.starts_with("error")).take(6);
+        let first = log.lines().position(|line| line.contains("error")).unwrap_or(0);
+        let errors = log.lines().skip(first).take(6);
         let excerpt: Vec<&str> = errors.map(str::trim).collect();
         return Ok(Err(format!("it does not build ({}): {}", output.status, excerpt.join(" "))));
     }
-    ensure!(tree.join(&engine.binary).is_file(), "`engine.build` did not make {}", engine.binary);
+
     Ok(Ok(()))
 }

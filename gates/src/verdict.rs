@@ -97,11 +97,12 @@ impl fmt::Display for Outcome {
 }
 
 impl Outcome {
-    fn satisfies(self, symptom: Symptom) -> bool {
-        matches!(
-            (self, symptom),
-            (Self::Killed, _) | (Self::Crashed, Symptom::Crash) | (Self::TimedOut, Symptom::Hang)
-        )
+    fn satisfies(self, symptom: &Symptom, detail: &str) -> bool {
+        match (self, symptom) {
+            (Self::Killed, _) | (Self::TimedOut, Symptom::Hang) => true,
+            (Self::Crashed, Symptom::Crash(words)) => detail.contains(words),
+            _ => false,
+        }
     }
 }
 
@@ -193,9 +194,9 @@ impl Evidence {
     }
 
     fn fate(&self, claim: &Claim, kill: &Kill) -> Fate {
-        let fate = |outcome: Outcome, detail| Fate {
+        let fate = |outcome: Outcome, detail: String| Fate {
             outcome,
-            satisfies: outcome.satisfies(kill.symptom),
+            satisfies: outcome.satisfies(&kill.symptom, &detail),
             detail,
         };
         let series = match self.mutants.get(&kill.mutant).filter(|_| kill.runnable) {

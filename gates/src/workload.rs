@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use proofmark_protocol::{Digest, Request};
+use proofmark_protocol::{Action, Digest, Event, Request};
 use serde::{Deserialize, Serialize};
 
 use crate::files;
@@ -17,6 +17,9 @@ pub struct Workload {
     /// Of the requests, so that comments and line ends do not count.
     pub digest: Digest,
     pub requests: Vec<Request>,
+    /// In order of their steps.
+    #[serde(default)]
+    pub events: Vec<Event>,
 }
 
 #[derive(Deserialize)]
@@ -30,6 +33,8 @@ struct File {
     /// Seeded prompts draw their ids from below this.
     vocab: Option<u32>,
     requests: Vec<Entry>,
+    #[serde(default)]
+    events: Vec<Event>,
 }
 
 #[derive(Deserialize)]
@@ -44,11 +49,19 @@ struct Entry {
 
 impl Workload {
     pub fn load(root: &Path, path: &str) -> Result<Self> {
-        let requests =
-            files::read_toml::<File>(&root.join(path))?.requests().context(path.to_owned())?;
+        let mut file: File = files::read_toml(&root.join(path))?;
+        let mut events = std::mem::take(&mut file.events);
+        events.sort_by_key(|event| event.step);
+        let requests = file.requests().context(path.to_owned())?;
         let identity: Vec<_> =
             requests.iter().map(|r| (&r.prompt, &r.prompt_ids, r.max_tokens)).collect();
-        Ok(Self { path: path.into(), digest: Digest::of(serde_json::to_vec(&identity)?), requests })
+        let mut identity = serde_json::to_vec(&identity)?;
+        events.iter().try_for_each(|event| serde_json::to_writer(&mut identity, event))?;
+        Ok(Self { path: path.into(), digest: Digest::of(identity), requests, events })
+    }
+
+    pub fn cancels(&self, request: usize) -> bool {
+        self.events.iter().any(|event| event.action == Action::Cancel(request))
     }
 }
 

@@ -16,6 +16,8 @@ pub mod capability {
     pub const LOGIT_DIGESTS: &str = "logit-digests";
     pub const OPS: &str = "ops";
     pub const DECODE_GRAPH: &str = "decode-graph";
+    pub const STEP_STATE: &str = "step-state";
+    pub const EVENTS: &str = "events";
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -12,6 +12,11 @@ pub mod counter {
     pub const EAGER_STEPS: &str = "eager_steps";
     pub const PREFILL_PASSES: &str = "prefill_passes";
     pub const PREEMPTIONS: &str = "preemptions";
+    pub const SCRATCH_GROWTHS: &str = "scratch_growths";
+    pub const CACHE_MOVES: &str = "cache_moves";
+    pub const RELAUNCHES: &str = "relaunches";
+    /// Device allocations during decode steps, apart from those that capture a graph.
+    pub const STEP_ALLOCATIONS: &str = "step_allocations";
 }
 
 /// A closed loop: whenever fewer than `concurrency` requests are live, the next one starts.
@@ -23,6 +28,34 @@ pub struct Job {
     pub ignore_eos: bool,
     /// Report a digest of the logits behind each output token.
     pub digests: bool,
+    /// Poison the cache first, and report the device's state after each decode step.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub state: bool,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub events: Vec<Event>,
+}
+
+/// Happens once `step` decode steps have run, or else at the end of the job.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Event {
+    pub step: usize,
+    pub action: Action,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Action {
+    /// Ends the request with this index, wherever it is.
+    Cancel(usize),
+    /// Moves the cache to new storage with this many more blocks.
+    GrowCache(u16),
+    /// Destroys every graph, so that each is captured again.
+    DropGraphs,
+    /// Submits the last pass again and does not wait, so that what follows finds work in flight.
+    /// It writes the values that are already there.
+    Relaunch,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -91,10 +124,23 @@ pub enum Phase {
 }
 
 /// One decode step as it ran.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Step {
     pub live: usize,
     pub padded: usize,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub state: Option<StepState>,
+}
+
+/// Read back from the device once the step's work has completed.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct StepState {
+    /// A digest of every byte of the cache, used or not.
+    pub cache: String,
+    /// A digest of the live rows' inputs and block tables.
+    pub metadata: String,
+    /// Padding rows that hold anything but padding.
+    pub dirty_padding: usize,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -16,7 +16,9 @@ use serde::{Deserialize, Serialize};
 pub use digest::{Digest, list_files};
 pub use floats::Floats;
 pub use handshake::{Device, Hello, ModelInfo, Settings, Shape, Site, capability};
-pub use job::{Completion, FinishReason, Job, Phase, Request, Step, Summary, counter};
+pub use job::{
+    Action, Completion, Event, FinishReason, Job, Phase, Request, Step, StepState, Summary, counter,
+};
 pub use problem::{Problem, ProblemKind, exit};
 pub use seeded::Seeded;
 

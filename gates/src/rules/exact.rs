@@ -1,6 +1,6 @@
 //! The exact rule: every run gives the same tokens, or the same bits, as the first.
 
-use proofmark_protocol::Completion;
+use proofmark_protocol::{Completion, Step};
 
 use super::{Checked, Judge, fail, guard, guards};
 use crate::evidence::Series;
@@ -24,18 +24,39 @@ pub fn check(
                 );
             }
         }
+        let steps = first.summary.steps.iter().zip(&judge.job(name, series)?.summary.steps);
+        for (index, (a, b)) in steps.enumerate().filter(|_| compare == Compare::State) {
+            if let Some(what) = state_divergence(a, b) {
+                let shape = format!("{} live rows of {}", b.live, b.padded);
+                return fail(
+                    Assertion::StateDiffers,
+                    format!("`{}` and `{name}`, step {index} ({shape}): {what}", trials[0]),
+                );
+            }
+        }
     }
     // After the comparison, since a run that goes wrong often also ends early.
     for name in trials {
         guards::completed(judge.plan, name, series)?;
         let digested = |c: &Completion| c.digests.len() == c.output_ids.len();
-        let all_digested = judge.job(name, series)?.completions.iter().all(digested);
+        let answer = judge.job(name, series)?;
+        let (all_digested, steps) =
+            (answer.completions.iter().all(digested), &answer.summary.steps);
+        let all_states = steps.len() == first.summary.steps.len()
+            && steps.iter().all(|step| step.state.is_some());
+        guard(compare != Compare::State || all_states, || {
+            format!("`{name}` lacks the state of some steps")
+        })?;
         guard(compare == Compare::Tokens || all_digested, || {
             format!("`{name}` lacks logit digests")
         })?;
     }
     let positions: usize = first.completions.iter().map(|c| c.output_ids.len()).sum();
-    let what = if compare == Compare::Tokens { "tokens" } else { "logit bits" };
+    let what = match compare {
+        Compare::Tokens => "tokens",
+        Compare::Logits => "logit bits",
+        Compare::State => "logit, cache and input bits",
+    };
     Ok(format!("same {what} at {positions} positions in {} runs", trials.len()))
 }
 
@@ -52,4 +73,14 @@ fn divergence(compare: Compare, a: &Completion, b: &Completion) -> Option<(Asser
         first_difference(&a.digests, &b.digests).or(first_difference(&a.logprobs, &b.logprobs));
     let at = at.filter(|_| compare >= Compare::Logits)?;
     Some((Assertion::LogitsDiffer, format!("the logits differ at position {at}")))
+}
+
+fn state_divergence(a: &Step, b: &Step) -> Option<&'static str> {
+    let (a, b) = (a.state.as_ref()?, b.state.as_ref()?);
+    let differences = [
+        (a.metadata != b.metadata, "the inputs on the device differ"),
+        (a.cache != b.cache, "the cache differs"),
+        (a.dirty_padding + b.dirty_padding > 0, "a padding row is live"),
+    ];
+    differences.into_iter().find_map(|(differs, what)| differs.then_some(what))
 }

@@ -2,7 +2,7 @@
 
 use proofmark_protocol::{FinishReason, Hello, ProblemKind, counter};
 
-use super::{Cause, Checked, Finding, guard};
+use super::{Cause, Checked, Finding, expected, guard};
 use crate::evidence::{Identity, JobAnswer, Series, Stop};
 use crate::plan::{Load, Plan, Trial};
 
@@ -23,7 +23,7 @@ pub fn stopped(name: &str, stop: &Stop) -> Finding {
     Finding::Broken(cause, format!("`{name}`: {why}"))
 }
 
-fn trial<'p>(plan: &'p Plan, name: &str) -> Checked<&'p Trial> {
+pub fn trial<'p>(plan: &'p Plan, name: &str) -> Checked<&'p Trial> {
     let missing = || Finding::Broken(Cause::Guard, format!("the plan has no trial `{name}`"));
     plan.trials.get(name).ok_or_else(missing)
 }
@@ -98,19 +98,27 @@ pub fn requests(plan: &Plan, name: &str, answer: &JobAnswer) -> Checked<()> {
 pub fn complete(plan: &Plan, name: &str, hello: &Hello, answer: &JobAnswer) -> Checked<()> {
     requests(plan, name, answer)?;
     let load = load(plan, name)?;
-    for (request, completion) in
-        plan.workloads[&load.workload].requests.iter().zip(&answer.completions)
-    {
+    let workload = &plan.workloads[&load.workload];
+    for (request, completion) in workload.requests.iter().zip(&answer.completions) {
         let counts = [completion.output_ids.len(), completion.logprobs.len()].map(Some);
-        guard(
-            counts == [request.max_tokens; 2] && completion.finish_reason == FinishReason::Length,
-            || {
-                let (index, count) = (completion.index, completion.output_ids.len());
-                let why =
-                    completion.error.clone().unwrap_or(format!("{:?}", completion.finish_reason));
-                format!("`{name}`: request {index} ended after {count} tokens: {why}")
-            },
-        )?;
+        let whole = match workload.cancels(completion.index) {
+            true => {
+                counts[0] < request.max_tokens
+                    && completion.finish_reason == FinishReason::Cancelled
+            }
+            false => {
+                counts == [request.max_tokens; 2]
+                    && completion.finish_reason == FinishReason::Length
+            }
+        };
+        guard(whole, || {
+            let (index, count) = (completion.index, completion.output_ids.len());
+            let why = completion.error.clone().unwrap_or(format!("{:?}", completion.finish_reason));
+            format!("`{name}`: request {index} ended after {count} tokens: {why}")
+        })?;
+    }
+    if let Some(what) = expected::unmet(trial(plan, name)?, hello, answer) {
+        return Err(Finding::Broken(Cause::Guard, format!("`{name}`: {what}")));
     }
     let (summary, steps) = (&answer.summary, &answer.summary.steps);
     let peak = steps.iter().map(|step| step.live).max().unwrap_or(0);
@@ -140,9 +148,8 @@ pub fn complete(plan: &Plan, name: &str, hello: &Hello, answer: &JobAnswer) -> C
 
 /// [`complete`], for a trial of a series.
 pub fn completed(plan: &Plan, name: &str, series: &Series) -> Checked<()> {
-    let identity = series.trials.get(name).and_then(|observation| observation.identity.as_ref());
-    match (identity, series.job(name)) {
-        (Some(identity), Some(answer)) => complete(plan, name, &identity.hello, answer),
+    match (series.hello(name), series.job(name)) {
+        (Some(hello), Some(answer)) => complete(plan, name, hello, answer),
         _ => Err(Finding::Unobserved(name.into())),
     }
 }

@@ -5,6 +5,7 @@
 
 mod command;
 mod exact;
+mod expected;
 mod guards;
 mod ops;
 mod oracle;
@@ -61,6 +62,7 @@ impl Judge<'_> {
                     Rule::Exact(compare) => exact::check(self, compare, &claim.trials, series),
                     Rule::Precise | Rule::Distributional => oracle::check(self, claim, series),
                     Rule::Command => command::check(self, &claim.trials[0], series),
+                    Rule::Expected => expected::check(self, &claim.trials, series),
                     Rule::Ops => ops::check(self, &claim.trials[0], series),
                 }
             });

@@ -81,8 +81,7 @@ fn measure(
 ) -> Checked<Deviation> {
     let answer = judge.job(name, series)?;
     guards::completed(judge.plan, name, series)?;
-    let settings = series.trials[name].identity.as_ref().map(|identity| &identity.hello.settings);
-    let kv_dtype = settings.and_then(|settings| settings.get("kv-dtype"));
+    let kv_dtype = series.hello(name).and_then(|hello| hello.settings.get("kv-dtype"));
     guard(!banded || kv_dtype.is_some_and(|dtype| dtype == Ratified::KV_DTYPE), || {
         format!("the band is for a {} cache, and `{name}` has {kv_dtype:?}", Ratified::KV_DTYPE)
     })?;

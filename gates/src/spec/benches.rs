@@ -25,12 +25,12 @@ impl Compiler<'_> {
                 }
             }
             let [a, b] = [&bench.baseline, &bench.candidate].map(|arm| &self.trials[arm]);
-            let [work_a, work_b] =
-                [a, b].map(|arm| arm.load().map(|l| (&l.workload, l.concurrency)));
+            let [work_a, work_b] = [a, b]
+                .map(|arm| arm.load().map(|l| (&l.workload, l.concurrency, &arm.environment)));
             require(
                 work_a == work_b,
                 "the arms do different work",
-                "give both one workload and concurrency",
+                "give both one workload, concurrency and environment",
             )?;
             let differing = differences(&a.settings, &b.settings);
             let declared = !differing.is_empty() && differing == bench.switches.iter().collect();

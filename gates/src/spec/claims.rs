@@ -7,7 +7,7 @@ use anyhow::Result;
 
 use super::source::{self, Check};
 use super::{Compiler, is_commit, spanned};
-use crate::plan::{Claim, Kill, Load, Rule, Script, Symptom, Trial, Work};
+use crate::plan::{Claim, Compare, Kill, Load, Rule, Script, Symptom, Trial, Work};
 
 impl<'a> Compiler<'a> {
     /// The claims of each back end in the scope.
@@ -79,19 +79,18 @@ impl<'a> Compiler<'a> {
     }
 
     fn kills(&self, claim: &source::Claim, backend: &str) -> Result<Vec<Kill>> {
-        let lists = [
-            (&claim.kills, Symptom::Assertion),
-            (&claim.crashes, Symptom::Crash),
-            (&claim.hangs, Symptom::Hang),
-        ];
+        let named = (claim.kills.iter().map(|name| (name, Symptom::Assertion)))
+            .chain(claim.crashes.iter().map(|(name, words)| (name, Symptom::Crash(words.clone()))))
+            .chain(claim.hangs.iter().map(|name| (name, Symptom::Hang)));
         let mut kills = Vec::new();
-        for (names, symptom) in lists {
-            for name in names {
-                let mutant =
-                    self.declared("mutant", name.get_ref(), name.span(), &self.catalogue.mutants)?;
-                let runnable = mutant.backends.iter().any(|name| name == backend);
-                kills.push(Kill { mutant: mutant.id.clone(), symptom, runnable });
-            }
+        for (name, symptom) in named {
+            let mutant =
+                self.declared("mutant", name.get_ref(), name.span(), &self.catalogue.mutants)?;
+            let runnable = mutant.backends.iter().any(|name| name == backend);
+            let (vague, help) =
+                (symptom == Symptom::Crash(String::new()), "quote a few words of the error");
+            self.require(!vague, name.span(), "any crash at all would count as this kill", help)?;
+            kills.push(Kill { mutant: mutant.id.clone(), symptom, runnable });
         }
         let what = format!("the claim `{}` has no mutant on {backend}", claim.id.get_ref());
         let help = "list in `kills` a fault of the catalogue that its check must catch there";
@@ -109,6 +108,7 @@ impl<'a> Compiler<'a> {
             Check::Exact { compare, runs } => (Rule::Exact(*compare), None, runs),
             Check::Precise { oracle, runs } => (Rule::Precise, Some(oracle), runs),
             Check::Distributional { oracle, runs } => (Rule::Distributional, Some(oracle), runs),
+            Check::Expected { runs } => (Rule::Expected, None, runs),
             Check::Command { run, passes, fails } => {
                 return self.script(
                     id,
@@ -116,20 +116,25 @@ impl<'a> Compiler<'a> {
                     span,
                 );
             }
-            Check::Test { package, name, fails } => {
+            Check::Test { package, target, name, fails } => {
+                let target = target.iter().flat_map(|target| ["--test", target]);
                 let run =
-                    ["cargo", "test", "--locked", "--package", package, "--", "--exact", name];
-                let (run, passes) = (run.map(Into::into).into(), format!("test {name} ... ok"));
+                    ["cargo", "test", "--locked", "--package", package].into_iter().chain(target);
+                let run = run.chain(["--", "--exact", name]).map(Into::into).collect();
+                let passes = format!("test {name} ... ok");
                 return self.script(id, Script { run, passes, fails: fails.clone() }, span);
             }
-            Check::Ops { settings } => {
+            Check::Ops { settings, environment } => {
                 let own = settings.iter().map(|(name, value)| (name, span.clone(), value));
                 let (name, settings) = (format!("{id} (ops)"), self.settings(own)?);
-                self.trials.insert(name.clone(), Trial { settings, work: Work::Ops });
+                self.trials.insert(
+                    name.clone(),
+                    Trial { environment: environment.clone(), ..Trial::new(settings, Work::Ops) },
+                );
                 return Ok((Rule::Ops, vec![name]));
             }
         };
-        let least = if oracle.is_some() { 1 } else { 2 };
+        let least = if matches!(rule, Rule::Exact(_)) { 2 } else { 1 };
         let help = "to compare a run with its repeat, declare it again under another name";
         let what =
             format!("this check selects too few runs: it needs {least} or more, all different");
@@ -157,7 +162,8 @@ impl<'a> Compiler<'a> {
                 &what,
                 "a check has one workload",
             )?;
-            let trial = self.trial(run, oracle)?;
+            let state = rule == Rule::Exact(Compare::State);
+            let trial = self.trial(run, oracle, state)?;
             let is_f32 =
                 trial.settings.get("precision").is_some_and(|precision| precision == "f32");
             let what = format!("the precise rule needs F32, and the run `{name}` rounds");
@@ -167,7 +173,18 @@ impl<'a> Compiler<'a> {
                 &what,
                 r#"set `precision = "f32"`"#,
             )?;
-            let name = oracle.map_or(name.clone(), |oracle| format!("{name} (forced by {oracle})"));
+            let what = format!("the run `{name}` expects nothing");
+            self.require(
+                rule != Rule::Expected || !run.expect.is_empty(),
+                span.clone(),
+                &what,
+                "give it `expect`",
+            )?;
+            let name = match oracle {
+                Some(oracle) => format!("{name} (forced by {oracle})"),
+                None if state => format!("{name} (with state)"),
+                None => name.clone(),
+            };
             self.trials.insert(name.clone(), trial);
             names.push(name);
         }
@@ -187,12 +204,11 @@ impl<'a> Compiler<'a> {
             "give the program, and what it prints when its assertion holds and when it fails";
         self.require(whole, span, "this check has an empty field", help)?;
         let name = format!("{id} (command)");
-        self.trials
-            .insert(name.clone(), Trial { settings: BTreeMap::new(), work: Work::Command(script) });
+        self.trials.insert(name.clone(), Trial::new(BTreeMap::new(), Work::Command(script)));
         Ok((Rule::Command, vec![name]))
     }
 
-    fn trial(&self, run: &source::Run, oracle: Option<&String>) -> Result<Trial> {
+    fn trial(&self, run: &source::Run, oracle: Option<&String>, state: bool) -> Result<Trial> {
         let (workload, concurrency) = (run.workload.get_ref().clone(), *run.concurrency.get_ref());
         let count = self
             .declared("workload", &workload, run.workload.span(), &self.workloads)?
@@ -205,7 +221,12 @@ impl<'a> Compiler<'a> {
             &what,
             &format!("use 1 to {count}"),
         )?;
-        let work = Work::Job(Load { workload, concurrency, oracle: oracle.cloned() });
-        Ok(Trial { settings: self.settings(spanned(&run.settings))?, work })
+        let work = Work::Job(Load { workload, concurrency, oracle: oracle.cloned(), state });
+        Ok(Trial {
+            settings: self.settings(spanned(&run.settings))?,
+            work,
+            environment: run.environment.clone(),
+            expect: run.expect.clone(),
+        })
     }
 }

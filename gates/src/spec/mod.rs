@@ -32,6 +32,8 @@ const SETTINGS: &[&str] = &[
     "prefill-chunk",
     "threads",
     "cpu-kernels",
+    "device",
+    "graph-allow",
 ];
 const DEFAULT_TIMEOUT_S: u32 = 300;
 
@@ -73,6 +75,7 @@ fn compile_text(
         spec: path.into(),
         digest: Digest::of(text),
         backend: backend.into(),
+        runtime: spec.scope.get_ref().runtime.clone(),
         architectures: spec.scope.get_ref().architectures.clone(),
         timeout_s: spec.timeout_s.unwrap_or(DEFAULT_TIMEOUT_S).into(),
         model,

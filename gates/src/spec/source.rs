@@ -9,7 +9,7 @@ use serde::Deserialize;
 use toml::Spanned;
 
 use super::suggest;
-use crate::plan::{Bench, Compare, Red};
+use crate::plan::{Bench, Compare, Expect, Red};
 
 pub type Name = Spanned<String>;
 pub type Settings = BTreeMap<Name, toml::Value>;
@@ -43,6 +43,7 @@ pub struct Scope {
     pub backends: Vec<Name>,
     #[serde(default)]
     pub architectures: Vec<String>,
+    pub runtime: Option<String>,
 }
 
 #[derive(Deserialize)]
@@ -76,6 +77,10 @@ pub struct Run {
     pub concurrency: Spanned<usize>,
     #[serde(default)]
     pub settings: Settings,
+    #[serde(default)]
+    pub environment: BTreeMap<String, String>,
+    #[serde(default)]
+    pub expect: BTreeMap<String, Expect>,
 }
 
 #[derive(Deserialize)]
@@ -88,7 +93,7 @@ pub struct Claim {
     #[serde(default)]
     pub kills: Vec<Name>,
     #[serde(default)]
-    pub crashes: Vec<Name>,
+    pub crashes: BTreeMap<Name, String>,
     #[serde(default)]
     pub hangs: Vec<Name>,
     pub red: Option<Spanned<Red>>,
@@ -112,6 +117,11 @@ pub enum Check {
     Ops {
         #[serde(default)]
         settings: BTreeMap<String, toml::Value>,
+        #[serde(default)]
+        environment: BTreeMap<String, String>,
+    },
+    Expected {
+        runs: Vec<String>,
     },
     Command {
         run: Vec<String>,
@@ -121,6 +131,7 @@ pub enum Check {
     /// A cargo test, by its full name.
     Test {
         package: String,
+        target: Option<String>,
         name: String,
         fails: String,
     },

@@ -81,6 +81,7 @@ fn record(lab: &Lab, arguments: &Arguments) -> Result<Vec<Replay>> {
                 spec: lab.plan.spec.clone(),
                 claim: id.clone(),
                 before: red.before().into(),
+                runtime: lab.plan.runtime.clone(),
                 inputs: inputs(&lab.judge(), claim),
                 series,
             };
@@ -98,7 +99,11 @@ pub fn replay(project: &Project, paths: &[String]) -> Result<Vec<Replay>> {
     let mut replays = Vec::new();
     for path in paths {
         let record: Record = files::read_json(&project.root.join(path))?;
-        let placement = Placement { backend: Some(record.series.backend), device: None };
+        let placement = Placement {
+            backend: Some(record.series.backend),
+            device: None,
+            runtime: record.runtime,
+        };
         let lab = Lab::open(project, &record.spec, &placement)?;
         let (claim, red) = find(&lab, &record.claim).with_context(|| path.clone())?;
         replays.push(attempt(&lab, claim, red)?.0);

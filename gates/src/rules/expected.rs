@@ -1,0 +1,48 @@
+//! The expected rule: a run's resolved settings, device and counters are what its `expect` says.
+//!
+//! Under any other rule the same facts are guards, which show that a scenario really happened.
+
+use proofmark_protocol::Hello;
+
+use super::{Checked, Judge, fail, guard, guards};
+use crate::evidence::{JobAnswer, Series};
+use crate::plan::{Assertion, Expect, Trial};
+
+pub fn check(judge: &Judge, trials: &[String], series: &Series) -> Checked<String> {
+    let mut facts = 0;
+    for name in trials {
+        let trial = guards::trial(judge.plan, name)?;
+        let hello = series.hello(name).filter(|hello| hello.build == series.build);
+        // Before the guards, since some of those would report the same thing.
+        if let Some(what) =
+            hello.zip(series.job(name)).and_then(|(hello, answer)| unmet(trial, hello, answer))
+        {
+            return fail(Assertion::Unexpected, format!("`{name}`: {what}"));
+        }
+        judge.job(name, series)?;
+        guards::completed(judge.plan, name, series)?;
+        guard(!trial.expect.is_empty(), || format!("`{name}` expects nothing"))?;
+        facts += trial.expect.len();
+    }
+    Ok(format!("{facts} facts in {} runs", trials.len()))
+}
+
+/// A fact that the engine does not report is never met.
+pub fn unmet(trial: &Trial, hello: &Hello, answer: &JobAnswer) -> Option<String> {
+    trial.expect.iter().find_map(|(name, expect)| {
+        let count = answer.summary.counters.get(name);
+        let found = match name.as_str() {
+            "architecture" => Some(hello.device.architecture.clone()),
+            _ => count.map(u64::to_string).or(hello.settings.get(name).cloned()),
+        };
+        let (met, wanted) = match expect {
+            Expect::Text(text) => (found.as_ref() == Some(text), text.clone()),
+            Expect::Count(exactly) => (found == Some(exactly.to_string()), exactly.to_string()),
+            Expect::AtLeast { at_least } => {
+                (count >= Some(at_least), format!("at least {at_least}"))
+            }
+        };
+        (!met)
+            .then(|| format!("{name} is {}, not {wanted}", found.unwrap_or("not reported".into())))
+    })
+}
