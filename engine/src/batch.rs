@@ -112,6 +112,13 @@ pub struct InputParts<'a> {
 }
 
 impl Inputs {
+    pub fn zeroed(extent: Extent) -> Self {
+        Self { extent, words: vec![0; extent.bytes() / 4] }
+    }
+
+    pub fn bytes_mut(&mut self) -> &mut [u8] {
+        bytemuck::cast_slice_mut(&mut self.words)
+    }
     pub fn parts(&mut self) -> InputParts<'_> {
         let (head, tables) = self.words.split_at_mut(self.extent.tables_start() / 4);
         let (rows, outputs) = head.split_at_mut(self.extent.outputs_start() / 4);

@@ -3,12 +3,13 @@
 use proofmark_protocol::op::BLOCK_TOKENS;
 
 use crate::Result;
-use crate::backend::{Backend, Layout, Memory};
+use crate::backend::{Backend, Layout, Memory, POISON};
 use crate::checkpoint::Config;
 use crate::ops::{Buffer, Kv};
 
 pub struct Cache {
     pub layers: Vec<Kv>,
+    blocks: usize,
     /// In every back end's layout, a block is contiguous.
     block_bytes: usize,
 }
@@ -21,28 +22,56 @@ impl Cache {
         let layers = (0..config.shape.layers)
             .map(|_| Ok(Kv { keys: buffer()?, values: buffer()? }))
             .collect::<Result<_>>()?;
-        Ok(Self { layers, block_bytes })
+        Ok(Self { layers, blocks, block_bytes })
     }
 
-    fn pages<'a>(&'a self, blocks: &'a [u32]) -> impl Iterator<Item = Buffer> + 'a {
-        blocks.iter().flat_map(move |&block| {
-            let buffers = self.layers.iter().flat_map(|kv| [kv.keys, kv.values]);
-            buffers.map(move |buffer| buffer.at(block as usize * self.block_bytes))
-        })
+    fn buffers(&self) -> impl Iterator<Item = Buffer> {
+        self.layers.iter().flat_map(|kv| [kv.keys, kv.values])
+    }
+
+    fn pages(&self, blocks: &[u32]) -> Vec<Buffer> {
+        let page = |&block: &u32| {
+            self.buffers().map(move |buffer| buffer.at(block as usize * self.block_bytes))
+        };
+        blocks.iter().flat_map(page).collect()
     }
 
     pub fn save(&self, backend: &mut dyn Backend, blocks: &[u32]) -> Result<Vec<u8>> {
-        let mut saved = vec![0; blocks.len() * self.layers.len() * 2 * self.block_bytes];
-        for (page, bytes) in self.pages(blocks).zip(saved.chunks_mut(self.block_bytes)) {
-            backend.download(page, bytes)?;
-        }
-        Ok(saved)
+        download(backend, &self.pages(blocks), self.block_bytes)
     }
 
     pub fn restore(&self, backend: &mut dyn Backend, blocks: &[u32], saved: &[u8]) -> Result<()> {
-        for (page, bytes) in self.pages(blocks).zip(saved.chunks(self.block_bytes)) {
-            backend.upload(page, bytes)?;
+        let mut pages = self.pages(blocks).into_iter().zip(saved.chunks(self.block_bytes));
+        pages.try_for_each(|(page, bytes)| backend.upload(page, bytes))
+    }
+
+    pub fn contents(&self, backend: &mut dyn Backend) -> Result<Vec<u8>> {
+        download(backend, &Vec::from_iter(self.buffers()), self.blocks * self.block_bytes)
+    }
+
+    pub fn poison(&self, backend: &mut dyn Backend) -> Result<()> {
+        let poison = vec![POISON; self.blocks * self.block_bytes];
+        self.buffers().try_for_each(|buffer| backend.upload(buffer, &poison))
+    }
+
+    /// Moves one buffer at a time through the host, so the device never holds the cache twice.
+    pub fn grow(&mut self, backend: &mut dyn Backend, blocks: usize) -> Result<()> {
+        for buffer in self.layers.iter_mut().flat_map(|kv| [&mut kv.keys, &mut kv.values]) {
+            let mut bytes = download(backend, &[*buffer], self.blocks * self.block_bytes)?;
+            bytes.resize((self.blocks + blocks) * self.block_bytes, POISON);
+            let old = std::mem::replace(buffer, backend.allocate(bytes.len())?);
+            backend.upload(*buffer, &bytes)?;
+            backend.free(old)?;
         }
+        self.blocks += blocks;
         Ok(())
     }
+}
+
+fn download(backend: &mut dyn Backend, sources: &[Buffer], bytes_each: usize) -> Result<Vec<u8>> {
+    let mut all = vec![0; sources.len() * bytes_each];
+    for (source, bytes) in sources.iter().zip(all.chunks_mut(bytes_each)) {
+        backend.download(*source, bytes)?;
+    }
+    Ok(all)
 }

@@ -1,8 +1,10 @@
 //! The one path that every request takes: prepare a batch, run it, accept the picked tokens.
 
+use std::collections::VecDeque;
+
 use proofmark_protocol::{
-    Completion, Digest, FinishReason, Hello, Job, Phase, Problem, Reply, Step, Summary, VERSION,
-    capability, counter,
+    Action, Completion, FinishReason, Hello, Job, Phase, Problem, Reply, Step, Summary, VERSION,
+    capability,
 };
 
 use crate::checkpoint::Checkpoint;
@@ -10,7 +12,7 @@ use crate::request::{Intake, Progress};
 use crate::runner::Runner;
 use crate::scheduler::{Scheduler, Sequence};
 use crate::settings::{GraphChoice, Options, settings, spelling};
-use crate::{Result, backend, graphs};
+use crate::{Result, admission, backend, inspect};
 
 pub const BUILD: &str = env!("PROOFMARK_BUILD");
 const CAPABILITIES: &[&str] = &[
@@ -18,6 +20,8 @@ const CAPABILITIES: &[&str] = &[
     capability::LOGIT_DIGESTS,
     capability::OPS,
     capability::DECODE_GRAPH,
+    capability::STEP_STATE,
+    capability::EVENTS,
 ];
 
 pub struct Engine {
@@ -27,6 +31,8 @@ pub struct Engine {
     intake: Intake,
     slots: usize,
 }
+
+type Emit<'a> = &'a mut dyn FnMut(Reply) -> Result<()>;
 
 /// The parts of a job that apply to each token.
 #[derive(Clone, Copy)]
@@ -41,11 +47,20 @@ impl Engine {
         let backend = backend::open(options)?;
         let checkpoint = Checkpoint::open(&options.model, &options.revision)?;
         let tokenizer = checkpoint.tokenizer()?;
-        let use_graphs = graphs::admitted(options.graph, &backend.device());
+        let use_graphs = admission::admits(
+            options.graph,
+            &options.graph_allow,
+            &backend.device(),
+            checkpoint.config.family,
+        );
         let runner = Runner::new(backend, &checkpoint, limits, use_graphs)?;
         let mut resolved = runner.backend.settings();
         resolved.append(&mut settings([
             ("graph", spelling(if use_graphs { GraphChoice::On } else { GraphChoice::Off })),
+            (
+                "graph-allow",
+                Vec::from_iter(options.graph_allow.iter().map(ToString::to_string)).join(","),
+            ),
             ("precision", spelling(options.precision)),
             ("kv-dtype", spelling(kv_dtype)),
             ("slots", limits.slots.to_string()),
@@ -71,7 +86,7 @@ impl Engine {
     }
 
     /// Checks every request before it starts any.
-    pub fn run(&mut self, job: Job, emit: &mut dyn FnMut(Reply) -> Result<()>) -> Result<Summary> {
+    pub fn run(&mut self, job: Job, emit: Emit) -> Result<Summary> {
         if !(1..=self.slots).contains(&job.concurrency) {
             return Err(Problem::bad_input(format!(
                 "the concurrency is {}, and must be from 1 to the {} slots (--slots)",
@@ -79,34 +94,65 @@ impl Engine {
             )));
         }
         let rules = Rules { ignore_eos: job.ignore_eos, digests: job.digests };
-        let sequences = (job.requests.into_iter().enumerate())
+        let mut queue = (job.requests.into_iter().enumerate())
             .map(|(index, request)| self.intake.accept(index, request))
-            .collect::<Result<Vec<_>>>()?;
-        let mut steps = Vec::with_capacity(sequences.iter().map(|s| s.payload.max_tokens).sum());
-        let mut queue = sequences.into_iter();
+            .collect::<Result<VecDeque<_>>>()?;
+        let mut steps = Vec::with_capacity(queue.iter().map(|s| s.payload.max_tokens).sum());
+        let mut events = job.events.into_iter().peekable();
+        if job.state {
+            self.runner.resident.cache.poison(self.runner.backend.as_mut())?;
+        }
         loop {
-            let vacant = job.concurrency - self.scheduler.live();
-            queue.by_ref().take(vacant).for_each(|sequence| self.scheduler.submit(sequence));
-            if self.scheduler.live() == 0 {
-                break;
+            let finished = self.scheduler.live() + queue.len() == 0;
+            if let Some(event) = events.next_if(|event| finished || event.step <= steps.len()) {
+                self.act(event.action, &mut queue, emit)?;
+                continue;
             }
+            if finished {
+                return Ok(Summary { counters: self.runner.take_counters(), steps });
+            }
+            let vacant = queue.len().min(job.concurrency - self.scheduler.live());
+            queue.drain(..vacant).for_each(|sequence| self.scheduler.submit(sequence));
             self.step(rules, emit)?;
-            let batch = &self.scheduler.batch;
-            if batch.phase == Phase::Decode {
-                steps.push(Step {
-                    live: batch.rows.len(),
-                    padded: self.runner.padded_rows,
-                    state: None,
-                });
+            if self.scheduler.batch.phase == Phase::Decode {
+                let live = self.scheduler.batch.rows.len();
+                let state = job.state.then(|| self.runner.state(live)).transpose()?;
+                steps.push(Step { live, padded: self.runner.extent.rows, state });
             }
         }
-        let mut counters = std::mem::take(&mut self.runner.counters);
-        counters.insert(counter::PREEMPTIONS, std::mem::take(&mut self.scheduler.preemptions));
-        let counters = counters.into_iter().map(|(name, count)| (name.into(), count)).collect();
-        Ok(Summary { counters, steps })
     }
 
-    fn step(&mut self, rules: Rules, emit: &mut dyn FnMut(Reply) -> Result<()>) -> Result<()> {
+    fn act(
+        &mut self,
+        action: Action,
+        queue: &mut VecDeque<Sequence<Progress>>,
+        emit: Emit,
+    ) -> Result<()> {
+        match action {
+            Action::Cancel(index) => {
+                let is_it = |progress: &Progress| progress.completion.index == index;
+                let queued = queue.iter().position(|sequence| is_it(&sequence.payload));
+                match queued
+                    .and_then(|at| queue.remove(at))
+                    .or_else(|| self.scheduler.cancel(is_it))
+                {
+                    Some(sequence) => {
+                        emit(Reply::Completion(self.complete(sequence, FinishReason::Cancelled)?))
+                    }
+                    None => Ok(()),
+                }
+            }
+            Action::GrowCache(blocks) => {
+                self.scheduler.add_blocks(blocks.into());
+                self.runner.grow_cache(blocks.into())
+            }
+            Action::DropGraphs => self.runner.drop_graphs(),
+            Action::Relaunch => self.runner.relaunch(),
+            _ => Err(Problem::bad_input(format!("this engine does not know the event {action:?}"))),
+        }
+    }
+
+    fn step(&mut self, rules: Rules, emit: Emit) -> Result<()> {
         self.scheduler.prepare(&mut self.runner)?;
         self.runner.run(&self.scheduler.batch)?;
         // Backwards, since retiring a sequence moves those after it.
@@ -165,7 +211,7 @@ fn accept_token(
             completion.probes.0.extend(ids.iter().map(|id| picked.logprob(logits[*id as usize])));
         }
         if rules.digests {
-            completion.digests.push(Digest::of(bytemuck::cast_slice(&logits)).short().into());
+            completion.digests.push(inspect::digest(bytemuck::cast_slice(&logits)));
         }
     }
 

@@ -1,31 +1,18 @@
-//! Decode graphs, above every back end: who may use them, which exist, and when they are refreshed.
+//! The decode graphs that exist, above every back end.
 //!
 //! A graph is keyed by its extent. Rows are padded to a power of two, and block tables already
 //! are, so few graphs ever exist. Everything else that varies goes through the inputs.
 
-use proofmark_protocol::{Device, Site};
-
 use crate::Result;
 use crate::backend::{Backend, Graph};
 use crate::batch::{Batch, Extent, Inputs};
-use crate::settings::GraphChoice;
-
-/// The architectures on which the graph gates have passed on a physical device.
-const ADMITTED: &[&str] = &["sm_90"];
-
-pub fn admitted(choice: GraphChoice, device: &Device) -> bool {
-    match choice {
-        GraphChoice::On => true,
-        GraphChoice::Off => false,
-        GraphChoice::Auto => device.site == Site::Cpu || ADMITTED.contains(&&*device.architecture),
-    }
-}
+use crate::ops::Buffer;
 
 pub fn bucket(batch: &Batch) -> Extent {
     Extent::decode(batch.rows.len().next_power_of_two(), batch.table_width)
 }
 
-pub struct Captured {
+struct Captured {
     extent: Extent,
     graph: Graph,
     inputs: Inputs,
@@ -35,6 +22,10 @@ pub struct Captured {
 pub struct Graphs(Vec<Captured>);
 
 impl Graphs {
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     pub fn find(&self, extent: Extent) -> Option<usize> {
         self.0.iter().position(|captured| captured.extent == extent)
     }
@@ -46,18 +37,24 @@ impl Graphs {
         self.0.len() - 1
     }
 
-    /// Refreshes the graph's inputs from `batch`, and launches it.
-    pub fn replay(
+    /// Uploads the batch to `target`, where the graph reads its inputs.
+    pub fn refresh(
         &mut self,
         backend: &mut dyn Backend,
         index: usize,
         batch: &Batch,
-        target: crate::ops::Buffer,
+        target: Buffer,
     ) -> Result<()> {
-        let graph = &mut self.0[index];
-        let extent = graph.extent;
+        let (graph, extent) = (&mut self.0[index], bucket(batch));
         graph.inputs.fill(batch, extent);
-        backend.upload(target, graph.inputs.bytes())?;
-        backend.launch(&graph.graph)
+        backend.upload(target, graph.inputs.bytes())
+    }
+
+    pub fn launch(&self, backend: &mut dyn Backend, index: usize) -> Result<()> {
+        backend.launch(&self.0[index].graph)
+    }
+
+    pub fn clear(&mut self, backend: &mut dyn Backend) {
+        self.0.drain(..).for_each(|captured| backend.destroy(captured.graph));
     }
 }

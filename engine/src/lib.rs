@@ -4,6 +4,7 @@
 //! `batch`, the `runner` has a `backend` execute the `model`'s `ops` on it, and the picked tokens
 //! go back to the scheduler.
 
+mod admission;
 mod backend;
 mod batch;
 mod cache;
@@ -12,10 +13,12 @@ mod cli;
 mod engine;
 mod files;
 mod graphs;
+mod inspect;
 mod model;
 mod ops;
 mod probe;
 mod request;
+mod resident;
 mod runner;
 mod scheduler;
 mod settings;

@@ -35,6 +35,7 @@ struct Layer {
 /// The activations of the layers.
 #[derive(Clone, Copy)]
 pub struct Scratch {
+    pub rows: usize,
     stream: Stream,
     qkv: Buffer,
     queries: Buffer,
@@ -89,7 +90,7 @@ impl Model {
     /// Replaces `commands` with those of one forward pass.
     pub fn forward(&self, pass: &Pass, commands: &mut Vec<Command>) {
         let Pass { phase, extent, inputs, scratch, head, cache } = *pass;
-        let Scratch { stream, qkv, queries, attended, activated } = scratch;
+        let Scratch { stream, qkv, queries, attended, activated, .. } = scratch;
         let (heads, epsilon, rows) = (self.config.heads(), self.config.epsilon, inputs.rows);
         let norm = Norm { squares: stream.squares, epsilon };
         let linear = |operand, weight, finish| Op::Linear(Linear { operand, weight, finish });
@@ -192,6 +193,7 @@ impl Scratch {
         let shape = config.shape;
         let mut buffer = |layout| memory.allocate_rows(layout, rows);
         Ok(Self {
+            rows,
             stream: Stream {
                 residual: buffer(Layout::Plain(shape.hidden))?,
                 operand: buffer(Layout::Operand(shape.hidden))?,
@@ -202,6 +204,10 @@ impl Scratch {
             attended: buffer(Layout::Operand(shape.heads * shape.head_size))?,
             activated: buffer(Layout::Operand(shape.mlp))?,
         })
+    }
+    pub fn buffers(self) -> [Buffer; 7] {
+        let Stream { residual, operand, squares } = self.stream;
+        [residual, operand, squares, self.qkv, self.queries, self.attended, self.activated]
     }
 }
 

@@ -124,6 +124,37 @@ pub enum Op {
     Pick(Pick),
 }
 
+impl Op {
+    /// The buffers that it uses, apart from the model's constants.
+    pub fn buffers(&self) -> Vec<Buffer> {
+        match *self {
+            Self::Embed(Embed { rows: input, stream, .. })
+            | Self::Linear(Linear {
+                operand: input,
+                finish: Finish::Residual { stream, .. },
+                ..
+            }) => {
+                vec![input, stream.residual, stream.operand, stream.squares]
+            }
+            Self::Linear(Linear {
+                operand,
+                finish: Finish::Project { norm, out } | Finish::Gated { norm, out },
+                ..
+            }) => {
+                vec![operand, norm.squares, out]
+            }
+            Self::Rope(op) => vec![op.rows, op.qkv, op.queries, op.kv.keys, op.kv.values],
+            Self::Attend(op) => {
+                vec![op.rows, op.tables, op.queries, op.kv.keys, op.kv.values, op.out]
+            }
+            Self::Gather(op) => {
+                vec![op.outputs, op.from.operand, op.from.squares, op.operand, op.squares]
+            }
+            Self::Pick(op) => vec![op.outputs, op.logits, op.picks],
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug)]
 pub struct Command {
     /// Chooses the kernels, and so the order of every sum. The number of rows never does.

@@ -11,7 +11,7 @@ use proofmark_protocol::op::{
 use proofmark_protocol::{Floats, Problem, Seeded};
 
 use crate::Result;
-use crate::backend::{Backend, Element, Layout, Parts, ROW_ALIGNMENT};
+use crate::backend::{Backend, Element, Layout, POISON, Parts, ROW_ALIGNMENT};
 use crate::batch::{self, Batch, InputBuffers, Inputs, NONE};
 use crate::checkpoint::Tensor;
 use crate::model::angles;
@@ -22,8 +22,6 @@ use crate::ops::{
 use crate::scheduler::table_width;
 use crate::settings::Dtype;
 
-/// In every byte, this is NaN as F32 and as BF16.
-const POISON: u8 = 0xff;
 const GUARD_BYTES: usize = 4096;
 
 pub fn run(backend: &mut dyn Backend, call: &Call) -> Result<Outputs> {

@@ -1,87 +1,56 @@
-//! Runs the model on a batch: one upload, the commands, one readback.
+//! Runs the model on a batch: one upload, the commands or their graph, and one readback.
 
 use std::collections::BTreeMap;
 
-use proofmark_protocol::op::BLOCK_TOKENS;
 use proofmark_protocol::{Phase, counter};
 
 use crate::Result;
-use crate::backend::{Backend, Memory};
+use crate::backend::Backend;
 use crate::batch::{Batch, Extent, Inputs};
-use crate::cache::Cache;
 use crate::checkpoint::Checkpoint;
-use crate::graphs::{self, Graphs};
-use crate::model::{HeadBuffers, Model, Pass, Scratch};
-use crate::ops::{Buffer, Command, Picked};
-use crate::scheduler::{Swap, table_width};
+use crate::graphs::{Graphs, bucket};
+use crate::model::Scratch;
+use crate::ops::{Command, Picked};
+use crate::resident::Resident;
+use crate::scheduler::Swap;
 use crate::settings::Limits;
 
-/// A model and all of its buffers, in one back end's memory.
-pub struct Resident {
-    pub model: Model,
-    /// The longest sequence: the model's own limit, or what the cache holds.
-    pub context: usize,
-    cache: Cache,
-    scratch: Scratch,
-    head: HeadBuffers,
-    inputs: Buffer,
-    largest: Extent,
-}
+/// Every job reports all of these, so that a zero is a fact and not an omission.
+const COUNTERS: [&str; 9] = [
+    counter::GRAPH_CAPTURES,
+    counter::GRAPH_REPLAYS,
+    counter::EAGER_STEPS,
+    counter::PREFILL_PASSES,
+    counter::PREEMPTIONS,
+    counter::SCRATCH_GROWTHS,
+    counter::CACHE_MOVES,
+    counter::RELAUNCHES,
+    counter::STEP_ALLOCATIONS,
+];
 
-impl Resident {
-    pub fn load(memory: &mut dyn Memory, checkpoint: &Checkpoint, limits: Limits) -> Result<Self> {
-        let config = &checkpoint.config;
-        let context = config.context.min(limits.kv_tokens());
-        let slots = limits.slots.next_power_of_two();
-        let largest = Extent {
-            rows: limits.prefill_chunk.max(slots),
-            ..Extent::decode(slots, table_width(context.div_ceil(BLOCK_TOKENS)))
-        };
-        Ok(Self {
-            model: Model::load(memory, checkpoint, context)?,
-            context,
-            cache: Cache::new(memory, config, limits.blocks)?,
-            scratch: Scratch::new(memory, config, largest.rows)?,
-            head: HeadBuffers::new(memory, config, slots)?,
-            inputs: memory.allocate(largest.bytes())?,
-            largest,
-        })
-    }
-
-    fn forward(&self, phase: Phase, extent: Extent, commands: &mut Vec<Command>) {
-        let (scratch, head, cache) = (self.scratch, self.head, &self.cache.layers[..]);
-        let inputs = extent.buffers(self.inputs);
-        self.model.forward(&Pass { phase, extent, inputs, scratch, head, cache }, commands);
-    }
-
-    /// Commands that between them need every kernel that any batch could.
-    pub fn repertoire(&self) -> Vec<Command> {
-        let (mut all, mut commands) = (Vec::new(), Vec::new());
-        for (phase, most) in
-            [(Phase::Prefill, self.largest.rows), (Phase::Decode, self.largest.outputs)]
-        {
-            for rows in (0..=most.next_power_of_two().ilog2()).map(|power| most.min(1 << power)) {
-                let outputs = rows.min(self.largest.outputs);
-                self.forward(phase, Extent { rows, outputs, ..self.largest }, &mut commands);
-                all.append(&mut commands);
-            }
-        }
-        all
-    }
+/// How a pass was submitted.
+#[derive(Clone, Copy)]
+enum Route {
+    Eager,
+    Graph(usize),
 }
 
 pub struct Runner {
     pub backend: Box<dyn Backend>,
     pub resident: Resident,
-    /// `None` if decode steps run eagerly.
-    graphs: Option<Graphs>,
+    use_graphs: bool,
+    graphs: Graphs,
+    /// Scratch that was outgrown while graphs used it.
+    outgrown: Vec<Scratch>,
     inputs: Inputs,
     commands: Vec<Command>,
-    /// One for each output of the last batch.
+    /// `None` once anything that the last pass used has gone.
+    last_route: Option<Route>,
+    /// Of the last pass, padding included.
+    pub extent: Extent,
+    /// One for each output of the last pass.
     pub picks: Vec<Picked>,
-    /// Rows in the last pass, padding included.
-    pub padded_rows: usize,
-    pub counters: BTreeMap<&'static str, u64>,
+    counters: BTreeMap<&'static str, u64>,
 }
 
 impl Runner {
@@ -91,71 +60,130 @@ impl Runner {
         limits: Limits,
         use_graphs: bool,
     ) -> Result<Self> {
+        backend.self_test(use_graphs)?;
         let resident = Resident::load(backend.as_mut(), checkpoint, limits)?;
         backend.prepare(&resident.repertoire())?;
         Ok(Self {
             backend,
             resident,
-            graphs: use_graphs.then(Graphs::default),
+            use_graphs,
+            graphs: Graphs::default(),
+            outgrown: Vec::new(),
             inputs: Inputs::default(),
             commands: Vec::new(),
+            last_route: None,
+            extent: Extent::default(),
             picks: Vec::new(),
-            padded_rows: 0,
-            counters: BTreeMap::new(),
+            counters: COUNTERS.map(|name| (name, 0)).into(),
         })
     }
 
     pub fn run(&mut self, batch: &Batch) -> Result<()> {
-        match self.graphs.as_mut().filter(|_| batch.phase == Phase::Decode) {
-            None => self.run_eagerly(batch)?,
-            Some(graphs) => {
-                let extent = graphs::bucket(batch);
-                let index = match graphs.find(extent) {
-                    Some(index) => index,
-                    None => {
-                        self.resident.forward(Phase::Decode, extent, &mut self.commands);
-                        *self.counters.entry(counter::GRAPH_CAPTURES).or_default() += 1;
-                        graphs.insert(self.backend.capture(&self.commands)?, batch)
-                    }
-                };
-                graphs.replay(self.backend.as_mut(), index, batch, self.resident.inputs)?;
-                self.padded_rows = extent.rows;
-                self.count(counter::GRAPH_REPLAYS);
-            }
+        let allocations = self.backend.allocations();
+        if self.use_graphs && batch.phase == Phase::Decode {
+            self.replay(batch)?
+        } else {
+            self.run_eagerly(batch)?
         }
         self.picks.resize(batch.outputs.len(), Picked::default());
-        self.backend.download(self.resident.head.picks, bytemuck::cast_slice_mut(&mut self.picks))
+        self.backend
+            .download(self.resident.head.picks, bytemuck::cast_slice_mut(&mut self.picks))?;
+        if batch.phase == Phase::Decode {
+            (allocations..self.backend.allocations())
+                .for_each(|_| self.count(counter::STEP_ALLOCATIONS));
+        }
+        Ok(())
     }
 
     fn run_eagerly(&mut self, batch: &Batch) -> Result<()> {
-        let extent = batch.extent();
-        self.inputs.fill(batch, extent);
+        self.extent = batch.extent();
+        if self.extent.rows > self.resident.scratch.rows {
+            self.grow_scratch(self.extent.rows.next_power_of_two())?;
+        }
+        self.inputs.fill(batch, self.extent);
         self.backend.upload(self.resident.inputs, self.inputs.bytes())?;
-        self.resident.forward(batch.phase, extent, &mut self.commands);
-        self.backend.run(&self.commands)?;
-        self.padded_rows = extent.rows;
+        self.resident.forward(batch.phase, self.extent, &mut self.commands);
         self.count(match batch.phase {
             Phase::Prefill => counter::PREFILL_PASSES,
             Phase::Decode => counter::EAGER_STEPS,
         });
-        Ok(())
+        self.submit(Route::Eager)
+    }
+
+    /// A failed capture is an error: falling back would change the speed and hide the cause.
+    fn replay(&mut self, batch: &Batch) -> Result<()> {
+        self.extent = bucket(batch);
+        let index = match self.graphs.find(self.extent) {
+            Some(index) => index,
+            None => self.capture(batch)?,
+        };
+        self.graphs.refresh(self.backend.as_mut(), index, batch, self.resident.inputs)?;
+        self.count(counter::GRAPH_REPLAYS);
+        self.submit(Route::Graph(index))
+    }
+
+    fn capture(&mut self, batch: &Batch) -> Result<usize> {
+        self.resident.forward(Phase::Decode, self.extent, &mut self.commands);
+        self.count(counter::GRAPH_CAPTURES);
+        Ok(self.graphs.insert(self.backend.capture(&self.commands)?, batch))
+    }
+
+    fn submit(&mut self, route: Route) -> Result<()> {
+        self.last_route = Some(route);
+        match route {
+            Route::Eager => self.backend.run(&self.commands),
+            Route::Graph(index) => self.graphs.launch(self.backend.as_mut(), index),
+        }
+    }
+
+    pub fn relaunch(&mut self) -> Result<()> {
+        let Some(route) = self.last_route else { return Ok(()) };
+        self.count(counter::RELAUNCHES);
+        self.submit(route)
+    }
+
+    fn grow_scratch(&mut self, rows: usize) -> Result<()> {
+        let larger = Scratch::new(self.backend.as_mut(), &self.resident.model.config, rows)?;
+        self.outgrown.push(std::mem::replace(&mut self.resident.scratch, larger));
+        self.count(counter::SCRATCH_GROWTHS);
+        if self.graphs.is_empty() { self.free_outgrown() } else { Ok(()) }
+    }
+
+    fn free_outgrown(&mut self) -> Result<()> {
+        self.outgrown
+            .drain(..)
+            .flat_map(Scratch::buffers)
+            .try_for_each(|buffer| self.backend.free(buffer))
+    }
+
+    pub fn drop_graphs(&mut self) -> Result<()> {
+        self.last_route = None;
+        self.graphs.clear(self.backend.as_mut());
+        self.free_outgrown()
+    }
+
+    pub fn grow_cache(&mut self, blocks: usize) -> Result<()> {
+        self.drop_graphs()?;
+        self.count(counter::CACHE_MOVES);
+        self.resident.cache.grow(self.backend.as_mut(), blocks)
     }
 
     fn count(&mut self, counter: &'static str) {
         *self.counters.entry(counter).or_default() += 1;
     }
 
-    /// The logits behind one output of the last batch.
-    pub fn logits(&mut self, output: usize) -> Result<Vec<f32>> {
-        let mut logits = vec![0.0; self.resident.model.config.shape.vocab];
-        let row = self.resident.head.logits.at(output * size_of_val(&logits[..]));
-        self.backend.download(row, bytemuck::cast_slice_mut(&mut logits))?;
-        Ok(logits)
+    /// The counts since this was last called.
+    pub fn take_counters(&mut self) -> BTreeMap<String, u64> {
+        self.counters
+            .iter_mut()
+            .map(|(name, count)| (name.to_string(), std::mem::take(count)))
+            .collect()
     }
 }
 
 impl Swap for Runner {
     fn save(&mut self, blocks: &[u32]) -> Result<Vec<u8>> {
+        self.count(counter::PREEMPTIONS);
         self.resident.cache.save(self.backend.as_mut(), blocks)
     }
 

@@ -7,6 +7,7 @@ use proofmark_protocol::op::BLOCK_TOKENS;
 use proofmark_protocol::{Problem, Settings};
 
 use crate::Result;
+use crate::admission::Allowance;
 
 #[derive(Args, Clone, Debug)]
 pub struct Options {
@@ -25,6 +26,9 @@ pub struct Options {
     /// Replay decode steps from captured graphs
     #[arg(long, default_value = "auto")]
     pub graph: GraphChoice,
+    /// Let `--graph auto` use graphs here too, such as gfx1151 or gfx1151:qwen3
+    #[arg(long, value_name = "ARCH[:FAMILY]", value_delimiter = ',')]
+    pub graph_allow: Vec<Allowance>,
     /// `auto` follows the precision
     #[arg(long, default_value = "auto")]
     pub kv_dtype: KvChoice,

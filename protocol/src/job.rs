@@ -15,7 +15,7 @@ pub mod counter {
     pub const SCRATCH_GROWTHS: &str = "scratch_growths";
     pub const CACHE_MOVES: &str = "cache_moves";
     pub const RELAUNCHES: &str = "relaunches";
-    /// Device allocations during decode steps, apart from those that capture a graph.
+    /// Device allocations during decode steps.
     pub const STEP_ALLOCATIONS: &str = "step_allocations";
 }
 
@@ -35,7 +35,8 @@ pub struct Job {
     pub events: Vec<Event>,
 }
 
-/// Happens once `step` decode steps have run, or else at the end of the job.
+/// Happens once `step` decode steps have run and the events before it have happened, or else at
+/// the end of the job.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Event {

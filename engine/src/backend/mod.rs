@@ -2,13 +2,15 @@
 
 mod cpu;
 mod gpu;
+mod recordings;
 
 use half::bf16;
 use proofmark_protocol::op::Heads;
 use proofmark_protocol::{Device, Problem, Settings};
 
-pub use self::gpu::survey;
-use self::gpu::{Gpu, Vendor};
+use self::gpu::Gpu;
+pub use self::gpu::{Vendor, survey};
+pub use self::recordings::Graph;
 use crate::Result;
 use crate::checkpoint::Tensor;
 use crate::ops::{Buffer, Command, Matrix};
@@ -16,6 +18,8 @@ use crate::settings::{BackendChoice, Dtype, Options};
 
 /// Buffers hold a multiple of this many rows, so that kernels can read whole tiles.
 pub const ROW_ALIGNMENT: usize = 64;
+/// In every byte, this is NaN as F32 and as BF16.
+pub const POISON: u8 = 0xff;
 
 /// What a buffer holds. The back end chooses the element type and the order.
 #[derive(Clone, Copy, Debug)]
@@ -84,9 +88,6 @@ pub trait Memory {
     }
 }
 
-/// A captured command list.
-pub struct Graph(usize);
-
 /// One device with one in-order queue.
 pub trait Backend: Memory {
     fn device(&self) -> Device;
@@ -96,7 +97,9 @@ pub trait Backend: Memory {
     fn index(&self, layout: Layout, row: usize, column: usize) -> usize;
     /// Waits for all earlier work.
     fn download(&mut self, source: Buffer, bytes: &mut [u8]) -> Result<()>;
-    /// Waits for any work that might still use the buffer.
+    /// How many allocations there have ever been.
+    fn allocations(&self) -> usize;
+    /// Waits for any work that might still use the buffer, and refuses if a graph does.
     fn free(&mut self, buffer: Buffer) -> Result<()>;
     /// Compiles and allocates whatever these commands will need.
     fn prepare(&mut self, commands: &[Command]) -> Result<()>;
@@ -104,6 +107,12 @@ pub trait Backend: Memory {
     /// Records the commands without running them.
     fn capture(&mut self, commands: &[Command]) -> Result<Graph>;
     fn launch(&mut self, graph: &Graph) -> Result<()>;
+    /// Waits for any launch of it.
+    fn destroy(&mut self, graph: Graph);
+    /// Checks the device against known answers, if it is one that could get them wrong.
+    fn self_test(&mut self, _with_graph: bool) -> Result<()> {
+        Ok(())
+    }
 }
 
 pub fn open(options: &Options) -> Result<Box<dyn Backend>> {

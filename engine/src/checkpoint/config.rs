@@ -9,7 +9,7 @@ pub const MAX_HEAD_SIZE: usize = 256;
 /// Far above any real model, and low enough that no size computation overflows.
 const MAX_DIMENSION: usize = 1 << 20;
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
 pub enum Family {
     Llama,
     Qwen3,

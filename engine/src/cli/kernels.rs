@@ -1,5 +1,8 @@
 //! `proofmark-engine kernels`.
 
+use std::path::PathBuf;
+
+use proofmark_protocol::Problem;
 use proofmark_protocol::op::BLOCK_TOKENS;
 
 use super::{print_json, print_line};
@@ -16,6 +19,9 @@ pub struct Arguments {
     /// The model whose shapes to compile for [default: the shapes of Qwen3-4B]
     #[arg(long)]
     model: Option<String>,
+    /// Also write each code object into this folder, named after its kernel
+    #[arg(long, value_name = "DIR")]
+    out: Option<PathBuf>,
     /// Print a JSON line for each kernel
     #[arg(long)]
     json: bool,
@@ -30,6 +36,16 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         None => Checkpoint::qwen3_4b_shape(),
     };
     let kernels = survey(&arguments.arch, &checkpoint, LIMITS)?;
+    if let Some(folder) = &arguments.out {
+        let write = || {
+            kernels
+                .iter()
+                .try_for_each(|kernel| std::fs::write(folder.join(&kernel.name), &kernel.code))
+        };
+        (std::fs::create_dir_all(folder).and_then(|()| write())).map_err(|why| {
+            Problem::bad_input(format!("cannot write to {}: {why}", folder.display()))
+        })?;
+    }
     if arguments.json {
         return kernels.iter().try_for_each(print_json);
     }

@@ -26,6 +26,10 @@ impl Arena {
         Ok(Buffer { id: self.allocations.len() - 1, offset_bytes: 0 })
     }
 
+    pub fn count(&self) -> usize {
+        self.allocations.len()
+    }
+
     pub fn free(&mut self, buffer: Buffer) {
         self.allocations[buffer.id] = None;
     }

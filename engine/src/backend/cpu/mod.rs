@@ -19,6 +19,7 @@ use proofmark_protocol::{Device, Problem, Settings, Site};
 use self::arena::Arena;
 use self::dot::Dot;
 use self::linear::Weights;
+use super::recordings::Recordings;
 use super::{Backend, Graph, Layout, Memory, Parts};
 use crate::Result;
 use crate::ops::{Buffer, Command, Matrix, Op};
@@ -27,7 +28,7 @@ use crate::settings::{Dtype, Options, settings, spelling};
 pub struct Cpu {
     pool: rayon::ThreadPool,
     state: State,
-    graphs: Vec<Vec<Command>>,
+    graphs: Recordings<()>,
 }
 
 /// What commands read and write.
@@ -56,7 +57,7 @@ impl Cpu {
             precision: options.precision,
             kv_dtype: options.kv_dtype()?,
         };
-        Ok(Self { pool, state, graphs: Vec::new() })
+        Ok(Self { pool, state, graphs: Recordings::new() })
     }
 }
 
@@ -138,7 +139,12 @@ impl Backend for Cpu {
         Ok(())
     }
 
+    fn allocations(&self) -> usize {
+        self.state.arena.count()
+    }
+
     fn free(&mut self, buffer: Buffer) -> Result<()> {
+        self.graphs.check_unused(buffer)?;
         self.state.arena.free(buffer);
         Ok(())
     }
@@ -153,12 +159,15 @@ impl Backend for Cpu {
     }
 
     fn capture(&mut self, commands: &[Command]) -> Result<Graph> {
-        self.graphs.push(commands.to_vec());
-        Ok(Graph(self.graphs.len() - 1))
+        Ok(self.graphs.insert(commands, ()))
+    }
+
+    fn destroy(&mut self, graph: Graph) {
+        self.graphs.remove(graph);
     }
 
     fn launch(&mut self, graph: &Graph) -> Result<()> {
-        self.state.execute_all(&self.pool, &self.graphs[graph.0]);
+        self.state.execute_all(&self.pool, &self.graphs.get(graph).0);
         Ok(())
     }
 }

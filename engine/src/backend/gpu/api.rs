@@ -11,7 +11,7 @@ use crate::Result;
 /// A stream, module, function or graph; or an address on the device.
 pub type Handle = *mut c_void;
 
-function_table!(Functions {
+function_table!(#[cfg(feature = "hip-sys")] Functions {
     init: hipInit | cuInit(c_uint);
     device_count: hipGetDeviceCount | cuDeviceGetCount(*mut c_int);
     allocate: hipMalloc | cuMemAlloc_v2(*mut Handle, usize);
@@ -40,12 +40,17 @@ function_table!(Functions {
 /// These have the same values in both APIs.
 pub const STREAM_NON_BLOCKING: c_uint = 1;
 pub const CAPTURE_THREAD_LOCAL: c_uint = 1;
-const ERROR_NO_DEVICE: c_int = 100;
+pub const ERROR_NOT_SUPPORTED: c_int = 801;
+/// A stub library in place of the driver, no device, and no valid one.
+const ERRORS_WITHOUT_DEVICE: [c_int; 3] = [34, 100, 101];
 
 /// The size of `hipDeviceProp_tR0600`, and where `gcnArchName` lies in it. `name` is first.
 const HIP_PROPERTIES_BYTES: usize = 1472;
 const HIP_ARCHITECTURE_OFFSET: usize = 1160;
 const CUDA_COMPUTE_CAPABILITY: [c_int; 2] = [75, 76];
+
+type Select = unsafe extern "C" fn(c_int) -> c_int;
+type Describe = unsafe extern "C" fn(*mut u64, c_int) -> c_int;
 
 pub struct Api {
     pub vendor: Vendor,
@@ -54,13 +59,23 @@ pub struct Api {
 }
 
 impl Api {
-    /// Fails as absent unless the library loads and has a device.
+    /// With the number of devices. Fails as absent if there is no library, or no device.
     pub fn open(vendor: Vendor) -> Result<(Self, c_int)> {
-        let library = match vendor {
-            Vendor::Hip => vendor.open("libamdhip64", &[".7", ".6"])?,
-            Vendor::Cuda => vendor.open("libcuda", &[".1"])?,
+        let (library, call) = match vendor {
+            #[cfg(feature = "hip-sys")]
+            Vendor::Hip => (Shared::linked(), Functions::linked()),
+            _ => {
+                let (stem, versions) =
+                    vendor.choose(("libamdhip64", &[".7", ".6"][..]), ("libcuda", &[".1"]));
+                let library = vendor.open(stem, versions)?;
+                (library, Functions::bind(vendor, library)?)
+            }
         };
-        let api = Self { vendor, call: Functions::bind(vendor, library)?, library };
+        let api = Self { vendor, call, library };
+        if vendor == Vendor::Hip && !cfg!(feature = "hip-sys") {
+            // An old library is reported as such, even on a machine with no device.
+            api.hip_device_calls()?;
+        }
         let mut count = 0;
         // SAFETY: `count` outlives the call.
         let status = unsafe {
@@ -69,15 +84,22 @@ impl Api {
                 status => status,
             }
         };
-        let name = vendor.choose("HIP", "CUDA");
-        match (status, count) {
-            (ERROR_NO_DEVICE, _) | (0, 0) => {
-                Err(Problem::absent(format!("{name} finds no device on this machine")))
-            }
-            _ => api
-                .check(status, "start")
-                .map_err(|why| Problem::absent(why.message))
-                .map(|()| (api, count)),
+        if ERRORS_WITHOUT_DEVICE.contains(&status) || (status, count) == (0, 0) {
+            return Err(Problem::absent(format!(
+                "{} finds no device on this machine",
+                vendor.choose("HIP", "CUDA")
+            )));
+        }
+        api.check(status, "start").map(|()| (api, count))
+    }
+
+    fn hip_device_calls(&self) -> Result<(Select, Describe)> {
+        // SAFETY: the signatures are the header's.
+        unsafe {
+            Ok((
+                self.library.function("hipSetDevice")?,
+                self.library.function("hipGetDevicePropertiesR0600")?,
+            ))
         }
     }
 
@@ -117,13 +139,10 @@ impl Api {
     }
 
     fn select_hip(&self, ordinal: c_int) -> Result<(String, String)> {
-        type Select = unsafe extern "C" fn(c_int) -> c_int;
-        type Describe = unsafe extern "C" fn(*mut u64, c_int) -> c_int;
+        let (select, describe) = self.hip_device_calls()?;
         let mut properties = [0u64; HIP_PROPERTIES_BYTES / 8];
-        // SAFETY: the signatures are the header's, and `properties` has the struct's size.
+        // SAFETY: `properties` has the struct's size.
         unsafe {
-            let select: Select = self.library.function("hipSetDevice")?;
-            let describe: Describe = self.library.function("hipGetDevicePropertiesR0600")?;
             self.check(select(ordinal), "select the device")?;
             self.check(describe(properties.as_mut_ptr(), ordinal), "describe the device")?;
         }
@@ -136,7 +155,7 @@ impl Api {
     fn select_cuda(&self, ordinal: c_int) -> Result<(String, String)> {
         type Get = unsafe extern "C" fn(*mut c_int, c_int) -> c_int;
         type Retain = unsafe extern "C" fn(*mut Handle, c_int) -> c_int;
-        type Select = unsafe extern "C" fn(Handle) -> c_int;
+        type Enter = unsafe extern "C" fn(Handle) -> c_int;
         type Name = unsafe extern "C" fn(*mut u8, c_int, c_int) -> c_int;
         type Attribute = unsafe extern "C" fn(*mut c_int, c_int, c_int) -> c_int;
         let (mut device, mut context, mut name, mut version) =
@@ -147,7 +166,7 @@ impl Api {
         unsafe {
             check(library.function::<Get>("cuDeviceGet")?(&mut device, ordinal))?;
             check(library.function::<Retain>("cuDevicePrimaryCtxRetain")?(&mut context, device))?;
-            check(library.function::<Select>("cuCtxSetCurrent")?(context))?;
+            check(library.function::<Enter>("cuCtxSetCurrent")?(context))?;
             check(library.function::<Name>("cuDeviceGetName")?(name.as_mut_ptr(), 256, device))?;
             for (part, attribute) in version.iter_mut().zip(CUDA_COMPUTE_CAPABILITY) {
                 check(library.function::<Attribute>("cuDeviceGetAttribute")?(

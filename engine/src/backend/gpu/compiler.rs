@@ -13,7 +13,7 @@ use crate::{Result, files};
 
 type Strings = *const *const c_char;
 
-function_table!(Functions {
+function_table!(#[cfg(false)] Functions {
     version: hiprtcVersion | nvrtcVersion(*mut c_int, *mut c_int);
     create: hiprtcCreateProgram | nvrtcCreateProgram(*mut Handle, *const c_char, *const c_char, c_int, Strings, Strings);
     compile: hiprtcCompileProgram | nvrtcCompileProgram(Handle, c_int, Strings);

@@ -3,8 +3,11 @@
 mod api;
 mod compiler;
 mod kernel;
+#[cfg(feature = "hip-sys")]
+mod linked;
 mod plan;
 mod queue;
+mod self_test;
 mod survey;
 mod vendor;
 
@@ -12,7 +15,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::rc::Rc;
 
 use proofmark_protocol::op::{BLOCK_TOKENS, Heads};
-use proofmark_protocol::{Device, Problem, Settings};
+use proofmark_protocol::{Device, Problem, ProblemKind, Settings};
 use rayon::prelude::*;
 
 use self::compiler::Compiler;
@@ -21,6 +24,7 @@ use self::plan::{Argument, Launch, MATRIX_ROW_ALIGNMENT, PackSource};
 use self::queue::{Allocation, Executable, Function, Queue, Staging};
 pub use self::survey::survey;
 pub use self::vendor::Vendor;
+use super::recordings::Recordings;
 use super::{Backend, Element, Graph, Layout, Memory, Parts};
 use crate::Result;
 use crate::checkpoint::Tensor;
@@ -30,7 +34,7 @@ use crate::settings::{Dtype, Options, settings};
 const STAGING_BYTES: usize = 8 << 20;
 
 pub struct Gpu {
-    graphs: Vec<Executable>,
+    graphs: Recordings<Executable>,
     functions: HashMap<Kernel, Function>,
     allocations: Vec<Option<Allocation>>,
     /// Decode attention's partial results and tickets. One that is outgrown stays allocated, since
@@ -43,7 +47,7 @@ pub struct Gpu {
 }
 
 pub fn has_device(vendor: Vendor) -> bool {
-    api::Api::open(vendor).is_ok()
+    !api::Api::open(vendor).is_err_and(|why| why.kind == ProblemKind::Absent)
 }
 
 impl Gpu {
@@ -55,7 +59,7 @@ impl Gpu {
         let compiler = Compiler::open(&queue.device.architecture)
             .map_err(|why| Problem::absent(format!("cannot use {}: {why}", queue.device.name)))?;
         Ok(Self {
-            graphs: Vec::new(),
+            graphs: Recordings::new(),
             functions: HashMap::new(),
             allocations: Vec::new(),
             workspace: [None; 2],
@@ -94,7 +98,7 @@ impl Gpu {
             || Problem::failed(format!("the kernel {} was not prepared", launch.kernel));
         let function = self.functions.get(&launch.kernel).ok_or_else(unprepared)?;
         // SAFETY: `plan` gives each kernel its own arguments, and buffers are sized by the same
-        // shapes as commands. The runner frees no buffer that a graph uses.
+        // shapes as commands. `free` refuses a buffer that a graph uses.
         unsafe { function.launch(launch.blocks as u32, launch.threads as u32, &mut words) }
     }
 
@@ -206,8 +210,12 @@ impl Backend for Gpu {
         self.staging.download(allocation(&self.allocations, source.id), source.offset_bytes, bytes)
     }
 
+    fn allocations(&self) -> usize {
+        self.allocations.len()
+    }
+
     fn free(&mut self, buffer: Buffer) -> Result<()> {
-        self.queue.wait()?;
+        self.graphs.check_unused(buffer)?;
         self.allocations[buffer.id] = None;
         Ok(())
     }
@@ -235,11 +243,19 @@ impl Backend for Gpu {
     }
 
     fn capture(&mut self, commands: &[Command]) -> Result<Graph> {
-        self.graphs.push(self.queue.capture(|| self.submit_all(commands))?);
-        Ok(Graph(self.graphs.len() - 1))
+        let executable = self.queue.capture(|| self.submit_all(commands))?;
+        Ok(self.graphs.insert(commands, executable))
+    }
+
+    fn destroy(&mut self, graph: Graph) {
+        self.graphs.remove(graph);
+    }
+
+    fn self_test(&mut self, with_graph: bool) -> Result<()> {
+        self_test::run(self, with_graph)
     }
 
     fn launch(&mut self, graph: &Graph) -> Result<()> {
-        self.graphs[graph.0].launch()
+        self.graphs.get(graph).1.launch()
     }
 }

@@ -9,7 +9,7 @@ use std::rc::Rc;
 
 use proofmark_protocol::{Device, Problem};
 
-use super::api::{Api, CAPTURE_THREAD_LOCAL, Handle, STREAM_NON_BLOCKING};
+use super::api::{Api, CAPTURE_THREAD_LOCAL, ERROR_NOT_SUPPORTED, Handle, STREAM_NON_BLOCKING};
 use super::vendor::Vendor;
 use crate::Result;
 
@@ -41,7 +41,7 @@ impl Queue {
         Ok(Rc::new(Self { api, stream, busy: Cell::new(false), device }))
     }
 
-    pub fn wait(&self) -> Result<()> {
+    fn wait(&self) -> Result<()> {
         if !self.busy.replace(false) {
             return Ok(());
         }
@@ -64,12 +64,12 @@ impl Queue {
     fn create(
         self: &Rc<Self>,
         action: &str,
-        release: unsafe extern "C" fn(Handle) -> c_int,
+        kind: Resource,
         create: impl FnOnce(*mut Handle) -> c_int,
     ) -> Result<Owned> {
         let mut handle = ptr::null_mut();
         self.api.check(create(&mut handle), action)?;
-        Ok(Owned { queue: self.clone(), handle, release })
+        Ok(Owned { queue: self.clone(), handle, kind })
     }
 
     pub fn allocate(self: &Rc<Self>, bytes: usize) -> Result<Allocation> {
@@ -77,7 +77,7 @@ impl Queue {
         // SAFETY: `create` passes a pointer to a handle.
         let allocate = |handle| unsafe { (call.allocate)(handle, bytes) };
         Ok(Allocation {
-            owned: self.create(&format!("allocate {bytes} bytes"), call.free, allocate)?,
+            owned: self.create(&format!("allocate {bytes} bytes"), Resource::Memory, allocate)?,
             bytes,
         })
     }
@@ -87,7 +87,7 @@ impl Queue {
         // SAFETY: `create` passes a pointer to a handle.
         let allocate = |handle| unsafe { (call.allocate_pinned)(handle, bytes, 0) };
         Ok(Staging {
-            owned: self.create("allocate pinned memory", call.free_pinned, allocate)?,
+            owned: self.create("allocate pinned memory", Resource::Pinned, allocate)?,
             bytes,
         })
     }
@@ -96,7 +96,7 @@ impl Queue {
         let (call, mut handle) = (&self.api.call, ptr::null_mut());
         // SAFETY: `code` is a whole code object, which the driver copies.
         let load = |module| unsafe { (call.load_module)(module, code.as_ptr().cast()) };
-        let module = self.create(&format!("load the kernel {name}"), call.unload_module, load)?;
+        let module = self.create(&format!("load the kernel {name}"), Resource::Module, load)?;
         let symbol = CString::new(name).expect("a kernel's name has no NUL");
         // SAFETY: the module is live, and `symbol` ends in NUL.
         let status = unsafe { (call.find_function)(&mut handle, module.handle, symbol.as_ptr()) };
@@ -104,31 +104,31 @@ impl Queue {
         Ok(Function { module, handle })
     }
 
-    /// Records what `submit` launches. The capture is ended even if that fails.
-    pub fn capture(self: &Rc<Self>, submit: impl FnOnce() -> Result<()>) -> Result<Executable> {
+    /// Records what `record` launches. The capture is ended even if that fails.
+    pub fn capture(self: &Rc<Self>, record: impl FnOnce() -> Result<()>) -> Result<Executable> {
         let call = &self.api.call;
         // SAFETY: the stream lives as long as `self`.
-        self.api.check(
-            unsafe { (call.begin_capture)(self.stream, CAPTURE_THREAD_LOCAL) },
-            "begin a capture",
-        )?;
-        let submitted = submit();
+        match unsafe { (call.begin_capture)(self.stream, CAPTURE_THREAD_LOCAL) } {
+            ERROR_NOT_SUPPORTED => {
+                return Err(Problem::absent("this runtime cannot capture graphs: use --graph off"));
+            }
+            status => self.api.check(status, "begin a capture")?,
+        }
+        let recorded = record();
         // SAFETY: the stream is capturing, and `create` passes a pointer to a handle.
         let end = |graph| unsafe { (call.end_capture)(self.stream, graph) };
-        let graph = self.create("end a capture", call.destroy_graph, end);
-        let graph = submitted.and(graph)?;
+        let graph = self.create("end a capture", Resource::Graph, end);
+        let graph = recorded.and(graph)?;
         // SAFETY: the graph is live, and `create` passes a pointer to a handle.
         let instantiate = |executable| unsafe { (call.instantiate)(executable, graph.handle, 0) };
-        let executable =
-            self.create("instantiate a graph", call.destroy_executable, instantiate)?;
+        let executable = self.create("instantiate a graph", Resource::Executable, instantiate)?;
         Ok(Executable { executable, _graph: graph })
     }
 }
 
 impl Drop for Queue {
     fn drop(&mut self) {
-        self.report(self.wait());
-        // SAFETY: the stream is idle, and every owner that could use it has gone.
+        // SAFETY: every owner that could use the stream has waited for it and gone.
         self.report(
             self.api.check(
                 unsafe { (self.api.call.destroy_stream)(self.stream) },
@@ -138,18 +138,34 @@ impl Drop for Queue {
     }
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum Resource {
+    Memory,
+    Pinned,
+    Module,
+    Graph,
+    Executable,
+}
+
 struct Owned {
     queue: Rc<Queue>,
     handle: Handle,
-    release: unsafe extern "C" fn(Handle) -> c_int,
+    kind: Resource,
 }
 
 impl Drop for Owned {
     fn drop(&mut self) {
-        let queue = &self.queue;
+        let (queue, call) = (&self.queue, &self.queue.api.call);
+        let release = match self.kind {
+            Resource::Memory => call.free,
+            Resource::Pinned => call.free_pinned,
+            Resource::Module => call.unload_module,
+            Resource::Graph => call.destroy_graph,
+            Resource::Executable => call.destroy_executable,
+        };
         queue.report(queue.wait());
         // SAFETY: `release` is the handle's own destructor, and no work that uses it is pending.
-        queue.report(queue.api.check(unsafe { (self.release)(self.handle) }, "release a resource"));
+        queue.report(queue.api.check(unsafe { release(self.handle) }, "release a resource"));
     }
 }
 

@@ -14,7 +14,7 @@ use crate::Result;
 use crate::backend::{Layout, Memory, Parts};
 use crate::checkpoint::Checkpoint;
 use crate::ops::{Buffer, Matrix};
-use crate::runner::Resident;
+use crate::resident::Resident;
 use crate::settings::{Dtype, Limits};
 
 #[derive(Serialize)]
@@ -25,6 +25,8 @@ pub struct Usage {
     pub spills: u64,
     pub scratch_bytes: u64,
     pub shared_bytes: u64,
+    #[serde(skip)]
+    pub code: Vec<u8>,
     /// On AMD: the offset and size of each argument in the code object.
     #[serde(skip)]
     arguments: Option<Vec<(usize, usize)>>,
@@ -137,6 +139,7 @@ fn amd_usage(launch: &Launch, compiled: &Compiled) -> Option<Usage> {
         spills: kernel.vector_spills + kernel.scalar_spills,
         scratch_bytes: kernel.scratch_bytes,
         shared_bytes: kernel.shared_bytes,
+        code: compiled.code.clone(),
         arguments: Some(explicit.map(|argument| (argument.offset, argument.size)).collect()),
     })
 }
@@ -151,6 +154,7 @@ fn nvidia_usage(launch: &Launch, compiled: &Compiled) -> Option<Usage> {
         spills: before(" bytes spill stores")?,
         scratch_bytes: before(" bytes stack frame")?,
         shared_bytes: before(" bytes smem").unwrap_or(0),
+        code: compiled.code.clone(),
         arguments: None,
     })
 }

@@ -62,6 +62,11 @@ impl Vendor {
 pub struct Shared(&'static Library);
 
 impl Shared {
+    /// This binary, and the libraries that it was linked with.
+    #[cfg(feature = "hip-sys")]
+    pub fn linked() -> Self {
+        Self(Box::leak(Box::new(libloading::os::unix::Library::this().into())))
+    }
     /// # Safety
     /// `F` must be the symbol's true type.
     pub unsafe fn function<F: Copy>(self, name: &str) -> Result<F> {
@@ -73,14 +78,32 @@ impl Shared {
     }
 }
 
+#[cfg(feature = "hip-sys")]
+macro_rules! inferred {
+    ($type:ty) => {
+        _
+    };
+}
+#[cfg(feature = "hip-sys")]
+pub(super) use inferred;
+
 /// Declares a table of C functions that both vendors offer with one signature under two names.
+/// Under the given attribute, it can also be filled from the `hip-sys` bindings.
 macro_rules! function_table {
-    ($table:ident { $($field:ident: $hip:ident | $cuda:ident ($($argument:ty),*);)* }) => {
+    (#[$linkable:meta] $table:ident { $($field:ident: $hip:ident | $cuda:ident ($($argument:ty),*);)* }) => {
         pub struct $table {
             $(pub $field: unsafe extern "C" fn($($argument),*) -> std::ffi::c_int,)*
         }
 
         impl $table {
+            #[$linkable]
+            pub fn linked() -> Self {
+                Self {
+                    $($field: super::linked::same_abi(
+                        hip_sys::hiprt::$hip as unsafe extern "C" fn($(super::vendor::inferred!($argument)),*) -> _
+                    ),)*
+                }
+            }
             pub fn bind(vendor: Vendor, library: Shared) -> Result<Self> {
                 // SAFETY: each signature is the one in both vendors' headers.
                 unsafe {

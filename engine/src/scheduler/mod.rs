@@ -4,6 +4,9 @@
 //! work. Prompts break at multiples of the chunk size, wherever else the batch stands. When blocks
 //! run out the youngest sequence is swapped to the host: recomputing it would change its bits.
 
+#[cfg(test)]
+mod tests;
+
 use std::collections::VecDeque;
 
 use proofmark_protocol::Phase;
@@ -72,7 +75,6 @@ pub struct Scheduler<T> {
     /// For each output of the batch, its index in `running`.
     pub producers: Vec<usize>,
     pub batch: Batch,
-    pub preemptions: u64,
 }
 
 impl<T> Scheduler<T> {
@@ -85,7 +87,6 @@ impl<T> Scheduler<T> {
             members: Vec::new(),
             producers: Vec::new(),
             batch: Batch { phase: Phase::Decode, ..Batch::default() },
-            preemptions: 0,
         }
     }
 
@@ -102,6 +103,19 @@ impl<T> Scheduler<T> {
         let mut sequence = self.running.remove(index);
         self.free.append(&mut sequence.blocks);
         sequence
+    }
+
+    /// Takes a sequence out, whether it is running, swapped out or still waiting.
+    pub fn cancel(&mut self, is_it: impl Fn(&T) -> bool) -> Option<Sequence<T>> {
+        if let Some(index) = self.running.iter().position(|sequence| is_it(&sequence.payload)) {
+            return Some(self.retire(index));
+        }
+        self.waiting.remove(self.waiting.iter().position(|sequence| is_it(&sequence.payload))?)
+    }
+
+    pub fn add_blocks(&mut self, count: usize) {
+        self.free.extend((self.limits.blocks as u32..).take(count));
+        self.limits.blocks += count;
     }
 
     /// Fills `batch` with the next pass. There must be a live sequence.
@@ -125,7 +139,6 @@ impl<T> Scheduler<T> {
             victim.saved = Some(swap.save(&victim.blocks[..victim.cached.div_ceil(BLOCK_TOKENS)])?);
             let victim = self.retire(youngest);
             self.waiting.push_front(victim);
-            self.preemptions += 1;
         }
         self.running.iter_mut().for_each(|sequence| sequence.grow(&mut self.free));
         Ok(())

@@ -1,0 +1,54 @@
+//! Whether decode steps use graphs, on the device that runs them.
+
+use std::fmt;
+use std::str::FromStr;
+
+use clap::ValueEnum;
+use proofmark_protocol::{Device, Site};
+
+use crate::checkpoint::Family;
+use crate::settings::{GraphChoice, spelling};
+
+/// Where the graph gates have passed on a physical device.
+const PROVEN: &[(&str, Family)] = &[("sm_90", Family::Llama), ("sm_90", Family::Qwen3)];
+
+/// An operator's addition to that list: `ARCH`, or `ARCH:FAMILY`.
+#[derive(Clone, Debug)]
+pub struct Allowance {
+    architecture: String,
+    family: Option<Family>,
+}
+
+pub fn admits(choice: GraphChoice, allowed: &[Allowance], device: &Device, family: Family) -> bool {
+    if choice == GraphChoice::Off {
+        return false;
+    }
+    let covers = |entry: &Allowance| {
+        entry.architecture == device.architecture && entry.family.is_none_or(|only| only == family)
+    };
+    choice == GraphChoice::On
+        || device.site == Site::Cpu
+        || PROVEN.contains(&(&device.architecture, family))
+        || allowed.iter().any(covers)
+}
+
+impl FromStr for Allowance {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let (architecture, family) =
+            text.split_once(':').map_or((text, None), |(a, f)| (a, Some(f)));
+        crate::backend::Vendor::of(architecture).map_err(|why| why.message)?;
+        let unknown = |_| "the model family must be llama or qwen3";
+        let family =
+            family.map(|name| Family::from_str(name, false).map_err(unknown)).transpose()?;
+        Ok(Self { architecture: architecture.into(), family })
+    }
+}
+
+impl fmt::Display for Allowance {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.architecture)?;
+        self.family.map_or(Ok(()), |family| write!(f, ":{}", spelling(family)))
+    }
+}

@@ -1,0 +1,41 @@
+//! Reads back more than a step needs, for the verifier. None of this changes what a step does.
+
+use proofmark_protocol::op::BLOCK_TOKENS;
+use proofmark_protocol::{Digest, StepState};
+
+use crate::Result;
+use crate::batch::{Inputs, Row};
+use crate::runner::Runner;
+
+pub fn digest(bytes: &[u8]) -> String {
+    Digest::of(bytes).short().into()
+}
+
+impl Runner {
+    /// The logits behind one output of the last pass.
+    pub fn logits(&mut self, output: usize) -> Result<Vec<f32>> {
+        let mut logits = vec![0.0; self.resident.model.config.shape.vocab];
+        let row = self.resident.head.logits.at(output * size_of_val(&logits[..]));
+        self.backend.download(row, bytemuck::cast_slice_mut(&mut logits))?;
+        Ok(logits)
+    }
+
+    /// Of the last pass, whose first `live` rows were not padding.
+    pub fn state(&mut self, live: usize) -> Result<StepState> {
+        let mut inputs = Inputs::zeroed(self.extent);
+        self.backend.download(self.resident.inputs, inputs.bytes_mut())?;
+        let parts = inputs.parts();
+        let (rows, padding) = parts.rows.split_at(live);
+        let mut words: Vec<u32> =
+            [bytemuck::cast_slice(rows), bytemuck::cast_slice(&parts.outputs[..live])].concat();
+        for row in rows {
+            let table = parts.tables.iter().skip(row.table as usize * self.extent.table_width);
+            words.extend(table.take((row.length as usize).div_ceil(BLOCK_TOKENS)));
+        }
+        Ok(StepState {
+            cache: digest(&self.resident.cache.contents(self.backend.as_mut())?),
+            metadata: digest(bytemuck::cast_slice(&words)),
+            dirty_padding: padding.iter().filter(|row| **row != Row::PADDING).count(),
+        })
+    }
+}

@@ -1,0 +1,68 @@
+//! A model and all of its buffers, in one back end's memory.
+
+use proofmark_protocol::Phase;
+use proofmark_protocol::op::BLOCK_TOKENS;
+
+use crate::Result;
+use crate::backend::{Memory, ROW_ALIGNMENT};
+use crate::batch::Extent;
+use crate::cache::Cache;
+use crate::checkpoint::Checkpoint;
+use crate::model::{HeadBuffers, Model, Pass, Scratch};
+use crate::ops::{Buffer, Command};
+use crate::scheduler::table_width;
+use crate::settings::Limits;
+
+pub struct Resident {
+    pub model: Model,
+    /// The longest sequence: the model's own limit, or what the cache holds.
+    pub context: usize,
+    pub cache: Cache,
+    /// Holds any decode step from the start, and grows with the prompts.
+    pub scratch: Scratch,
+    pub head: HeadBuffers,
+    pub inputs: Buffer,
+    largest: Extent,
+}
+
+impl Resident {
+    pub fn load(memory: &mut dyn Memory, checkpoint: &Checkpoint, limits: Limits) -> Result<Self> {
+        let config = &checkpoint.config;
+        let context = config.context.min(limits.kv_tokens());
+        let slots = limits.slots.next_power_of_two();
+        let largest = Extent {
+            rows: limits.prefill_chunk.max(slots),
+            ..Extent::decode(slots, table_width(context.div_ceil(BLOCK_TOKENS)))
+        };
+        Ok(Self {
+            model: Model::load(memory, checkpoint, context)?,
+            context,
+            cache: Cache::new(memory, config, limits.blocks)?,
+            scratch: Scratch::new(memory, config, slots.max(ROW_ALIGNMENT))?,
+            head: HeadBuffers::new(memory, config, slots)?,
+            inputs: memory.allocate(largest.bytes())?,
+            largest,
+        })
+    }
+
+    pub fn forward(&self, phase: Phase, extent: Extent, commands: &mut Vec<Command>) {
+        let (scratch, head, cache) = (self.scratch, self.head, &self.cache.layers[..]);
+        let inputs = extent.buffers(self.inputs);
+        self.model.forward(&Pass { phase, extent, inputs, scratch, head, cache }, commands);
+    }
+
+    /// Commands that between them need every kernel that any batch could. They are not for running.
+    pub fn repertoire(&self) -> Vec<Command> {
+        let (mut all, mut commands) = (Vec::new(), Vec::new());
+        for (phase, most) in
+            [(Phase::Prefill, self.largest.rows), (Phase::Decode, self.largest.outputs)]
+        {
+            for rows in (0..=most.next_power_of_two().ilog2()).map(|power| most.min(1 << power)) {
+                let outputs = rows.min(self.largest.outputs);
+                self.forward(phase, Extent { rows, outputs, ..self.largest }, &mut commands);
+                all.append(&mut commands);
+            }
+        }
+        all
+    }
+}

@@ -1,0 +1,162 @@
+//! The scheduler against a model of the cache, in which each slot holds whose token it is.
+
+use std::collections::BTreeSet;
+
+use proptest::prelude::*;
+use proptest::test_runner::{Config, RngSeed};
+
+use super::*;
+
+const CHUNK: usize = 24;
+
+/// A token is `1000 × its sequence + its position`, so a slot shows what was written to it.
+struct Cache(Vec<u32>);
+
+impl Swap for Cache {
+    fn save(&mut self, blocks: &[u32]) -> Result<Vec<u8>> {
+        let page = |block: &u32| &self.0[*block as usize * BLOCK_TOKENS..][..BLOCK_TOKENS];
+        Ok(blocks.iter().flat_map(page).flat_map(|token| token.to_le_bytes()).collect())
+    }
+
+    fn restore(&mut self, blocks: &[u32], saved: &[u8]) -> Result<()> {
+        for (index, word) in saved.as_chunks().0.iter().enumerate() {
+            self.0[blocks[index / BLOCK_TOKENS] as usize * BLOCK_TOKENS + index % BLOCK_TOKENS] =
+                u32::from_le_bytes(*word);
+        }
+        Ok(())
+    }
+}
+
+#[derive(Clone, Debug)]
+enum Move {
+    Submit { prompt: u32, output: usize },
+    Steps(usize),
+    Cancel(u32),
+    AddBlock,
+}
+
+/// The payload is the sequence's number, and the output that it wants.
+struct World {
+    scheduler: Scheduler<(u32, usize)>,
+    cache: Cache,
+    slots: usize,
+    submitted: u32,
+    unfinished: BTreeSet<u32>,
+}
+
+impl World {
+    fn apply(&mut self, next: Move) {
+        match next {
+            Move::Submit { prompt, output } => {
+                let id = self.submitted;
+                let prompt = (0..prompt).map(|position| 1000 * id + position).collect();
+                self.scheduler.submit(Sequence::new(prompt, output, vec![7, 8], (id, output)));
+                self.unfinished.insert(id);
+                self.submitted += 1;
+            }
+            Move::Steps(count) => (0..count).for_each(|_| self.step()),
+            Move::Cancel(id) => {
+                let cancelled = self.scheduler.cancel(|payload| payload.0 == id);
+                assert_eq!(cancelled.map(|sequence| sequence.payload.0), self.unfinished.take(&id));
+            }
+            Move::AddBlock => {
+                self.scheduler.add_blocks(1);
+                self.cache.0.extend([NONE; BLOCK_TOKENS]);
+            }
+        }
+        let held = self.scheduler.running.iter().flat_map(|sequence| &sequence.blocks);
+        let mut blocks: Vec<u32> = held.chain(&self.scheduler.free).copied().collect();
+        blocks.sort_unstable();
+        assert_eq!(
+            blocks,
+            Vec::from_iter(0..(self.cache.0.len() / BLOCK_TOKENS) as u32),
+            "each block has one owner"
+        );
+        assert_eq!(self.scheduler.live(), self.unfinished.len());
+    }
+
+    fn step(&mut self) {
+        if self.unfinished.is_empty() {
+            return;
+        }
+        let decoded_last = self.scheduler.batch.phase == Phase::Decode;
+        self.scheduler.prepare(&mut self.cache).unwrap();
+        let Scheduler { batch, running, waiting, free, producers, .. } = &self.scheduler;
+        let ids: Vec<u32> =
+            running.iter().chain(waiting).map(|sequence| sequence.payload.0).collect();
+        assert!(ids.is_sorted(), "nobody overtakes");
+        let room = waiting.front().is_some_and(|next| next.missing_blocks() <= free.len());
+        assert!(
+            running.len() == self.slots || (running.len() < self.slots && !room),
+            "whoever fits is admitted"
+        );
+        let idle = |phase| running.iter().any(|s| s.phase() == phase && s.cached < s.tokens.len());
+        match batch.phase {
+            Phase::Decode => {
+                assert!(!(idle(Phase::Decode) || decoded_last && idle(Phase::Prefill)))
+            }
+            Phase::Prefill => {
+                assert!(batch.rows.len() <= CHUNK && (decoded_last || !idle(Phase::Decode)))
+            }
+        }
+        assert!(!batch.rows.is_empty());
+
+        batch.rows.iter().for_each(|row| self.cache.0[row.slot as usize] = row.token);
+        for rows in batch.rows.chunk_by(|a, b| a.table == b.table) {
+            let (first, last) = (rows[0], rows[rows.len() - 1]);
+            let sequence =
+                running.iter().find(|sequence| sequence.payload.0 == first.token / 1000).unwrap();
+            let (start, end) = (first.position as usize, last.length as usize);
+            let expected_end = match batch.phase {
+                Phase::Prefill => {
+                    (start.is_multiple_of(CHUNK)).then(|| sequence.prompt_length.min(start + CHUNK))
+                }
+                Phase::Decode => (start >= sequence.prompt_length).then_some(start + 1),
+            };
+            assert_eq!(Some(end), expected_end, "rows break where their own request says");
+            let table =
+                &batch.tables[first.table as usize * batch.table_width..][..batch.table_width];
+            let seen = (0..end).map(|at| {
+                self.cache.0[table[at / BLOCK_TOKENS] as usize * BLOCK_TOKENS + at % BLOCK_TOKENS]
+            });
+            assert_eq!(Vec::from_iter(seen), sequence.tokens[..end], "a row sees its own history");
+        }
+        for (output, index) in batch.outputs.clone().into_iter().zip(producers.clone()).rev() {
+            let token = self.scheduler.batch.rows[output.row as usize].token;
+            let sequence = &mut self.scheduler.running[index];
+            assert_eq!(Some(&token), sequence.tokens.last());
+            assert_eq!(output.forced, *[7, 8].get(sequence.generated()).unwrap_or(&NONE));
+            sequence.tokens.push(token + 1);
+            if sequence.generated() == sequence.payload.1 {
+                assert!(self.unfinished.remove(&self.scheduler.retire(index).payload.0));
+            }
+        }
+    }
+}
+
+fn moves() -> impl Strategy<Value = Move> {
+    prop_oneof![
+        6 => (1..90u32, 1..70usize).prop_map(|(prompt, output)| Move::Submit { prompt, output }),
+        4 => (1..40usize).prop_map(Move::Steps),
+        2 => (0..8u32).prop_map(Move::Cancel),
+        1 => Just(Move::AddBlock),
+    ]
+}
+
+proptest! {
+    #![proptest_config(Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::with_cases(96) })]
+
+    #[test]
+    fn every_sequence_sees_its_own_history_and_finishes(
+        slots in 1..6usize,
+        blocks in 5..12usize,
+        moves in prop::collection::vec(moves(), 1..24),
+    ) {
+        let scheduler = Scheduler::new(Limits { slots, blocks, prefill_chunk: CHUNK });
+        let cache = Cache(vec![NONE; blocks * BLOCK_TOKENS]);
+        let mut world = World { scheduler, cache, slots, submitted: 0, unfinished: BTreeSet::new() };
+        moves.into_iter().for_each(|next| world.apply(next));
+        world.apply(Move::Steps(75 * world.unfinished.len()));
+        prop_assert!(world.unfinished.is_empty());
+    }
+}

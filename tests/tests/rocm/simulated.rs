@@ -1,0 +1,46 @@
+//! The simulated runtime, with one call failing.
+
+use proofmark_tests::{Ran, command, engine, root, run};
+use serde_json::json;
+
+/// A job that captures, grows its scratch and its cache, and captures again.
+fn job(failing: &str) -> Ran {
+    let requests = [
+        json!({"prompt_ids": [1], "max_tokens": 3}),
+        json!({"prompt_ids": vec![2; 65], "max_tokens": 1}),
+    ];
+    let events = [json!({"step": 1, "action": {"grow_cache": 1}})];
+    let job = json!({"run": {"concurrency": 1, "requests": requests, "events": events}});
+    let mut engine = engine();
+    engine.args("protocol --backend=hip --graph=on --slots=1 --kv-tokens=96 --model=specs/models/qwen3-micro".split(' '));
+    engine
+        .env("ROCM_PATH", "target/hip-sim")
+        .env("PROOFMARK_SIM_FAIL", failing)
+        .current_dir(root());
+    run(&mut engine, &job.to_string())
+}
+
+#[test]
+fn every_call_can_fail_cleanly() {
+    run(&mut command(root().join("tests/hip-sim/build.sh")), "").exits(0);
+    let unsupported = job("hipStreamBeginCapture:1:801");
+    assert!(
+        unsupported.code == Some(3) && unsupported.stderr.contains("--graph off"),
+        "an unclean failure: {unsupported:?}"
+    );
+    for call in 1.. {
+        let ran = job(&call.to_string());
+        if !ran.stderr.contains("simulated HIP: failing") {
+            assert_eq!(ran.code, Some(0), "an unclean failure: {ran:?}");
+            assert!(call > 200, "the job made only {call} calls");
+            return;
+        }
+        // The simulator exits with a code of its own if anything leaks. A release cannot stop the
+        // engine, so its failure is a warning.
+        let reported = match ran.code {
+            Some(0) => ran.stderr.contains("warning: during teardown, HIP could not"),
+            code => code == Some(1) && ran.stderr.contains("error: HIP could not"),
+        };
+        assert!(reported, "an unclean failure of call {call}: {ran:?}");
+    }
+}
