@@ -32,11 +32,19 @@ impl MutantBuilds {
         if let Some(bundle) = &project.bundle {
             return Ok(bundle.mutants.clone());
         }
-        let weave = Weave::new(&sources(project)?, project.catalogue.mutants.values());
+        let (sources, mut mutants) = (sources(project)?, project.catalogue.mutants.clone());
+        // A mutant that breaks the shared build moves to one of its own, so that it spoils no other.
+        let (weave, woven) = loop {
+            let weave = Weave::new(&sources, mutants.values());
+            eprintln!("weaving {} mutants into one build", weave.woven.len());
+            let woven = build_edited(project, &weave.edited)?;
+            match woven.as_ref().err().and_then(|why| mutants.get_mut(weave.blame(why)?)) {
+                Some(culprit) => culprit.alone = true,
+                None => break (weave, woven),
+            }
+        };
         let mut builds = Self::default();
         builds.mutants.extend(weave.invalid.into_iter().map(|(id, why)| (id, Err(why))));
-        eprintln!("weaving {} mutants into one build", weave.woven.len());
-        let woven = build_edited(project, &weave.edited)?;
         builds.mutants.extend(weave.woven.into_iter().map(|id| (id, woven.clone())));
         builds.woven = woven.ok();
         for (id, edited) in weave.alone.into_iter().filter(|(id, _)| wanted(id)) {

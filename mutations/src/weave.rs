@@ -66,6 +66,19 @@ impl Weave {
         }
         weave
     }
+
+    /// The mutant whose weaving is at, or last before, a compiler's first `file:line:column`.
+    pub fn blame(&self, complaint: &str) -> Option<&String> {
+        let mut place = complaint.split_once("--> ")?.1.split([':', ' ']);
+        let text = self.edited.get(place.next()?)?;
+        let (line, column): (usize, usize) =
+            (place.next()?.parse().ok()?, place.next()?.parse().ok()?);
+        let end =
+            text.split_inclusive('\n').take(line.checked_sub(1)?).map(str::len).sum::<usize>()
+                + column;
+        let starts = self.woven.iter().filter_map(|id| Some((text.find(&active(id))?, id)));
+        starts.filter(|(start, _)| *start <= end + "(if ".len()).max().map(|(_, id)| id)
+    }
 }
 
 /// The mutant's file with the edit made, and the place in Rust where it could be woven.
@@ -239,6 +252,18 @@ mod tests {
             assert!(weave.invalid["m"].contains(why), "{weave:?}");
             assert!(weave.edited.is_empty());
         }
+    }
+
+    #[test]
+    fn a_compile_error_is_traced_to_its_mutant() {
+        let mutants =
+            [mutant("a", "src/main.rs", "1 + 2", "3"), mutant("b", "src/main.rs", "7 - 1", "no")];
+        let weave = Weave::new(&sources(), &mutants);
+        let blame =
+            |place: &str| weave.blame(&format!("error: --> {place} | ...")).map(String::as_str);
+        let places =
+            ["src/main.rs:1:1", "src/main.rs:2:99", "src/main.rs:4:99", "src/other.rs:4:99"];
+        assert_eq!(places.map(blame), [None, Some("a"), Some("b"), None]);
     }
 
     #[test]
