@@ -115,8 +115,8 @@ impl Engine {
             queue.drain(..vacant).for_each(|sequence| self.scheduler.submit(sequence));
             self.step(rules, emit)?;
             if self.scheduler.batch.phase == Phase::Decode {
-                let live = self.scheduler.batch.rows.len();
-                let state = job.state.then(|| self.runner.state(live)).transpose()?;
+                let live = self.runner.live_rows;
+                let state = job.state.then(|| self.runner.state()).transpose()?;
                 steps.push(Step { live, padded: self.runner.extent.rows, state });
             }
         }
@@ -212,6 +212,7 @@ fn accept_token(
         }
         if rules.digests {
             completion.digests.push(inspect::digest(bytemuck::cast_slice(&logits)));
+            completion.batches.push([runner.live_rows, runner.extent.rows]);
         }
     }
 

@@ -20,8 +20,9 @@ impl Runner {
         Ok(logits)
     }
 
-    /// Of the last pass, whose first `live` rows were not padding.
-    pub fn state(&mut self, live: usize) -> Result<StepState> {
+    /// Of the last pass.
+    pub fn state(&mut self) -> Result<StepState> {
+        let live = self.live_rows;
         let mut inputs = Inputs::zeroed(self.extent);
         self.backend.download(self.resident.inputs, inputs.bytes_mut())?;
         let parts = inputs.parts();

@@ -22,6 +22,8 @@ use crate::ops::{
 use crate::scheduler::table_width;
 use crate::settings::Dtype;
 
+/// Around inputs, another NaN: a result computed from it then differs from an untouched output.
+const INPUT_POISON: [u8; 2] = [0xff, 0x7f];
 const GUARD_BYTES: usize = 4096;
 
 pub fn run(backend: &mut dyn Backend, call: &Call) -> Result<Outputs> {
@@ -168,9 +170,10 @@ impl Bench<'_> {
         &mut self,
         layout: Layout,
         rows: usize,
+        poison: [u8; 2],
         filled: impl IntoIterator<Item = (usize, Seeded)>,
     ) -> Result<Held> {
-        let mut image = vec![POISON; self.backend.bytes(layout, rows) + 2 * GUARD_BYTES];
+        let mut image = poison.repeat(self.backend.bytes(layout, rows) / 2 + GUARD_BYTES);
         let body = &mut image[GUARD_BYTES..];
         for (row, seeded) in filled {
             for column in 0..layout.width() {
@@ -188,7 +191,7 @@ impl Bench<'_> {
     }
 
     fn input(&mut self, layout: Layout, rows: usize, seeded: Seeded) -> Result<Buffer> {
-        Ok(self.hold(layout, rows, (0..rows).map(|row| (row, seeded)))?.buffer())
+        Ok(self.hold(layout, rows, INPUT_POISON, (0..rows).map(|row| (row, seeded)))?.buffer())
     }
 
     fn watch(&mut self, name: &'static str, held: Held) -> Buffer {
@@ -197,7 +200,7 @@ impl Bench<'_> {
     }
 
     fn output(&mut self, name: &'static str, layout: Layout, rows: usize) -> Result<Buffer> {
-        let held = self.hold(layout, rows, [])?;
+        let held = self.hold(layout, rows, [POISON; 2], [])?;
         Ok(self.watch(name, held))
     }
 
@@ -215,13 +218,13 @@ impl Bench<'_> {
             attended.extend((0..row.length as usize).map(slot));
         }
         let filled = attended.into_iter().map(|slot| (slot, seeded));
-        Ok(self.hold(layout, self.cache_rows(), filled)?.buffer())
+        Ok(self.hold(layout, self.cache_rows(), INPUT_POISON, filled)?.buffer())
     }
 
     fn stream(&mut self, width: usize, residual: Option<Seeded>) -> Result<Stream> {
         let rows = self.call.rows.len();
         let filled = (0..rows).filter_map(|row| Some((row, residual?)));
-        let residual = self.hold(Layout::Plain(width), rows, filled)?;
+        let residual = self.hold(Layout::Plain(width), rows, [POISON; 2], filled)?;
         Ok(Stream {
             residual: self.watch("residual", residual),
             operand: self.output("operand", Layout::Operand(width), rows)?,

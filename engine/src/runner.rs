@@ -48,6 +48,7 @@ pub struct Runner {
     last_route: Option<Route>,
     /// Of the last pass, padding included.
     pub extent: Extent,
+    pub live_rows: usize,
     /// One for each output of the last pass.
     pub picks: Vec<Picked>,
     counters: BTreeMap<&'static str, u64>,
@@ -73,6 +74,7 @@ impl Runner {
             commands: Vec::new(),
             last_route: None,
             extent: Extent::default(),
+            live_rows: 0,
             picks: Vec::new(),
             counters: COUNTERS.map(|name| (name, 0)).into(),
         })
@@ -80,6 +82,7 @@ impl Runner {
 
     pub fn run(&mut self, batch: &Batch) -> Result<()> {
         let allocations = self.backend.allocations();
+        self.live_rows = batch.rows.len();
         if self.use_graphs && batch.phase == Phase::Decode {
             self.replay(batch)?
         } else {

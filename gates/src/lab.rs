@@ -53,6 +53,8 @@ pub struct Lab<'a> {
     pub plan: Plan,
     pub oracles: Oracles,
     device: Option<u16>,
+    /// Of the stand-in runtime, if there is one.
+    environment: BTreeMap<String, String>,
     /// Each trial checks the model again, but a file is hashed again only if it was touched.
     digests: Mutex<BTreeMap<(PathBuf, u64, SystemTime), Digest>>,
 }
@@ -63,14 +65,13 @@ impl<'a> Lab<'a> {
         let backend = runtime.map(|runtime| &runtime.backend).or(placement.backend.as_ref());
         let mut plan = crate::spec::compile(project, spec, backend.map(String::as_str))?;
         plan.runtime = placement.runtime.clone().or(plan.runtime);
+        let mut environment = BTreeMap::new();
         if let Some(name) = &plan.runtime {
             let runtime = project.runtime(name)?;
             scratch::run_build(&runtime.setup, &project.root)?.map_err(|why| {
                 Problem::absent(format!("cannot set up the runtime `{name}`: {why}"))
             })?;
-            for trial in plan.trials.values_mut() {
-                trial.environment.extend(runtime.environment.clone());
-            }
+            environment = runtime.environment.clone();
         }
         let mut oracles = Oracles::new();
         for (name, oracle) in &plan.oracles {
@@ -79,7 +80,14 @@ impl<'a> Lab<'a> {
                 oracles.insert(name.clone(), Pinned { pin, ratified: Ratified::load(&folder)? });
             }
         }
-        Ok(Self { project, plan, oracles, device: placement.device, digests: Mutex::default() })
+        Ok(Self {
+            project,
+            plan,
+            oracles,
+            device: placement.device,
+            environment,
+            digests: Mutex::default(),
+        })
     }
 
     pub fn judge(&self) -> Judge<'_> {
@@ -147,7 +155,7 @@ impl<'a> Lab<'a> {
         let (root, model) = (&self.project.root, &self.plan.model);
         if let Work::Command(script) = &trial.work {
             let mut command = Command::new(&script.run[0]);
-            command.envs(&trial.environment);
+            command.envs(&self.environment);
             command
                 .args(&script.run[1..])
                 .current_dir(root)
@@ -155,7 +163,7 @@ impl<'a> Lab<'a> {
             return command;
         }
         let mut command = Command::new(root.join(&binary.path));
-        command.envs(&trial.environment).current_dir(root).args([
+        command.envs(&self.environment).envs(&trial.environment).current_dir(root).args([
             "protocol",
             "--backend",
             &self.plan.backend,

@@ -104,6 +104,9 @@ pub struct Completion {
     /// With `digests`: equal exactly where the logits have the same bits.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub digests: Vec<String>,
+    /// With `digests`: the live and the padded rows of the pass behind each token.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub batches: Vec<[usize; 2]>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]

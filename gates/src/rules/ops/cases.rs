@@ -1,13 +1,15 @@
 //! The operations that the ops rule runs.
 //!
-//! One set has a small shape, where bounds are tight, and row counts on both sides of every tile
-//! size. The other has the model's own inner dimensions, which choose its kernels.
+//! Most sets have a small shape, where bounds are tight, and row counts on both sides of every tile
+//! size. The others have the model's own inner dimensions, which choose its kernels.
 
 use proofmark_protocol::op::{BLOCK_TOKENS, Call, Heads, Operation, Product, Row};
 use proofmark_protocol::{Phase, Seeded, Shape};
 
 const SMALL: Shape =
     Shape { layers: 1, hidden: 96, mlp: 64, heads: 6, kv_heads: 2, head_size: 32, vocab: 1999 };
+/// Heads that fill a whole wave, and share no KV head.
+const WIDE_HEADS: Shape = Shape { heads: 3, kv_heads: 3, head_size: 128, ..SMALL };
 const EPSILON: f32 = 1e-6;
 /// Wider than any one block of a kernel, and a multiple of none.
 const OUTPUTS: usize = 160;
@@ -37,6 +39,8 @@ pub fn op_cases(model: &Shape) -> Vec<Call> {
         (model, Phase::Decode, 3),
         (model, Phase::Decode, 17),
         (model, Phase::Prefill, 21),
+        (&WIDE_HEADS, Phase::Decode, 2),
+        (&WIDE_HEADS, Phase::Prefill, 3),
     ];
     let calls = sets.into_iter().zip(0..).flat_map(|((shape, phase, count), seed)| {
         let (rows, tables) = batch(phase, count);
