@@ -5,7 +5,7 @@ use std::process::ExitCode;
 use clap::{Parser, Subcommand};
 use proofmark_protocol::{Problem, exit};
 
-use crate::verbs::{Format, bench, bundle, gate, oracle, red, verify};
+use crate::verbs::{Format, bench, bundle, gate, init, mutate, oracle, red, verify};
 
 /// Decides what may be claimed about an inference engine
 #[derive(Parser)]
@@ -25,6 +25,10 @@ enum Verb {
     Gate(gate::Arguments),
     /// Run a claim's check on the commit before its fix, and record that it fails
     Red(red::Arguments),
+    /// Run mutants against the checks, and show the kill matrix
+    Mutate(mutate::Arguments),
+    /// Write a starter project and spec into the working directory
+    Init,
     /// Measure a same-binary A/B that a receipt has unlocked
     Bench(bench::Arguments),
     /// Capture, calibrate or ratify a spec's oracle pins
@@ -42,6 +46,8 @@ pub fn main() -> ExitCode {
     let outcome = match verb {
         Verb::Gate(arguments) => gate::run(&arguments, format),
         Verb::Red(arguments) => red::run(&arguments, format),
+        Verb::Mutate(arguments) => mutate::run(&arguments, format),
+        Verb::Init => init::run(format),
         Verb::Bench(arguments) => bench::run(&arguments, format),
         Verb::Oracle(arguments) => oracle::run(&arguments, format),
         Verb::Verify(arguments) => verify::run(&arguments, format),

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::plan::Plan;
 use crate::red::Record;
+use crate::review::Review;
 
 #[derive(Serialize, Deserialize)]
 pub struct Evidence {
@@ -28,6 +29,8 @@ pub struct Evidence {
     pub mutants: BTreeMap<String, Result<Series, String>>,
     /// By claim.
     pub red: BTreeMap<String, Record>,
+    #[serde(default)]
+    pub reviews: Vec<Review>,
 }
 
 /// The pins that have been captured, by the spec's name for them.

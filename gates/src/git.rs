@@ -1,5 +1,6 @@
 //! Everything that the verifier asks of git.
 
+use std::io::{Seek, Write};
 use std::path::Path;
 use std::process::{Command, Stdio};
 
@@ -50,8 +51,8 @@ impl Git<'_> {
         let base = self.commit(base)?;
         let diff =
             ["diff", "--name-only", "--relative", "--diff-filter=d", "-z", &base, "--", folder];
-        Ok([self.paths(&diff)?, self.paths(&["ls-files", "--others", "-z", "--", folder])?]
-            .concat())
+        let untracked = ["ls-files", "--others", "--exclude-standard", "-z", "--", folder];
+        Ok([self.paths(&diff)?, self.paths(&untracked)?].concat())
     }
 
     /// The files under `folder` that the last commit to add or change any there touched.
@@ -62,6 +63,20 @@ impl Git<'_> {
 
     pub fn is_ancestor(&self, commit: &str, of: &str) -> bool {
         self.run(&["merge-base", "--is-ancestor", commit, of]).is_ok()
+    }
+
+    /// Applies a unified diff to a folder that is no repository.
+    pub fn apply(&self, diff: &str) -> Result<()> {
+        let mut file = tempfile::tempfile()?;
+        file.write_all(diff.as_bytes()).and_then(|()| file.rewind())?;
+        let mut apply = self.command(&["apply", "--recount"]);
+        output(apply.stdin(file).env("GIT_CEILING_DIRECTORIES", self.0.parent().unwrap_or(self.0)))
+            .map(drop)
+    }
+
+    /// The commit's copy of a file, if it has one.
+    pub fn show(&self, commit: &str, path: &str) -> Option<String> {
+        self.run(&["show", &format!("{commit}:./{path}")]).ok()
     }
 
     /// Writes a commit's files into `folder`, through an index of its own.

@@ -17,9 +17,9 @@ use crate::evidence::{Answer, Identity, Observation, Oracles, Pinned, Series, St
 use crate::plan::{Claim, Load, Plan, Rule, Trial, Work};
 use crate::project::Project;
 use crate::rules::{Finding, Judge, op_cases};
-use crate::scratch;
 use crate::session::Session;
 use crate::workload::Workload;
+use crate::{scratch, shell};
 
 /// Flags that say where to run, and are no part of a spec.
 #[derive(clap::Args, Clone, Default)]
@@ -35,16 +35,34 @@ pub struct Placement {
     pub runtime: Option<String>,
 }
 
+impl Placement {
+    pub fn flags(&self) -> String {
+        let flags = [
+            ("backend", self.backend.clone()),
+            ("device", self.device.map(|device| device.to_string())),
+            ("runtime", self.runtime.clone()),
+        ];
+        flags
+            .iter()
+            .filter_map(|(name, value)| {
+                Some(format!(" --{name} {}", shell::quote(value.as_ref()?)))
+            })
+            .collect()
+    }
+}
+
 /// A binary, and the mutant to switch on in it.
 #[derive(Clone, Copy)]
 pub struct Subject<'a> {
     pub binary: &'a Binary,
     pub mutant: Option<&'a str>,
+    /// A build of its own has no switch to report from: its edit is always in force.
+    pub always_fires: bool,
 }
 
 impl<'a> From<&'a Binary> for Subject<'a> {
     fn from(binary: &'a Binary) -> Self {
-        Self { binary, mutant: None }
+        Self { binary, mutant: None, always_fires: false }
     }
 }
 
@@ -88,6 +106,19 @@ impl<'a> Lab<'a> {
             environment,
             digests: Mutex::default(),
         })
+    }
+
+    pub fn open_all(
+        project: &'a Project,
+        specs: &[String],
+        suite: Option<&str>,
+        placement: &Placement,
+    ) -> Result<Vec<Self>> {
+        project
+            .select(specs, suite)?
+            .iter()
+            .map(|spec| Self::open(project, spec, placement))
+            .collect()
     }
 
     pub fn judge(&self) -> Judge<'_> {
@@ -141,9 +172,10 @@ impl<'a> Lab<'a> {
                 }
             }
         };
-        series
-            .trials
-            .insert(name.into(), Observation { identity, outcome, fired: marker.exists() });
+        series.trials.insert(
+            name.into(),
+            Observation { identity, outcome, fired: subject.always_fires || marker.exists() },
+        );
         Ok(())
     }
 

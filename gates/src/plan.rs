@@ -19,6 +19,9 @@ pub struct Plan {
     /// Empty if the spec holds on any.
     pub architectures: Vec<String>,
     pub timeout_s: u64,
+    /// Whether a pass needs a review record.
+    #[serde(default)]
+    pub review: bool,
     pub model: Model,
     pub workloads: BTreeMap<String, Workload>,
     pub oracles: BTreeMap<String, Oracle>,
@@ -211,12 +214,7 @@ impl Plan {
 
     /// What to add to a command so that it means this plan.
     pub fn arguments(&self) -> String {
-        let plain = self.spec.chars().all(|c| c.is_ascii_alphanumeric() || "/._-".contains(c));
-        let spec = if plain {
-            self.spec.clone()
-        } else {
-            format!("'{}'", self.spec.replace('\'', r"'\''"))
-        };
+        let spec = crate::shell::quote(&self.spec);
         match &self.runtime {
             Some(runtime) => format!("{spec} --runtime {runtime}"),
             None if self.backend == "cpu" => spec,

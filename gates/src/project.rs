@@ -25,6 +25,7 @@ pub struct Config {
     command: Option<String>,
     pub catalogue: String,
     pub red_records: String,
+    pub reviews: Option<String>,
     pub engine: EngineConfig,
     pub suites: BTreeMap<String, Vec<String>>,
     #[serde(default)]

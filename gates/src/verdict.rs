@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::evidence::{Evidence, Series};
 use crate::plan::{Claim, Kill, Symptom};
 use crate::red::judge_red;
+use crate::review::Review;
 use crate::rules::{Cause, Finding, Judge};
 
 /// Ordered so that the worst is the greatest.
@@ -39,7 +40,8 @@ pub struct Fate {
     pub detail: String,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+/// Ordered from the clearest detection to none.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Outcome {
     Killed,
@@ -97,6 +99,10 @@ impl fmt::Display for Outcome {
 }
 
 impl Outcome {
+    /// Whether a gate would fail on it, for whatever reason.
+    pub fn caught(self) -> bool {
+        self <= Self::TimedOut
+    }
     fn satisfies(self, symptom: &Symptom, detail: &str) -> bool {
         match (self, symptom) {
             (Self::Killed, _) | (Self::TimedOut, Symptom::Hang) => true,
@@ -115,7 +121,8 @@ impl Evidence {
     }
 
     pub fn verdicts(&self) -> Vec<Verdict> {
-        self.plan.claims.iter().map(|claim| self.verdict(claim)).collect()
+        let claims = self.plan.claims.iter().map(|claim| self.verdict(claim));
+        claims.chain(self.plan.review.then(|| self.review())).collect()
     }
 
     fn verdict(&self, claim: &Claim) -> Verdict {
@@ -138,10 +145,8 @@ impl Evidence {
         for kill in &claim.kills {
             let fate = self.fate(claim, kill);
             if kill.runnable && !fate.satisfies {
-                let status =
-                    if fate.outcome == Outcome::NotRun { Status::Pending } else { Status::Fail };
                 objections.push((
-                    status,
+                    fate.status(),
                     format!("mutant `{}` {}: {}", kill.mutant, fate.outcome, fate.detail),
                 ));
             }
@@ -194,46 +199,71 @@ impl Evidence {
     }
 
     fn fate(&self, claim: &Claim, kill: &Kill) -> Fate {
-        let fate = |outcome: Outcome, detail: String| Fate {
-            outcome,
-            satisfies: outcome.satisfies(&kill.symptom, &detail),
-            detail,
-        };
+        let unmet = |outcome, detail| Fate { outcome, satisfies: false, detail };
         let series = match self.mutants.get(&kill.mutant).filter(|_| kill.runnable) {
-            None if kill.runnable => {
-                return fate(Outcome::NotRun, "the gate did not reach it".into());
-            }
             None => {
-                return fate(Outcome::NotRun, format!("it cannot fire on {}", self.plan.backend));
+                return unmet(Outcome::NotRun, format!("it did not run on {}", self.plan.backend));
             }
-            Some(Err(why)) => return fate(Outcome::Invalid, why.clone()),
+            Some(Err(why)) => return unmet(Outcome::Invalid, why.clone()),
             Some(Ok(series)) => series,
         };
-        let fired =
-            claim.trials.iter().any(|name| series.trials.get(name).is_some_and(|seen| seen.fired));
-        let finding = self.judge().check(claim, series);
-        let outcome = match &finding {
-            Finding::Pending(_) | Finding::Unobserved(_) => Outcome::NotRun,
-            _ if !fired => Outcome::NeverFired,
-            Finding::Broken(Cause::Assertion(_), _) => Outcome::Killed,
-            Finding::Broken(Cause::Crash, _) => Outcome::Crashed,
-            Finding::Broken(Cause::Timeout, _) => Outcome::TimedOut,
-            Finding::Broken(Cause::Guard | Cause::Lacks(_), _) => Outcome::KilledByAnother,
-            Finding::Holds(_) => {
-                let catches = |other: &&Claim| {
-                    matches!(self.judge().check(other, series), Finding::Broken(..))
-                };
-                match self.plan.claims.iter().find(catches) {
-                    Some(other) => {
-                        return fate(
-                            Outcome::KilledByAnother,
-                            format!("only `{}` caught it", other.id),
-                        );
-                    }
-                    None => Outcome::Survived,
-                }
+        let fate = fate_under(&self.judge(), claim, &kill.symptom, series);
+        let catches =
+            |other: &&Claim| matches!(self.judge().check(other, series), Finding::Broken(..));
+        match self.plan.claims.iter().filter(|_| fate.outcome == Outcome::Survived).find(catches) {
+            Some(other) => {
+                unmet(Outcome::KilledByAnother, format!("only `{}` caught it", other.id))
+            }
+            None => fate,
+        }
+    }
+
+    fn review(&self) -> Verdict {
+        let clears =
+            |review: &&Review| review.clears(&self.plan, &self.shipped.build, &self.catalogue);
+        let (status, detail) = match self.reviews.iter().find(clears) {
+            Some(review) => {
+                (Status::Pass, format!("by {}, on {}", review.reviewer, review.places.join(", ")))
+            }
+            None => {
+                let command =
+                    format!("{} mutate {} --review NAME", self.command, self.plan.arguments());
+                (
+                    Status::Pending,
+                    format!(
+                        "no review of this build killed every mutant: have a reviewer run `{command}`"
+                    ),
+                )
             }
         };
-        fate(outcome, finding.detail())
+        Verdict { claim: "(review)".into(), status, detail, red: None, mutants: BTreeMap::new() }
+    }
+}
+
+/// What one check made of a mutant's trials.
+pub fn fate_under(judge: &Judge, claim: &Claim, symptom: &Symptom, series: &Series) -> Fate {
+    let fired =
+        claim.trials.iter().any(|name| series.trials.get(name).is_some_and(|seen| seen.fired));
+    let finding = judge.check(claim, series);
+    let outcome = match &finding {
+        Finding::Pending(_) | Finding::Unobserved(_) => Outcome::NotRun,
+        _ if !fired => Outcome::NeverFired,
+        Finding::Broken(Cause::Assertion(_), _) => Outcome::Killed,
+        Finding::Broken(Cause::Crash, _) => Outcome::Crashed,
+        Finding::Broken(Cause::Timeout, _) => Outcome::TimedOut,
+        Finding::Broken(Cause::Guard | Cause::Lacks(_), _) => Outcome::KilledByAnother,
+        Finding::Holds(_) => Outcome::Survived,
+    };
+    let detail = finding.detail();
+    Fate { outcome, satisfies: outcome.satisfies(symptom, &detail), detail }
+}
+
+impl Fate {
+    pub fn status(&self) -> Status {
+        match self.outcome {
+            _ if self.satisfies => Status::Pass,
+            Outcome::NotRun => Status::Pending,
+            _ => Status::Fail,
+        }
     }
 }

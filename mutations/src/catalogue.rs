@@ -27,6 +27,9 @@ pub struct Mutant {
     /// The edit is neither of those, and needs a build of its own.
     #[serde(default)]
     pub alone: bool,
+    /// The catalogue file that it came from.
+    #[serde(skip)]
+    pub defined_in: String,
 }
 
 #[derive(Deserialize)]
@@ -61,7 +64,9 @@ impl Catalogue {
                     "{name}: the id `{id}` must be letters, digits and dashes"
                 );
                 ensure!(
-                    mutants.insert(id.clone(), mutant).is_none(),
+                    mutants
+                        .insert(id.clone(), Mutant { defined_in: name.clone(), ..mutant })
+                        .is_none(),
                     "{name}: `{id}` is defined twice"
                 );
             }

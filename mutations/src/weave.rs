@@ -192,6 +192,7 @@ mod tests {
             anchor,
             replacement,
             alone: false,
+            defined_in: String::new(),
         }
     }
 

@@ -15,6 +15,7 @@ use proofmark_mutations::Catalogue;
 use proofmark_protocol::{Digest, Settings};
 
 pub use self::benches::differences;
+pub use self::source::declares;
 use self::source::{Source, Spec};
 use crate::files;
 use crate::plan::{Model, Oracle, Plan, Trial};
@@ -75,6 +76,7 @@ fn compile_text(
         spec: path.into(),
         digest: Digest::of(text),
         backend: backend.into(),
+        review: spec.review,
         runtime: spec.scope.get_ref().runtime.clone(),
         architectures: spec.scope.get_ref().architectures.clone(),
         timeout_s: spec.timeout_s.unwrap_or(DEFAULT_TIMEOUT_S).into(),

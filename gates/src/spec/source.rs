@@ -19,6 +19,8 @@ pub type Settings = BTreeMap<Name, toml::Value>;
 pub struct Spec {
     pub format: Spanned<u32>,
     pub timeout_s: Option<u32>,
+    #[serde(default)]
+    pub review: bool,
     pub scope: Spanned<Scope>,
     pub model: Option<Spanned<Model>>,
     #[serde(default)]
@@ -145,6 +147,17 @@ const TOLERANCES: &[&str] =
 pub struct Source<'a> {
     path: &'a str,
     toml: String,
+}
+
+/// Whether a spec of any age has a claim with this id.
+pub fn declares(markdown: &str, id: &str) -> bool {
+    let table =
+        Source::new("", markdown).ok().and_then(|source| source.toml.parse::<toml::Table>().ok());
+    let claims = table.as_ref().and_then(|table| table.get("claim")?.as_array());
+    claims
+        .into_iter()
+        .flatten()
+        .any(|claim| claim.get("id").and_then(toml::Value::as_str) == Some(id))
 }
 
 impl<'a> Source<'a> {

@@ -71,6 +71,7 @@ pub fn run(arguments: &Arguments, format: Format) -> Result<Status> {
 fn data_files(project: &Project) -> Result<Vec<String>> {
     let config = &project.config;
     let mut entries = vec![CONFIG.into(), config.catalogue.clone(), config.red_records.clone()];
+    entries.extend(config.reviews.clone());
     let tracked = project.git().tracked().unwrap_or_default();
     for path in project.all_specs() {
         let plan = spec::compile(project, &path, None)?;

@@ -2,23 +2,23 @@
 
 use std::collections::BTreeMap;
 use std::num::NonZeroUsize;
-use std::sync::Mutex;
 
 use anyhow::Result;
 use proofmark_protocol::{Device, Digest};
 use serde::Serialize;
 
 use super::{Format, print_verdicts, red};
-use crate::builds::{Binary, MutantBuilds};
-use crate::evidence::{Evidence, Series};
-use crate::lab::{Lab, Placement, Subject};
+use crate::builds::MutantBuilds;
+use crate::evidence::Evidence;
+use crate::lab::{Lab, Placement};
 use crate::plan::Claim;
 use crate::project::Project;
 use crate::receipt::{EVIDENCE, RECEIPT, Receipt, Statement};
 use crate::red::Record;
+use crate::review::Review;
 use crate::rules::Finding;
 use crate::verdict::{Status, Verdict};
-use crate::{files, table};
+use crate::{files, hunt, table};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -59,9 +59,12 @@ struct SpecReport {
 
 pub fn run(arguments: &Arguments, format: Format) -> Result<Status> {
     let project = Project::find()?;
-    let specs = project.select(&arguments.specs, arguments.suite.as_deref())?;
-    let labs = specs.iter().map(|spec| Lab::open(&project, spec, &arguments.placement));
-    let labs = labs.collect::<Result<Vec<_>>>()?;
+    let labs = Lab::open_all(
+        &project,
+        &arguments.specs,
+        arguments.suite.as_deref(),
+        &arguments.placement,
+    )?;
     let replays = match &arguments.base {
         Some(base) => {
             red::replay(&project, &project.git().changed_since(base, &project.config.red_records)?)?
@@ -124,6 +127,7 @@ fn gather(lab: &Lab, jobs: NonZeroUsize) -> Result<Evidence> {
         control: None,
         mutants: BTreeMap::new(),
         red: BTreeMap::new(),
+        reviews: Vec::new(),
     };
     let mut sources = plan.sources();
     let mut hunters: BTreeMap<&str, Vec<&Claim>> = BTreeMap::new();
@@ -141,8 +145,26 @@ fn gather(lab: &Lab, jobs: NonZeroUsize) -> Result<Evidence> {
     }
     if !hunters.is_empty() {
         let builds = MutantBuilds::get(project, |id| hunters.contains_key(id))?;
-        evidence.mutants = hunt_all(lab, &builds, hunters, jobs)?;
-        evidence.control = builds.woven.map(|woven| control(lab, &woven, &evidence)).transpose()?;
+        let hunters = Vec::from_iter(hunters);
+        let hunts = hunt::in_parallel(&hunters, jobs, |(id, claims)| {
+            eprintln!("{}: mutant {id}", plan.spec);
+            let hunted = match builds.mutants.get(*id) {
+                Some(Ok(binary)) => Ok(hunt::hunt(lab, builds.subject(id, binary), claims)?),
+                Some(Err(why)) => Err(why.clone()),
+                None => Err("it was not built".into()),
+            };
+            Ok((id.to_string(), hunted))
+        });
+        evidence.mutants = hunts?.into_iter().collect();
+        let used = evidence.mutants.values().flatten().flat_map(|mutant| mutant.trials.keys());
+        evidence.control =
+            builds.woven.map(|woven| hunt::control(lab, &woven, used)).transpose()?;
+    }
+    if plan.review {
+        let (paths, reviews): (Vec<_>, _) =
+            Review::load_all(project, &engine.build)?.into_iter().unzip();
+        sources.extend(paths);
+        evidence.reviews = reviews;
     }
     sources.retain(|source| project.root.join(source).exists());
     evidence.uncommitted = project.uncommitted(&sources)?;
@@ -150,72 +172,6 @@ fn gather(lab: &Lab, jobs: NonZeroUsize) -> Result<Evidence> {
         evidence.uncommitted = Some("the engine changed while the gate ran".into());
     }
     Ok(evidence)
-}
-
-type Hunts = BTreeMap<String, Result<Series, String>>;
-
-fn hunt_all(
-    lab: &Lab,
-    builds: &MutantBuilds,
-    hunters: BTreeMap<&str, Vec<&Claim>>,
-    jobs: NonZeroUsize,
-) -> Result<Hunts> {
-    let queue = Mutex::new(hunters.into_iter());
-    let next = || queue.lock().expect("no holder panics").next();
-    let work = || {
-        let mut hunts = Hunts::new();
-        while let Some((id, claims)) = next() {
-            eprintln!("{}: mutant {id}", lab.plan.spec);
-            let hunted = match builds.mutants.get(id) {
-                Some(Ok(binary)) => {
-                    Ok(hunt(lab, builds, Subject { binary, mutant: Some(id) }, &claims)?)
-                }
-                Some(Err(why)) => Err(why.clone()),
-                None => continue,
-            };
-            hunts.insert(id.into(), hunted);
-        }
-        anyhow::Ok(hunts)
-    };
-    std::thread::scope(|scope| {
-        let workers: Vec<_> = (0..jobs.get()).map(|_| scope.spawn(work)).collect();
-        let mut all = Hunts::new();
-        for worker in workers {
-            all.append(&mut worker.join().expect("a worker does not panic")?);
-        }
-        Ok(all)
-    })
-}
-
-/// Runs the checks that name the mutant. If one misses it, looks for another that does not.
-fn hunt(lab: &Lab, builds: &MutantBuilds, subject: Subject, claims: &[&Claim]) -> Result<Series> {
-    let mut series = lab.series(subject.binary);
-    let mut missed = false;
-    for claim in claims {
-        missed |= matches!(lab.decide(claim, subject, &mut series)?, Finding::Holds(_));
-    }
-    for other in lab.plan.claims.iter().filter(|_| missed) {
-        if let Finding::Broken(..) = lab.decide(other, subject, &mut series)? {
-            break;
-        }
-    }
-    if builds.woven.as_ref() != Some(subject.binary) {
-        // A build of its own has no switch to report from: its edit is always in force.
-        series.trials.values_mut().for_each(|observation| observation.fired = true);
-    }
-    Ok(series)
-}
-
-/// The woven build with no mutant active, on every trial that a mutant ran.
-fn control(lab: &Lab, woven: &Binary, evidence: &Evidence) -> Result<Series> {
-    eprintln!("{}: control run", lab.plan.spec);
-    let mut series = lab.series(woven);
-    for name in evidence.mutants.values().flatten().flat_map(|mutant| mutant.trials.keys()) {
-        if !series.trials.contains_key(name) {
-            lab.observe(name, woven.into(), &mut series)?;
-        }
-    }
-    Ok(series)
 }
 
 fn next_step(labs: &[Lab], specs: &[SpecReport]) -> String {

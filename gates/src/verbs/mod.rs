@@ -3,6 +3,8 @@
 pub mod bench;
 pub mod bundle;
 pub mod gate;
+pub mod init;
+pub mod mutate;
 pub mod oracle;
 pub mod red;
 pub mod verify;

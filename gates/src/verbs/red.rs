@@ -10,7 +10,7 @@ use crate::plan::{Claim, Red};
 use crate::project::Project;
 use crate::red::{Record, inputs, judge_red};
 use crate::rules::Finding;
-use crate::spec::suggest;
+use crate::spec::{declares, suggest};
 use crate::verdict::Status;
 use crate::{files, scratch, table};
 
@@ -121,6 +121,12 @@ fn attempt(lab: &Lab, claim: &Claim, red: &Red) -> Result<(Replay, Option<Series
     project.git().commit(before)?;
     if !project.git().is_ancestor(before, "HEAD") {
         return Ok((replay(Status::Fail, "that commit is not an ancestor of HEAD".into()), None));
+    }
+    if !project.git().show(before, &lab.plan.spec).is_some_and(|spec| declares(&spec, &claim.id)) {
+        return Ok((
+            replay(Status::Fail, "the claim was not committed before its fix".into()),
+            None,
+        ));
     }
     eprintln!("{}: building {before} for {}", lab.plan.spec, claim.id);
     let old = match scratch::build_commit(project, before)? {

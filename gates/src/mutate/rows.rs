@@ -1,0 +1,274 @@
+//! Runs one fault against the checks, and makes its row of the kill matrix.
+
+use std::collections::BTreeMap;
+use std::time::Instant;
+
+use anyhow::Result;
+use proofmark_protocol::{Completion, Job, Request};
+
+use super::faults::{Fault, Origin};
+use super::{Divergence, Row};
+use crate::builds::{Binary, MutantBuilds};
+use crate::evidence::Series;
+use crate::lab::{Lab, Subject};
+use crate::plan::{Claim, Symptom};
+use crate::project::stem;
+use crate::rules::Finding;
+use crate::scratch::build_edited;
+use crate::session::Session;
+use crate::verdict::{Fate, Outcome, Status, fate_under};
+
+const SUBTLE_TOKENS: usize = 16;
+
+/// The selected specs, each with the shipped engine's trials.
+pub struct Field<'a> {
+    pub labs: &'a [Lab<'a>],
+    pub shipped: &'a [Series],
+    pub engine: &'a Binary,
+    pub builds: &'a MutantBuilds,
+    pub detector_removal: bool,
+    /// The command and flags that select these specs again.
+    pub command: String,
+}
+
+#[derive(Clone)]
+pub struct Check<'a> {
+    pub name: String,
+    lab: usize,
+    claim: &'a Claim,
+}
+
+pub fn checks<'a>(labs: &'a [Lab]) -> Vec<Check<'a>> {
+    let of_lab = |(lab, plan): (usize, &'a crate::plan::Plan)| {
+        plan.claims.iter().map(move |claim| Check {
+            name: format!("{}/{}", stem(&plan.spec), claim.id),
+            lab,
+            claim,
+        })
+    };
+    labs.iter().map(|lab| &lab.plan).enumerate().flat_map(of_lab).collect()
+}
+
+impl Check<'_> {
+    /// How the fault must show, if this check names it and can run it.
+    pub fn symptom(&self, id: &str) -> Option<&Symptom> {
+        self.claim
+            .kills
+            .iter()
+            .find(|kill| kill.runnable && kill.mutant == id)
+            .map(|kill| &kill.symptom)
+    }
+}
+
+impl Field<'_> {
+    pub fn row(&self, fault: &Fault) -> Result<Row> {
+        let (named, others): (Vec<_>, Vec<_>) =
+            checks(self.labs).into_iter().partition(|c| c.symptom(&fault.id).is_some());
+        let mut row = Row {
+            id: fault.id.clone(),
+            fault: fault.says.clone(),
+            diff: fault.diff.clone(),
+            status: fault.wanted.then_some(Status::Pending),
+            outcome: Outcome::NotRun,
+            detail: String::new(),
+            named: named.iter().map(|check| check.name.clone()).collect(),
+            cells: BTreeMap::new(),
+            without_named: None,
+            subtle: None,
+            divergence: None,
+            reproduce: format!("{} {}", self.command, fault.flag),
+            seconds: 0.0,
+        };
+        let built = match &fault.origin {
+            Origin::Catalogue(backends)
+                if !self.labs.iter().any(|lab| backends.contains(&lab.plan.backend)) =>
+            {
+                return Ok(Row {
+                    detail: format!("it fires only on {}", backends.join(" and ")),
+                    ..row
+                });
+            }
+            Origin::Catalogue(_) if named.is_empty() && !fault.wanted => {
+                return Ok(Row { detail: "no selected spec names it".into(), ..row });
+            }
+            Origin::Catalogue(_) => self
+                .builds
+                .mutants
+                .get(&fault.id)
+                .cloned()
+                .unwrap_or(Err("it was not built".into())),
+            Origin::Patch(Ok(edited)) => build_edited(self.labs[0].project, edited)?,
+            Origin::Patch(Err(why)) => Err(why.clone()),
+        };
+        let binary = match built {
+            Ok(binary) => binary,
+            Err(why) => {
+                return Ok(Row {
+                    status: Some(Status::Fail),
+                    outcome: Outcome::Invalid,
+                    detail: why,
+                    ..row
+                });
+            }
+        };
+
+        let (started, subject) = (Instant::now(), self.builds.subject(&fault.id, &binary));
+        let mut series: Vec<Series> = self.labs.iter().map(|lab| lab.series(&binary)).collect();
+        let mut run = |check: &Check| {
+            let (lab, series) = (&self.labs[check.lab], &mut series[check.lab]);
+            lab.decide(check.claim, subject, series)?;
+            let symptom = check.symptom(&fault.id).unwrap_or(&Symptom::Assertion);
+            anyhow::Ok((check.name.clone(), fate_under(&lab.judge(), check.claim, symptom, series)))
+        };
+        let by_named = named.iter().map(&mut run).collect::<Result<Vec<_>>>()?;
+        let missed = by_named.is_empty() || by_named.iter().any(|(_, fate)| !fate.outcome.caught());
+        let others = others.iter().filter(|_| missed || self.detector_removal);
+        let by_others = others.map(&mut run).collect::<Result<Vec<_>>>()?;
+
+        let fate = conclude(&by_named, &by_others);
+        let catchers = by_others
+            .iter()
+            .filter(|(_, fate)| fate.outcome.caught())
+            .map(|(name, _)| name.clone());
+        row.without_named =
+            (self.detector_removal && !named.is_empty()).then(|| catchers.collect());
+        row.cells = by_named.into_iter().chain(by_others).collect();
+        self.compare_tokens(
+            named.first().map_or(0, |check| check.lab),
+            subject,
+            &mut series,
+            &mut row,
+        )?;
+        let (status, seconds) = (Some(fate.status()), started.elapsed().as_secs_f64());
+        Ok(Row { status, outcome: fate.outcome, detail: fate.detail, seconds, ..row })
+    }
+
+    /// Looks at every free run that the mutant made, and at the widest one of a spec in any case.
+    fn compare_tokens(
+        &self,
+        first: usize,
+        subject: Subject,
+        series: &mut [Series],
+        row: &mut Row,
+    ) -> Result<()> {
+        let free_runs = |lab: usize| {
+            let loads = self.labs[lab]
+                .plan
+                .trials
+                .iter()
+                .filter_map(|(name, trial)| Some((name, trial.load()?)));
+            loads.filter(move |(name, load)| {
+                load.oracle.is_none() && self.shipped[lab].job(name).is_some()
+            })
+        };
+        let widest = |lab| {
+            free_runs(lab).max_by_key(|(_, load)| load.concurrency).map(|(name, _)| (lab, name))
+        };
+        let Some((lab, name)) = [first].into_iter().chain(0..self.labs.len()).find_map(widest)
+        else {
+            return Ok(());
+        };
+        if !series[lab].trials.contains_key(name) {
+            self.labs[lab].observe(name, subject, &mut series[lab])?;
+        }
+        let (mut subtle, mut divergences) = (true, Vec::new());
+        for (lab, series) in series.iter().enumerate() {
+            for (name, _) in free_runs(lab).filter(|(name, _)| series.trials.contains_key(*name)) {
+                let [shipped, mutant] = [&self.shipped[lab], series]
+                    .map(|s| s.job(name).map_or(&[][..], |job| &job.completions));
+                let start =
+                    |all: &[Completion]| {
+                        Vec::from_iter(all.iter().map(|c| {
+                            Vec::from_iter(c.output_ids.iter().take(SUBTLE_TOKENS).copied())
+                        }))
+                    };
+                subtle &= start(shipped) == start(mutant);
+                for (a, b) in shipped.iter().zip(mutant) {
+                    let position = a.output_ids.iter().zip(&b.output_ids).position(|(a, b)| a != b);
+                    divergences.extend(position.map(|position| (position, lab, name, a, b)));
+                }
+            }
+        }
+        row.subtle = Some(subtle);
+        if let Some((position, lab, name, shipped, mutant)) =
+            divergences.into_iter().min_by_key(|found| found.0)
+        {
+            let tokens = &mutant.output_ids[..=position];
+            row.divergence = Some(Divergence {
+                trial: format!("{}/{name}", stem(&self.labs[lab].plan.spec)),
+                request: shipped.index,
+                position,
+                shipped_token: shipped.output_ids[position],
+                mutant_token: tokens[position],
+                gap: self
+                    .shipped_logprob(lab, name, shipped, tokens)?
+                    .zip(shipped.logprobs.get(position))
+                    .map(|(own, top)| top - own),
+                batch: mutant.batches.get(position).copied(),
+            });
+        }
+        Ok(())
+    }
+
+    /// Of the last of `tokens`, by teacher forcing.
+    fn shipped_logprob(
+        &self,
+        lab: usize,
+        trial: &str,
+        shipped: &Completion,
+        tokens: &[u32],
+    ) -> Result<Option<f32>> {
+        let lab = &self.labs[lab];
+        let request = Request {
+            prompt_ids: Some(shipped.prompt_ids.clone()),
+            forced_ids: Some(tokens.into()),
+            ..Request::default()
+        };
+        let mut session =
+            Session::start(&mut lab.command(&lab.plan.trials[trial], self.engine), lab.timeout())?;
+        let answer = session.hello().and_then(|_| {
+            session.run(&Job { requests: vec![request], concurrency: 1, ..Job::default() })
+        });
+        Ok(answer.ok().and_then(|(answer, _)| answer.completions.first()?.logprobs.last().copied()))
+    }
+}
+
+/// Every check that names a fault must kill it. If none does, any check's assertion will do.
+fn conclude(named: &[(String, Fate)], others: &[(String, Fate)]) -> Fate {
+    let signed = |(check, fate): &(String, Fate)| Fate {
+        detail: format!("{check}: {}", fate.detail),
+        ..fate.clone()
+    };
+    let best_other = others.iter().min_by_key(|(_, fate)| fate.outcome);
+    match (named.iter().rev().max_by_key(|(_, fate)| fate.status()), best_other) {
+        (Some((_, fate)), Some((check, other)))
+            if fate.outcome == Outcome::Survived && other.outcome.caught() =>
+        {
+            Fate {
+                outcome: Outcome::KilledByAnother,
+                satisfies: false,
+                detail: format!("only {check} caught it"),
+            }
+        }
+        (None, Some((_, fate))) if fate.outcome == Outcome::Survived => {
+            Fate { detail: "no check caught it".into(), ..fate.clone() }
+        }
+        (Some(cell), _) | (None, Some(cell)) => signed(cell),
+        (None, None) => {
+            Fate { outcome: Outcome::NotRun, satisfies: false, detail: "there is no check".into() }
+        }
+    }
+}
+
+/// The shipped engine's trials, or the first check that does not hold without any mutant.
+pub fn baseline(lab: &Lab, engine: &Binary) -> Result<Result<Series, (String, Finding)>> {
+    let mut series = lab.series(engine);
+    for claim in &lab.plan.claims {
+        eprintln!("{}: checking {}", lab.plan.spec, claim.id);
+        match lab.decide(claim, engine.into(), &mut series)? {
+            Finding::Holds(_) => {}
+            finding => return Ok(Err((claim.id.clone(), finding))),
+        }
+    }
+    Ok(Ok(series))
+}

@@ -1,0 +1,255 @@
+//! `proofmark mutate`.
+
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+use proofmark_protocol::{Digest, Problem};
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+use super::Format;
+use crate::builds::{Binary, MutantBuilds};
+use crate::evidence::Series;
+use crate::lab::{Lab, Placement};
+use crate::mutate::faults::{Fault, Origin, Selection};
+use crate::mutate::rows::{self, Field};
+use crate::mutate::{Report, Row, Shard, cargo_mutants, render};
+use crate::project::Project;
+use crate::receipt::binding;
+use crate::review::Review;
+use crate::rules::Finding;
+use crate::verdict::Status;
+use crate::{files, hunt, shell};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Spec files, or their names [default: the `default` suite]
+    specs: Vec<String>,
+    /// A suite of proofmark.toml
+    #[arg(long)]
+    suite: Option<String>,
+    #[command(flatten)]
+    placement: Placement,
+    #[command(flatten)]
+    selection: Selection,
+    /// Also run each mutant against the checks that do not name it
+    #[arg(long)]
+    detector_removal: bool,
+    /// Also run cargo-mutants, as .cargo/mutants.toml sets it up
+    #[arg(long)]
+    cargo_mutants: bool,
+    /// Run one part of the work
+    #[arg(long, value_name = "K/N", default_value = "1/1")]
+    shard: Shard,
+    /// Run nothing, and join the `--json` output of every shard
+    #[arg(long, value_name = "FILE", num_args = 1.., conflicts_with_all = ["shard", "review", "specs"])]
+    merge: Vec<PathBuf>,
+    /// Mutants to run at once. Each loads the model
+    #[arg(long, default_value = "1")]
+    jobs: NonZeroUsize,
+    /// Show the assertion, divergence and diff of killed mutants too
+    #[arg(long)]
+    details: bool,
+    /// Also write JUnit XML
+    #[arg(long, value_name = "FILE")]
+    junit: Option<PathBuf>,
+    /// Also write a Markdown summary
+    #[arg(long, value_name = "FILE")]
+    markdown: Option<PathBuf>,
+    /// Write a review record of this run under this name
+    #[arg(long, value_name = "REVIEWER", conflicts_with = "shard", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    review: Option<String>,
+}
+
+/// A finished row of a run that may yet be interrupted.
+#[derive(Serialize, Deserialize)]
+struct Saved {
+    format: u32,
+    row: Row,
+}
+
+pub fn run(arguments: &Arguments, format: Format) -> Result<Status> {
+    let report = match &arguments.merge[..] {
+        [] => mutate(&Project::find()?, arguments)?,
+        paths => {
+            Report::merge(paths.iter().map(|path| files::read_json(path)).collect::<Result<_>>()?)?
+        }
+    };
+    format.print(&report, |report| render::text(report, arguments.details))?;
+    if let Some(path) = &arguments.junit {
+        files::write(path, render::junit(&report).as_bytes())?;
+    }
+    if let Some(path) = &arguments.markdown {
+        files::write(path, render::markdown(&report).as_bytes())?;
+    }
+    Ok(report.status)
+}
+
+fn mutate(project: &Project, arguments: &Arguments) -> Result<Report> {
+    let labs =
+        Lab::open_all(project, &arguments.specs, arguments.suite.as_deref(), &arguments.placement)?;
+    let faults = arguments.selection.faults(project)?;
+    let (engine, shipped) = baselines(&labs)?;
+    let run = identity(&labs, &engine, &faults, arguments)?;
+    let Shard { index, count } = arguments.shard;
+    let faults: Vec<&Fault> = faults.iter().skip(index - 1).step_by(count).collect();
+
+    let checks = rows::checks(&labs);
+    let runs = |fault: &&&Fault| {
+        fault.wanted || checks.iter().any(|check| check.symptom(&fault.id).is_some())
+    };
+    let builds =
+        MutantBuilds::get(project, |id| faults.iter().filter(runs).any(|fault| fault.id == id))?;
+    let command = format!(
+        "{} mutate {}",
+        project.command(),
+        Vec::from_iter(labs.iter().map(|lab| shell::quote(&lab.plan.spec))).join(" ")
+    );
+    let (command, detector_removal) =
+        (command + &arguments.placement.flags(), arguments.detector_removal);
+    let field = Field {
+        labs: &labs,
+        shipped: &shipped,
+        engine: &engine,
+        builds: &builds,
+        detector_removal,
+        command,
+    };
+
+    let mut control_failures = controls(&field, "before")?;
+    let places = shipped.iter().filter_map(|series| Some(series.device()?.to_string())).collect();
+    // Rows are kept as they finish, and only if the control before them held.
+    let saved = project
+        .output()
+        .join("mutate")
+        .join(Digest::of(format!("{run} {index}/{count} {places:?}")).short());
+    let rows = hunt::in_parallel(&faults, arguments.jobs, |fault| {
+        let path = saved.join(Digest::of(&fault.id).short());
+        if let Ok(Saved { row, .. }) = files::read_json(&path) {
+            eprintln!("mutant {}: kept from the interrupted run", fault.id);
+            return Ok(row);
+        }
+        let row = field.row(fault)?;
+        if row.status.is_some() {
+            eprintln!("mutant {}: {}", fault.id, row.outcome);
+        }
+        if control_failures.is_empty() && !row.cells.is_empty() {
+            files::write_compact_json(&path, &Saved { format: files::FORMAT, row: row.clone() })?;
+        }
+        Ok(row)
+    })?;
+    control_failures.extend(controls(&field, "after")?);
+    let cargo_mutants = arguments
+        .cargo_mutants
+        .then(|| cargo_mutants::run(project, arguments.shard))
+        .transpose()?;
+    files::remove(&saved)?;
+
+    let (checks, shard) = (checks.into_iter().map(|check| check.name).collect(), arguments.shard);
+    let report = Report {
+        format: files::FORMAT,
+        status: Status::Fail,
+        run,
+        shard,
+        places,
+        checks,
+        rows,
+        control_failures,
+        cargo_mutants,
+    };
+    if let Some(reviewer) = &arguments.review {
+        review(&field, reviewer, &report)?;
+    }
+    Ok(report.concluded())
+}
+
+/// A check that fails with no mutant would seem to kill them all.
+fn baselines(labs: &[Lab]) -> Result<(Binary, Vec<Series>)> {
+    let mut all = Vec::new();
+    for lab in labs {
+        all.push(rows::baseline(lab, &lab.shipped()?)?.map_err(|(claim, finding)| {
+            let why = format!(
+                "{}: `{claim}` does not hold with no mutant: {}",
+                lab.plan.spec,
+                finding.detail()
+            );
+            if matches!(finding, Finding::Broken(..)) {
+                Problem::failed(why)
+            } else {
+                Problem::absent(why)
+            }
+        })?);
+    }
+    Ok((labs[0].project.engine()?, all))
+}
+
+/// By source and not by binary, so that shards may be built on different machines.
+fn identity(
+    labs: &[Lab],
+    engine: &Binary,
+    faults: &[Fault],
+    arguments: &Arguments,
+) -> Result<Digest> {
+    let specs = labs.iter().map(|lab| {
+        let bound = binding(
+            &lab.plan,
+            &lab.oracles,
+            &engine.build,
+            &engine.build,
+            &lab.project.catalogue.digest,
+        );
+        (bound, &lab.plan.backend, &lab.plan.runtime)
+    });
+    let faults = faults.iter().map(|fault| {
+        (&fault.id, &fault.diff, fault.wanted, matches!(fault.origin, Origin::Patch(_)))
+    });
+    let flags = (arguments.detector_removal, arguments.cargo_mutants, env!("CARGO_PKG_VERSION"));
+    Ok(Digest::of(serde_json::to_vec(&json!([
+        Vec::from_iter(specs),
+        Vec::from_iter(faults),
+        flags
+    ]))?))
+}
+
+fn controls(field: &Field, when: &str) -> Result<Vec<String>> {
+    let mut failures = Vec::new();
+    let Some(woven) = &field.builds.woven else {
+        return Ok(vec!["the scratch copy does not build".into()]);
+    };
+    for (lab, shipped) in field.labs.iter().zip(field.shipped) {
+        let control = hunt::control(lab, woven, shipped.trials.keys())?;
+        let differs =
+            |name: &&String| control.trials[*name].behaviour() != shipped.trials[*name].behaviour();
+        let failure = |name| {
+            format!(
+                "the control run {when} differed from the shipped engine in `{name}` of {}",
+                lab.plan.spec
+            )
+        };
+        failures.extend(shipped.trials.keys().find(differs).map(failure));
+    }
+    Ok(failures)
+}
+
+fn review(field: &Field, reviewer: &str, report: &Report) -> Result<()> {
+    let (project, backend) = (field.labs[0].project, &field.labs[0].plan.backend);
+    ensure!(
+        field.labs.iter().all(|lab| lab.plan.backend == *backend),
+        "a review is of one back end: give --backend"
+    );
+    let counted = |row: &Row| {
+        Some((row.id.clone(), row.status? == Status::Pass && report.control_failures.is_empty()))
+    };
+    let review = Review {
+        format: files::FORMAT,
+        reviewer: reviewer.into(),
+        build: field.engine.build.clone(),
+        catalogue: project.catalogue.digest.clone(),
+        backend: backend.clone(),
+        places: report.places.iter().cloned().collect(),
+        killed: report.rows.iter().filter_map(counted).collect(),
+    };
+    eprintln!("wrote {}: commit it", project.relative(&review.write(project)?));
+    Ok(())
+}
