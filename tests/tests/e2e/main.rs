@@ -5,3 +5,6 @@ mod generate;
 mod hub;
 mod protocol;
 mod refusals;
+mod docs;
+mod mutate;
+mod toy;

@@ -1,5 +1,8 @@
 //! A claim's verdict: its check holds, was red before its fix, and kills its mutants. No IO.
 
+#[cfg(test)]
+mod tests;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
