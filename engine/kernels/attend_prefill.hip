@@ -22,6 +22,7 @@ KERNEL(32 * WAVES) attend_prefill(const Row* rows, const u32* tables, u32 table_
     const u32 table = rows[first].table;
     for (end = first + 1; end < stop && rows[end].table == table;) end++;
     const u32 live = (end - first) * GROUP;
+    // Unrolled further, this spills on AMD.
 #pragma unroll 4
     for (u32 i = lane(); i < 16 * SIZE; i += 32) {
       const u64 group = u64(first + i / SIZE / GROUP) * KV_HEADS + kv_head;

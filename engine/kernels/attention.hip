@@ -45,7 +45,6 @@ DEVICE void attend_block(Running& running, Exchange& exchange, const u16* querie
 #pragma unroll
     for (int half = 0; half < 2; half++)
       multiply<FEW_ROWS>(scores[half], load(keys + (half * KEY_STEPS + step) * TILE), query);
-    if (step % 2) limit_hoisting();
   }
 #pragma unroll
   for (int half = 0; half < 2; half++)
@@ -82,7 +81,6 @@ DEVICE void attend_block(Running& running, Exchange& exchange, const u16* querie
 #pragma unroll
     for (int e = 0; e < 8; e++) running.mixed[tile][e] *= exchange.factors[b_row(e)];
     multiply<FEW_ROWS>(running.mixed[tile], value, weights);
-    if (tile % 2) limit_hoisting();
   }
   wave_sync();
 }

@@ -46,9 +46,6 @@ DEVICE u32 shuffle_xor(u32 value, u32 mask) {
   return __builtin_amdgcn_ds_bpermute((lane() ^ mask) * 4, value);
 }
 
-// Keeps later loads from being hoisted above this point, where they would spill registers.
-DEVICE void limit_hoisting() { __builtin_amdgcn_sched_barrier(0); }
-
 DEVICE u32 b_row(int) { return lane() % 16; }
 
 #if defined(__GFX12__)
@@ -107,7 +104,6 @@ DEVICE u32 take_ticket(u32* counter) { return atomicAdd(counter, 1); }
 DEVICE void device_fence() { __threadfence(); }
 DEVICE void block_sync() { __syncthreads(); }
 DEVICE void wave_sync() { __syncwarp(); }
-DEVICE void limit_hoisting() {}
 DEVICE u32 shuffle_xor(u32 value, u32 mask) { return __shfl_xor_sync(0xffffffff, value, mask); }
 
 DEVICE Part load_once(const Part* part) {

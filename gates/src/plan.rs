@@ -82,6 +82,9 @@ pub struct Script {
     pub passes: String,
     /// What it prints when its assertion, and nothing else, has failed.
     pub fails: String,
+    /// The files that define the check. A change to one voids its records and receipts.
+    #[serde(default)]
+    pub files: BTreeMap<String, Digest>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -209,7 +212,16 @@ impl Plan {
     pub fn sources(&self) -> Vec<String> {
         let workloads = self.workloads.values().map(|workload| workload.path.clone());
         let pins = self.oracles.values().map(|oracle| oracle.pin.clone());
-        [self.spec.clone()].into_iter().chain(workloads).chain(pins).collect()
+        let scripts = self.check_files().map(|(name, _)| name.clone());
+        [self.spec.clone()].into_iter().chain(workloads).chain(pins).chain(scripts).collect()
+    }
+
+    pub fn check_files(&self) -> impl Iterator<Item = (&String, &Digest)> {
+        let scripts = self.trials.values().filter_map(|trial| match &trial.work {
+            Work::Command(script) => Some(script),
+            Work::Job(_) | Work::Ops => None,
+        });
+        scripts.flat_map(|script| &script.files)
     }
 
     /// What to add to a command so that it means this plan.

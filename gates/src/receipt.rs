@@ -39,6 +39,9 @@ pub fn binding(
     for (name, digest) in &plan.model.files {
         binding.insert(format!("the model's {name}"), digest.clone());
     }
+    for (name, digest) in plan.check_files() {
+        binding.insert(format!("the check in {name}"), digest.clone());
+    }
     for (name, pinned) in oracles {
         binding.insert(format!("the pin `{name}`"), pinned.pin.digest.clone());
         if let Some(Ok(band)) = pinned.ratified.as_ref().map(serde_json::to_vec) {

@@ -54,7 +54,9 @@ pub fn inputs(judge: &Judge, claim: &Claim) -> Digest {
             json!([workload, load.concurrency, pinned.map(|pinned| &pinned.pin.digest)])
         });
         match &trial.work {
-            Work::Command(script) => Some(json!([name, script.run, script.passes, script.fails])),
+            Work::Command(script) => {
+                Some(json!([name, script.run, script.passes, script.fails, script.files]))
+            }
             _ if !trial.environment.is_empty() || !trial.expect.is_empty() => {
                 Some(json!([name, trial.settings, load, trial.environment, trial.expect]))
             }

@@ -18,7 +18,11 @@ pub type Built = Result<Binary, String>;
 /// The working tree, with some files replaced.
 pub fn build_edited(project: &Project, edited: &Sources) -> Result<Built> {
     let engine = &project.config.engine;
-    let key = Digest::of(format!("{}{edited:?}", Digest::of_tree(&project.root, &engine.inputs)?));
+    let key = Digest::of(format!(
+        "{:?}{}{edited:?}",
+        engine.build,
+        Digest::of_tree(&project.root, &engine.inputs)?
+    ));
     build(project, key.short(), |tree| {
         let entries = [&engine.inputs[..], &engine.build_needs, &[CONFIG.into()]].concat();
         for name in list_files(&project.root, &entries)? {

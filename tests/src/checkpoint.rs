@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fs;
 
+use half::{bf16, f16};
 use proofmark_protocol::Seeded;
 use safetensors::Dtype;
 use safetensors::tensor::TensorView;
@@ -63,12 +64,15 @@ impl Checkpoint {
         Self { config, tensors }
     }
 
-    /// `dtype` is BF16 or F32.
     pub fn save(&self, dtype: Dtype, shards: usize) -> TempDir {
         let folder = tempfile::tempdir().unwrap();
         let write = |name: &str, bytes: &[u8]| fs::write(folder.path().join(name), bytes).unwrap();
         write("config.json", self.config.to_string().as_bytes());
-        let skip = if dtype == Dtype::BF16 { 2 } else { 0 };
+        let encode = |value: &f32| match dtype {
+            Dtype::BF16 => bf16::from_f32(*value).to_le_bytes().to_vec(),
+            Dtype::F16 => f16::from_f32(*value).to_le_bytes().to_vec(),
+            _ => value.to_le_bytes().to_vec(),
+        };
         let mut weight_map = BTreeMap::new();
         for shard in 0..shards {
             let file = if shards == 1 {
@@ -77,10 +81,8 @@ impl Checkpoint {
                 format!("model-{shard}.safetensors")
             };
             let own = || self.tensors.iter().skip(shard).step_by(shards);
-            let bytes = |values: &[f32]| {
-                values.iter().flat_map(|v| v.to_le_bytes().into_iter().skip(skip)).collect()
-            };
-            let data: Vec<Vec<u8>> = own().map(|(_, (_, values))| bytes(values)).collect();
+            let data: Vec<Vec<u8>> =
+                own().map(|(_, (_, values))| values.iter().flat_map(encode).collect()).collect();
             let views = own().zip(&data).map(|((name, (shape, _)), data)| {
                 weight_map.insert(name, file.clone());
                 (name, TensorView::new(dtype, shape.clone(), data).unwrap())

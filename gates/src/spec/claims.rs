@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use anyhow::Result;
+use proofmark_protocol::{Digest, list_files};
 
 use super::source::{self, Check};
 use super::{Compiler, is_commit, spanned};
@@ -109,20 +110,16 @@ impl<'a> Compiler<'a> {
             Check::Precise { oracle, runs } => (Rule::Precise, Some(oracle), runs),
             Check::Distributional { oracle, runs } => (Rule::Distributional, Some(oracle), runs),
             Check::Expected { runs } => (Rule::Expected, None, runs),
-            Check::Command { run, passes, fails } => {
-                return self.script(
-                    id,
-                    Script { run: run.clone(), passes: passes.clone(), fails: fails.clone() },
-                    span,
-                );
+            Check::Command { run, passes, fails, files } => {
+                return self.script(id, run.clone(), [passes, fails], files, span);
             }
-            Check::Test { package, target, name, fails } => {
+            Check::Test { package, target, name, fails, files } => {
                 let target = target.iter().flat_map(|target| ["--test", target]);
                 let run =
                     ["cargo", "test", "--locked", "--package", package].into_iter().chain(target);
                 let run = run.chain(["--", "--exact", name]).map(Into::into).collect();
                 let passes = format!("test {name} ... ok");
-                return self.script(id, Script { run, passes, fails: fails.clone() }, span);
+                return self.script(id, run, [&passes, fails], files, span);
             }
             Check::Ops { settings, environment } => {
                 let own = settings.iter().map(|(name, value)| (name, span.clone(), value));
@@ -194,15 +191,23 @@ impl<'a> Compiler<'a> {
     fn script(
         &mut self,
         id: &str,
-        script: Script,
+        run: Vec<String>,
+        [passes, fails]: [&String; 2],
+        entries: &[String],
         span: Range<usize>,
     ) -> Result<(Rule, Vec<String>)> {
-        let whole = !script.run.is_empty()
-            && !script.passes.trim().is_empty()
-            && !script.fails.trim().is_empty();
-        let help =
-            "give the program, and what it prints when its assertion holds and when it fails";
-        self.require(whole, span, "this check has an empty field", help)?;
+        let empty =
+            [run.is_empty(), entries.is_empty(), passes.trim().is_empty(), fails.trim().is_empty()];
+        let help = "give the program, its files, and what it prints when its assertion holds and when it fails";
+        self.require(!empty.contains(&true), span.clone(), "this check has an empty field", help)?;
+        let digest =
+            |name: String| Digest::of_file(&self.root.join(&name)).map(|digest| (name, digest));
+        let files = (list_files(self.root, entries)
+            .and_then(|names| names.into_iter().map(digest).collect()))
+        .map_err(|why| {
+            self.source.error(span, &why.to_string(), "`files` lists the check's own source")
+        })?;
+        let script = Script { run, passes: passes.clone(), fails: fails.clone(), files };
         let name = format!("{id} (command)");
         self.trials.insert(name.clone(), Trial::new(BTreeMap::new(), Work::Command(script)));
         Ok((Rule::Command, vec![name]))

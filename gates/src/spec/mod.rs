@@ -57,6 +57,7 @@ fn compile_text(
         return Err(source.error(spec.format.span(), &why.to_string(), "use a newer Proofmark"));
     }
     let mut compiler = Compiler {
+        root,
         source: &source,
         spec: &spec,
         catalogue,
@@ -67,7 +68,7 @@ fn compile_text(
     let backend = backend.unwrap_or(scope[0]);
     ensure!(scope.contains(&backend), "{path} holds on {}, not on {backend}", scope.join(", "));
     let model = compiler.model()?;
-    compiler.load_workloads(root)?;
+    compiler.load_workloads()?;
     compiler.check_comparators()?;
     let oracles = compiler.oracles()?;
     let mut claims = compiler.claims(&scope)?;
@@ -102,6 +103,7 @@ pub fn suggest(word: &str, known: impl IntoIterator<Item = impl AsRef<str>>) -> 
 }
 
 struct Compiler<'a> {
+    root: &'a Path,
     source: &'a Source<'a>,
     spec: &'a Spec,
     catalogue: &'a Catalogue,
@@ -174,9 +176,9 @@ impl<'a> Compiler<'a> {
         })
     }
 
-    fn load_workloads(&mut self, root: &Path) -> Result<()> {
+    fn load_workloads(&mut self) -> Result<()> {
         for (name, path) in &self.spec.workloads {
-            let workload = Workload::load(root, path.get_ref()).map_err(|why| {
+            let workload = Workload::load(self.root, path.get_ref()).map_err(|why| {
                 let help = "paths start at the folder of proofmark.toml";
                 self.source.error(path.span(), &format!("{why:#}"), help)
             })?;

@@ -129,6 +129,7 @@ pub enum Check {
         run: Vec<String>,
         passes: String,
         fails: String,
+        files: Vec<String>,
     },
     /// A cargo test, by its full name.
     Test {
@@ -136,6 +137,7 @@ pub enum Check {
         target: Option<String>,
         name: String,
         fails: String,
+        files: Vec<String>,
     },
 }
 

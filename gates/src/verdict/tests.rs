@@ -65,8 +65,13 @@ fn judged<const N: usize>(edits: [(&str, Value); N], status: Status, words: &str
 #[test]
 fn a_claim_passes_only_on_its_own_check() {
     let verdict = judged([], Status::Pass, "good");
-    assert_eq!(verdict.mutants.values().map(|fate| fate.outcome).collect::<Vec<_>>(), [Outcome::NotRun, Outcome::Killed]);
-    assert!(judged([("/shipped/trials/main", seen(1, "bad"))], Status::Fail, "bad").mutants.is_empty());
+    assert_eq!(
+        verdict.mutants.values().map(|fate| fate.outcome).collect::<Vec<_>>(),
+        [Outcome::NotRun, Outcome::Killed]
+    );
+    assert!(
+        judged([("/shipped/trials/main", seen(1, "bad"))], Status::Fail, "bad").mutants.is_empty()
+    );
     judged([("/shipped/trials/main", seen(3, "no GPU"))], Status::Pending, "no GPU");
     judged([("/shipped/trials", json!({}))], Status::Pending, "was not run");
 }
@@ -92,8 +97,16 @@ fn every_other_fate_of_a_mutant_denies_the_pass() {
     judged([("/plan/claims/0/kills/0/runnable", json!(false))], Status::Fail, "no mutant shows");
 
     judged([(SYMPTOM, json!("hang")), (MUTANT, timed_out)], Status::Pass, "good");
-    judged([(SYMPTOM, json!({"crash": "panic"})), (MUTANT, seen(9, "panic"))], Status::Pass, "good");
-    judged([(SYMPTOM, json!({"crash": "panic"})), (MUTANT, seen(9, "no disk"))], Status::Fail, "crashed");
+    judged(
+        [(SYMPTOM, json!({"crash": "panic"})), (MUTANT, seen(9, "panic"))],
+        Status::Pass,
+        "good",
+    );
+    judged(
+        [(SYMPTOM, json!({"crash": "panic"})), (MUTANT, seen(9, "no disk"))],
+        Status::Fail,
+        "crashed",
+    );
 }
 
 #[test]
@@ -105,14 +118,28 @@ fn a_kill_needs_a_control_that_matches() {
 
 #[test]
 fn a_red_record_must_be_current_and_red() {
-    let red = || ("/plan/claims/0/red", json!({"kind": "regression", "reason": "command-failed", "before": "a"}));
+    let red = || {
+        (
+            "/plan/claims/0/red",
+            json!({"kind": "regression", "reason": "command-failed", "before": "a"}),
+        )
+    };
     let current = evidence([]);
     let record = |before: &str, observation| {
-        let (inputs, series) = (inputs(&current.judge(), &current.plan.claims[0]), series(json!({"main": observation})));
-        ("/red/main", json!({"format": 1, "spec": "", "claim": "", "before": before, "inputs": inputs, "series": series}))
+        let (inputs, series) = (
+            inputs(&current.judge(), &current.plan.claims[0]),
+            series(json!({"main": observation})),
+        );
+        (
+            "/red/main",
+            json!({"format": 1, "spec": "", "claim": "", "before": before, "inputs": inputs, "series": series}),
+        )
     };
     judged([red()], Status::Pending, "no red-before record");
-    assert_eq!(judged([red(), record("a", seen(1, "bad"))], Status::Pass, "good").red.unwrap(), "bad");
+    assert_eq!(
+        judged([red(), record("a", seen(1, "bad"))], Status::Pass, "good").red.unwrap(),
+        "bad"
+    );
     judged([red(), record("b", seen(1, "bad"))], Status::Pending, "has changed");
     judged([red(), record("a", seen(0, "good"))], Status::Fail, "already passed");
     judged([red(), record("a", seen(1, "set-up"))], Status::Fail, "not by the declared");
@@ -125,23 +152,37 @@ fn a_review_must_be_of_this_build_and_of_every_mutant() {
             "format": 1, "reviewer": "r", "build": Digest::of(build), "catalogue": Digest::of("catalogue"),
             "backend": "cpu", "places": [], "killed": killed,
         });
-        evidence([("/plan/review", json!(true)), ("/reviews", json!([review]))]).verdicts()[2].status
+        evidence([("/plan/review", json!(true)), ("/reviews", json!([review]))]).verdicts()[2]
+            .status
     };
     assert_eq!(status("build", json!({"main": true, "other": true})), Status::Pass);
     assert_eq!(status("older", json!({"main": true, "other": true})), Status::Pending);
     assert_eq!(status("build", json!({"main": true})), Status::Pending);
-    assert_eq!(status("build", json!({"main": true, "other": true, "patch:mine": false})), Status::Pending);
+    assert_eq!(
+        status("build", json!({"main": true, "other": true, "patch:mine": false})),
+        Status::Pending
+    );
 }
 
 #[test]
 fn statuses_have_the_contracts_words_and_codes() {
     let all = [Status::Pass, Status::Fail, Status::Pending];
-    assert_eq!(all.map(|status| format!("{status} {}", status.exit_code())), ["PASS 0", "FAIL 1", "PENDING 3"]);
-    assert_eq!([&all[..1], &all, &[]].map(|some| Status::worst(some.to_vec())), [Status::Pass, Status::Fail, Status::Fail]);
+    assert_eq!(
+        all.map(|status| format!("{status} {}", status.exit_code())),
+        ["PASS 0", "FAIL 1", "PENDING 3"]
+    );
+    assert_eq!(
+        [&all[..1], &all, &[]].map(|some| Status::worst(some.to_vec())),
+        [Status::Pass, Status::Fail, Status::Fail]
+    );
 }
 
 fn issue(evidence: &Evidence) -> Result<Statement, String> {
-    Statement::issue(evidence, evidence.verdicts(), Digest::of(serde_json::to_string(evidence).unwrap() + "\n"))
+    Statement::issue(
+        evidence,
+        evidence.verdicts(),
+        Digest::of(serde_json::to_string(evidence).unwrap() + "\n"),
+    )
 }
 
 #[test]
@@ -152,17 +193,28 @@ fn a_receipt_needs_passes_a_commit_and_distinct_prompts() {
         let completion = |length| json!({"index": 0, "prompt_ids": vec![1; length], "output_ids": [], "text": "", "finish_reason": "length", "logprobs": []});
         let job = json!({"completions": ([1, 2, 2].map(completion)), "summary": {"counters": {}, "steps": []}});
         issue(&evidence([
-            ("/plan/trials/run", json!({"settings": {}, "work": {"job": {"workload": "w", "concurrency": concurrency}}})),
-            ("/shipped/trials/run", json!({"identity": null, "fired": false, "outcome": {"Ok": {"job": job}}})),
+            (
+                "/plan/trials/run",
+                json!({"settings": {}, "work": {"job": {"workload": "w", "concurrency": concurrency}}}),
+            ),
+            (
+                "/shipped/trials/run",
+                json!({"identity": null, "fired": false, "outcome": {"Ok": {"job": job}}}),
+            ),
         ]))
     };
-    assert_eq!([1, 2, 3].map(|concurrency| at_concurrency(concurrency).is_ok()), [true, true, false]);
+    assert_eq!(
+        [1, 2, 3].map(|concurrency| at_concurrency(concurrency).is_ok()),
+        [true, true, false]
+    );
 }
 
 #[test]
 fn a_receipt_verifies_until_it_or_what_it_binds_changes() {
     let (folder, evidence) = (tempfile::tempdir().unwrap(), evidence([]));
-    let verify = || Receipt::verify(folder.path()).map_err(|why| why.downcast::<Problem>().unwrap().exit_code());
+    let verify = || {
+        Receipt::verify(folder.path()).map_err(|why| why.downcast::<Problem>().unwrap().exit_code())
+    };
     assert_eq!(verify().err(), Some(3));
     let mut statement = issue(&evidence).unwrap();
     files::write_compact_json(&folder.path().join(EVIDENCE), &evidence).unwrap();

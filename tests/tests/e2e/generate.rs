@@ -3,6 +3,7 @@
 use std::fs;
 use std::path::Path;
 
+use half::{bf16, f16};
 use proofmark_tests::checkpoint::{Checkpoint, SEEDED_LLAMA};
 use proofmark_tests::{Ran, engine, root, run};
 use safetensors::Dtype;
@@ -75,18 +76,76 @@ fn forcing_the_greedy_tokens_changes_nothing_and_others_are_less_likely() {
 }
 
 #[test]
-fn an_end_of_sequence_token_stops_a_request_unless_it_is_ignored() {
-    let free = seeded(TWO, "").exits(0).json_lines().remove(0);
+fn wide_weights_keep_their_bits_at_f32_precision() {
+    let logprobs = |checkpoint: &Checkpoint, dtype| {
+        let model = checkpoint.save(dtype, 1);
+        generate(model.path(), TWO, "--precision f32").json_lines().remove(0)["logprobs"].take()
+    };
+    let mut checkpoint = Checkpoint::llama();
+    // The norms stay as they are, so any difference comes from the matrices.
+    for (_, values) in checkpoint.tensors.values_mut().filter(|(shape, _)| shape.len() == 2) {
+        values.iter_mut().for_each(|value| *value = f16::from_f32(*value * 1.001).to_f32());
+    }
+    let wide = logprobs(&checkpoint, Dtype::F32);
+    assert_eq!(logprobs(&checkpoint, Dtype::F16), wide, "weights were misread");
+    for (_, values) in checkpoint.tensors.values_mut() {
+        values.iter_mut().for_each(|value| *value = bf16::from_f32(*value).to_f32());
+    }
+    assert_ne!(logprobs(&checkpoint, Dtype::F32), wide, "weights were misread");
+}
+
+#[test]
+fn a_request_stops_where_its_end_tokens_say() {
+    let free = seeded(TWO, "").exits(0).json_lines().remove(0)["output_ids"].take();
+    let (end, never) = (&free[2], json!(1000));
+    let plain = json!({"prompt_ids": [5, 6, 7], "max_tokens": 5});
+    for (in_config, in_generation_config, request, flags, ending) in [
+        (end, &never, &plain, "", ("stop", 3)),
+        (&never, &json!([never, end]), &plain, "", ("stop", 3)),
+        (end, end, &json!({"prompt_ids": [5, 6, 7], "max_tokens": 3}), "", ("stop", 3)),
+        (end, end, &json!({"prompt_ids": [5, 6, 7], "max_tokens": 2}), "", ("length", 2)),
+        (end, end, &json!({"prompt_ids": [5, 6, 7], "forced_ids": [end, 1]}), "", ("length", 2)),
+        (end, end, &plain, "--ignore-eos", ("length", 5)),
+    ] {
+        let mut checkpoint = Checkpoint::llama();
+        checkpoint.config["eos_token_id"] = in_config.clone();
+        let model = checkpoint.save(Dtype::BF16, 1);
+        fs::write(
+            model.path().join("generation_config.json"),
+            json!({"eos_token_id": in_generation_config}).to_string(),
+        )
+        .unwrap();
+        let line =
+            generate(model.path(), &request.to_string(), flags).exits(0).json_lines().remove(0);
+        let found =
+            (line["finish_reason"].as_str().unwrap(), line["output_ids"].as_array().unwrap().len());
+        assert_eq!(found, ending, "a wrong ending for {request}");
+    }
+}
+
+#[test]
+fn text_goes_through_the_checkpoints_tokenizer() {
     let model = Checkpoint::llama().save(Dtype::BF16, 1);
-    let stop = json!({"eos_token_id": [1000, free["output_ids"][2]]});
-    fs::write(model.path().join("generation_config.json"), stop.to_string()).unwrap();
-    let stopped = generate(model.path(), TWO, "").exits(0).json_lines().remove(0);
-    assert_eq!(stopped["finish_reason"], "stop");
+    let start = json!({"id": 0, "content": "<s>", "special": true, "single_word": false, "lstrip": false, "rstrip": false, "normalized": false});
+    let template = json!([{"SpecialToken": {"id": "<s>", "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}]);
+    let tokenizer = json!({
+        "added_tokens": [start],
+        "truncation": {"max_length": 2, "strategy": "LongestFirst", "stride": 0},
+        "pre_tokenizer": {"type": "Whitespace"},
+        "post_processor": {
+            "type": "TemplateProcessing", "single": template, "pair": template,
+            "special_tokens": {"<s>": {"id": "<s>", "ids": [0], "tokens": ["<s>"]}},
+        },
+        "model": {"type": "WordLevel", "unk_token": "red", "vocab": {"<s>": 0, "red": 1, "grün": 2, "blue": 3}},
+    });
+    fs::write(model.path().join("tokenizer.json"), tokenizer.to_string()).unwrap();
+    let request = json!({"prompt": "blue grün red", "forced_ids": [2, 0, 3]}).to_string();
+    let line = generate(model.path(), &request, "").exits(0).json_lines().remove(0);
     assert_eq!(
-        stopped["output_ids"].as_array().unwrap()[..],
-        free["output_ids"].as_array().unwrap()[..3]
+        (&line["prompt_ids"], &line["text"]),
+        (&json!([0, 3, 2, 1]), &json!("grün blue")),
+        "wrong text"
     );
-    assert_eq!(generate(model.path(), TWO, "--ignore-eos").exits(0).json_lines()[0], free);
 }
 
 #[test]

@@ -1,10 +1,10 @@
 //! One test binary, so that the release build and the fixtures are made once.
 
 mod chain;
+mod docs;
 mod generate;
 mod hub;
+mod mutate;
 mod protocol;
 mod refusals;
-mod docs;
-mod mutate;
 mod toy;

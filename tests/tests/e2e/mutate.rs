@@ -31,6 +31,7 @@ kills = ["comparison-reversed"]
 [claim.check]
 rule = "command"
 run = ["sh", "-c", 'n=$(sh "$PROOFMARK_ENGINE" -5 -2) || exit 9; echo "got $n."; test "$n" = -2 || { echo wrong; exit 1; }']
+files = ["proofmark/starter.md"]
 passes = "got -2."
 fails = "wrong"
 ```"#;
@@ -47,7 +48,9 @@ fn outcomes(report: &Value) -> Value {
 #[test]
 fn outcomes_stay_apart_and_the_tree_stays_as_it_was() {
     let project = menagerie();
-    let ran = project.proofmark("mutate --json --jobs 2 --junit target/out.xml --markdown target/out.md").exits(1);
+    let ran = project
+        .proofmark("mutate --json --jobs 2 --junit target/out.xml --markdown target/out.md")
+        .exits(1);
     let expected = json!({
         "comparison-reversed": "killed", "starts-at-zero": "killed_by_another", "crashes": "crashed",
         "hangs": "timed_out", "survives": "survived", "stale-anchor": "invalid", "elsewhere": "not_run",
@@ -65,9 +68,17 @@ fn outcomes_stay_apart_and_the_tree_stays_as_it_was() {
 #[test]
 fn detector_removal_says_what_else_catches_a_mutant() {
     let project = menagerie();
-    project.proofmark("mutate --mutant starts-at-zero --detector-removal").exits(1).says("it is caught by starter/negative");
-    let alone = starter().proofmark("mutate --detector-removal").exits(0).says("without its named checks, it survives");
-    alone.says("+  if [ \"$number\" -lt").says(&format!("reproduce: proofmark mutate {SPEC} --mutant comparison-reversed"));
+    project
+        .proofmark("mutate --mutant starts-at-zero --detector-removal")
+        .exits(1)
+        .says("it is caught by starter/negative");
+    let alone = starter()
+        .proofmark("mutate --detector-removal")
+        .exits(0)
+        .says("without its named checks, it survives");
+    alone
+        .says("+  if [ \"$number\" -lt")
+        .says(&format!("reproduce: proofmark mutate {SPEC} --mutant comparison-reversed"));
 }
 
 #[test]
@@ -79,7 +90,10 @@ fn a_patch_is_tried_against_every_check() {
         project.git(&["checkout", "--", "."]);
         project.proofmark("mutate --patch target/fault.diff")
     };
-    patch("largest=$1", "largest=-1").exits(0).says("My own fault.").says("Checks that killed nothing here: starter/largest.");
+    patch("largest=$1", "largest=-1")
+        .exits(0)
+        .says("My own fault.")
+        .says("Checks that killed nothing here: starter/largest.");
     patch("-gt", "-ge").exits(1).says("no check caught it");
     project.write("target/fault.diff", "not a diff");
     project.proofmark("mutate --patch target/fault.diff").exits(1).says("does not apply");
@@ -98,7 +112,12 @@ fn in_diff_picks_the_mutants_of_changed_files() {
 fn a_merge_needs_every_shard_of_one_run() {
     let project = starter();
     add_mutant(&project, "first-wins", "cpu", "largest=$number", ":");
-    let shard = |part: &str, file: &str| project.write(file, project.proofmark(&format!("mutate --json --shard {part}")).exits(0).stdout);
+    let shard = |part: &str, file: &str| {
+        project.write(
+            file,
+            project.proofmark(&format!("mutate --json --shard {part}")).exits(0).stdout,
+        )
+    };
     shard("1/2", "a");
     shard("2/2", "b");
     project.proofmark("mutate --merge b a").exits(0).says("2 of 2 mutants died");
@@ -114,12 +133,17 @@ fn a_killed_run_resumes() {
     let project = starter();
     add_mutant(&project, "first-wins", "cpu", "largest=$number", ": first");
     // The check kills the verifier that started it, the first time that it meets the second mutant.
-    let trap = "if grep -q first \"$PROOFMARK_ENGINE\" && mkdir target/once; then kill -9 $PPID; fi\n";
+    let trap =
+        "if grep -q first \"$PROOFMARK_ENGINE\" && mkdir target/once; then kill -9 $PPID; fi\n";
     project.write(CHECK, trap.to_owned() + &project.read(CHECK));
     project.commit();
     assert_eq!(project.proofmark("mutate").code, None);
     assert_eq!(project.git(&["status", "--porcelain"]), "");
-    project.proofmark("mutate").exits(0).says("comparison-reversed: kept from the interrupted run").says("first-wins: killed");
+    project
+        .proofmark("mutate")
+        .exits(0)
+        .says("comparison-reversed: kept from the interrupted run")
+        .says("first-wins: killed");
     assert!(!project.proofmark("mutate").exits(0).stderr.contains("kept"));
 }
 
@@ -135,9 +159,15 @@ fn no_kill_counts_if_a_control_fails() {
 
 #[test]
 fn a_real_mutant_shows_where_its_tokens_diverge() {
-    let report = Project::workspace().proofmark("mutate llama-seeded --mutant frozen-position --json").exits(0).json_lines();
+    let report = Project::workspace()
+        .proofmark("mutate llama-seeded --mutant frozen-position --json")
+        .exits(0)
+        .json_lines();
     let (row, divergence) = (&report[0]["rows"][0], &report[0]["rows"][0]["divergence"]);
-    assert_eq!((&row["subtle"], &divergence["trial"]), (&json!(false), &json!("llama-seeded/graph-c8")));
+    assert_eq!(
+        (&row["subtle"], &divergence["trial"]),
+        (&json!(false), &json!("llama-seeded/graph-c8"))
+    );
     assert_ne!(divergence["shipped_token"], divergence["mutant_token"]);
     assert!(divergence["gap"].as_f64().unwrap() > 0.0 && divergence["batch"][1] == 8);
 }
@@ -146,6 +176,10 @@ fn a_real_mutant_shows_where_its_tokens_diverge() {
 fn a_check_that_never_reaches_its_mutant_kills_nothing() {
     let project = Project::workspace();
     // Both runs of this check are eager.
-    project.edit("specs/qwen3-seeded.md", "[\"shared-block-table\"]", "[\"shared-block-table\", \"cpu-launch-deleted\"]");
+    project.edit(
+        "specs/qwen3-seeded.md",
+        "[\"shared-block-table\"]",
+        "[\"shared-block-table\", \"cpu-launch-deleted\"]",
+    );
     project.proofmark("gate qwen3-seeded").exits(1).says("`cpu-launch-deleted` never fired");
 }

@@ -20,7 +20,9 @@ fn with_history(bug: impl Fn(&Project)) -> Project {
     bug(&project);
     let before = project.commit();
     project.git(&["checkout", "HEAD~", "--", "."]);
-    let red = format!("red = {{ kind = \"regression\", reason = \"command-failed\", before = \"{before}\" }}\nkills =");
+    let red = format!(
+        "red = {{ kind = \"regression\", reason = \"command-failed\", before = \"{before}\" }}\nkills ="
+    );
     project.edit(SPEC, "kills =", &red);
     project.commit();
     project
@@ -52,7 +54,7 @@ fn a_regression_goes_through_red_before_and_mutants_to_a_receipt() {
     project.proofmark("red --all").exits(0);
     project.proofmark("red --newest").exits(0);
 
-    project.edit(SPEC, "\"wrong answer\"", "\"wrong\"");
+    project.edit(CHECK, "expect 9 9 2 5", "");
     project.proofmark("gate").exits(3).says("the check has changed since its red-before record");
 }
 
@@ -62,7 +64,12 @@ fn a_shallow_clone_gates_but_cannot_replay() {
     project.proofmark("red starter").exits(0);
     project.commit();
     let clone = Project::empty();
-    clone.git(&["fetch", "--quiet", "--depth=1", &format!("file://{}", project.path("").display())]);
+    clone.git(&[
+        "fetch",
+        "--quiet",
+        "--depth=1",
+        &format!("file://{}", project.path("").display()),
+    ]);
     clone.git(&["checkout", "--quiet", "--force", "FETCH_HEAD"]);
     clone.proofmark("gate").exits(0).says("  receipt: ");
     clone.proofmark("red --all").exits(3).says("git fetch --unshallow");

@@ -41,6 +41,8 @@ pub fn op_cases(model: &Shape) -> Vec<Call> {
         (model, Phase::Prefill, 21),
         (&WIDE_HEADS, Phase::Decode, 2),
         (&WIDE_HEADS, Phase::Prefill, 3),
+        // So many rows that one thread block takes several KV splits.
+        (&SMALL, Phase::Decode, 130),
     ];
     let calls = sets.into_iter().zip(0..).flat_map(|((shape, phase, count), seed)| {
         let (rows, tables) = batch(phase, count);
@@ -52,7 +54,19 @@ pub fn op_cases(model: &Shape) -> Vec<Call> {
             operation,
         })
     });
-    calls.collect()
+    // Errors in the rotary table grow with the position.
+    let (mut rows, tables) = batch(Phase::Decode, 2);
+    (rows[0].position, rows[1].position) = (4095, 32_767);
+    let rotations = operations(&SMALL, Phase::Decode, 2, 1)
+        .into_iter()
+        .filter(|op| matches!(op, Operation::Rope { .. }));
+    let far = rotations.map(|operation| Call {
+        phase: Phase::Decode,
+        rows: rows.clone(),
+        tables: tables.clone(),
+        operation,
+    });
+    calls.chain(far).collect()
 }
 
 /// Sequences get interleaved blocks, in descending order.

@@ -1,5 +1,8 @@
 //! Runs the model on a batch: one upload, the commands or their graph, and one readback.
 
+#[cfg(test)]
+mod tests;
+
 use std::collections::BTreeMap;
 
 use proofmark_protocol::{Phase, counter};

@@ -1,0 +1,129 @@
+//! The cache and the graphs, on the CPU back end.
+
+use clap::Parser;
+use proofmark_protocol::{Device, Site};
+
+use super::*;
+use crate::admission::{Allowance, admits};
+use crate::backend::POISON;
+use crate::batch::{NONE, Output, Row};
+use crate::checkpoint::Family;
+use crate::settings::{GraphChoice, Options};
+
+/// Two layers, each with keys and values.
+const BUFFERS: usize = 4;
+const BLOCKS: usize = 3;
+const BLOCK_BYTES: usize = 32 * 2 * 32 * 2;
+
+fn runner(use_graphs: bool) -> Runner {
+    #[derive(Parser)]
+    struct Flags {
+        #[command(flatten)]
+        options: Options,
+    }
+    let model = concat!(env!("CARGO_MANIFEST_DIR"), "/../specs/models/qwen3-micro");
+    let options = Flags::parse_from([
+        "",
+        "--backend=cpu",
+        "--threads=1",
+        "--slots=4",
+        "--kv-tokens=96",
+        "--model",
+        model,
+    ])
+    .options;
+    let checkpoint = Checkpoint::open(model, "").unwrap();
+    let mut runner = Runner::new(
+        crate::backend::open(&options).unwrap(),
+        &checkpoint,
+        options.limits(),
+        use_graphs,
+    )
+    .unwrap();
+    runner.resident.cache.poison(runner.backend.as_mut()).unwrap();
+    runner
+}
+
+/// The first position of a sequence for each token, in a block of its own.
+fn decode(runner: &mut Runner, tokens: &[u32]) -> Vec<u32> {
+    let mut batch = Batch { phase: Phase::Decode, table_width: 4, ..Batch::default() };
+    for (row, &token) in (0..).zip(tokens) {
+        batch.rows.push(Row { token, position: 0, length: 1, slot: 32 * row, table: row });
+        batch.outputs.push(Output { row, forced: NONE });
+        batch.tables.extend([row, 0, 0, 0]);
+    }
+    runner.run(&batch).unwrap();
+    bytemuck::cast_slice(&runner.picks).to_vec()
+}
+
+fn contents(runner: &mut Runner) -> Vec<u8> {
+    runner.resident.cache.contents(runner.backend.as_mut()).unwrap()
+}
+
+#[test]
+fn each_bucket_is_captured_once_and_replays_as_eager() {
+    let (mut eager, mut graphs) = (runner(false), runner(true));
+    assert!(graphs.graphs.is_empty());
+    for (tokens, padded) in
+        [(&[1][..], 1), (&[2, 3, 4], 4), (&[5], 1), (&[6, 7], 2), (&[8, 9, 1], 4)]
+    {
+        assert_eq!(decode(&mut graphs, tokens), decode(&mut eager, tokens));
+        assert_eq!((graphs.extent.rows, contents(&mut graphs)), (padded, contents(&mut eager)));
+    }
+    assert_eq!(graphs.take_counters()[counter::GRAPH_CAPTURES], 3);
+    let inputs = graphs.resident.inputs;
+    assert!(!graphs.graphs.is_empty() && graphs.backend.free(inputs).is_err());
+    graphs.drop_graphs().unwrap();
+    assert!(graphs.graphs.is_empty() && graphs.backend.free(inputs).is_ok());
+}
+
+#[test]
+fn saved_blocks_come_back_in_their_new_places() {
+    let mut runner = runner(false);
+    assert_eq!(contents(&mut runner), vec![POISON; BUFFERS * BLOCKS * BLOCK_BYTES]);
+    decode(&mut runner, &[1, 2, 3]);
+    let (before, saved) = (contents(&mut runner), runner.save(&[2, 0]).unwrap());
+    runner.restore(&[0, 1], &saved).unwrap();
+    let moved = before
+        .chunks(BLOCKS * BLOCK_BYTES)
+        .flat_map(|buffer| [2, 0, 2].map(|block| &buffer[block * BLOCK_BYTES..][..BLOCK_BYTES]));
+    assert_eq!(contents(&mut runner), Vec::from_iter(moved).concat());
+    assert_ne!(contents(&mut runner), before);
+}
+
+#[test]
+fn a_grown_cache_keeps_its_blocks() {
+    let mut runner = runner(true);
+    decode(&mut runner, &[1, 2, 3]);
+    let before = contents(&mut runner);
+    runner.grow_cache(2).unwrap();
+    let grown = before
+        .chunks(BLOCKS * BLOCK_BYTES)
+        .map(|buffer| [buffer, &[POISON; 2 * BLOCK_BYTES]].concat());
+    assert_eq!(contents(&mut runner), Vec::from_iter(grown).concat());
+}
+
+#[test]
+fn admission_follows_the_flag_the_list_and_the_family() {
+    use GraphChoice::{Auto, Off, On};
+    for (choice, allowed, architecture, admitted) in [
+        (Auto, "gfx1200", "gfx1151", false),
+        (Auto, "gfx1151", "gfx1151", true),
+        (Auto, "gfx1151:qwen3", "gfx1151", true),
+        (Auto, "gfx1151:llama", "gfx1151", false),
+        (Auto, "gfx1200", "sm_90", true),
+        (On, "gfx1200", "gfx1151", true),
+        (Off, "sm_90", "sm_90", false),
+    ] {
+        let device =
+            Device { site: Site::Physical, name: String::new(), architecture: architecture.into() };
+        let allowance: Allowance = allowed.parse().unwrap();
+        assert_eq!(allowance.to_string(), allowed);
+        assert_eq!(
+            admits(choice, &[allowance], &device, Family::Qwen3),
+            admitted,
+            "{choice:?} {allowed}"
+        );
+    }
+    assert!(["gfx906", "gfx1151:mamba"].iter().all(|text| text.parse::<Allowance>().is_err()));
+}
