@@ -205,6 +205,8 @@ impl<'a> Lab<'a> {
             Some(revision) => command.args([&model.source, "--revision", revision]),
             None => command.arg(Path::new(".").join(&model.source)),
         };
+        // A backtrace would push a panic's message out of the log's tail.
+        command.env("RUST_BACKTRACE", "0");
         command.args(self.device.map(|device| format!("--device={device}")));
         command.args(trial.settings.iter().map(|(name, value)| format!("--{name}={value}")));
         command

@@ -69,6 +69,14 @@ fn divergence(compare: Compare, a: &Completion, b: &Completion) -> Option<(Asser
         let what = format!("tokens {} and {} at position {at}", a.output_ids[at], b.output_ids[at]);
         return Some((Assertion::TokensDiffer, what));
     }
+    let (shorter, longer) = if a.output_ids.len() < b.output_ids.len() { (a, b) } else { (b, a) };
+    let end = shorter.output_ids.len();
+    if let (Some(why), Some(token)) = (&shorter.error, longer.output_ids.get(end)) {
+        return Some((
+            Assertion::TokensDiffer,
+            format!("token {token} at position {end}, against: {why}"),
+        ));
+    }
     let at =
         first_difference(&a.digests, &b.digests).or(first_difference(&a.logprobs, &b.logprobs));
     let at = at.filter(|_| compare >= Compare::Logits)?;

@@ -34,10 +34,8 @@ impl Queue {
         let device = api.select(ordinal.into())?;
         let mut stream = ptr::null_mut();
         // SAFETY: `stream` outlives the call.
-        api.check(
-            unsafe { (api.call.create_stream)(&mut stream, STREAM_NON_BLOCKING) },
-            "create a stream",
-        )?;
+        let status = unsafe { (api.call.create_stream)(&mut stream, STREAM_NON_BLOCKING) };
+        api.check(status, "create a stream")?;
         Ok(Rc::new(Self { api, stream, busy: Cell::new(false), device }))
     }
 
