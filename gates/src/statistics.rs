@@ -97,6 +97,12 @@ mod tests {
     }
 
     #[test]
+    fn identical_rates_are_inconclusive() {
+        let level = Interval::of(&[1.0; MIN_PAIRS]).unwrap();
+        assert_eq!(conclude(&level, &level), Conclusion::Inconclusive);
+    }
+
+    #[test]
     fn a_gain_must_exceed_the_controls_bias() {
         assert_eq!(conclude(&around(1.05), &around(1.0)), Conclusion::Faster);
         assert_eq!(conclude(&around(0.95), &around(1.0)), Conclusion::Slower);

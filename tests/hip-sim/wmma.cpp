@@ -2,6 +2,7 @@
 //
 // The layouts are those that AMD's Matrix Instruction Calculator gives for RDNA 3 and RDNA 4
 // (github.com/ROCm/amd_matrix_instruction_calculator). They owe nothing to the engine's kernels.
+// The RDNA 3 table follows the calculator's source; the RDNA 4 one, published copies of its output.
 #include <cstring>
 
 #include "simulator.h"

@@ -9,11 +9,13 @@ use super::*;
 
 const CHUNK: usize = 24;
 
-/// A token is `1000 × its sequence + its position`, so a slot shows what was written to it.
-struct Cache(Vec<u32>);
+/// A token is `1000 × its sequence + its position`, so a slot shows what was written to it. The
+/// second field counts the saves.
+struct Cache(Vec<u32>, usize);
 
 impl Swap for Cache {
     fn save(&mut self, blocks: &[u32]) -> Result<Vec<u8>> {
+        self.1 += 1;
         let page = |block: &u32| &self.0[*block as usize * BLOCK_TOKENS..][..BLOCK_TOKENS];
         Ok(blocks.iter().flat_map(page).flat_map(|token| token.to_le_bytes()).collect())
     }
@@ -80,7 +82,15 @@ impl World {
             return;
         }
         let decoded_last = self.scheduler.batch.phase == Phase::Decode;
+        let needed = |sequence: &Sequence<_>| sequence.tokens.len().div_ceil(BLOCK_TOKENS);
+        let all_fit = self.scheduler.running.iter().map(needed).sum::<usize>() * BLOCK_TOKENS
+            <= self.cache.0.len();
+        let saves = self.cache.1;
         self.scheduler.prepare(&mut self.cache).unwrap();
+        assert_eq!(self.cache.1 == saves, all_fit, "nobody is preempted without need");
+        assert!(
+            self.scheduler.running.iter().all(|sequence| sequence.blocks.len() == needed(sequence))
+        );
         let Scheduler { batch, running, waiting, free, producers, .. } = &self.scheduler;
         let ids: Vec<u32> =
             running.iter().chain(waiting).map(|sequence| sequence.payload.0).collect();
@@ -153,7 +163,7 @@ proptest! {
         moves in prop::collection::vec(moves(), 1..24),
     ) {
         let scheduler = Scheduler::new(Limits { slots, blocks, prefill_chunk: CHUNK });
-        let cache = Cache(vec![NONE; blocks * BLOCK_TOKENS]);
+        let cache = Cache(vec![NONE; blocks * BLOCK_TOKENS], 0);
         let mut world = World { scheduler, cache, slots, submitted: 0, unfinished: BTreeSet::new() };
         moves.into_iter().for_each(|next| world.apply(next));
         world.apply(Move::Steps(75 * world.unfinished.len()));

@@ -65,6 +65,7 @@ fn judged<const N: usize>(edits: [(&str, Value); N], status: Status, words: &str
 #[test]
 fn a_claim_passes_only_on_its_own_check() {
     let verdict = judged([], Status::Pass, "good");
+    assert_eq!(verdict.mutants["main"].status(), Status::Pass);
     assert_eq!(
         verdict.mutants.values().map(|fate| fate.outcome).collect::<Vec<_>>(),
         [Outcome::NotRun, Outcome::Killed]

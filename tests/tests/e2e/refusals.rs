@@ -129,3 +129,10 @@ kills = ["frozen-position"]
         .exits(0)
         .says("no receipt: concurrency 9 needs as many prompts of unequal lengths");
 }
+
+#[test]
+fn a_simulated_receipt_unlocks_no_bench() {
+    let project = edited_replies(r#"s/"site":"cpu"/"site":"simulated"/"#);
+    project.proofmark(GATE).exits(0).says("on simulated").says("  receipt: ");
+    project.proofmark("bench llama-seeded").exits(3).says("unlocks no speed figure");
+}
