@@ -51,6 +51,25 @@ impl Placement {
     }
 }
 
+/// Which specs to run, and where.
+#[derive(clap::Args)]
+pub struct Targets {
+    /// Spec files, or their names [default: the `default` suite]
+    specs: Vec<String>,
+    /// A suite of proofmark.toml
+    #[arg(long)]
+    suite: Option<String>,
+    #[command(flatten)]
+    pub placement: Placement,
+}
+
+impl Targets {
+    pub fn open<'a>(&self, project: &'a Project) -> Result<Vec<Lab<'a>>> {
+        let specs = project.select(&self.specs, self.suite.as_deref())?;
+        specs.iter().map(|spec| Lab::open(project, spec, &self.placement)).collect()
+    }
+}
+
 /// A binary, and the mutant to switch on in it.
 #[derive(Clone, Copy)]
 pub struct Subject<'a> {
@@ -106,19 +125,6 @@ impl<'a> Lab<'a> {
             environment,
             digests: Mutex::default(),
         })
-    }
-
-    pub fn open_all(
-        project: &'a Project,
-        specs: &[String],
-        suite: Option<&str>,
-        placement: &Placement,
-    ) -> Result<Vec<Self>> {
-        project
-            .select(specs, suite)?
-            .iter()
-            .map(|spec| Self::open(project, spec, placement))
-            .collect()
     }
 
     pub fn judge(&self) -> Judge<'_> {

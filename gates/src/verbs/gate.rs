@@ -10,7 +10,7 @@ use serde::Serialize;
 use super::{Format, print_verdicts, red};
 use crate::builds::MutantBuilds;
 use crate::evidence::Evidence;
-use crate::lab::{Lab, Placement};
+use crate::lab::{Lab, Targets};
 use crate::plan::Claim;
 use crate::project::Project;
 use crate::receipt::{EVIDENCE, RECEIPT, Receipt, Statement};
@@ -22,13 +22,8 @@ use crate::{files, hunt, table};
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// Spec files, or their names [default: the `default` suite]
-    specs: Vec<String>,
-    /// A suite of proofmark.toml
-    #[arg(long)]
-    suite: Option<String>,
     #[command(flatten)]
-    placement: Placement,
+    targets: Targets,
     /// Also replay the red-before records that were added or changed since this commit
     #[arg(long, value_name = "REF")]
     base: Option<String>,
@@ -59,12 +54,7 @@ struct SpecReport {
 
 pub fn run(arguments: &Arguments, format: Format) -> Result<Status> {
     let project = Project::find()?;
-    let labs = Lab::open_all(
-        &project,
-        &arguments.specs,
-        arguments.suite.as_deref(),
-        &arguments.placement,
-    )?;
+    let labs = arguments.targets.open(&project)?;
     let replays = match &arguments.base {
         Some(base) => {
             red::replay(&project, &project.git().changed_since(base, &project.config.red_records)?)?

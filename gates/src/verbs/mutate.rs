@@ -11,7 +11,7 @@ use serde_json::json;
 use super::Format;
 use crate::builds::{Binary, MutantBuilds};
 use crate::evidence::Series;
-use crate::lab::{Lab, Placement};
+use crate::lab::{Lab, Targets};
 use crate::mutate::faults::{Fault, Origin, Selection};
 use crate::mutate::rows::{self, Field};
 use crate::mutate::{Report, Row, Shard, cargo_mutants, render};
@@ -24,13 +24,8 @@ use crate::{files, hunt, shell};
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// Spec files, or their names [default: the `default` suite]
-    specs: Vec<String>,
-    /// A suite of proofmark.toml
-    #[arg(long)]
-    suite: Option<String>,
     #[command(flatten)]
-    placement: Placement,
+    targets: Targets,
     #[command(flatten)]
     selection: Selection,
     /// Also run each mutant against the checks that do not name it
@@ -87,8 +82,7 @@ pub fn run(arguments: &Arguments, format: Format) -> Result<Status> {
 }
 
 fn mutate(project: &Project, arguments: &Arguments) -> Result<Report> {
-    let labs =
-        Lab::open_all(project, &arguments.specs, arguments.suite.as_deref(), &arguments.placement)?;
+    let labs = arguments.targets.open(project)?;
     let faults = arguments.selection.faults(project)?;
     let (engine, shipped) = baselines(&labs)?;
     let run = identity(&labs, &engine, &faults, arguments)?;
@@ -107,7 +101,7 @@ fn mutate(project: &Project, arguments: &Arguments) -> Result<Report> {
         Vec::from_iter(labs.iter().map(|lab| shell::quote(&lab.plan.spec))).join(" ")
     );
     let (command, detector_removal) =
-        (command + &arguments.placement.flags(), arguments.detector_removal);
+        (command + &arguments.targets.placement.flags(), arguments.detector_removal);
     let field = Field {
         labs: &labs,
         shipped: &shipped,
