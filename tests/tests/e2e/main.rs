@@ -5,6 +5,7 @@ mod docs;
 mod generate;
 mod hub;
 mod mutate;
+mod observing;
 mod protocol;
 mod refusals;
 mod toy;
