@@ -22,6 +22,7 @@ const CAPABILITIES: &[&str] = &[
     capability::DECODE_GRAPH,
     capability::STEP_STATE,
     capability::EVENTS,
+    capability::TOKEN_STREAM,
 ];
 
 pub struct Engine {
@@ -39,6 +40,7 @@ type Emit<'a> = &'a mut dyn FnMut(Reply) -> Result<()>;
 struct Rules {
     ignore_eos: bool,
     digests: bool,
+    stream: bool,
 }
 
 impl Engine {
@@ -93,7 +95,7 @@ impl Engine {
                 job.concurrency, self.slots
             )));
         }
-        let rules = Rules { ignore_eos: job.ignore_eos, digests: job.digests };
+        let rules = Rules { ignore_eos: job.ignore_eos, digests: job.digests, stream: job.stream };
         let mut queue = (job.requests.into_iter().enumerate())
             .map(|(index, request)| self.intake.accept(index, request))
             .collect::<Result<VecDeque<_>>>()?;
@@ -155,6 +157,14 @@ impl Engine {
     fn step(&mut self, rules: Rules, emit: Emit) -> Result<()> {
         self.scheduler.prepare(&mut self.runner)?;
         self.runner.run(&self.scheduler.batch)?;
+        if rules.stream {
+            let producers = self.scheduler.producers.iter().map(|at| &self.scheduler.running[*at]);
+            let later = producers.filter(|sequence| sequence.generated() > 0);
+            let indices = Vec::from_iter(later.map(|sequence| sequence.payload.completion.index));
+            if !indices.is_empty() {
+                emit(Reply::Tokens { indices })?;
+            }
+        }
         // Backwards, since retiring a sequence moves those after it.
         for output in (0..self.scheduler.producers.len()).rev() {
             let index = self.scheduler.producers[output];

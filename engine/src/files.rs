@@ -1,14 +1,9 @@
 //! The engine's files in the user's cache folder.
 
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use tempfile::NamedTempFile;
-
-pub fn user_cache() -> Option<PathBuf> {
-    let configured = std::env::var_os("XDG_CACHE_HOME").filter(|path| !path.is_empty());
-    configured.map(PathBuf::from).or_else(|| Some(std::env::home_dir()?.join(".cache")))
-}
 
 /// The file appears only once `write` has succeeded, so no reader sees a part of it.
 pub fn write_whole(

@@ -14,6 +14,7 @@ mod engine;
 mod files;
 mod graphs;
 mod inspect;
+mod kernel_times;
 mod model;
 mod ops;
 mod probe;

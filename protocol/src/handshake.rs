@@ -18,6 +18,7 @@ pub mod capability {
     pub const DECODE_GRAPH: &str = "decode-graph";
     pub const STEP_STATE: &str = "step-state";
     pub const EVENTS: &str = "events";
+    pub const TOKEN_STREAM: &str = "token-stream";
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -31,6 +31,9 @@ pub struct Job {
     /// Poison the cache first, and report the device's state after each decode step.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub state: bool,
+    /// Announce every token as it is made.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub stream: bool,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub events: Vec<Event>,
 }

@@ -6,6 +6,7 @@
 mod digest;
 mod floats;
 mod handshake;
+pub mod hub;
 mod job;
 pub mod op;
 mod problem;
@@ -42,6 +43,10 @@ pub enum Reply {
     Hello(Hello),
     FirstToken {
         index: usize,
+    },
+    /// With `stream`: each of these requests has one more token, and it is not their first.
+    Tokens {
+        indices: Vec<usize>,
     },
     Completion(Completion),
     Done(Summary),

@@ -9,6 +9,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <chrono>
 #include <cstdint>
 #include <cstdio>
 #include <cstdlib>
@@ -35,7 +36,7 @@ bool reversed() {
 namespace {
 
 enum Error { SUCCESS = 0, OUT_OF_MEMORY = 2, INVALID_DEVICE = 101, NO_BINARY = 209, NOT_FOUND = 500,
-             CAPTURE_INVALIDATED = 901, UNKNOWN = 999 };
+             NOT_READY = 600, CAPTURE_INVALIDATED = 901, UNKNOWN = 999 };
 constexpr const char* ARCHITECTURES[] = {"gfx1100", "gfx1200"};
 // Of `hipDeviceProp_tR0600`, as `hip_runtime_api.h` lays it out.
 constexpr size_t PROPERTIES_BYTES = 1472, ARCHITECTURE_OFFSET = 1160;
@@ -43,6 +44,7 @@ constexpr size_t PROPERTIES_BYTES = 1472, ARCHITECTURE_OFFSET = 1160;
 struct Work { std::function<void()> run; std::set<const void*> uses; };
 struct Stream { int device; bool capturing = false, spoiled = false; std::vector<Work> pending, captured; };
 struct Graph { int device; std::vector<Work> nodes; };
+struct Event { bool reached = false; std::chrono::steady_clock::time_point at; };
 struct Loaded { int device; const Module* module; };
 
 int current_device = 0;
@@ -187,6 +189,27 @@ int hipStreamDestroy(Stream* stream) {
   streams.erase(stream), delete stream;
   return injected(__func__);
 }
+
+int hipEventCreateWithFlags(Event** out, unsigned) {
+  MAY_FAIL;
+  return created(out, new Event, "an event");
+}
+
+int hipEventRecord(Event* event, Stream* stream) {
+  forbid_capture(__func__), require_live(event, __func__);
+  MAY_FAIL;
+  event->reached = false;
+  const auto reach = [=] { *event = {true, std::chrono::steady_clock::now()}; };
+  return submit(stream, stream->device, {reach, {event}}), SUCCESS;
+}
+
+int hipEventElapsedTime(float* ms, Event* start, Event* stop) {
+  MAY_FAIL;
+  if (!start->reached || !stop->reached) return NOT_READY;
+  return *ms = std::chrono::duration<float, std::milli>(stop->at - start->at).count(), SUCCESS;
+}
+
+int hipEventDestroy(Event* event) { return retire(event, __func__), injected(__func__); }
 
 int hipModuleLoadData(Loaded** out, const char* code) {
   forbid_capture(__func__);

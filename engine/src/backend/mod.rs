@@ -4,6 +4,8 @@ mod cpu;
 mod gpu;
 mod recordings;
 
+use std::time::{Duration, Instant};
+
 use half::bf16;
 use proofmark_protocol::op::Heads;
 use proofmark_protocol::{Device, Problem, Settings};
@@ -104,6 +106,14 @@ pub trait Backend: Memory {
     /// Compiles and allocates whatever these commands will need.
     fn prepare(&mut self, commands: &[Command]) -> Result<()>;
     fn run(&mut self, commands: &[Command]) -> Result<()>;
+    /// Runs the commands, and says how long each took. This default suits a `run` that blocks.
+    fn time(&mut self, commands: &[Command]) -> Result<Vec<Duration>> {
+        let timed = |command: &Command| {
+            let started = Instant::now();
+            self.run(&[*command]).map(|()| started.elapsed())
+        };
+        commands.iter().map(timed).collect()
+    }
     /// Records the commands without running them.
     fn capture(&mut self, commands: &[Command]) -> Result<Graph>;
     fn launch(&mut self, graph: &Graph) -> Result<()>;

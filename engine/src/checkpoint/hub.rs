@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressStyle};
+use proofmark_protocol::hub::{is_commit, model_cache};
 use proofmark_protocol::{Digest, Problem};
 
 use super::shards::{INDEX, Index, SINGLE};
@@ -17,10 +18,6 @@ use crate::Result;
 fn is_word(part: &str) -> bool {
     part.starts_with(|c: char| c.is_ascii_alphanumeric())
         && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
-}
-
-fn is_commit(revision: &str) -> bool {
-    revision.len() == 40 && revision.bytes().all(|byte| byte.is_ascii_hexdigit())
 }
 
 /// `OWNER/NAME`, unless `OWNER` is a folder here: then it is a mistyped path.
@@ -68,19 +65,10 @@ fn variable(name: &str) -> Option<String> {
 
 impl Hub {
     fn new(id: &str) -> Result<Self> {
-        let cache = match (variable("HF_HUB_CACHE"), variable("HF_HOME")) {
-            (Some(cache), _) => PathBuf::from(cache),
-            (None, Some(home)) => Path::new(&home).join("hub"),
-            (None, None) => crate::files::user_cache()
-                .ok_or_else(|| Problem::absent("there is no home folder: set HF_HOME"))?
-                .join("huggingface/hub"),
-        };
+        let cache = model_cache(id)
+            .ok_or_else(|| Problem::absent("there is no home folder: set HF_HOME"))?;
         let endpoint = variable("HF_ENDPOINT").unwrap_or("https://huggingface.co".into());
-        Ok(Self {
-            id: id.into(),
-            endpoint: endpoint.trim_end_matches('/').into(),
-            cache: cache.join(format!("models--{}", id.replace('/', "--"))),
-        })
+        Ok(Self { id: id.into(), endpoint: endpoint.trim_end_matches('/').into(), cache })
     }
 
     /// `None` if the hub says that there is no such file.

@@ -29,27 +29,32 @@ pub struct Arguments {
     /// Keep going past an end-of-sequence token
     #[arg(long)]
     ignore_eos: bool,
-    /// Print a JSON line for each request
+    /// Print JSON lines
     #[arg(long)]
-    json: bool,
+    pub json: bool,
     #[command(flatten)]
-    options: Options,
+    pub options: Options,
 }
 
-pub fn run(mut arguments: Arguments) -> Result<()> {
-    let mut requests = match &arguments.requests {
-        Some(path) => read_requests(path)?,
-        None => vec![Request { prompt: arguments.prompt.take(), ..Request::default() }],
-    };
-    for request in &mut requests {
-        request.max_tokens = request.max_tokens.or(arguments.max_tokens);
+impl Arguments {
+    pub fn start(mut self) -> Result<(Engine, Job)> {
+        let mut requests = match &self.requests {
+            Some(path) => read_requests(path)?,
+            None => vec![Request { prompt: self.prompt, ..Request::default() }],
+        };
+        for request in &mut requests {
+            request.max_tokens = request.max_tokens.or(self.max_tokens);
+        }
+        self.options.slots.get_or_insert(DEFAULT_SLOTS.max(self.concurrency));
+        let (concurrency, ignore_eos) = (self.concurrency.into(), self.ignore_eos);
+        let job = Job { requests, concurrency, ignore_eos, ..Job::default() };
+        Ok((Engine::start(&self.options)?, job))
     }
-    arguments.options.slots.get_or_insert(DEFAULT_SLOTS.max(arguments.concurrency));
-    let mut engine = Engine::start(&arguments.options)?;
-    let (concurrency, ignore_eos) = (arguments.concurrency.into(), arguments.ignore_eos);
-    let job = Job { requests, concurrency, ignore_eos, ..Job::default() };
+}
 
+pub fn run(arguments: Arguments) -> Result<()> {
     let mut printer = Printer { json: arguments.json, ..Printer::default() };
+    let (mut engine, job) = arguments.start()?;
     let started = Instant::now();
     engine.run(job, &mut |reply| match reply {
         Reply::Completion(completion) => printer.push(completion),

@@ -2,6 +2,7 @@
 
 mod generate;
 mod kernels;
+mod profile;
 mod protocol;
 
 use std::io::Write;
@@ -22,6 +23,8 @@ enum Verb {
     Generate(generate::Arguments),
     /// Compile every GPU kernel for an architecture, and show what it uses. Needs no GPU
     Kernels(kernels::Arguments),
+    /// Run requests as `generate` does, eagerly, and show the time that each kernel took
+    Profile(generate::Arguments),
     /// Speak the verifier's JSON-lines protocol on standard input and output
     Protocol(protocol::Arguments),
 }
@@ -31,6 +34,7 @@ pub fn main() -> ExitCode {
     let outcome = match Verb::parse() {
         Verb::Generate(arguments) => generate::run(arguments),
         Verb::Kernels(arguments) => kernels::run(&arguments),
+        Verb::Profile(arguments) => profile::run(arguments),
         Verb::Protocol(arguments) => protocol::run(&arguments),
     };
     match outcome {

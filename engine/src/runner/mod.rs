@@ -12,6 +12,7 @@ use crate::backend::Backend;
 use crate::batch::{Batch, Extent, Inputs};
 use crate::checkpoint::Checkpoint;
 use crate::graphs::{Graphs, bucket};
+use crate::kernel_times::KernelTimes;
 use crate::model::Scratch;
 use crate::ops::{Command, Picked};
 use crate::resident::Resident;
@@ -54,6 +55,8 @@ pub struct Runner {
     pub live_rows: usize,
     /// One for each output of the last pass.
     pub picks: Vec<Picked>,
+    /// If set, eager passes are timed into it.
+    pub kernel_times: Option<KernelTimes>,
     counters: BTreeMap<&'static str, u64>,
 }
 
@@ -79,6 +82,7 @@ impl Runner {
             extent: Extent::default(),
             live_rows: 0,
             picks: Vec::new(),
+            kernel_times: None,
             counters: COUNTERS.map(|name| (name, 0)).into(),
         })
     }
@@ -113,7 +117,11 @@ impl Runner {
             Phase::Prefill => counter::PREFILL_PASSES,
             Phase::Decode => counter::EAGER_STEPS,
         });
-        self.submit(Route::Eager)
+        let Some(times) = &mut self.kernel_times else { return self.submit(Route::Eager) };
+        for (command, elapsed) in self.commands.iter().zip(self.backend.time(&self.commands)?) {
+            times.add(batch.phase, command, elapsed);
+        }
+        Ok(())
     }
 
     /// A failed capture is an error: falling back would change the speed and hide the cause.

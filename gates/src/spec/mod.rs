@@ -12,6 +12,7 @@ use std::path::Path;
 
 use anyhow::{Result, ensure};
 use proofmark_mutations::Catalogue;
+use proofmark_protocol::hub::is_commit;
 use proofmark_protocol::{Digest, Settings};
 
 pub use self::benches::differences;
@@ -236,8 +237,4 @@ fn spanned(
     settings: &source::Settings,
 ) -> impl Iterator<Item = (&String, Range<usize>, &toml::Value)> {
     settings.iter().map(|(name, value)| (name.get_ref(), name.span(), value))
-}
-
-fn is_commit(text: &str) -> bool {
-    text.len() == 40 && text.bytes().all(|byte| byte.is_ascii_hexdigit())
 }

@@ -29,6 +29,10 @@ function_table!(#[cfg(feature = "hip-sys")] Functions {
     launch_kernel: hipModuleLaunchKernel | cuLaunchKernel(
         Handle, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, Handle, *mut Handle, *mut Handle
     );
+    create_event: hipEventCreateWithFlags | cuEventCreate(*mut Handle, c_uint);
+    record_event: hipEventRecord | cuEventRecord(Handle, Handle);
+    elapsed: hipEventElapsedTime | cuEventElapsedTime(*mut f32, Handle, Handle);
+    destroy_event: hipEventDestroy | cuEventDestroy_v2(Handle);
     begin_capture: hipStreamBeginCapture | cuStreamBeginCapture_v2(Handle, c_uint);
     end_capture: hipStreamEndCapture | cuStreamEndCapture(Handle, *mut Handle);
     instantiate: hipGraphInstantiateWithFlags | cuGraphInstantiateWithFlags(*mut Handle, Handle, u64);

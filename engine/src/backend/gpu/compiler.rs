@@ -4,7 +4,7 @@ use std::ffi::{CStr, CString, c_char, c_int};
 use std::io::Write;
 use std::ptr;
 
-use proofmark_protocol::{Digest, Problem};
+use proofmark_protocol::{Digest, Problem, hub};
 
 use super::api::{Handle, text};
 use super::kernel::Kernel;
@@ -68,7 +68,7 @@ impl Compiler {
 
     pub fn cached(&self, kernel: &Kernel) -> Result<Vec<u8>> {
         let key = Digest::of(format!("{}\n{}", self.identity, kernel.source()));
-        let path = files::user_cache().map(|cache| cache.join(format!("proofmark/kernels/{key}")));
+        let path = hub::user_cache().map(|cache| cache.join(format!("proofmark/kernels/{key}")));
         // A file starts with the digest of the code, since a driver may crash on damaged code.
         if let Some(Ok(stored)) = path.as_ref().map(std::fs::read)
             && let Some((digest, code)) = stored.split_at_checked(64)

@@ -13,6 +13,7 @@ mod vendor;
 
 use std::collections::{BTreeSet, HashMap};
 use std::rc::Rc;
+use std::time::Duration;
 
 use proofmark_protocol::op::{BLOCK_TOKENS, Heads};
 use proofmark_protocol::{Device, Problem, ProblemKind, Settings};
@@ -240,6 +241,16 @@ impl Backend for Gpu {
 
     fn run(&mut self, commands: &[Command]) -> Result<()> {
         self.submit_all(commands)
+    }
+
+    fn time(&mut self, commands: &[Command]) -> Result<Vec<Duration>> {
+        let events = (0..=commands.len()).map(|_| self.queue.event());
+        let events = events.collect::<Result<Vec<_>>>()?;
+        events[0].record()?;
+        for (command, event) in commands.iter().zip(&events[1..]) {
+            self.submit_all(&[*command]).and_then(|()| event.record())?;
+        }
+        events.windows(2).map(|pair| pair[1].since(&pair[0])).collect()
     }
 
     fn capture(&mut self, commands: &[Command]) -> Result<Graph> {

@@ -6,6 +6,7 @@ use std::cell::Cell;
 use std::ffi::{CString, c_int};
 use std::ptr;
 use std::rc::Rc;
+use std::time::Duration;
 
 use proofmark_protocol::{Device, Problem};
 
@@ -90,6 +91,13 @@ impl Queue {
         })
     }
 
+    pub fn event(self: &Rc<Self>) -> Result<Event> {
+        let call = &self.api.call;
+        // SAFETY: `create` passes a pointer to a handle.
+        let create = |handle| unsafe { (call.create_event)(handle, 0) };
+        self.create("create an event", Resource::Event, create).map(Event)
+    }
+
     pub fn load(self: &Rc<Self>, code: &[u8], name: &str) -> Result<Function> {
         let (call, mut handle) = (&self.api.call, ptr::null_mut());
         // SAFETY: `code` is a whole code object, which the driver copies.
@@ -140,6 +148,7 @@ impl Drop for Queue {
 enum Resource {
     Memory,
     Pinned,
+    Event,
     Module,
     Graph,
     Executable,
@@ -157,6 +166,7 @@ impl Drop for Owned {
         let release = match self.kind {
             Resource::Memory => call.free,
             Resource::Pinned => call.free_pinned,
+            Resource::Event => call.destroy_event,
             Resource::Module => call.unload_module,
             Resource::Graph => call.destroy_graph,
             Resource::Executable => call.destroy_executable,
@@ -214,6 +224,27 @@ impl Staging {
             unsafe { ptr::copy_nonoverlapping(handle.cast(), chunk.as_mut_ptr(), chunk.len()) };
         }
         Ok(())
+    }
+}
+
+/// A point in the queue's work.
+pub struct Event(Owned);
+
+impl Event {
+    pub fn record(&self) -> Result<()> {
+        let Owned { queue, handle, .. } = &self.0;
+        // SAFETY: the event and the stream are live.
+        let status = unsafe { (queue.api.call.record_event)(*handle, queue.stream) };
+        queue.submitted(status, "record an event")
+    }
+
+    /// Waits for the queue.
+    pub fn since(&self, earlier: &Self) -> Result<Duration> {
+        let (Owned { queue, handle, .. }, mut ms) = (&self.0, 0.0);
+        // SAFETY: both events are live, and `ms` outlives the call.
+        let read = |()| unsafe { (queue.api.call.elapsed)(&mut ms, earlier.0.handle, *handle) };
+        queue.api.check(queue.wait().map(read)?, "time its work")?;
+        Ok(Duration::from_secs_f32(ms.max(0.0) / 1e3))
     }
 }
 

@@ -1,0 +1,34 @@
+//! `proofmark-engine profile`.
+
+use proofmark_protocol::Phase;
+
+use super::generate::Arguments;
+use super::{print_json, print_line};
+use crate::Result;
+use crate::kernel_times::KernelTimes;
+use crate::settings::GraphChoice;
+
+pub fn run(mut arguments: Arguments) -> Result<()> {
+    // The kernels of a graph cannot be timed one by one.
+    arguments.options.graph = GraphChoice::Off;
+    let json = arguments.json;
+    let (mut engine, job) = arguments.start()?;
+    engine.runner.kernel_times = Some(KernelTimes::default());
+    engine.run(job, &mut |_| Ok(()))?;
+    let times = engine.runner.kernel_times.take().unwrap_or_default().0;
+    if json {
+        return times.iter().try_for_each(print_json);
+    }
+    for phase in [Phase::Prefill, Phase::Decode] {
+        let mut times = times.iter().filter(|time| time.phase == phase);
+        let total_us: f64 = times.clone().map(|time| time.total_us).sum();
+        print_line(&format!("{phase:?} on {}: {:.3} ms", engine.hello.device, total_us / 1e3))?;
+        print_line("  launches    mean us   share  kernel")?;
+        times.try_for_each(|time| {
+            let (mean, share) = (time.total_us / time.launches as f64, time.total_us / total_us);
+            let (launches, percent, kernel) = (time.launches, 100.0 * share, &time.kernel);
+            print_line(&format!("  {launches:8}  {mean:9.1}  {percent:5.1}%  {kernel}"))
+        })?;
+    }
+    Ok(())
+}
