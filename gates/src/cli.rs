@@ -5,7 +5,11 @@ use std::process::ExitCode;
 use clap::{Parser, Subcommand};
 use proofmark_protocol::{Problem, exit};
 
-use crate::verbs::{Format, bench, bundle, gate, init, mutate, oracle, red, verify};
+use crate::adapters;
+use crate::verbs::{
+    Format, accept, bench, bundle, clocks, gate, init, mutate, oracle, red, report, trace, verify,
+};
+use crate::verdict::Status;
 
 /// Decides what may be claimed about an inference engine
 #[derive(Parser)]
@@ -31,10 +35,21 @@ enum Verb {
     Init,
     /// Measure a same-binary A/B that a receipt has unlocked
     Bench(bench::Arguments),
+    /// Qualify and time a spec's engines under a lease, and give a verdict with its evidence
+    Accept(accept::Arguments),
     /// Capture, calibrate or ratify a spec's oracle pins
     Oracle(oracle::Arguments),
-    /// Recompute a receipt from its evidence folder
+    /// Recompute a receipt or a verdict from its evidence folder
     Verify(verify::Arguments),
+    /// Write an evidence folder up as one HTML page
+    Report(report::Arguments),
+    /// Check a rocprofv3 trace for completeness, then attribute its time
+    Trace(trace::Arguments),
+    /// Average a file of clock samples over its generate intervals
+    Clocks(clocks::Arguments),
+    /// Speak the protocol on behalf of an HTTP server. Specs start this themselves
+    #[command(hide = true)]
+    Adapter(adapters::Arguments),
     /// Pack the verifier, engines, specs and pins for a host without Rust or git
     Bundle(bundle::Arguments),
 }
@@ -51,6 +66,13 @@ pub fn main() -> ExitCode {
         Verb::Bench(arguments) => bench::run(&arguments, format),
         Verb::Oracle(arguments) => oracle::run(&arguments, format),
         Verb::Verify(arguments) => verify::run(&arguments, format),
+        Verb::Accept(arguments) => accept::run(&arguments, format),
+        Verb::Report(arguments) => report::run(&arguments, format),
+        Verb::Trace(arguments) => trace::run(&arguments, format),
+        Verb::Clocks(arguments) => clocks::run(&arguments, format),
+        Verb::Adapter(arguments) => {
+            adapters::run(&arguments).map(|()| Status::Pass).map_err(Into::into)
+        }
         Verb::Bundle(arguments) => bundle::run(&arguments, format),
     };
     ExitCode::from(match outcome {

@@ -2,12 +2,13 @@
 
 use std::io::{Read, Seek, SeekFrom};
 use std::process::{Command, Stdio};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::Result;
 use proofmark_protocol::Problem;
 
 use crate::evidence::{Answer, Stop};
+use crate::process::{Group, wait_until};
 
 /// Tells a command which binary it is checking.
 pub const ENGINE_VARIABLE: &str = "PROOFMARK_ENGINE";
@@ -17,25 +18,18 @@ const OUTPUT_BYTES: u64 = 1 << 16;
 pub fn run(command: &mut Command, timeout: Duration) -> Result<Result<Answer, Stop>> {
     let mut log = tempfile::tempfile()?;
     command.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log.try_clone()?);
-    let mut child = match command.spawn() {
-        Ok(child) => child,
+    let mut group = match Group::spawn(command) {
+        Ok(group) => group,
         Err(why) => {
             let message =
                 format!("cannot run {}: {why}; install it", command.get_program().display());
             return Ok(Err(Stop::Reported(Problem::absent(message))));
         }
     };
-    let started = Instant::now();
-    let status = loop {
-        match child.try_wait()? {
-            Some(status) => break status,
-            None if started.elapsed() > timeout => {
-                child.kill().and_then(|()| child.wait())?;
-                return Ok(Err(Stop::TimedOut));
-            }
-            None => std::thread::sleep(Duration::from_millis(2)),
-        }
-    };
+    if !wait_until(timeout, || group.has_exited()) {
+        return Ok(Err(Stop::TimedOut));
+    }
+    let status = group.child.wait()?;
     let mut output = Vec::new();
     log.seek(SeekFrom::Start(log.metadata()?.len().saturating_sub(OUTPUT_BYTES)))?;
     log.read_to_end(&mut output)?;

@@ -64,6 +64,9 @@ pub struct Identity {
     pub hello: Hello,
     /// The files that the engine said it read, as the verifier hashed them.
     pub model_files: BTreeMap<String, Digest>,
+    /// The comparator that this is, unless it is the project's own engine.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub engine: Option<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -79,6 +82,9 @@ pub struct JobAnswer {
     /// Sorted by index, with any gaps and repeats left in.
     pub completions: Vec<Completion>,
     pub summary: Summary,
+    /// The most requests that the verifier saw between their first token and their end.
+    #[serde(default)]
+    pub overlap: Option<usize>,
 }
 
 /// Why a trial gave no answer.
@@ -105,8 +111,10 @@ impl Series {
         Self { backend: backend.into(), build: build.clone(), trials: BTreeMap::new() }
     }
 
+    /// Of the project's own engine, if it ran.
     pub fn identity(&self) -> Option<&Identity> {
-        self.trials.values().find_map(|observation| observation.identity.as_ref())
+        let all = self.trials.values().filter_map(|observation| observation.identity.as_ref());
+        all.min_by_key(|identity| identity.engine.is_some())
     }
 
     /// Commands have no handshake, and run on the host.

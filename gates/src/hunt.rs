@@ -24,7 +24,7 @@ pub fn hunt(lab: &Lab, subject: Subject, claims: &[&Claim]) -> Result<Series> {
     for claim in claims {
         missed |= matches!(lab.decide(claim, subject, &mut series)?, Finding::Holds(_));
     }
-    for other in lab.plan.claims.iter().filter(|_| missed) {
+    for other in lab.plan.claims.iter().filter(|other| missed && other.corruptions.is_empty()) {
         if let Finding::Broken(..) = lab.decide(other, subject, &mut series)? {
             break;
         }
@@ -41,7 +41,7 @@ pub fn control<'a>(
     eprintln!("{}: control run", lab.plan.spec);
     let mut series = lab.series(woven);
     for name in trials {
-        if !series.trials.contains_key(name) {
+        if !series.trials.contains_key(name) && lab.plan.trials[name].engine.is_none() {
             lab.observe(name, woven.into(), &mut series)?;
         }
     }

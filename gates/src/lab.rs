@@ -9,17 +9,18 @@ use std::time::{Duration, SystemTime};
 use anyhow::Result;
 use proofmark_mutations::{ACTIVE_VARIABLE, FIRED_VARIABLE};
 use proofmark_oracles::{Pin, Ratified, TOP};
-use proofmark_protocol::{Digest, Hello, Job, Problem, capability};
+use proofmark_protocol::{Digest, Hello, Job, Problem, capability, hub};
 
 use crate::builds::Binary;
 use crate::command::{self, ENGINE_VARIABLE};
 use crate::evidence::{Answer, Identity, Observation, Oracles, Pinned, Series, Stop};
-use crate::plan::{Claim, Load, Plan, Rule, Trial, Work};
+use crate::plan::{Claim, Load, Model, Plan, Rule, Trial, Work};
 use crate::project::Project;
+use crate::receipt::{Binding, binding};
 use crate::rules::{Finding, Judge, op_cases};
 use crate::session::Session;
 use crate::workload::Workload;
-use crate::{scratch, shell};
+use crate::{adapters, scratch, shell};
 
 /// Flags that say where to run, and are no part of a spec.
 #[derive(clap::Args, Clone, Default)]
@@ -90,7 +91,7 @@ pub struct Lab<'a> {
     pub plan: Plan,
     pub oracles: Oracles,
     device: Option<u16>,
-    /// Of the stand-in runtime, if there is one.
+    /// Of the stand-in runtime or the leased device, if there is one.
     environment: BTreeMap<String, String>,
     /// Each trial checks the model again, but a file is hashed again only if it was touched.
     digests: Mutex<BTreeMap<(PathBuf, u64, SystemTime), Digest>>,
@@ -127,8 +128,21 @@ impl<'a> Lab<'a> {
         })
     }
 
+    /// From here on, engines see only the device that these variables name.
+    pub fn confine(&mut self, variables: BTreeMap<String, String>) {
+        self.environment.extend(variables);
+        self.device = None;
+    }
+
     pub fn judge(&self) -> Judge<'_> {
         Judge { plan: &self.plan, oracles: &self.oracles, command: self.project.command() }
+    }
+
+    /// What a receipt would bind, as things stand.
+    pub fn binding(&self) -> Result<Binding> {
+        let (project, engine) = (self.project, self.project.engine()?);
+        let binary = Digest::of_file(&project.root.join(&engine.path))?;
+        Ok(binding(&self.plan, &self.oracles, &binary, &engine.build, &project.catalogue.digest))
     }
 
     pub fn series(&self, binary: &Binary) -> Series {
@@ -161,22 +175,25 @@ impl<'a> Lab<'a> {
     pub fn observe(&self, name: &str, subject: Subject, series: &mut Series) -> Result<()> {
         let (trial, folder) = (&self.plan.trials[name], tempfile::tempdir()?);
         let marker = folder.path().join("fired");
-        let mut command = self.command(trial, subject.binary);
-        command
-            .env(ACTIVE_VARIABLE, subject.mutant.unwrap_or_default())
-            .env(FIRED_VARIABLE, &marker);
-        let (identity, outcome) = match trial.work {
-            Work::Command(_) => (None, command::run(&mut command, self.timeout())?),
-            Work::Job(_) | Work::Ops => {
-                let mut session = Session::start(&mut command, self.timeout())?;
-                match session.hello() {
-                    Ok(hello) => (
-                        Some(self.identify(hello.clone())?),
-                        self.work(&mut session, trial, &hello),
-                    ),
-                    Err(stop) => (None, Err(stop)),
-                }
+        let run = |mut command: Command| {
+            command
+                .env(ACTIVE_VARIABLE, subject.mutant.unwrap_or_default())
+                .env(FIRED_VARIABLE, &marker);
+            if let Work::Command(_) = trial.work {
+                return Ok((None, command::run(&mut command, self.timeout())?));
             }
+            let mut session = Session::start(&mut command, self.timeout())?;
+            Ok(match session.hello() {
+                Ok(hello) => (
+                    Some(self.identify(trial, hello.clone())?),
+                    self.work(&mut session, trial, &hello),
+                ),
+                Err(stop) => (None, Err(stop)),
+            })
+        };
+        let (identity, outcome) = match self.command(trial, subject.binary).and_then(run) {
+            Ok(seen) => seen,
+            Err(error) => (None, Err(Stop::Reported(error.downcast::<Problem>()?))),
         };
         series.trials.insert(
             name.into(),
@@ -189,8 +206,8 @@ impl<'a> Lab<'a> {
         Duration::from_secs(self.plan.timeout_s)
     }
 
-    pub fn command(&self, trial: &Trial, binary: &Binary) -> Command {
-        let (root, model) = (&self.project.root, &self.plan.model);
+    pub fn command(&self, trial: &Trial, binary: &Binary) -> Result<Command> {
+        let (root, model) = (&self.project.root, self.plan.model_of(trial));
         if let Work::Command(script) = &trial.work {
             let mut command = Command::new(&script.run[0]);
             command.envs(&self.environment);
@@ -198,48 +215,82 @@ impl<'a> Lab<'a> {
                 .args(&script.run[1..])
                 .current_dir(root)
                 .env(ENGINE_VARIABLE, root.join(&binary.path));
-            return command;
+            return Ok(command);
         }
-        let mut command = Command::new(root.join(&binary.path));
-        command.envs(&self.environment).envs(&trial.environment).current_dir(root).args([
-            "protocol",
-            "--backend",
-            &self.plan.backend,
-            "--model",
-        ]);
-        match &model.revision {
-            Some(revision) => command.args([&model.source, "--revision", revision]),
-            None => command.arg(Path::new(".").join(&model.source)),
+        let comparator = self.plan.comparator(trial);
+        let mut command = match comparator {
+            Some(comparator) => adapters::command(self.project, comparator)?,
+            None => Command::new(root.join(&binary.path)),
+        };
+        command.envs(&trial.environment).envs(&self.environment).current_dir(root);
+        command.args(["protocol", "--backend", &self.plan.backend, "--model"]);
+        match (&model.revision, comparator) {
+            (Some(revision), None) => command.args([&model.source, "--revision", revision]),
+            (_, Some(_)) => command.arg(self.model_folder(model)?),
+            (None, None) => command.arg(Path::new(".").join(&model.source)),
         };
         // A backtrace would push a panic's message out of the log's tail.
         command.env("RUST_BACKTRACE", "0");
         command.args(self.device.map(|device| format!("--device={device}")));
         command.args(trial.settings.iter().map(|(name, value)| format!("--{name}={value}")));
-        command
+        Ok(command)
     }
 
-    pub fn identify(&self, hello: Hello) -> Result<Identity> {
+    /// From the root. Fails as absent unless every pinned file is there.
+    pub fn model_folder(&self, model: &Model) -> Result<PathBuf, Problem> {
+        let Model { source, revision, files } = model;
+        let (folder, remedy) = match revision {
+            Some(revision) => (
+                hub::model_cache(source).unwrap_or_default().join("snapshots").join(revision),
+                format!("run `hf download {} --revision {revision}`", shell::quote(source)),
+            ),
+            None => (Path::new(".").join(source), "put them there".into()),
+        };
+        let missing =
+            files.keys().filter(|name| !self.project.root.join(&folder).join(name).exists());
+        match &Vec::from_iter(missing.map(String::as_str))[..] {
+            [] => Ok(folder),
+            names => Err(Problem::absent(format!(
+                "the model {source} lacks {}: {remedy}",
+                names.join(", ")
+            ))),
+        }
+    }
+
+    /// The files' digests. `folder` is from the root.
+    pub fn hash<'n>(
+        &self,
+        folder: &Path,
+        names: impl IntoIterator<Item = &'n String>,
+    ) -> Result<BTreeMap<String, Digest>> {
         let mut digests = self.digests.lock().expect("no holder panics");
-        let mut model_files = BTreeMap::new();
-        for name in &hello.model.files {
-            let path = self.project.root.join(&hello.model.folder).join(name);
-            let metadata = path.metadata()?;
+        let mut found = BTreeMap::new();
+        for name in names {
+            let path = self.project.root.join(folder).join(name);
+            let metadata = path.metadata().map_err(|why| {
+                Problem::failed(format!("cannot read the model's {}: {why}", path.display()))
+            })?;
             let key = (path, metadata.len(), metadata.modified()?);
             if !digests.contains_key(&key) {
                 digests.insert(key.clone(), Digest::of_file(&key.0)?);
             }
-            model_files.insert(name.clone(), digests[&key].clone());
+            found.insert(name.clone(), digests[&key].clone());
         }
-        Ok(Identity { hello, model_files })
+        Ok(found)
+    }
+
+    pub fn identify(&self, trial: &Trial, hello: Hello) -> Result<Identity> {
+        let model_files = self.hash(&hello.model.folder, &hello.model.files)?;
+        Ok(Identity { hello, model_files, engine: trial.engine.clone() })
     }
 
     fn work(&self, session: &mut Session, trial: &Trial, hello: &Hello) -> Result<Answer, Stop> {
-        let job = trial.load().map(|load| self.observed_job(load));
+        let job = trial.load().map(|load| self.observed_job(load, trial, hello));
         let asks = |asked: fn(&Job) -> bool| job.as_ref().is_some_and(asked);
         for (asked, needed) in [
             (job.is_none(), capability::OPS),
             (asks(|job| job.digests), capability::LOGIT_DIGESTS),
-            (asks(|job| !job.digests), capability::TEACHER_FORCING),
+            (asks(|job| job.requests[0].forced_ids.is_some()), capability::TEACHER_FORCING),
             (asks(|job| job.state), capability::STEP_STATE),
             (asks(|job| !job.events.is_empty()), capability::EVENTS),
         ] {
@@ -271,15 +322,17 @@ impl<'a> Lab<'a> {
         Job { requests, events, concurrency: load.concurrency, ignore_eos: true, ..Job::default() }
     }
 
-    fn observed_job(&self, load: &Load) -> Job {
+    fn observed_job(&self, load: &Load, trial: &Trial, hello: &Hello) -> Job {
         let mut job = self.plain_job(load);
         let Some(oracle) = &load.oracle else {
-            return Job { digests: true, state: load.state, ..job };
+            let digests =
+                trial.engine.is_none() || hello.capabilities.contains(capability::LOGIT_DIGESTS);
+            return Job { digests, state: load.state, ..job };
         };
         let truth = &self.oracles[oracle].pin.truth;
         let mut probes = truth.top_ids.chunks(TOP).map(<[u32]>::to_vec);
         for (request, sequence) in job.requests.iter_mut().zip(&truth.sequences) {
-            request.forced_ids = Some(sequence.output_ids.clone());
+            request.forced_ids = (!load.free).then(|| sequence.output_ids.clone());
             request.probe_ids = probes.by_ref().take(sequence.output_ids.len()).collect();
         }
         job

@@ -2,22 +2,31 @@
 //!
 //! A `spec` compiles to a `plan`. The `lab` runs the plan's trials through a `session` with the
 //! engine, and records `evidence`. The `rules` and `verdict` judge that evidence with no IO, and a
-//! `receipt` binds the result. The `verbs` put these together.
+//! `receipt` binds the result. `accept` then times the qualified engines on leased `hardware`,
+//! other engines through `adapters`. The `verbs` put these together.
 
+mod accept;
+mod adapters;
 mod builds;
 mod cli;
+mod clocks;
 mod command;
 mod evidence;
 mod files;
+mod gather;
 mod git;
+mod hardware;
 mod hunt;
 mod lab;
 mod measure;
+mod metrics;
 mod mutate;
 mod plan;
+mod process;
 mod project;
 mod receipt;
 mod red;
+mod report;
 mod review;
 mod rules;
 mod scratch;
@@ -26,6 +35,8 @@ mod shell;
 mod spec;
 mod statistics;
 mod table;
+mod timeline;
+mod trace;
 mod verbs;
 mod verdict;
 mod workload;

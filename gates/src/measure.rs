@@ -6,25 +6,15 @@ use serde::Serialize;
 
 use crate::evidence::{Identity, JobAnswer, Stop};
 use crate::lab::Lab;
-use crate::plan::Bench;
+use crate::metrics::Rates;
+use crate::plan::{Bench, Metric};
 use crate::receipt::Receipt;
-use crate::rules::{self, Finding};
-use crate::session::{Session, Timing};
+use crate::rules::{self, Asked, Finding};
+use crate::session::Session;
 use crate::spec::differences;
-use crate::statistics::{Conclusion, Interval, conclude, median};
+use crate::statistics::{Conclusion, Interval, conclude, order};
 
 const DIAGNOSTIC_RUNS: usize = 3;
-
-/// Of one run, or the medians of several.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
-pub struct Rates {
-    /// Output tokens over the time from dispatch to the last end.
-    pub aggregate_tok_s: f64,
-    /// The median over requests, of their tokens after the first over the time that those took.
-    pub decode_tok_s: f64,
-    /// From dispatch to the earliest first token.
-    pub first_token_ms: f64,
-}
 
 #[derive(Serialize)]
 pub struct Comparison {
@@ -56,7 +46,7 @@ pub fn compare(lab: &Lab, bench: &Bench, receipt: &Receipt) -> Result<([Rates; 2
     for round in 0..=bench.pairs {
         eprintln!("{}: {} round {round} of {}", lab.plan.spec, bench.id, bench.pairs);
         let mut counts = [0; 3];
-        for arm in if round % 2 == 0 { [0, 1, 2] } else { [2, 1, 0] } {
+        for arm in order(round, 3) {
             let (answer, rates) = arms[arm].run()?;
             counts[arm] = answer.summary.count(&bench.counter);
             runs[arm].extend((round > 0).then_some(rates));
@@ -68,10 +58,8 @@ pub fn compare(lab: &Lab, bench: &Bench, receipt: &Receipt) -> Result<([Rates; 2
         ensure!((counts[1] == 0) != (counts[2] == 0), Problem::failed(why));
     }
     let over_baseline = |arm: usize| {
-        let ratios = runs[arm]
-            .iter()
-            .zip(&runs[1])
-            .map(|(run, base)| run.aggregate_tok_s / base.aggregate_tok_s);
+        let ratios =
+            runs[arm].iter().zip(&runs[1]).map(|(run, base)| Metric::Aggregate.ratio(run, base));
         Interval::of(&Vec::from_iter(ratios)).expect("the compiler requires enough pairs")
     };
     let (control, gain) = (over_baseline(0), over_baseline(2));
@@ -113,9 +101,11 @@ impl<'a> Arm<'a> {
             Some(_) => locked(lab, &finding.detail()),
             None => failure(&finding).into(),
         };
-        let mut session = Session::start(&mut lab.command(trial, &engine), lab.timeout())?;
-        let identity =
-            lab.identify(session.hello().map_err(|stop| refuse(rules::stopped(name, &stop)))?)?;
+        let mut session = Session::start(&mut lab.command(trial, &engine)?, lab.timeout())?;
+        let identity = lab.identify(
+            trial,
+            session.hello().map_err(|stop| refuse(rules::stopped(name, &stop)))?,
+        )?;
         rules::identity(&lab.plan, name, &lab.series(&engine), &identity).map_err(refuse)?;
         let mut gated = None;
         if let Some(receipt) = receipt {
@@ -138,8 +128,9 @@ impl<'a> Arm<'a> {
     fn run(&mut self) -> Result<(JobAnswer, Rates)> {
         let name = self.name;
         let stopped = |stop: Stop| failure(&rules::stopped(name, &stop));
-        let (answer, timing) = self.session.run(&self.job).map_err(stopped)?;
-        rules::complete(&self.lab.plan, name, &self.identity.hello, &answer)
+        let (answer, timeline) = self.session.run(&self.job).map_err(stopped)?;
+        Asked::of(&self.lab.plan, name)
+            .and_then(|asked| rules::complete(&asked, &self.identity.hello, &answer))
             .map_err(|why| failure(&why))?;
         let gated = self.gated.iter().flat_map(|gated| &gated.completions);
         for (timed, gated) in answer.completions.iter().zip(gated) {
@@ -147,48 +138,8 @@ impl<'a> Arm<'a> {
                 format!("a timed run of `{name}` left its gated tokens in request {}", timed.index);
             ensure!(timed.output_ids == gated.output_ids, Problem::failed(why));
         }
-        let counts: Vec<usize> = answer.completions.iter().map(|c| c.output_ids.len()).collect();
-        Ok((answer, Rates::of(&counts, &timing)))
-    }
-}
-
-impl Rates {
-    fn of(tokens: &[usize], timing: &Timing) -> Self {
-        let seconds = timing.requests.iter().map(|times| times.map(|time| time.as_secs_f64()));
-        let decoding = tokens.iter().zip(seconds.clone()).filter(|(count, _)| **count > 1);
-        let decode = decoding.map(|(count, [first, end])| (count - 1) as f64 / (end - first));
-        let last_end = seconds.clone().map(|[_, end]| end).fold(0.0, f64::max);
-        Self {
-            aggregate_tok_s: tokens.iter().sum::<usize>() as f64 / last_end,
-            decode_tok_s: median(&Vec::from_iter(decode)),
-            first_token_ms: 1e3 * seconds.map(|[first, _]| first).fold(f64::INFINITY, f64::min),
-        }
-    }
-
-    fn medians(runs: &[Self]) -> Self {
-        let of = |figure: fn(&Self) -> f64| median(&Vec::from_iter(runs.iter().map(figure)));
-        Self {
-            aggregate_tok_s: of(|run| run.aggregate_tok_s),
-            decode_tok_s: of(|run| run.decode_tok_s),
-            first_token_ms: of(|run| run.first_token_ms),
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use std::time::Duration;
-
-    use super::*;
-
-    #[test]
-    fn rates_follow_their_definitions() {
-        let requests =
-            [[1, 3], [2, 4], [4, 5], [5, 5]].map(|times| times.map(Duration::from_secs)).to_vec();
-        let rates = Rates::of(&[21, 41, 37, 1], &Timing { requests });
-        assert_eq!(
-            rates,
-            Rates { aggregate_tok_s: 20.0, decode_tok_s: 20.0, first_token_ms: 1000.0 }
-        );
+        let times = timeline.requests(self.job.requests.len(), self.job.concurrency);
+        let rates = Rates::of(&answer.completions, &times.map_err(Problem::failed)?);
+        Ok((answer, rates))
     }
 }

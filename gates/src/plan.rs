@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use proofmark_protocol::{Digest, Settings};
 use serde::{Deserialize, Serialize};
 
+use crate::verdict::Corruption;
 use crate::workload::Workload;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -29,6 +30,80 @@ pub struct Plan {
     /// Only those that apply to the back end.
     pub claims: Vec<Claim>,
     pub benches: Vec<Bench>,
+    #[serde(default)]
+    pub comparators: BTreeMap<String, Comparator>,
+    #[serde(default)]
+    pub accept: Option<Acceptance>,
+}
+
+/// Another engine.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Comparator {
+    pub adapter: Adapter,
+    pub revision: Option<String>,
+    pub version: Option<String>,
+    pub command: Vec<String>,
+    pub environment: BTreeMap<String, String>,
+    /// Its own form of the spec's model, such as a GGUF file.
+    pub model: Option<Model>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Adapter {
+    Vllm,
+    Sglang,
+    #[serde(rename = "llama.cpp")]
+    LlamaCpp,
+    Pytorch,
+    /// The command speaks the protocol itself.
+    Protocol,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Acceptance {
+    pub workload: String,
+    pub concurrencies: Vec<usize>,
+    pub pairs: usize,
+    /// An arm is named by the trial that qualified it, and starts as that did.
+    pub candidate: String,
+    pub against: Vec<Obligation>,
+    /// Free on the device before the series starts.
+    pub needs_device_bytes: Option<u64>,
+    /// Bounds on the candidate's peaks.
+    pub most_device_bytes: Option<u64>,
+    pub most_rss_bytes: Option<u64>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Obligation {
+    pub arm: String,
+    /// The candidate's rate over this arm's, at each concurrency.
+    pub at_least: Vec<f64>,
+    pub metrics: Vec<Metric>,
+    /// As in a [`Bench`], for two arms of one binary.
+    pub switches: Vec<String>,
+    pub counter: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Metric {
+    Aggregate,
+    OutputWindow,
+    RequestDecode,
+}
+
+impl Acceptance {
+    /// The candidate first.
+    pub fn arms(&self) -> Vec<&String> {
+        [&self.candidate].into_iter().chain(self.against.iter().map(|o| &o.arm)).collect()
+    }
+}
+
+/// The spec's name for the run behind a trial.
+pub fn run_name(trial: &str) -> &str {
+    trial.split(" (").next().unwrap_or(trial)
 }
 
 /// Empty in a spec whose checks are all commands.
@@ -49,6 +124,9 @@ pub struct Oracle {
 /// One start of the engine, and one piece of work.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Trial {
+    /// A comparator, or else the project's own engine.
+    #[serde(default)]
+    pub engine: Option<String>,
     pub settings: Settings,
     pub work: Work,
     #[serde(default)]
@@ -91,16 +169,24 @@ pub struct Script {
 pub struct Load {
     pub workload: String,
     pub concurrency: usize,
-    /// The oracle whose tokens are forced. Without one, the engine runs freely.
+    /// The oracle whose pinned tokens are probed. Its choices are forced, unless `free`.
     pub oracle: Option<String>,
+    #[serde(default)]
+    pub free: bool,
     #[serde(default)]
     pub state: bool,
 }
 
 impl Trial {
     pub fn new(settings: Settings, work: Work) -> Self {
-        Self { settings, work, environment: BTreeMap::new(), expect: BTreeMap::new() }
+        Self { engine: None, settings, work, environment: BTreeMap::new(), expect: BTreeMap::new() }
     }
+
+    pub fn starts_as(&self, other: &Self) -> bool {
+        (&self.engine, &self.settings, &self.environment)
+            == (&other.engine, &other.settings, &other.environment)
+    }
+
     pub fn load(&self) -> Option<&Load> {
         match &self.work {
             Work::Job(load) => Some(load),
@@ -116,6 +202,8 @@ pub struct Claim {
     pub rule: Rule,
     pub trials: Vec<String>,
     pub kills: Vec<Kill>,
+    #[serde(default)]
+    pub corruptions: Vec<Corruption>,
     pub red: Option<Red>,
 }
 
@@ -125,6 +213,7 @@ pub enum Rule {
     Exact(Compare),
     Precise,
     Distributional,
+    Prefix { least_positions: usize },
     Ops,
     Command,
     Expected,
@@ -208,6 +297,15 @@ fn default_pairs() -> usize {
 }
 
 impl Plan {
+    pub fn comparator(&self, trial: &Trial) -> Option<&Comparator> {
+        self.comparators.get(trial.engine.as_ref()?)
+    }
+
+    /// The files that the trial's engine must read.
+    pub fn model_of(&self, trial: &Trial) -> &Model {
+        self.comparator(trial).and_then(|other| other.model.as_ref()).unwrap_or(&self.model)
+    }
+
     /// The files and folders that the plan was compiled from, or will read.
     pub fn sources(&self) -> Vec<String> {
         let workloads = self.workloads.values().map(|workload| workload.path.clone());

@@ -60,7 +60,8 @@ pub struct Statement {
     pub binding: Binding,
     /// As the engine resolved them, by trial.
     pub settings: BTreeMap<String, Settings>,
-    /// `source`: its mutants were edits of the engine's source.
+    /// `source` if its faults were edits of the engine's source, `corruptions` if they were edits
+    /// of another engine's replies, or `source and corruptions`.
     pub mutant_kind: String,
     pub verdicts: Vec<Verdict>,
     pub evidence: Digest,
@@ -84,13 +85,18 @@ impl Statement {
         let settings = (shipped.trials.iter()).filter_map(|(name, seen)| {
             Some((name.clone(), seen.identity.as_ref()?.hello.settings.clone()))
         });
+        let kind = match plan.claims.iter().filter(|claim| !claim.corruptions.is_empty()).count() {
+            0 => "source",
+            count if count == plan.claims.len() => "corruptions",
+            _ => "source and corruptions",
+        };
         Ok(Self {
             format: files::FORMAT,
             spec: plan.spec.clone(),
             device: shipped.device().ok_or("no trial named its device")?,
             binding: binding(plan, oracles, engine_binary, &shipped.build, catalogue),
             settings: settings.collect(),
-            mutant_kind: "source".into(),
+            mutant_kind: kind.into(),
             verdicts,
             evidence: file,
         })

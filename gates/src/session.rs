@@ -2,26 +2,28 @@
 
 use std::collections::VecDeque;
 use std::io::{BufRead, BufReader, Read, Write};
-use std::process::{Child, Stdio};
+use std::process::Stdio;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
-
 use proofmark_protocol::op::{Call, Outputs};
 use proofmark_protocol::{Command, Hello, Job, Problem, Reply, VERSION, exit};
 
 use crate::evidence::{JobAnswer, Stop};
+use crate::process::{Group, wait_until};
+use crate::timeline::{Arrival, Event, Timeline};
 
 const MAX_LINE_BYTES: u64 = 1 << 30;
 const LOG_LINES: usize = 8;
 /// How long a closed pipe may take to turn into an exit status and a complete log.
 const GRACE: Duration = Duration::from_secs(5);
+/// How often a silent engine is checked for having exited. A child of its may hold its pipe open.
+const POLL: Duration = Duration::from_millis(200);
 
 pub struct Session {
-    child: Child,
+    pub group: Group,
     /// A thread does the writing, so that an engine that stops reading cannot block the verifier.
     commands: Option<Sender<String>>,
     replies: Receiver<(Instant, String)>,
@@ -35,12 +37,6 @@ struct Log {
     tail: VecDeque<String>,
 }
 
-/// When replies arrived, by the verifier's clock and from the job's dispatch.
-pub struct Timing {
-    /// For each request, its first token and its end.
-    pub requests: Vec<[Duration; 2]>,
-}
-
 fn lines(pipe: impl Read) -> impl Iterator<Item = String> {
     let mut reader = BufReader::new(pipe);
     std::iter::from_fn(move || {
@@ -52,9 +48,13 @@ fn lines(pipe: impl Read) -> impl Iterator<Item = String> {
 
 impl Session {
     /// `timeout` bounds the wait for each reply.
-    pub fn start(command: &mut std::process::Command, timeout: Duration) -> Result<Self> {
+    pub fn start(command: &mut std::process::Command, timeout: Duration) -> Result<Self, Problem> {
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
-        let mut child = command.spawn().with_context(|| format!("cannot start {command:?}"))?;
+        let mut group = Group::spawn(command).map_err(|why| {
+            let program = command.get_program().display();
+            Problem::absent(format!("cannot start `{program}`: {why}; install it"))
+        })?;
+        let child = &mut group.child;
         let pipes = (child.stdin.take(), child.stdout.take(), child.stderr.take());
         let (Some(mut stdin), Some(stdout), Some(stderr)) = pipes else {
             unreachable!("all three are piped")
@@ -73,7 +73,7 @@ impl Session {
         let logger = thread::spawn(move || {
             lines(stderr).for_each(|line| shared.lock().expect("no holder panics").push(line));
         });
-        Ok(Self { child, commands: Some(commands), replies, log, logger, timeout })
+        Ok(Self { group, commands: Some(commands), replies, log, logger, timeout })
     }
 
     pub fn hello(&mut self) -> Result<Hello, Stop> {
@@ -83,28 +83,44 @@ impl Session {
         }
     }
 
-    pub fn run(&mut self, job: &Job) -> Result<(JobAnswer, Timing), Stop> {
-        let mut requests = vec![[Duration::ZERO; 2]; job.requests.len()];
-        let mut completions = Vec::new();
+    pub fn run(&mut self, job: &Job) -> Result<(JobAnswer, Timeline), Stop> {
+        self.run_with_progress(job, |_| {})
+    }
+
+    /// `ended` is told how many requests have ended so far.
+    pub fn run_with_progress(
+        &mut self,
+        job: &Job,
+        ended: impl Fn(usize),
+    ) -> Result<(JobAnswer, Timeline), Stop> {
+        let (mut completions, mut timeline, mut last_us) = (Vec::new(), Timeline::default(), 0);
+        let tokens: usize = job.requests.iter().filter_map(|request| request.max_tokens).sum();
         let dispatched = self.send(&Command::Run(job.clone()));
-        for _ in 0..=2 * requests.len() {
+        // Room for every reply twice over, so that a guard can name what was repeated.
+        for _ in 0..=2 * (2 * job.requests.len() + tokens) {
             let (arrived, reply) = self.receive()?;
-            let (index, event) = match reply {
-                Reply::FirstToken { index } => (index, 0),
+            let (event, requests) = match reply {
+                Reply::FirstToken { index } => (Event::First, vec![index]),
+                Reply::Tokens { indices } => (Event::Token, indices),
                 Reply::Completion(completion) => {
                     let index = completion.index;
                     completions.push(completion);
-                    (index, 1)
+                    ended(completions.len());
+                    (Event::End, vec![index])
                 }
                 Reply::Done(summary) => {
                     completions.sort_by_key(|completion| completion.index);
-                    return Ok((JobAnswer { completions, summary }, Timing { requests }));
+                    let overlap = Some(timeline.peak_overlap());
+                    return Ok((JobAnswer { completions, summary, overlap }, timeline));
                 }
                 _ => break,
             };
-            if let Some(times) = requests.get_mut(index) {
-                times[event] = arrived - dispatched;
+            if arrived < dispatched {
+                return Err(Stop::Crashed("it answered before it was asked".into()));
             }
+            let now_us = (arrived - dispatched).as_micros() as u64;
+            timeline.0.push(Arrival(now_us - last_us, event, requests));
+            last_us = now_us;
         }
         Err(Stop::Crashed("it sent more replies than the job has, or one of another kind".into()))
     }
@@ -117,13 +133,15 @@ impl Session {
         }
     }
 
-    /// Asks the engine to exit. A failure in its teardown fails the trial.
+    /// Asks the engine to exit. A failure in its teardown fails the trial, as does a survivor.
     pub fn close(&mut self) -> Result<(), Stop> {
         self.commands = None;
         match self.receive() {
             Ok(_) => Err(Stop::Crashed("it sent a reply after its work was done".into())),
-            Err(Stop::Crashed(_)) if matches!(self.child.try_wait(), Ok(Some(s)) if s.success()) => {
-                Ok(())
+            Err(Stop::Crashed(_)) if matches!(self.group.child.try_wait(), Ok(Some(s)) if s.success()) =>
+            {
+                let left = |names| Err(Stop::Crashed(format!("it left processes behind: {names}")));
+                self.group.survivors().map_or(Ok(()), left)
             }
             Err(stop) => Err(stop),
         }
@@ -138,35 +156,35 @@ impl Session {
     }
 
     fn receive(&mut self) -> Result<(Instant, Reply), Stop> {
-        match self.replies.recv_timeout(self.timeout) {
-            Ok((arrived, line)) => match serde_json::from_str(&line) {
-                Ok(Reply::Error(problem)) => Err(Stop::Reported(problem)),
-                Ok(reply) => Ok((arrived, reply)),
-                Err(why) => {
-                    Err(Stop::Reported(Problem::failed(format!("it broke the protocol: {why}"))))
-                }
-            },
-            Err(RecvTimeoutError::Timeout) => Err(Stop::TimedOut),
-            Err(RecvTimeoutError::Disconnected) => Err(self.departure()),
+        let (started, mut exited) = (Instant::now(), false);
+        let (arrived, line) = loop {
+            match self.replies.recv_timeout(POLL) {
+                Ok(reply) => break reply,
+                Err(RecvTimeoutError::Timeout) if !exited => exited = self.group.has_exited(),
+                Err(_) => return Err(self.departure()),
+            }
+            if !exited && started.elapsed() > self.timeout {
+                return Err(Stop::TimedOut);
+            }
+        };
+        match serde_json::from_str(&line) {
+            Ok(Reply::Error(problem)) => Err(Stop::Reported(problem)),
+            Ok(reply) => Ok((arrived, reply)),
+            Err(why) => {
+                Err(Stop::Reported(Problem::failed(format!("it broke the protocol: {why}"))))
+            }
         }
     }
 
     fn departure(&mut self) -> Stop {
-        wait_until(|| self.logger.is_finished() && !matches!(self.child.try_wait(), Ok(None)));
-        let Ok(Some(status)) = self.child.try_wait() else { return Stop::TimedOut };
+        wait_until(self.timeout.max(GRACE), || self.group.has_exited());
+        let Ok(Some(status)) = self.group.child.try_wait() else { return Stop::TimedOut };
+        wait_until(GRACE, || status.success() || self.logger.is_finished());
         let log = Vec::from(self.log.lock().expect("no holder panics").tail.clone()).join(" / ");
         if status.code() == Some(exit::BAD_INPUT.into()) {
             return Stop::Reported(Problem::bad_input(log));
         }
         Stop::Crashed(format!("it ended with {status}: {log}"))
-    }
-}
-
-impl Drop for Session {
-    fn drop(&mut self) {
-        // Both fail only if the child has already been reaped.
-        let _ = self.child.kill();
-        let _ = self.child.wait();
     }
 }
 
@@ -178,12 +196,5 @@ impl Log {
             self.tail.push_back(line);
             self.tail.drain(..self.tail.len().saturating_sub(LOG_LINES));
         }
-    }
-}
-
-fn wait_until(mut done: impl FnMut() -> bool) {
-    let started = Instant::now();
-    while !done() && started.elapsed() < GRACE {
-        thread::sleep(Duration::from_millis(1));
     }
 }

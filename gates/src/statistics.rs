@@ -6,9 +6,23 @@ use serde::Serialize;
 pub const MIN_PAIRS: usize = 6;
 const ALPHA: f64 = 0.05;
 
+/// NaN for no values.
 pub fn median(values: &[f64]) -> f64 {
     let sorted = sorted(values);
+    if sorted.is_empty() {
+        return f64::NAN;
+    }
     (sorted[(sorted.len() - 1) / 2] + sorted[sorted.len() / 2]) / 2.0
+}
+
+/// By nearest rank. There must be a value.
+pub fn percentile(values: &[f64], percent: usize) -> f64 {
+    sorted(values)[(values.len() * percent).div_ceil(100) - 1]
+}
+
+/// The arms of one round. Rounds alternate in direction, so that drift favours none.
+pub fn order(round: usize, arms: usize) -> impl Iterator<Item = usize> {
+    (0..arms).map(move |place| if round.is_multiple_of(2) { place } else { arms - 1 - place })
 }
 
 fn sorted(values: &[f64]) -> Vec<f64> {
@@ -28,8 +42,16 @@ pub struct Interval {
 }
 
 impl Interval {
-    /// `None` if there are too few ratios.
+    /// Whether the ratio is shown to be at least this.
+    pub fn reaches(&self, ratio: f64) -> bool {
+        self.low >= ratio
+    }
+
+    /// `None` if there are too few ratios, or one is not a number.
     pub fn of(ratios: &[f64]) -> Option<Self> {
+        if !ratios.iter().all(|ratio| ratio.is_finite()) {
+            return None;
+        }
         let (count, sorted) = (ratios.len(), sorted(ratios));
         // The chance that exactly, and at most, `dropped` ratios lie below the true median.
         let (mut log_chance, mut tail) = (-(count as f64) * 2f64.ln(), 0.0);
@@ -90,10 +112,69 @@ mod tests {
         assert_eq!(Interval::of(&[1.0; MIN_PAIRS - 1]), None);
     }
 
+    /// Uniform in (0, 1), by SplitMix64.
+    fn uniform(state: &mut u64) -> f64 {
+        *state = state.wrapping_add(0x9e37_79b9_7f4a_7c15);
+        let x = (*state ^ *state >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+        let x = (x ^ x >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
+        ((x ^ x >> 31) as f64 + 0.5) / 2f64.powi(64)
+    }
+
+    /// The shares of 4,000 series that `accept` and `bench` call a win. Each run has 1% noise. A
+    /// hostile machine also drifts by up to 1% a run, and halves or doubles one run in ten.
+    fn wins(gain: f64, pairs: usize, hostile: bool) -> [f64; 2] {
+        let (mut state, mut wins) = (pairs as u64, [0.0; 2]);
+        for _ in 0..4000 {
+            let mut random = || uniform(&mut state);
+            let (drift, mut level) = (if hostile { 0.99 + 0.02 * random() } else { 1.0 }, 1.0);
+            let mut series = |gains: &[f64]| {
+                let mut rates = vec![Vec::new(); gains.len()];
+                for arm in (0..pairs).flat_map(|round| order(round, gains.len())) {
+                    let normal = (0..12).map(|_| random()).sum::<f64>() - 6.0;
+                    let outlier = [0.5, 2.0].get((20.0 * random()) as usize).filter(|_| hostile);
+                    level *= drift;
+                    rates[arm]
+                        .push(gains[arm] * level * (1.0 + 0.01 * normal) * outlier.unwrap_or(&1.0));
+                }
+                Vec::from_iter(rates.iter().map(|arm| {
+                    let ratios = arm.iter().zip(&rates[1]).map(|(rate, base)| rate / base);
+                    Interval::of(&Vec::from_iter(ratios)).unwrap()
+                }))
+            };
+            wins[0] += f64::from(series(&[gain, 1.0])[0].reaches(1.0));
+            let bench = series(&[1.0, 1.0, gain]);
+            wins[1] += f64::from(conclude(&bench[2], &bench[0]) == Conclusion::Faster);
+        }
+        wins.map(|wins| wins / 4000.0)
+    }
+
+    #[test]
+    fn equal_arms_rarely_win_under_drift_and_outliers() {
+        for (pairs, hostile) in [(6, true), (10, true), (20, true), (6, false), (20, false)] {
+            let shares = wins(1.0, pairs, hostile);
+            assert!(shares.iter().all(|share| *share <= 0.05), "{pairs} pairs: {shares:?}");
+        }
+    }
+
+    #[test]
+    fn a_gain_of_five_percent_is_found_under_one_percent_noise() {
+        for pairs in [6, 10, 20] {
+            let shares = wins(1.05, pairs, false);
+            assert!(shares.iter().all(|share| *share >= 0.95), "{pairs} pairs: {shares:?}");
+        }
+    }
+
+    #[test]
+    fn a_rate_that_is_not_a_number_gives_no_interval() {
+        assert_eq!(Interval::of(&[1.0, 1.0, 1.0, 1.0, 1.0, f64::INFINITY]), None);
+        assert_eq!(percentile(&[4.0, 1.0, 3.0, 2.0], 51), 3.0);
+    }
+
     #[test]
     fn one_outlier_makes_no_win() {
         let gain = Interval::of(&[0.99, 1.01, 0.99, 1.01, 1.0, 50.0]).unwrap();
         assert_eq!(conclude(&gain, &around(1.0)), Conclusion::Inconclusive);
+        assert!(!gain.reaches(1.0) && gain.reaches(0.99));
     }
 
     #[test]

@@ -6,12 +6,17 @@ pub fn plain(text: &str) -> String {
 }
 
 pub fn print<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) {
-    let rows: Vec<[String; N]> = [header.map(String::from)].into_iter().chain(rows).collect();
-    let width =
-        |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
-    let widths: [usize; N] = std::array::from_fn(width);
+    print_rows(&header.map(String::from), rows.into_iter().map(Vec::from).collect());
+}
+
+pub fn print_rows(header: &[String], mut rows: Vec<Vec<String>>) {
+    rows.insert(0, header.into());
+    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max();
+    let widths = Vec::from_iter((0..header.len()).filter_map(width));
     for row in &rows {
-        let cells = row.iter().zip(widths).map(|(cell, width)| format!("  {:width$}", plain(cell)));
-        println!("{}", String::from_iter(cells).trim_end());
+        let cell = |(cell, width): (&String, &usize)| {
+            format!("  {}{}", plain(cell), " ".repeat(width.saturating_sub(cell.chars().count())))
+        };
+        println!("{}", String::from_iter(row.iter().zip(&widths).map(cell)).trim_end());
     }
 }

@@ -20,6 +20,11 @@ pub struct Workload {
     /// In order of their steps.
     #[serde(default)]
     pub events: Vec<Event>,
+    #[serde(default)]
+    pub version: Option<u32>,
+    /// The sizes of consecutive groups of requests. Each is timed alone, in one wave.
+    #[serde(default)]
+    pub cohorts: Vec<usize>,
 }
 
 #[derive(Deserialize)]
@@ -27,6 +32,9 @@ pub struct Workload {
 struct File {
     #[serde(rename = "format")]
     _format: u32,
+    version: Option<u32>,
+    #[serde(default)]
+    cohorts: Vec<usize>,
     max_tokens: usize,
     /// The list runs this many times over.
     repeat: Option<usize>,
@@ -52,12 +60,38 @@ impl Workload {
         let mut file: File = files::read_toml(&root.join(path))?;
         let mut events = std::mem::take(&mut file.events);
         events.sort_by_key(|event| event.step);
+        let (version, cohorts) = (file.version, std::mem::take(&mut file.cohorts));
         let requests = file.requests().context(path.to_owned())?;
+        let total = cohorts.iter().fold(0usize, |total, size| total.saturating_add(*size));
+        ensure!(
+            cohorts.is_empty() || total == requests.len() && cohorts.is_sorted_by(|a, b| a < b),
+            "{path}: `cohorts` must rise, and add up to its {} requests",
+            requests.len()
+        );
         let identity: Vec<_> =
             requests.iter().map(|r| (&r.prompt, &r.prompt_ids, r.max_tokens)).collect();
         let mut identity = serde_json::to_vec(&identity)?;
         events.iter().try_for_each(|event| serde_json::to_writer(&mut identity, event))?;
-        Ok(Self { path: path.into(), digest: Digest::of(identity), requests, events })
+        cohorts.iter().try_for_each(|size| serde_json::to_writer(&mut identity, &[size]))?;
+        let digest = Digest::of(identity);
+        Ok(Self { path: path.into(), digest, requests, events, version, cohorts })
+    }
+
+    /// The requests that are timed at this concurrency.
+    pub fn at(&self, concurrency: usize) -> &[Request] {
+        match self.cohorts.iter().position(|size| *size == concurrency) {
+            Some(at) => &self.requests[self.cohorts[..at].iter().sum()..][..concurrency],
+            None if self.cohorts.is_empty() => &self.requests,
+            None => &[],
+        }
+    }
+
+    /// The index of a request with the same prompt, and at least as many tokens.
+    pub fn covering(&self, other: &Request) -> Option<usize> {
+        self.requests.iter().position(|request| {
+            (&request.prompt, &request.prompt_ids) == (&other.prompt, &other.prompt_ids)
+                && request.max_tokens >= other.max_tokens
+        })
     }
 
     pub fn cancels(&self, request: usize) -> bool {

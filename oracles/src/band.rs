@@ -29,7 +29,22 @@ pub struct Deviation {
     pub worst_position: usize,
 }
 
+fn distance((a, b): (&f32, &f32)) -> f64 {
+    let distance = (f64::from(*a) - f64::from(*b)).abs();
+    if distance.is_nan() { f64::INFINITY } else { distance }
+}
+
+fn gap((ids, logprobs): (&[u32], &[f32]), choice: u32) -> f64 {
+    let rank = ids.iter().position(|id| *id == choice);
+    rank.map_or(f64::INFINITY, |rank| distance((&logprobs[0], &logprobs[rank])))
+}
+
 impl Truth {
+    /// [`Deviation::gap`], of one choice.
+    pub fn gap(&self, request: usize, position: usize, choice: u32) -> f64 {
+        gap(self.top(request, position..position + 1), choice)
+    }
+
     /// `None` unless the run covers exactly the pinned positions. NaN counts as infinitely far.
     pub fn deviation(&self, run: &Rerun) -> Option<Deviation> {
         let (truth, count) = (&self.top_logprobs.0, self.top_ids.len());
@@ -37,19 +52,11 @@ impl Truth {
         if count == 0 || !complete {
             return None;
         }
-        let distance = |(a, b): (&f32, &f32)| {
-            let distance = (f64::from(*a) - f64::from(*b)).abs();
-            if distance.is_nan() { f64::INFINITY } else { distance }
-        };
         let mut distances: Vec<(f64, usize)> =
             truth.iter().zip(&run.logprobs.0).map(distance).zip(0..).collect();
         distances.sort_by(|a, b| a.0.total_cmp(&b.0));
-        let gaps = (self.top_ids.chunks(TOP).zip(truth.chunks(TOP)).zip(&run.choices)).map(
-            |((ids, logprobs), choice)| match ids.iter().position(|id| id == choice) {
-                Some(rank) => distance((&logprobs[0], &logprobs[rank])),
-                None => f64::INFINITY,
-            },
-        );
+        let tops = self.top_ids.chunks(TOP).zip(truth.chunks(TOP));
+        let gaps = tops.zip(&run.choices).map(|(top, choice)| gap(top, *choice));
         Some(Deviation {
             mean: distances.iter().map(|(distance, _)| distance).sum::<f64>() / count as f64,
             p99: distances[(count * 99).div_ceil(100) - 1].0,
@@ -80,7 +87,11 @@ impl Band {
         deviation.mean <= self.mean
             && deviation.p99 <= self.p99
             && deviation.max <= self.max
-            && deviation.gap <= self.max
+            && self.admits_gap(deviation.gap)
+    }
+
+    pub fn admits_gap(&self, gap: f64) -> bool {
+        gap <= self.max
     }
 }
 
@@ -149,6 +160,11 @@ impl Ratified {
     pub fn band(&self, pin: &Pin) -> Result<Band> {
         ensure!(*self == Self::new(pin)?, "the ratified band is not the one that its pin gives");
         Ok(self.band)
+    }
+
+    /// As the file has it. Only for use beside a check that has derived it again.
+    pub fn stated(&self) -> Band {
+        self.band
     }
 
     pub fn path(pin_folder: &Path) -> PathBuf {

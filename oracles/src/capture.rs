@@ -13,8 +13,6 @@ use serde_json::json;
 use crate::Ratified;
 use crate::pin::{FORMAT, MANIFEST, Manifest, OUTPUTS, Pin};
 
-const SCRIPT: &str = include_str!("../capture.py");
-
 pub struct Capture<'a> {
     pub python: &'a Path,
     /// A torch device.
@@ -74,13 +72,18 @@ impl Capture<'_> {
     }
 
     fn run_script(&self, out: &Path) -> Result<()> {
-        let python = |script| {
+        let python = || {
             let mut command = Command::new(self.python);
-            command.args(["-c", script]).stdout(std::io::stderr());
+            command.stdout(std::io::stderr());
             command
         };
         let found = "import importlib.util as u; exit(not u.find_spec('torch') or not u.find_spec('transformers'))";
-        if !python(found).stdin(Stdio::null()).status().is_ok_and(|status| status.success()) {
+        if !python()
+            .args(["-c", found])
+            .stdin(Stdio::null())
+            .status()
+            .is_ok_and(|status| status.success())
+        {
             return Err(Problem::absent(format!(
                 "`{}` is not a Python with torch and transformers: name one with --python",
                 self.python.display()
@@ -95,7 +98,8 @@ impl Capture<'_> {
             "out": out,
         });
         fs::write(out.join("job.json"), job.to_string())?;
-        let status = python(SCRIPT).stdin(fs::File::open(out.join("job.json"))?).status()?;
+        let script = crate::python::unpack(out)?.join("capture.py");
+        let status = python().arg(script).stdin(fs::File::open(out.join("job.json"))?).status()?;
         ensure!(status.success(), Problem::failed(format!("the capture script failed ({status})")));
         Ok(())
     }

@@ -6,7 +6,9 @@
 mod band;
 mod capture;
 mod pin;
+mod python;
 
 pub use band::{Band, Calibration, Deviation, Ratified};
 pub use capture::Capture;
 pub use pin::{Manifest, Pin, Rerun, Sequence, TOP, Truth};
+pub use python::pytorch_baseline;

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
+use std::ops::Range;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
@@ -34,7 +35,7 @@ pub struct Sequence {
 }
 
 /// The FP32 run. The flat arrays hold [`TOP`] entries for each position of each sequence.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Truth {
     pub sequences: Vec<Sequence>,
     pub top_ids: Vec<u32>,
@@ -111,6 +112,13 @@ impl Truth {
              and a pin needs one in eight"
         );
         Ok(())
+    }
+
+    /// The pinned tokens and their log-probabilities, at some positions of one sequence.
+    pub fn top(&self, request: usize, positions: Range<usize>) -> (&[u32], &[f32]) {
+        let before: usize = self.sequences[..request].iter().map(|s| s.output_ids.len()).sum();
+        let range = (before + positions.start) * TOP..(before + positions.end) * TOP;
+        (&self.top_ids[range.clone()], &self.top_logprobs.0[range])
     }
 
     /// The request and output position of an index into the flat positions.

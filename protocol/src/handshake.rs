@@ -68,10 +68,12 @@ pub struct ModelInfo {
     pub files: BTreeSet<String>,
     /// The hub commit, for a model that came from the hub.
     pub revision: Option<String>,
+    #[serde(default)]
     pub shape: Shape,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+/// Zeros from an engine that lacks the `ops` capability and does not say.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Shape {
     pub layers: usize,
     pub hidden: usize,

@@ -3,6 +3,7 @@
 use std::fs;
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::PathBuf;
+use std::process::Command;
 
 use proofmark_protocol::list_files;
 use tempfile::TempDir;
@@ -98,7 +99,13 @@ impl Project {
     }
 
     /// `arguments` are split at spaces.
+    pub fn verifier(&self, arguments: &str) -> Command {
+        let mut verifier = command(RELEASE.join("proofmark"));
+        verifier.args(arguments.split(' ')).current_dir(&self.0);
+        verifier
+    }
+
     pub fn proofmark(&self, arguments: &str) -> Ran {
-        run(command(RELEASE.join("proofmark")).args(arguments.split(' ')).current_dir(&self.0), "")
+        run(&mut self.verifier(arguments), "")
     }
 }

@@ -156,6 +156,7 @@ impl Field<'_> {
                 .plan
                 .trials
                 .iter()
+                .filter(|(_, trial)| trial.engine.is_none())
                 .filter_map(|(name, trial)| Some((name, trial.load()?)));
             loads.filter(move |(name, load)| {
                 load.oracle.is_none() && self.shipped[lab].job(name).is_some()
@@ -225,7 +226,7 @@ impl Field<'_> {
             ..Request::default()
         };
         let mut session =
-            Session::start(&mut lab.command(&lab.plan.trials[trial], self.engine), lab.timeout())?;
+            Session::start(&mut lab.command(&lab.plan.trials[trial], self.engine)?, lab.timeout())?;
         let answer = session.hello().and_then(|_| {
             session.run(&Job { requests: vec![request], concurrency: 1, ..Job::default() })
         });

@@ -14,10 +14,15 @@ pub fn check(
 ) -> Checked<String> {
     guard(trials.len() > 1, || "there is nothing to compare with".into())?;
     let first = judge.job(&trials[0], series)?;
+    let engine = |name: &String| guards::trial(judge.plan, name).map(|trial| &trial.engine).ok();
+    let has_oracle = trials.iter().any(|name| engine(name) != engine(&trials[0]));
     for name in &trials[1..] {
         for (a, b) in first.completions.iter().zip(&judge.job(name, series)?.completions) {
             guard(a.prompt_ids == b.prompt_ids, || format!("`{name}` changed prompt {}", a.index))?;
             if let Some((assertion, what)) = divergence(compare, a, b) {
+                guard(!has_oracle || engine(name) != engine(&trials[0]), || {
+                    format!("the oracle `{}` does not repeat itself: {what}", trials[0])
+                })?;
                 return fail(
                     assertion,
                     format!("`{}` and `{name}`, request {}: {what}", trials[0], a.index),

@@ -9,9 +9,12 @@ mod expected;
 mod guards;
 mod ops;
 mod oracle;
+mod prefix;
 
-pub use self::guards::{complete, identity, stopped};
+pub use self::guards::{Asked, complete, identity, stopped};
 pub use self::ops::op_cases;
+pub use self::oracle::{band, pinned, usable};
+pub use self::prefix::near_tie;
 use crate::evidence::{Answer, JobAnswer, Oracles, Series};
 use crate::plan::{Assertion, Claim, Plan, Rule};
 
@@ -37,9 +40,9 @@ pub enum Cause {
 }
 
 /// An error is any finding but `Holds`.
-type Checked<T> = Result<T, Finding>;
+pub type Checked<T> = Result<T, Finding>;
 
-fn guard(holds: bool, why: impl FnOnce() -> String) -> Checked<()> {
+pub fn guard(holds: bool, why: impl FnOnce() -> String) -> Checked<()> {
     if holds { Ok(()) } else { Err(Finding::Broken(Cause::Guard, why())) }
 }
 
@@ -61,6 +64,9 @@ impl Judge<'_> {
                 match claim.rule {
                     Rule::Exact(compare) => exact::check(self, compare, &claim.trials, series),
                     Rule::Precise | Rule::Distributional => oracle::check(self, claim, series),
+                    Rule::Prefix { least_positions } => {
+                        prefix::check(self, least_positions, &claim.trials, series)
+                    }
                     Rule::Command => command::check(self, &claim.trials[0], series),
                     Rule::Expected => expected::check(self, &claim.trials, series),
                     Rule::Ops => ops::check(self, &claim.trials[0], series),
@@ -83,7 +89,9 @@ impl Judge<'_> {
 
     fn job<'s>(&self, name: &str, series: &'s Series) -> Checked<&'s JobAnswer> {
         match self.answer(name, series)? {
-            Answer::Job(answer) => guards::requests(self.plan, name, answer).map(|()| answer),
+            Answer::Job(answer) => {
+                guards::requests(&Asked::of(self.plan, name)?, answer).map(|()| answer)
+            }
             _ => Err(Finding::Broken(Cause::Guard, format!("`{name}` ran no job"))),
         }
     }

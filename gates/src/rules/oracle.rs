@@ -3,7 +3,7 @@
 use proofmark_oracles::{Band, Deviation, Ratified, Rerun, Truth};
 
 use super::{Cause, Checked, Finding, Judge, fail, guard, guards};
-use crate::evidence::{Pinned, Series};
+use crate::evidence::{JobAnswer, Pinned, Series};
 use crate::plan::{Assertion, Claim, Rule};
 
 const PRECISE_NATS: f64 = 0.001;
@@ -44,9 +44,13 @@ pub fn check(judge: &Judge, claim: &Claim, series: &Series) -> Checked<String> {
 }
 
 /// The trial's pin, if it was captured for this model and workload.
-fn pinned<'j>(judge: &Judge<'j>, trial: &str) -> Checked<&'j Pinned> {
-    let (plan, load) = (judge.plan, guards::load(judge.plan, trial)?);
-    let name = load.oracle.as_deref().unwrap_or_default();
+pub fn pinned<'j>(judge: &Judge<'j>, trial: &str) -> Checked<&'j Pinned> {
+    let load = guards::load(judge.plan, trial)?;
+    usable(judge, load.oracle.as_deref().unwrap_or_default(), &load.workload)
+}
+
+pub fn usable<'j>(judge: &Judge<'j>, name: &str, workload: &str) -> Checked<&'j Pinned> {
+    let plan = judge.plan;
     let pending = |why| {
         Finding::Pending(format!(
             "the pin `{name}` {why}: run `{} oracle capture {}`",
@@ -55,7 +59,7 @@ fn pinned<'j>(judge: &Judge<'j>, trial: &str) -> Checked<&'j Pinned> {
     };
     let pinned = judge.oracles.get(name).ok_or_else(|| pending("is not captured"))?;
     let manifest = &pinned.pin.manifest;
-    if manifest.workload != plan.workloads[&load.workload].digest {
+    if manifest.workload != plan.workloads[workload].digest {
         return Err(pending("is of another workload"));
     }
     if (&manifest.model_files, &manifest.revision) != (&plan.model.files, &plan.model.revision) {
@@ -64,12 +68,20 @@ fn pinned<'j>(judge: &Judge<'j>, trial: &str) -> Checked<&'j Pinned> {
     Ok(pinned)
 }
 
-fn band(judge: &Judge, pinned: &Pinned) -> Checked<Band> {
+pub fn band(judge: &Judge, pinned: &Pinned) -> Checked<Band> {
     let ratified = pinned.ratified.as_ref().ok_or_else(|| {
         let (command, spec) = (judge.command, &judge.plan.spec);
         Finding::Pending(format!("the band is not ratified: run `{command} oracle ratify {spec}`"))
     })?;
     ratified.band(&pinned.pin).map_err(|why| Finding::Broken(Cause::Guard, why.to_string()))
+}
+
+pub fn same_prompts(name: &str, answer: &JobAnswer, truth: &Truth) -> Checked<()> {
+    answer.completions.iter().zip(&truth.sequences).try_for_each(|(completion, sequence)| {
+        guard(completion.prompt_ids == sequence.prompt_ids, || {
+            format!("`{name}` tokenized prompt {} otherwise than the oracle", completion.index)
+        })
+    })
 }
 
 fn measure(
@@ -85,12 +97,10 @@ fn measure(
     guard(!banded || kv_dtype.is_some_and(|dtype| dtype == Ratified::KV_DTYPE), || {
         format!("the band is for a {} cache, and `{name}` has {kv_dtype:?}", Ratified::KV_DTYPE)
     })?;
+    same_prompts(name, answer, truth)?;
     let mut run = Rerun::default();
     for (completion, sequence) in answer.completions.iter().zip(&truth.sequences) {
         let index = completion.index;
-        guard(completion.prompt_ids == sequence.prompt_ids, || {
-            format!("`{name}` tokenized prompt {index} otherwise than the oracle")
-        })?;
         guard(completion.output_ids == sequence.output_ids, || {
             format!("`{name}` did not emit the forced tokens of request {index}")
         })?;

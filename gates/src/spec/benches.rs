@@ -16,7 +16,9 @@ impl Compiler<'_> {
             let bench = spanned.get_ref();
             let require = |holds, what: &str, help| self.require(holds, spanned.span(), what, help);
             for arm in [&bench.baseline, &bench.candidate] {
-                self.declared("run", arm, spanned.span(), &self.spec.runs)?;
+                let run = self.declared("run", arm, spanned.span(), &self.spec.runs)?;
+                let what = format!("the arm `{arm}` is another engine");
+                require(run.engine.is_none(), &what, "compare engines in [accept]")?;
                 for (backend, claims) in claims {
                     let what = format!("on {backend}, no claim ties the arm `{arm}` to an oracle");
                     let help =
@@ -48,7 +50,7 @@ impl Compiler<'_> {
     }
 
     /// Whether exact claims link `arm` to a run with the settings of an oracle's check.
-    fn reaches_oracle(&self, arm: &String, claims: &[Claim]) -> bool {
+    pub(super) fn reaches_oracle(&self, arm: &String, claims: &[Claim]) -> bool {
         let mut linked = BTreeSet::new();
         for _ in claims {
             for claim in claims.iter().filter(|claim| matches!(claim.rule, Rule::Exact(_))) {
@@ -60,7 +62,11 @@ impl Compiler<'_> {
         let checked =
             claims.iter().filter(|c| matches!(c.rule, Rule::Precise | Rule::Distributional));
         checked.flat_map(|claim| &claim.trials).any(|checked| {
-            linked.iter().any(|trial| self.trials[*trial].settings == self.trials[checked].settings)
+            let checked = &self.trials[checked];
+            let mut linked = linked.iter().map(|trial| &self.trials[*trial]);
+            linked.any(|trial| {
+                (&trial.engine, &trial.settings) == (&checked.engine, &checked.settings)
+            })
         })
     }
 }

@@ -56,13 +56,16 @@ impl<'a> Compiler<'a> {
                 "the claim selects no back end",
                 "remove `backends`",
             )?;
+            let corruptions = self.corruptions(claim, rule, &trials)?;
             for backend in backends {
+                let kills = corruptions.is_empty().then(|| self.kills(claim, backend));
                 by_backend.entry(backend).or_default().push(Claim {
                     id: id.clone(),
                     says: claim.says.clone(),
                     rule,
                     trials: trials.clone(),
-                    kills: self.kills(claim, backend)?,
+                    kills: kills.transpose()?.unwrap_or_default(),
+                    corruptions: corruptions.clone(),
                     red: claim.red.as_ref().map(|red| red.get_ref().clone()),
                 });
             }
@@ -109,6 +112,9 @@ impl<'a> Compiler<'a> {
             Check::Exact { compare, runs } => (Rule::Exact(*compare), None, runs),
             Check::Precise { oracle, runs } => (Rule::Precise, Some(oracle), runs),
             Check::Distributional { oracle, runs } => (Rule::Distributional, Some(oracle), runs),
+            Check::Prefix { oracle, runs, least_positions } => {
+                (Rule::Prefix { least_positions: least_positions.get() }, Some(oracle), runs)
+            }
             Check::Expected { runs } => (Rule::Expected, None, runs),
             Check::Command { run, passes, fails, files } => {
                 return self.script(id, run.clone(), [passes, fails], files, span);
@@ -123,7 +129,7 @@ impl<'a> Compiler<'a> {
             }
             Check::Ops { settings, environment } => {
                 let own = settings.iter().map(|(name, value)| (name, span.clone(), value));
-                let (name, settings) = (format!("{id} (ops)"), self.settings(own)?);
+                let (name, settings) = (format!("{id} (ops)"), self.settings(own, false)?);
                 self.trials.insert(
                     name.clone(),
                     Trial { environment: environment.clone(), ..Trial::new(settings, Work::Ops) },
@@ -160,7 +166,7 @@ impl<'a> Compiler<'a> {
                 "a check has one workload",
             )?;
             let state = rule == Rule::Exact(Compare::State);
-            let trial = self.trial(run, oracle, state)?;
+            let trial = self.trial(run, oracle, rule)?;
             let is_f32 =
                 trial.settings.get("precision").is_some_and(|precision| precision == "f32");
             let what = format!("the precise rule needs F32, and the run `{name}` rounds");
@@ -178,12 +184,18 @@ impl<'a> Compiler<'a> {
                 "give it `expect`",
             )?;
             let name = match oracle {
+                Some(oracle) if matches!(rule, Rule::Prefix { .. }) => {
+                    format!("{name} (free beside {oracle})")
+                }
                 Some(oracle) => format!("{name} (forced by {oracle})"),
                 None if state => format!("{name} (with state)"),
                 None => name.clone(),
             };
             self.trials.insert(name.clone(), trial);
             names.push(name);
+        }
+        if let Rule::Exact(_) = rule {
+            self.repeat_oracle(&mut names, span)?;
         }
         Ok((rule, names))
     }
@@ -213,7 +225,7 @@ impl<'a> Compiler<'a> {
         Ok((Rule::Command, vec![name]))
     }
 
-    fn trial(&self, run: &source::Run, oracle: Option<&String>, state: bool) -> Result<Trial> {
+    fn trial(&self, run: &source::Run, oracle: Option<&String>, rule: Rule) -> Result<Trial> {
         let (workload, concurrency) = (run.workload.get_ref().clone(), *run.concurrency.get_ref());
         let count = self
             .declared("workload", &workload, run.workload.span(), &self.workloads)?
@@ -226,9 +238,15 @@ impl<'a> Compiler<'a> {
             &what,
             &format!("use 1 to {count}"),
         )?;
-        let work = Work::Job(Load { workload, concurrency, oracle: oracle.cloned(), state });
+        if let Some(name) = &run.engine {
+            self.declared("comparator", name.get_ref(), name.span(), &self.comparators)?;
+        }
+        let (free, state) =
+            (matches!(rule, Rule::Prefix { .. }), rule == Rule::Exact(Compare::State));
+        let work = Work::Job(Load { workload, concurrency, oracle: oracle.cloned(), free, state });
         Ok(Trial {
-            settings: self.settings(spanned(&run.settings))?,
+            engine: run.engine.as_ref().map(|name| name.get_ref().clone()),
+            settings: self.settings(spanned(&run.settings), run.engine.is_some())?,
             work,
             environment: run.environment.clone(),
             expect: run.expect.clone(),

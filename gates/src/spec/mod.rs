@@ -1,7 +1,9 @@
 //! The spec compiler. It checks the whole spec, whichever back end the plan is for.
 
+mod acceptance;
 mod benches;
 mod claims;
+mod comparators;
 mod source;
 #[cfg(test)]
 mod tests;
@@ -16,6 +18,7 @@ use proofmark_protocol::hub::is_commit;
 use proofmark_protocol::{Digest, Settings};
 
 pub use self::benches::differences;
+use self::comparators::Comparators;
 pub use self::source::declares;
 use self::source::{Source, Spec};
 use crate::files;
@@ -37,6 +40,8 @@ const SETTINGS: &[&str] = &[
     "device",
     "graph-allow",
 ];
+/// Those of a spec's own settings that apply to other engines too.
+const SHARED_SETTINGS: &[&str] = &["slots", "kv-tokens", "threads"];
 const DEFAULT_TIMEOUT_S: u32 = 300;
 
 /// Without a back end, the plan is for the first in the spec's scope.
@@ -63,17 +68,19 @@ fn compile_text(
         spec: &spec,
         catalogue,
         workloads: BTreeMap::new(),
+        comparators: BTreeMap::new(),
         trials: BTreeMap::new(),
     };
     let scope = compiler.scope()?;
     let backend = backend.unwrap_or(scope[0]);
     ensure!(scope.contains(&backend), "{path} holds on {}, not on {backend}", scope.join(", "));
-    let model = compiler.model()?;
+    let model = spec.model.as_ref().map(|model| compiler.pinned(model)).transpose()?;
     compiler.load_workloads()?;
-    compiler.check_comparators()?;
+    compiler.load_comparators()?;
     let oracles = compiler.oracles()?;
     let mut claims = compiler.claims(&scope)?;
     let benches = compiler.benches(&claims)?;
+    let accept = compiler.acceptance(&claims)?;
     Ok(Plan {
         spec: path.into(),
         digest: Digest::of(text),
@@ -82,12 +89,14 @@ fn compile_text(
         runtime: spec.scope.get_ref().runtime.clone(),
         architectures: spec.scope.get_ref().architectures.clone(),
         timeout_s: spec.timeout_s.unwrap_or(DEFAULT_TIMEOUT_S).into(),
-        model,
+        model: model.unwrap_or_default(),
         workloads: compiler.workloads,
         oracles,
         trials: compiler.trials,
         claims: claims.remove(backend).unwrap_or_default(),
         benches,
+        comparators: compiler.comparators,
+        accept,
     })
 }
 
@@ -109,6 +118,7 @@ struct Compiler<'a> {
     spec: &'a Spec,
     catalogue: &'a Catalogue,
     workloads: BTreeMap<String, Workload>,
+    comparators: Comparators,
     trials: BTreeMap<String, Trial>,
 }
 
@@ -157,8 +167,7 @@ impl<'a> Compiler<'a> {
         Ok(names.iter().map(|name| name.get_ref().as_str()).collect())
     }
 
-    fn model(&self) -> Result<Model> {
-        let Some(model) = &self.spec.model else { return Ok(Model::default()) };
+    fn pinned(&self, model: &toml::Spanned<source::Model>) -> Result<Model> {
         let (model, span) = (model.get_ref(), model.span());
         let source = match (&model.path, &model.hub, &model.revision) {
             (Some(path), None, None) => path,
@@ -200,32 +209,18 @@ impl<'a> Compiler<'a> {
         Ok(oracles)
     }
 
-    fn check_comparators(&self) -> Result<()> {
-        let Some((name, comparator)) = self.spec.comparators.first_key_value() else {
-            return Ok(());
-        };
-        let (what, help) = if !comparator.revision.as_deref().is_some_and(is_commit) {
-            ("is unpinned", "give its 40-digit commit as `revision`")
-        } else if !comparator.graphs {
-            ("runs eager", "set `graphs = true`: a ratio over a slowed engine means nothing")
-        } else {
-            ("has no adapter", "remove it: this Proofmark compares one binary with itself")
-        };
-        Err(self.source.error(
-            name.span(),
-            &format!("the comparator `{}` {what}", name.get_ref()),
-            help,
-        ))
-    }
-
     /// The spec's own settings, overlaid with `own`.
     fn settings<'s>(
         &'s self,
         own: impl Iterator<Item = (&'s String, Range<usize>, &'s toml::Value)>,
+        other_engine: bool,
     ) -> Result<Settings> {
         let mut settings = Settings::new();
-        for (name, span, value) in spanned(&self.spec.settings).chain(own) {
-            self.one_of("setting", name, span, SETTINGS)?;
+        let known = if other_engine { SHARED_SETTINGS } else { SETTINGS };
+        let common = spanned(&self.spec.settings);
+        let common = common.filter(|(name, ..)| !other_engine || known.contains(&name.as_str()));
+        for (name, span, value) in common.chain(own) {
+            self.one_of("setting", name, span, known)?;
             settings
                 .insert(name.clone(), value.as_str().map_or_else(|| value.to_string(), Into::into));
         }

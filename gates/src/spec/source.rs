@@ -1,6 +1,7 @@
 //! A spec as it is written: the `toml` blocks of a Markdown file.
 
 use std::collections::BTreeMap;
+use std::num::NonZeroUsize;
 use std::ops::Range;
 
 use anyhow::{Error, Result, anyhow};
@@ -9,7 +10,8 @@ use serde::Deserialize;
 use toml::Spanned;
 
 use super::suggest;
-use crate::plan::{Bench, Compare, Expect, Red};
+use crate::plan::{Adapter, Bench, Compare, Expect, Metric, Red};
+use crate::verdict::Corruption;
 
 pub type Name = Spanned<String>;
 pub type Settings = BTreeMap<Name, toml::Value>;
@@ -37,6 +39,7 @@ pub struct Spec {
     pub claim: Vec<Claim>,
     #[serde(default)]
     pub bench: Vec<Spanned<Bench>>,
+    pub accept: Option<Spanned<Accept>>,
 }
 
 #[derive(Deserialize)]
@@ -67,14 +70,53 @@ pub struct Oracle {
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Comparator {
+    pub adapter: Option<Adapter>,
     pub revision: Option<String>,
+    pub version: Option<String>,
     #[serde(default)]
     pub graphs: bool,
+    pub command: Option<Vec<String>>,
+    #[serde(default)]
+    pub environment: BTreeMap<String, String>,
+    pub model: Option<Spanned<Model>>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Accept {
+    pub workload: String,
+    pub concurrencies: Vec<usize>,
+    pub pairs: Option<usize>,
+    pub candidate: String,
+    #[serde(default)]
+    pub against: Vec<Spanned<Against>>,
+    pub needs_device_bytes: Option<u64>,
+    pub most_device_bytes: Option<u64>,
+    pub most_rss_bytes: Option<u64>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Against {
+    pub run: String,
+    pub at_least: Ratios,
+    pub metrics: Option<Vec<Metric>>,
+    #[serde(default)]
+    pub switches: Vec<String>,
+    pub counter: Option<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "a ratio, or a list of them")]
+pub enum Ratios {
+    All(f64),
+    Each(Vec<f64>),
 }
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Run {
+    pub engine: Option<Name>,
     pub workload: Name,
     pub concurrency: Spanned<usize>,
     #[serde(default)]
@@ -98,6 +140,8 @@ pub struct Claim {
     pub crashes: BTreeMap<Name, String>,
     #[serde(default)]
     pub hangs: Vec<Name>,
+    #[serde(default)]
+    pub corruptions: Vec<Corruption>,
     pub red: Option<Spanned<Red>>,
 }
 
@@ -115,6 +159,11 @@ pub enum Check {
     Distributional {
         oracle: String,
         runs: Vec<String>,
+    },
+    Prefix {
+        oracle: String,
+        runs: Vec<String>,
+        least_positions: NonZeroUsize,
     },
     Ops {
         #[serde(default)]

@@ -137,3 +137,63 @@ fn every_mutant_applies_and_some_spec_must_kill_it() {
     }
     assert_eq!(named, project.catalogue.mutants.into_keys().collect());
 }
+
+#[test]
+fn an_acceptance_times_only_what_its_claims_have_qualified() {
+    let project = project();
+    let text = files::read_text(&project.root.join("specs/h100-balanced.md")).unwrap();
+    for (from, to, message) in [
+        ("run = \"pytorch\"", "run = \"wide-c1\"", "not checked on every timed prompt"),
+        ("rule = \"prefix\"", "rule = \"prefix\", gap = 1", "hand-typed tolerance"),
+        (", least_positions = 24", "", "missing field `least_positions`"),
+        (
+            "rule = \"distributional\"",
+            "rule = \"prefix\", least_positions = 1",
+            "no claim qualifies",
+        ),
+        ("[1, 4, 32]", "[1, 4, 33]", "no claim checks the candidate at concurrency 33"),
+        ("[1, 4, 32]", "[4, 1, 32]", "do not rise"),
+        ("[1, 4, 32]", "[1, 4]", "a positive ratio for each concurrency"),
+        ("pairs = 6", "pairs = 4", "cannot give a 95% interval"),
+        ("run = \"pytorch\"", "run = \"eager\"", "but the switches are []"),
+        ("run = \"pytorch\"", "run = \"proofmark\"", "nothing to compare"),
+        ("[\"swapped-token\", \"shifted-row\", ", "[", "which no mutant can change"),
+        ("adapter = \"pytorch\"", "", "has no adapter"),
+    ] {
+        let edited = text.replacen(from, to, 1);
+        let plan = compile_text(&project.root, &project.catalogue, "spec.md", &edited, None);
+        let error = plan.map(drop).expect_err(to).to_string();
+        assert!(error.contains(message), "{error}");
+    }
+}
+
+#[test]
+fn the_standard_workloads_are_as_their_versions_define_them() {
+    let load =
+        |name| Workload::load(&project().root, &format!("specs/workloads/{name}.toml")).unwrap();
+    for (six, balanced) in [("six-request", "balanced"), ("six-request-ids", "balanced-ids")] {
+        assert_eq!(load(balanced).requests, vec![load(six).requests; 16].concat());
+    }
+    let (ragged, mut prompts) = (load("ragged-128"), BTreeSet::new());
+    for concurrency in [2, 4, 8, 16] {
+        let cohort = ragged.at(concurrency).iter().flat_map(|request| &request.prompt_ids);
+        assert_eq!(cohort.clone().map(Vec::len).sum::<usize>(), 470 * concurrency);
+        prompts.extend(cohort.map(|ids| &ids[..4]));
+    }
+    assert!(prompts.len() == 30 && ragged.at(3).is_empty());
+    // A workload whose requests change needs a new version.
+    let names =
+        ["six-request", "six-request-ids", "balanced", "balanced-ids", "ragged-128", "ragged-256"];
+    let versions = names.map(load).map(|w| format!("{} {}", w.version.unwrap(), w.digest.short()));
+    assert_eq!(
+        versions,
+        [
+            "1 a47e670c8764",
+            "1 2ebc7525cc00",
+            "1 9c06d798ba0d",
+            "1 b7f7c50044b0",
+            "1 0fd1dd130ecc",
+            "1 c563d7d2eaa4"
+        ]
+    );
+}

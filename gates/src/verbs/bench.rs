@@ -8,10 +8,11 @@ use serde::Serialize;
 
 use super::Format;
 use crate::lab::{Lab, Placement};
-use crate::measure::{self, Comparison, Rates};
+use crate::measure::{self, Comparison};
+use crate::metrics::Rates;
 use crate::plan::Bench;
 use crate::project::{Project, stem};
-use crate::receipt::{Receipt, binding};
+use crate::receipt::Receipt;
 use crate::verdict::Status;
 use crate::{files, table};
 
@@ -73,9 +74,7 @@ fn unlock(lab: &Lab) -> Result<Receipt> {
     let (project, plan) = (lab.project, &lab.plan);
     let receipt = Receipt::verify(&Receipt::folder(project, plan));
     let receipt = receipt.map_err(|why| measure::locked(lab, &format!("{why:#}")))?;
-    let engine = project.engine()?;
-    let binary = Digest::of_file(&project.root.join(&engine.path))?;
-    let now = binding(plan, &lab.oracles, &binary, &engine.build, &project.catalogue.digest);
+    let now = lab.binding()?;
     if let Some(what) = receipt.voided_by(&now) {
         return Err(measure::locked(lab, &format!("{what} has changed since the receipt")));
     }

@@ -1,6 +1,5 @@
 //! `proofmark gate`.
 
-use std::collections::BTreeMap;
 use std::num::NonZeroUsize;
 
 use anyhow::Result;
@@ -8,17 +7,12 @@ use proofmark_protocol::{Device, Digest};
 use serde::Serialize;
 
 use super::{Format, print_verdicts, red};
-use crate::builds::MutantBuilds;
-use crate::evidence::Evidence;
+use crate::gather::gather;
 use crate::lab::{Lab, Targets};
-use crate::plan::Claim;
 use crate::project::Project;
 use crate::receipt::{EVIDENCE, RECEIPT, Receipt, Statement};
-use crate::red::Record;
-use crate::review::Review;
-use crate::rules::Finding;
 use crate::verdict::{Status, Verdict};
-use crate::{files, hunt, table};
+use crate::{files, table};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -101,69 +95,6 @@ fn gate(lab: &Lab, replays: &[red::Replay], jobs: NonZeroUsize) -> Result<SpecRe
     })
 }
 
-fn gather(lab: &Lab, jobs: NonZeroUsize) -> Result<Evidence> {
-    let (project, plan) = (lab.project, &lab.plan);
-    let engine = lab.shipped()?;
-    let binary_digest = || Digest::of_file(&project.root.join(&engine.path));
-    let mut evidence = Evidence {
-        format: files::FORMAT,
-        command: project.command().into(),
-        plan: plan.clone(),
-        oracles: lab.oracles.clone(),
-        engine_binary: binary_digest()?,
-        catalogue: project.catalogue.digest.clone(),
-        uncommitted: None,
-        shipped: lab.series(&engine),
-        control: None,
-        mutants: BTreeMap::new(),
-        red: BTreeMap::new(),
-        reviews: Vec::new(),
-    };
-    let mut sources = plan.sources();
-    let mut hunters: BTreeMap<&str, Vec<&Claim>> = BTreeMap::new();
-    for claim in &plan.claims {
-        eprintln!("{}: checking {}", plan.spec, claim.id);
-        if let Some(record) = Record::load(project, plan, claim)? {
-            sources.push(project.relative(&Record::path(project, plan, claim)));
-            evidence.red.insert(claim.id.clone(), record);
-        }
-        if let Finding::Holds(_) = lab.decide(claim, (&engine).into(), &mut evidence.shipped)? {
-            for kill in claim.kills.iter().filter(|kill| kill.runnable) {
-                hunters.entry(&kill.mutant).or_default().push(claim);
-            }
-        }
-    }
-    if !hunters.is_empty() {
-        let builds = MutantBuilds::get(project, |id| hunters.contains_key(id))?;
-        let hunters = Vec::from_iter(hunters);
-        let hunts = hunt::in_parallel(&hunters, jobs, |(id, claims)| {
-            eprintln!("{}: mutant {id}", plan.spec);
-            let hunted = match builds.mutants.get(*id) {
-                Some(Ok(binary)) => Ok(hunt::hunt(lab, builds.subject(id, binary), claims)?),
-                Some(Err(why)) => Err(why.clone()),
-                None => Err("it was not built".into()),
-            };
-            Ok((id.to_string(), hunted))
-        });
-        evidence.mutants = hunts?.into_iter().collect();
-        let used = evidence.mutants.values().flatten().flat_map(|mutant| mutant.trials.keys());
-        evidence.control =
-            builds.woven.map(|woven| hunt::control(lab, &woven, used)).transpose()?;
-    }
-    if plan.review {
-        let (paths, reviews): (Vec<_>, _) =
-            Review::load_all(project, &engine.build)?.into_iter().unzip();
-        sources.extend(paths);
-        evidence.reviews = reviews;
-    }
-    sources.retain(|source| project.root.join(source).exists());
-    evidence.uncommitted = project.uncommitted(&sources)?;
-    if binary_digest()? != evidence.engine_binary || project.engine()? != engine {
-        evidence.uncommitted = Some("the engine changed while the gate ran".into());
-    }
-    Ok(evidence)
-}
-
 fn next_step(labs: &[Lab], specs: &[SpecReport]) -> String {
     let pairs = || labs.iter().zip(specs);
     let command =
@@ -175,6 +106,9 @@ fn next_step(labs: &[Lab], specs: &[SpecReport]) -> String {
             "see to the claims above"
         };
         return format!("{first}, then run {}", command("gate", lab));
+    }
+    if let Some((lab, _)) = pairs().find(|(lab, _)| lab.plan.accept.is_some()) {
+        return command("accept", lab);
     }
     match pairs().find(|(lab, _)| !lab.plan.benches.is_empty()) {
         Some((lab, _)) => command("bench", lab),

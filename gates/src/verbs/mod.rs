@@ -1,12 +1,16 @@
 //! One module for each verb of the command line.
 
+pub mod accept;
 pub mod bench;
 pub mod bundle;
+pub mod clocks;
 pub mod gate;
 pub mod init;
 pub mod mutate;
 pub mod oracle;
 pub mod red;
+pub mod report;
+pub mod trace;
 pub mod verify;
 
 use serde::Serialize;

@@ -1,5 +1,6 @@
 //! A claim's verdict: its check holds, was red before its fix, and kills its mutants. No IO.
 
+mod corruptions;
 #[cfg(test)]
 mod tests;
 
@@ -9,6 +10,7 @@ use std::fmt;
 use proofmark_protocol::exit;
 use serde::{Deserialize, Serialize};
 
+pub use self::corruptions::Corruption;
 use crate::evidence::{Evidence, Series};
 use crate::plan::{Claim, Kill, Symptom};
 use crate::red::judge_red;
@@ -142,18 +144,22 @@ impl Evidence {
             return verdict;
         }
         let mut objections = Vec::from_iter(self.control(claim).err());
-        if !claim.kills.iter().any(|kill| kill.runnable) {
+        let corruptions = claim.corruptions.iter().filter(|_| !self.is_own(&claim.trials));
+        let corrupted =
+            corruptions.map(|c| (c.id(), true, c.fate(&self.judge(), claim, &self.shipped)));
+        let mutated = claim.kills.iter().map(|k| (&*k.mutant, k.runnable, self.fate(claim, k)));
+        let fates = Vec::from_iter(mutated.chain(corrupted));
+        if !fates.iter().any(|(_, runnable, _)| *runnable) {
             objections.push((Status::Fail, "no mutant shows that this check can fail".into()));
         }
-        for kill in &claim.kills {
-            let fate = self.fate(claim, kill);
-            if kill.runnable && !fate.satisfies {
+        for (id, runnable, fate) in fates {
+            if runnable && !fate.satisfies {
                 objections.push((
                     fate.status(),
-                    format!("mutant `{}` {}: {}", kill.mutant, fate.outcome, fate.detail),
+                    format!("mutant `{id}` {}: {}", fate.outcome, fate.detail),
                 ));
             }
-            verdict.mutants.insert(kill.mutant.clone(), fate);
+            verdict.mutants.insert(id.into(), fate);
         }
         match self.red_before(claim) {
             Ok(red) => verdict.red = red,
@@ -163,6 +169,11 @@ impl Evidence {
             (verdict.status, verdict.detail) = worst;
         }
         verdict
+    }
+
+    /// Whether any of the trials is of the project's own engine.
+    fn is_own(&self, trials: &[String]) -> bool {
+        trials.iter().any(|name| self.plan.trials.get(name).is_none_or(|t| t.engine.is_none()))
     }
 
     fn red_before(&self, claim: &Claim) -> Result<Option<String>, Objection> {
@@ -186,7 +197,8 @@ impl Evidence {
         let mutants =
             claim.kills.iter().filter_map(|kill| self.mutants.get(&kill.mutant)?.as_ref().ok());
         let used: BTreeSet<&String> = mutants.flat_map(|series| series.trials.keys()).collect();
-        for name in claim.trials.iter().filter(|name| used.contains(name)) {
+        let own = claim.trials.iter().filter(|name| self.is_own(std::slice::from_ref(name)));
+        for name in own.filter(|name| used.contains(name)) {
             let bits = |series: &Series| series.trials.get(name)?.behaviour();
             let Some(control) = self.control.as_ref().and_then(bits) else {
                 return Err((Status::Pending, format!("`{name}` has no control run")));
@@ -221,7 +233,7 @@ impl Evidence {
         }
     }
 
-    fn review(&self) -> Verdict {
+    pub fn review(&self) -> Verdict {
         let clears =
             |review: &&Review| review.clears(&self.plan, &self.shipped.build, &self.catalogue);
         let (status, detail) = match self.reviews.iter().find(clears) {

@@ -1,7 +1,12 @@
 //! One test binary, so that the release build and the fixtures are made once.
 
+mod accept;
+mod adapters;
+mod campaign;
 mod chain;
 mod docs;
+mod evidence;
+mod faulty;
 mod generate;
 mod hub;
 mod mutate;

@@ -1,0 +1,213 @@
+//! An AMD GPU, through the files of the amdgpu and KFD drivers.
+
+use std::collections::BTreeSet;
+use std::fs::File;
+use std::path::{Path, PathBuf};
+
+use proofmark_protocol::Problem;
+
+use super::{Hardware, Probe, Reading, Unit, holds, kernel_release, text, visible};
+use crate::clocks::current_mhz;
+use crate::process::numbered;
+
+#[derive(Clone)]
+struct Gpu {
+    /// Among the GPUs that this process may open, as ROCr counts them.
+    index: usize,
+    uuid: String,
+    /// KFD's name for it.
+    gpu_id: String,
+    /// Such as 110501 for gfx1151.
+    target: u64,
+    node: PathBuf,
+    sysfs: PathBuf,
+    processes: PathBuf,
+}
+
+/// A job's device cgroup hides the other GPUs by refusing their files.
+fn open(root: &Path, node: u32, index: usize) -> Option<Gpu> {
+    let kfd = root.join("sys/class/kfd/kfd");
+    let folder = kfd.join(format!("topology/nodes/{node}"));
+    let properties = text(folder.join("properties"))?;
+    let property = |name: &str| {
+        let mut pairs = properties.lines().filter_map(|line| line.split_once(' '));
+        pairs.find(|(key, _)| *key == name)?.1.parse::<u64>().ok().filter(|value| *value > 0)
+    };
+    let render = format!("renderD{}", property("simd_count").and(property("drm_render_minor"))?);
+    let node = root.join("dev/dri").join(&render);
+    File::open(&node).ok()?;
+    Some(Gpu {
+        index,
+        uuid: property("unique_id").map(|id| format!("GPU-{id:016x}")).unwrap_or_default(),
+        gpu_id: text(folder.join("gpu_id"))?,
+        target: property("gfx_target_version")?,
+        node,
+        sysfs: root.join("sys/class/drm").join(render).join("device"),
+        processes: kfd.join("proc"),
+    })
+}
+
+pub fn find(
+    root: &Path,
+    ordinal: u16,
+    variable: impl Fn(&str) -> Option<String>,
+) -> Result<Unit, Problem> {
+    let mut all = Vec::new();
+    for node in numbered(root.join("sys/class/kfd/kfd/topology/nodes")) {
+        all.extend(open(root, node, all.len()));
+    }
+    // HIP chooses among what ROCr leaves, and reads CUDA's variable if its own is unset.
+    let hip = ["HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL"];
+    let chosen = hip.iter().find_map(|name| variable(name).filter(|list| !list.is_empty()));
+    let lists = [variable("ROCR_VISIBLE_DEVICES"), chosen];
+    let left = lists.into_iter().fold(all, |all, list| visible::narrow(all, list, |gpu| &gpu.uuid));
+    let gpu = visible::choose(left, ordinal, "AMD")?;
+
+    let target = gpu.target;
+    let architecture = format!("gfx{}{:x}{:x}", target / 10000, target / 100 % 100, target % 100);
+    let address = gpu.sysfs.canonicalize().ok();
+    let address = address.and_then(|path| Some(path.file_name()?.to_str()?.to_owned()));
+    let hardware = Hardware {
+        name: text(gpu.sysfs.join("product_name"))
+            .filter(|name| !name.is_empty())
+            .unwrap_or("AMD GPU".into()),
+        architecture,
+        id: address.unwrap_or(gpu.gpu_id.clone()),
+        driver: text(root.join("sys/module/amdgpu/version")).unwrap_or_else(kernel_release),
+        integrated: gpu.is_integrated(),
+    };
+    let variables =
+        hip.map(|name| (name, 0)).into_iter().chain([("ROCR_VISIBLE_DEVICES", gpu.index)]);
+    let variables = variables.map(|(name, index)| (name.into(), index.to_string())).collect();
+    Ok(Unit { hardware, variables, node: gpu.node.clone(), probe: Some(Box::new(gpu)) })
+}
+
+impl Gpu {
+    /// Phoenix, and the RDNA 3.5 family of Strix Point and Strix Halo.
+    fn is_integrated(&self) -> bool {
+        self.target == 110003 || self.target / 100 == 1105
+    }
+
+    /// An APU's VRAM is a small carve-out, and most of a model lies in GTT.
+    fn memory(&self, figure: &str) -> Option<u64> {
+        let pools = if self.is_integrated() { &["vram", "gtt"][..] } else { &["vram"] };
+        let bytes =
+            |pool| text(self.sysfs.join(format!("mem_info_{pool}_{figure}")))?.parse::<u64>().ok();
+        pools.iter().map(bytes).sum()
+    }
+
+    /// Every KFD process is listed, whichever GPU it uses.
+    fn computes(&self, pid: &u32) -> bool {
+        let folder = self.processes.join(pid.to_string());
+        let queue_is_here = |queue| {
+            text(folder.join(format!("queues/{queue}/gpuid"))).as_ref() == Some(&self.gpu_id)
+        };
+        numbered(folder.join("queues")).into_iter().any(queue_is_here)
+            || text(folder.join(format!("vram_{}", self.gpu_id))).is_some_and(|bytes| bytes != "0")
+    }
+}
+
+impl Probe for Gpu {
+    fn read(&self) -> Reading {
+        let used_bytes = self.memory("used");
+        let computing = || numbered(&self.processes).into_iter().filter(|pid| self.computes(pid));
+        Reading {
+            busy_percent: text(self.sysfs.join("gpu_busy_percent")).and_then(|t| t.parse().ok()),
+            sclk_mhz: text(self.sysfs.join("pp_dpm_sclk")).and_then(|levels| current_mhz(&levels)),
+            used_bytes,
+            free_bytes: self
+                .memory("total")
+                .zip(used_bytes)
+                .map(|(all, used)| all.saturating_sub(used)),
+            computing: self.processes.read_dir().is_ok().then(|| computing().collect()),
+        }
+    }
+
+    fn display_clients(&self) -> BTreeSet<u32> {
+        let is_client = |pid: &u32| holds(*pid, &self.node) && !self.computes(pid);
+        numbered("/proc").into_iter().filter(is_client).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+    use crate::files::write;
+    use crate::hardware::Lease;
+
+    /// A CPU node, a gfx1100, a gfx1151, and a gfx1200 that the job may not open.
+    fn machine() -> tempfile::TempDir {
+        let root = tempfile::tempdir().unwrap();
+        let put = |name: &str, text: &str| write(&root.path().join(name), text.as_bytes()).unwrap();
+        put("sys/class/kfd/kfd/topology/nodes/0/properties", "simd_count 0\ndrm_render_minor 0\n");
+        for (node, minor, target) in [(1, 130, 120000), (2, 128, 110000), (10, 129, 110501)] {
+            let folder = format!("sys/class/kfd/kfd/topology/nodes/{node}");
+            let properties = format!(
+                "simd_count 80\ngfx_target_version {target}\ndrm_render_minor {minor}\nunique_id {node}\n"
+            );
+            put(&format!("{folder}/properties"), &properties);
+            put(&format!("{folder}/gpu_id"), &format!("{minor}\n"));
+            for (name, text) in [
+                ("gpu_busy_percent", "97\n"),
+                ("pp_dpm_sclk", "0: 600Mhz \n1: 2873Mhz *\n2: 2900Mhz \n"),
+                ("mem_info_vram_used", "1\n"),
+                ("mem_info_vram_total", "4\n"),
+                ("mem_info_gtt_used", "20\n"),
+                ("mem_info_gtt_total", "100\n"),
+            ] {
+                put(&format!("sys/class/drm/renderD{minor}/device/{name}"), text);
+            }
+        }
+        put("dev/dri/renderD128", "");
+        put("dev/dri/renderD129", "");
+        put("sys/class/kfd/kfd/proc/41/queues/0/gpuid", "129");
+        put("sys/class/kfd/kfd/proc/41/vram_128", "0");
+        put("sys/class/kfd/kfd/proc/42/vram_128", "4096");
+        root
+    }
+
+    fn unit(root: &Path, ordinal: u16, variables: &[(&str, &str)]) -> Result<Unit, Problem> {
+        let variable = |name: &str| variables.iter().find(|v| v.0 == name).map(|v| v.1.into());
+        find(root, ordinal, variable)
+    }
+
+    #[test]
+    fn ordinals_follow_the_cgroup_and_both_layers_of_variables() {
+        let root = machine();
+        let found = |ordinal, variables: &[(&str, &str)]| {
+            unit(root.path(), ordinal, variables).map(|unit| {
+                format!("{} {}", unit.hardware.architecture, unit.variables["ROCR_VISIBLE_DEVICES"])
+            })
+        };
+        assert_eq!(found(0, &[]).unwrap(), "gfx1100 0");
+        assert_eq!(found(0, &[("CUDA_VISIBLE_DEVICES", "1")]).unwrap(), "gfx1151 1");
+        let both =
+            [("ROCR_VISIBLE_DEVICES", "GPU-000000000000000a,0"), ("HIP_VISIBLE_DEVICES", "1")];
+        assert_eq!(found(0, &both).unwrap(), "gfx1100 0");
+        assert!(found(2, &[]).unwrap_err().message.contains("among the 2 visible"));
+    }
+
+    #[test]
+    fn an_apu_counts_gtt_and_each_gpu_lists_its_own_processes() {
+        let root = machine();
+        let [card, apu] = [0, 1].map(|ordinal| unit(root.path(), ordinal, &[]).unwrap().read());
+        assert_eq!((card.used_bytes, card.free_bytes), (Some(1), Some(3)));
+        assert_eq!((apu.used_bytes, apu.free_bytes), (Some(21), Some(83)));
+        assert_eq!((card.computing, apu.computing), (Some([42].into()), Some([41].into())));
+        assert_eq!((apu.busy_percent, apu.sclk_mhz), (Some(97.0), Some(2873.0)));
+    }
+
+    #[test]
+    fn two_names_for_one_gpu_share_a_lease() {
+        let root = machine();
+        let take = |ordinal, variables: &[(&str, &str)]| {
+            Lease::take(unit(root.path(), ordinal, variables).unwrap(), Duration::ZERO)
+        };
+        let _held = take(1, &[]).unwrap();
+        let refusal = take(0, &[("ROCR_VISIBLE_DEVICES", "1")]).err().unwrap();
+        assert!(refusal.message.contains("is leased by"), "{refusal}");
+        assert!(take(0, &[]).is_ok());
+    }
+}

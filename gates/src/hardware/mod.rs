@@ -1,0 +1,113 @@
+//! The physical device behind a back end and an ordinal: what it is, and what it is doing.
+
+mod amdgpu;
+mod company;
+mod lease;
+mod nvml;
+mod visible;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+use std::{fmt, fs};
+
+use proofmark_protocol::Problem;
+use serde::{Deserialize, Serialize};
+
+pub use self::company::{Company, Sightings};
+pub use self::lease::Lease;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Hardware {
+    pub name: String,
+    pub architecture: String,
+    /// A UUID or a PCI address.
+    pub id: String,
+    pub driver: String,
+    /// Whether its memory figures count GTT as well as VRAM.
+    pub integrated: bool,
+}
+
+impl fmt::Display for Hardware {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { name, architecture, id, driver, .. } = self;
+        write!(f, "{name} ({architecture}, {id}), driver {driver}")
+    }
+}
+
+/// Whatever could not be read is absent.
+#[derive(Default)]
+pub struct Reading {
+    pub busy_percent: Option<f64>,
+    pub sclk_mhz: Option<f64>,
+    pub used_bytes: Option<u64>,
+    pub free_bytes: Option<u64>,
+    pub computing: Option<BTreeSet<u32>>,
+}
+
+trait Probe: Send + Sync {
+    fn read(&self) -> Reading;
+    fn display_clients(&self) -> BTreeSet<u32>;
+}
+
+pub struct Unit {
+    pub hardware: Hardware,
+    /// With these, it is the only device that a child can see.
+    pub variables: BTreeMap<String, String>,
+    /// Its own file, which every user, job and mount namespace of the machine shares.
+    node: PathBuf,
+    /// None for the CPU.
+    probe: Option<Box<dyn Probe>>,
+}
+
+impl Unit {
+    /// The ordinal counts the devices that the visible-devices variables leave.
+    pub fn find(backend: &str, ordinal: u16) -> Result<Self, Problem> {
+        let variable = |name: &str| std::env::var(name).ok();
+        match backend {
+            "hip" => amdgpu::find(Path::new("/"), ordinal, variable),
+            "cuda" => nvml::find(ordinal, variable),
+            _ => Ok(Self::cpu()),
+        }
+    }
+
+    fn cpu() -> Self {
+        let info = text("/proc/cpuinfo").unwrap_or_default();
+        let line = info.lines().find_map(|line| line.strip_prefix("model name")?.split_once(':'));
+        let hardware = Hardware {
+            name: line.map_or("CPU", |(_, name)| name.trim()).into(),
+            architecture: std::env::consts::ARCH.into(),
+            id: "cpu".into(),
+            driver: kernel_release(),
+            integrated: false,
+        };
+        let node = "/sys/devices/system/cpu".into();
+        Self { hardware, variables: BTreeMap::new(), node, probe: None }
+    }
+
+    pub fn is_gpu(&self) -> bool {
+        self.probe.is_some()
+    }
+
+    pub fn read(&self) -> Reading {
+        self.probe.as_ref().map(|probe| probe.read()).unwrap_or_default()
+    }
+}
+
+fn text(path: impl AsRef<Path>) -> Option<String> {
+    Some(fs::read_to_string(path).ok()?.trim().into())
+}
+
+fn kernel_release() -> String {
+    format!("Linux {}", text("/proc/sys/kernel/osrelease").unwrap_or_default())
+}
+
+pub fn boot_id() -> Result<String, Problem> {
+    let path = "/proc/sys/kernel/random/boot_id";
+    text(path).ok_or_else(|| Problem::absent(format!("cannot read {path}: mount /proc")))
+}
+
+/// Whether the process has this file open.
+fn holds(pid: u32, node: &Path) -> bool {
+    let mut files = fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten();
+    files.any(|file| file.path().read_link().is_ok_and(|target| target == node))
+}

@@ -1,0 +1,136 @@
+//! Inline SVG charts.
+
+use maud::{Markup, html};
+
+use crate::accept::{Comparison, Figures, Leg};
+use crate::clocks::Sample;
+use crate::metrics::Witness;
+use crate::plan::run_name;
+
+const WIDTH: f64 = 440.0;
+const HEIGHT: f64 = 130.0;
+const MARGIN: f64 = 44.0;
+
+/// Maps values to pixels, to a tenth.
+#[derive(Clone, Copy)]
+struct Scale {
+    values: [f64; 2],
+    pixels: [f64; 2],
+}
+
+impl Scale {
+    fn across(low: f64, high: f64) -> Self {
+        Self { values: [low, high], pixels: [MARGIN, WIDTH - MARGIN] }
+    }
+
+    fn up_to(high: f64) -> Self {
+        Self { values: [0.0, high], pixels: [HEIGHT - 22.0, 10.0] }
+    }
+
+    fn at(self, value: f64) -> f64 {
+        let Self { values: [low, high], pixels: [start, end] } = self;
+        (10.0 * (start + (value - low) / (high - low).max(1e-9) * (end - start))).round() / 10.0
+    }
+}
+
+fn chart(caption: &str, height: f64, content: Markup) -> Markup {
+    html! {
+        figure {
+            figcaption { (caption) }
+            svg role="img" aria-label=(caption) viewBox={ "0 0 " (WIDTH) " " (height) } { (content) }
+        }
+    }
+}
+
+fn line(class: &str, [x, y]: [Scale; 2], points: impl Iterator<Item = (f64, f64)>) -> Markup {
+    let points = points.map(|(across, up)| format!("{},{} ", x.at(across), y.at(up)));
+    html! { polyline class=(class) points=(String::from_iter(points)) {} }
+}
+
+fn axes([x, y]: [Scale; 2], unit: &str) -> Markup {
+    let ([left, right], [bottom, top]) = (x.pixels, y.pixels);
+    html! {
+        path.axis d={ "M" (left) " " (top) "V" (bottom) "H" (right) } {}
+        text.end x=(left - 4.0) y=(top + 4.0) { (format!("{:.0}", y.values[1])) }
+        text.end x=(left - 4.0) y=(bottom) { "0" }
+        text.end x=(right) y=(bottom + 14.0) { (format!("{:.1}", x.values[1]).trim_end_matches(".0")) " " (unit) }
+    }
+}
+
+/// Each round's ratio, their median and interval, and the obligation.
+pub fn paired(comparison: &Comparison) -> Markup {
+    let Comparison { against, concurrency, metric, at_least, ratios, interval } = comparison;
+    let (low, high) =
+        ratios.iter().fold((*at_least, *at_least), |(low, high), r| (r.min(low), r.max(high)));
+    let x = Scale::across(low - 0.01, high + 0.01);
+    let caption = format!("c{concurrency}: {} over `{against}`", metric.name());
+    let content = html! {
+        path.axis d={ "M" (MARGIN) " 44H" (WIDTH - MARGIN) } {}
+        rect.window x=(x.at(interval.low)) width=(x.at(interval.high) - x.at(interval.low)) y="22" height="22" {}
+        @for ratio in ratios { circle cx=(x.at(*ratio)) cy="33" r="3" {} }
+        path.first d={ "M" (x.at(interval.median)) " 20V46" } {}
+        path.second d={ "M" (x.at(*at_least)) " 20V50" } {}
+        text.middle x=(x.at(*at_least)) y="62" { "at least " (at_least) }
+        text.middle x=(x.at(interval.median).clamp(120.0, WIDTH - 120.0)) y="14" {
+            (format!("{:.3}, {:.0}% interval {:.3} to {:.3}", interval.median, 100.0 * interval.confidence, interval.low, interval.high))
+        }
+    };
+    chart(&caption, 68.0, content)
+}
+
+pub fn occupancy(figures: &Figures) -> Markup {
+    let series = &figures.occupancy.series;
+    let widest =
+        series.iter().map(|part| part.live.max(part.padded.unwrap_or(0))).max().unwrap_or(1);
+    let scales = [
+        Scale::across(0.0, series.iter().map(|part| part.length).sum()),
+        Scale::up_to(widest as f64),
+    ];
+    let stairs = |height: fn(&crate::metrics::Stretch) -> Option<usize>| {
+        let corners = series.iter().scan(0.0, move |end, part| {
+            let (start, height) =
+                (std::mem::replace(end, *end + part.length), height(part)? as f64);
+            Some([(start, height), (*end, height)])
+        });
+        corners.flatten()
+    };
+    let (what, unit) = match figures.occupancy.witness {
+        Witness::EngineSteps => ("live rows, and padded ones dashed", "decode steps"),
+        Witness::ClientOverlap => ("client-side overlap", "s"),
+    };
+    let content = html! {
+        (axes(scales, unit))
+        (line("second", scales, stairs(|part| part.padded)))
+        (line("first", scales, stairs(|part| Some(part.live))))
+    };
+    chart(&format!("c{} {}: {what}", figures.concurrency, figures.arm), HEIGHT, content)
+}
+
+/// Nothing for a leg without clock readings.
+pub fn clocks(leg: &Leg) -> Option<Markup> {
+    let (start, end) = (leg.samples.first()?.timestamp, leg.samples.last()?.timestamp);
+    let series = |field: fn(&Sample) -> Option<f64>| {
+        leg.samples
+            .iter()
+            .filter_map(move |sample| Some((sample.timestamp - start, field(sample)?)))
+    };
+    let fastest = series(|sample| sample.sclk_mhz).map(|(_, mhz)| mhz).reduce(f64::max)?;
+    let (x, y) = (Scale::across(0.0, end - start), Scale::up_to(fastest));
+    let content = html! {
+        @for level in &leg.levels {
+            @let (from, to) = (x.at(level.window.0 - start), x.at(level.window.1 - start));
+            rect.window x=(from) width=(to - from) y=(y.pixels[1]) height=(y.pixels[0] - y.pixels[1]) {}
+            text.middle x=((from + to) / 2.0) y=(y.pixels[0] - 6.0) { "c" (level.concurrency) }
+        }
+        (axes([x, y], "s"))
+        text x=(x.pixels[1] + 4.0) y=(y.pixels[1] + 4.0) { "100%" }
+        (line("first", [x, y], series(|sample| sample.sclk_mhz)))
+        (line("second", [x, Scale::up_to(100.0)], series(|sample| sample.busy_percent)))
+    };
+    let round = leg.slot.round.map_or("Profiled".into(), |round| format!("Round {}", round + 1));
+    Some(chart(
+        &format!("{round}, {}: MHz, and busy dashed", run_name(&leg.slot.arm)),
+        HEIGHT,
+        content,
+    ))
+}

@@ -1,0 +1,112 @@
+//! One self-contained HTML page. The templates escape everything that they are given.
+
+mod charts;
+pub mod tables;
+
+use maud::{DOCTYPE, Markup, PreEscaped, html};
+
+use self::tables::Table;
+use crate::accept::{Assessment, Records};
+use crate::plan::run_name;
+use crate::receipt::{Binding, Receipt};
+
+fn tone(word: &str) -> Option<&'static str> {
+    match word {
+        "PASS" | "ACCEPTED" | "killed" => Some("good"),
+        "PENDING" => Some("open"),
+        "FAIL" | "NOT_ACCEPTED" | "survived" | "never fired" | "invalid" => Some("bad"),
+        _ => None,
+    }
+}
+
+fn section(table: &Table) -> Markup {
+    html! {
+        @if !table.rows.is_empty() {
+            h2 { (table.title) }
+            .scroll { table {
+                tr { @for name in &table.header { th scope="col" { (name) } } }
+                @for row in &table.rows { tr { @for cell in row { td class=[tone(cell)] { (cell) } } } }
+            } }
+        }
+    }
+}
+
+fn gallery(title: &str, charts: impl Iterator<Item = Markup>) -> Markup {
+    let charts = Vec::from_iter(charts);
+    html! { @if !charts.is_empty() { h2 { (title) } .charts { @for chart in charts { (chart) } } } }
+}
+
+fn page(spec: &str, verdict: &str, body: Markup, binding: Option<&Binding>) -> String {
+    let rows =
+        binding.into_iter().flatten().map(|(name, digest)| vec![name.clone(), digest.to_string()]);
+    let header = vec!["input".into(), "SHA-256".into()];
+    let page = html! {
+        (DOCTYPE)
+        html lang="en" {
+            head {
+                meta charset="utf-8";
+                meta name="viewport" content="width=device-width";
+                meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'";
+                title { (verdict) ": " (spec) }
+                style { (PreEscaped(include_str!("style.css"))) }
+            }
+            body {
+                h1 { span class=[tone(verdict)] { (verdict) } " " (spec) }
+                (body)
+                (section(&Table { title: "Bound to".into(), header, rows: rows.collect() }))
+            }
+        }
+    };
+    page.into_string()
+}
+
+pub fn gate(receipt: &Receipt) -> String {
+    let statement = receipt.statement();
+    let body = html! {
+        p { "A gate on " (statement.device) ". It makes no claim about speed." }
+        (section(&tables::claims(&statement.verdicts)))
+        (section(&tables::kill_matrix(&statement.verdicts)))
+    };
+    page(&statement.spec, "PASS", body, Some(&statement.binding))
+}
+
+pub fn acceptance(records: &Records, assessment: &Assessment) -> String {
+    let (conclusion, start) = (&assessment.conclusion, records.start.as_ref());
+    let workload =
+        start.and_then(|start| start.plan.workloads.get(&start.plan.accept.as_ref()?.workload));
+    let body = html! {
+        p { (conclusion.reason) ". Next: " (conclusion.next) "." }
+        @if let Some(workload) = workload {
+            p {
+                "Workload: " (workload.path)
+                @if let Some(version) = workload.version { ", version " (version) }
+                ", " (workload.digest.short()) "."
+            }
+        }
+        (section(&tables::chain(conclusion)))
+        (section(&tables::claims(&assessment.claims)))
+        (section(&tables::kill_matrix(&assessment.claims)))
+        (gallery("Paired throughput", assessment.comparisons.iter().map(charts::paired)))
+        @for table in tables::figures(assessment) { (section(&table)) }
+        (gallery("Occupancy through the first round", assessment.figures.iter().map(charts::occupancy)))
+        (gallery("Clock series, with the generate windows shaded", records.legs.iter().filter_map(charts::clocks)))
+        (section(&tables::legs(records)))
+        (section(&tables::outputs(records)))
+        (traces(records))
+    };
+    page(&assessment.spec, &conclusion.verdict.to_string(), body, start.map(|start| &start.binding))
+}
+
+fn traces(records: &Records) -> Markup {
+    html! {
+        @for leg in &records.legs { @for level in &leg.levels { @if let Some(trace) = &level.trace {
+            @let (arm, level) = (run_name(&leg.slot.arm), level.concurrency);
+            @let title = format!("{arm} at c{level} under the profiler, which is no throughput");
+            @match &trace.attribution {
+                Ok(attribution) => (section(&tables::kernels(&title, attribution))),
+                Err(gaps) => { h2 { (title) } p { "Incomplete, so not attributed: " (gaps.join("; ")) } }
+            }
+            @for warning in &trace.warnings { p { (warning) } }
+        } } }
+    }
+}

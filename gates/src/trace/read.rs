@@ -1,0 +1,153 @@
+//! Streams the CSV files, and keeps four numbers of each row.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use proofmark_protocol::list_files;
+
+use super::Role;
+
+const KERNELS: &str = "kernel_trace.csv";
+const CALLS: &str = "hip_api_trace.csv";
+
+#[derive(Clone, Copy)]
+pub struct Row {
+    pub start: u64,
+    pub end: u64,
+    pub correlation: u64,
+    pub name: u32,
+}
+
+/// Correlation ids mean something only within one process.
+#[derive(Default)]
+pub struct Process {
+    /// By correlation id, then by start.
+    pub kernels: Vec<Row>,
+    /// By start.
+    pub calls: Vec<Row>,
+}
+
+impl Process {
+    pub fn kernels_of(&self, call: &Row) -> &[Row] {
+        let below = |id: u64| self.kernels.partition_point(|kernel| kernel.correlation < id);
+        &self.kernels[below(call.correlation)..below(call.correlation.saturating_add(1))]
+    }
+}
+
+#[derive(Default)]
+pub struct Trace {
+    pub(super) processes: Vec<Process>,
+    pub(super) names: Vec<String>,
+    /// Of each name, taken as a function's.
+    pub(super) roles: Vec<Role>,
+    pub(super) columns: BTreeSet<String>,
+    pub(super) warnings: Vec<String>,
+    /// Rows that are lost or unreadable.
+    pub(super) damage: Vec<String>,
+    known: HashMap<Vec<u8>, u32>,
+}
+
+/// The trace files at or below a folder, from that folder.
+pub fn files_in(folder: &Path) -> Result<Vec<String>> {
+    let names = list_files(folder, &["."])?.into_iter().map(|name| name[2..].to_owned());
+    Ok(names.filter(|name| name.ends_with(KERNELS) || name.ends_with(CALLS)).collect())
+}
+
+impl Trace {
+    pub fn read(folder: &Path) -> Result<Self> {
+        ensure!(
+            folder.is_dir(),
+            "{} is not a folder: give the one that rocprofv3 wrote",
+            folder.display()
+        );
+        let (mut trace, mut processes) = (Self::default(), BTreeMap::<String, Process>::new());
+        for name in files_in(folder)? {
+            let path: PathBuf = folder.join(&name);
+            let (stem, column) = match name.strip_suffix(KERNELS) {
+                Some(stem) => (stem, "kernel_name"),
+                None => (&name[..name.len() - CALLS.len()], "function"),
+            };
+            let mut rows =
+                trace.rows(&path, &name, column).with_context(|| path.display().to_string())?;
+            let process = processes.entry(stem.into()).or_default();
+            if column == "function" {
+                rows.sort_unstable_by_key(|row| (row.start, row.correlation));
+                process.calls = rows;
+            } else {
+                rows.sort_unstable_by_key(|row| (row.correlation, row.start));
+                process.kernels = rows;
+            }
+        }
+        Ok(Self { processes: processes.into_values().collect(), ..trace })
+    }
+
+    fn intern(&mut self, bytes: &[u8]) -> u32 {
+        if let Some(index) = self.known.get(bytes) {
+            return *index;
+        }
+        let name = String::from_utf8_lossy(bytes).into_owned();
+        if name.as_bytes() != bytes {
+            self.warnings.push(format!("a name has bytes that are not UTF-8: {name}"));
+        }
+        self.known.insert(bytes.into(), self.names.len() as u32);
+        self.roles.push(Role::of(&name));
+        self.names.push(name);
+        self.names.len() as u32 - 1
+    }
+
+    fn rows(&mut self, path: &Path, file: &str, name_column: &str) -> Result<Vec<Row>> {
+        let mut reader = csv::ReaderBuilder::new().flexible(true).from_path(path)?;
+        let header = reader.byte_headers()?.iter().map(String::from_utf8_lossy);
+        let header = Vec::from_iter(header.map(|name| name.trim().to_lowercase()));
+        if header.is_empty() {
+            return Ok(Vec::new());
+        }
+        let column = |wanted: &str| {
+            let mut places = (0..header.len()).filter(|at| header[*at] == wanted);
+            places.next().filter(|_| places.next().is_none()).with_context(|| {
+                format!(
+                    "it needs one column `{wanted}`, and its comma-separated header has {header:?}"
+                )
+            })
+        };
+        let (name, dispatch) = (column(name_column)?, column("dispatch_id").ok());
+        let numbers =
+            [column("start_timestamp")?, column("end_timestamp")?, column("correlation_id")?];
+        self.columns.extend(header.iter().cloned());
+
+        let (mut rows, mut record) = (Vec::<Row>::new(), csv::ByteRecord::new());
+        let (mut swapped, mut last_swapped, mut bad, mut dispatches) = (0, false, None, Vec::new());
+        while reader.read_byte_record(&mut record)? {
+            let number =
+                |at: usize| str::from_utf8(record.get(at)?).ok()?.trim().parse::<u64>().ok();
+            match numbers.map(number) {
+                [Some(a), Some(b), Some(correlation)] if record.len() == header.len() => {
+                    (swapped, last_swapped) = (swapped + usize::from(a > b), a > b);
+                    dispatches.extend(dispatch.and_then(number));
+                    let name = self.intern(&record[name]);
+                    rows.push(Row { start: a.min(b), end: a.max(b), correlation, name });
+                }
+                _ if record.iter().all(|field| field.trim_ascii().is_empty()) => {}
+                _ => bad = bad.or(record.position().map(csv::Position::line)),
+            }
+        }
+        let (end, mut last_byte) = (File::open(path)?, [0]);
+        end.read_at(&mut last_byte, end.metadata()?.len().saturating_sub(1))?;
+        // A cut within a last timestamp leaves a number, but one that lies before its start.
+        if last_swapped && last_byte != *b"\n" {
+            self.damage.push(format!("{file} is cut off in its last row"));
+        }
+        self.damage.extend(bad.map(|line| format!("{file}:{line} is cut off or damaged")));
+        dispatches.sort_unstable();
+        if let Some(pair) = dispatches.windows(2).find(|pair| pair[1] - pair[0] != 1) {
+            self.damage.push(format!("{file} goes from dispatch {} to {}", pair[0], pair[1]));
+        }
+        if swapped > 0 {
+            self.warnings.push(format!("{file} has {swapped} rows whose timestamps were swapped"));
+        }
+        Ok(rows)
+    }
+}

@@ -1,0 +1,31 @@
+//! The Python programs, which are embedded so that an installed or bundled verifier has them.
+
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+use proofmark_protocol::Digest;
+
+const FILES: [(&str, &str); 4] = [
+    ("baseline.py", include_str!("../python/baseline.py")),
+    ("capture.py", include_str!("../python/capture.py")),
+    ("checkpoint.py", include_str!("../python/checkpoint.py")),
+    ("decoder.py", include_str!("../python/decoder.py")),
+];
+
+/// Writes them all below `parent`, and returns their folder.
+pub(crate) fn unpack(parent: &Path) -> io::Result<PathBuf> {
+    let folder = parent.join(Digest::of(FILES.map(|(_, text)| text).concat()).short());
+    fs::create_dir_all(&folder)?;
+    for (name, text) in FILES {
+        let mut file = tempfile::NamedTempFile::new_in(&folder)?;
+        file.write_all(text.as_bytes())?;
+        file.persist(folder.join(name))?;
+    }
+    Ok(folder)
+}
+
+/// The program that runs a model in compiled PyTorch and speaks the protocol, unpacked below `parent`.
+pub fn pytorch_baseline(parent: &Path) -> io::Result<PathBuf> {
+    Ok(unpack(parent)?.join("baseline.py"))
+}

@@ -1,0 +1,94 @@
+//! Other engines as the candidate of a gate, and as its oracle.
+
+use proofmark_tests::project::Project;
+
+use crate::campaign::{amend, comparator, relayed, with_spec};
+
+const GATE: &str = "gate campaign.md";
+
+fn server(adapter: &str, fault: &str) -> Project {
+    let program = env!("CARGO_BIN_EXE_replay-server");
+    let keys = format!(
+        r#"adapter = "{adapter}"
+revision = "e126687a9a828d513c01a07cd69f025f27d63280"
+command = [{program:?}, "oracles/pins/qwen3-micro.short", "{fault}"]"#
+    );
+    with_spec(&comparator("server", &keys, 2))
+}
+
+#[test]
+fn a_server_that_replays_the_oracle_passes_with_no_deviation_and_its_receipt_names_corruptions() {
+    for adapter in ["vllm", "sglang"] {
+        let project = server(adapter, "none");
+        project.proofmark(GATE).exits(0).says("3/3").says("mean 0.000, p99 0.000, max 0.000");
+        let receipt = project.read("target/proofmark/evidence/campaign.cpu/receipt.json");
+        assert!(
+            receipt.contains(r#""mutant_kind": "corruptions""#)
+                && receipt.contains(r#""graph": "on""#)
+        );
+        project.proofmark("report target/proofmark/evidence/campaign.cpu").exits(0);
+    }
+}
+
+#[test]
+fn a_servers_own_word_on_its_capacity_prompt_version_and_graphs_is_what_counts() {
+    for adapter in ["vllm", "sglang"] {
+        server(adapter, "smaller")
+            .proofmark(GATE)
+            .exits(1)
+            .says("slots = 4, and the engine has Some(\"3\")");
+        server(adapter, "bos").proofmark(GATE).exits(1).says("the server changed the prompt");
+        let project = server(adapter, "eager");
+        project.proofmark(GATE).exits(0);
+        assert!(
+            project
+                .read("target/proofmark/evidence/campaign.cpu/receipt.json")
+                .contains(r#""graph": "off""#)
+        );
+        amend(&project, "e126687a9", "f126687a9");
+        project
+            .proofmark(GATE)
+            .exits(1)
+            .says("reports 0.1.dev1+ge126687a9, and the spec pins f126");
+    }
+}
+
+#[test]
+fn a_server_that_is_absent_dies_or_leaves_a_worker_does_not_pass() {
+    server("vllm", "worker")
+        .proofmark(GATE)
+        .exits(1)
+        .says("the server left processes behind: sleep");
+    let project = server("vllm", "dies");
+    project.proofmark(GATE).exits(1).says("out of memory");
+    amend(&project, "replay-server", "no-server");
+    project.proofmark(GATE).exits(3).says("no-server`: No such file");
+}
+
+#[test]
+fn too_few_compared_positions_are_no_pass() {
+    let project = with_spec(&relayed("other"));
+    amend(&project, "least_positions = 20", "least_positions = 2000");
+    project.proofmark(GATE).exits(1).says("of 2000 needed");
+}
+
+#[test]
+fn another_engine_is_an_oracle_only_if_it_repeats_itself() {
+    let exact = r#"
+[runs.own]
+workload = "short"
+concurrency = 2
+[[claim]]
+id = "same"
+says = "The engine gives the other's tokens."
+check = { rule = "exact", compare = "tokens", runs = ["other", "own"] }
+kills = ["frozen-token"]"#;
+    let project = with_spec(&(relayed("other") + exact));
+    project.proofmark(GATE).exits(0).says("in 3 runs");
+    project.write("target/other", "unrepeatable 1");
+    project.proofmark(GATE).exits(1).says("the oracle `other` does not repeat itself");
+    amend(&project, r#"kills = ["frozen-token"]"#, r#"corruptions = ["swapped-token"]"#);
+    project.proofmark(GATE).exits(2).says("is about an engine whose source is here");
+    amend(&project, r#"["other", "own"]"#, r#"["own", "other"]"#);
+    project.proofmark(GATE).exits(2).says("cannot be another engine's oracle");
+}
