@@ -64,7 +64,9 @@ class Engine:
             torch.cuda.set_device(options.device)
         if options.threads:
             torch.set_num_threads(options.threads)
-        self.decoder = Decoder(self.folder, "cuda" if on_gpu else "cpu", options.slots, self.context)
+        self.decoder = Decoder(
+            self.folder, "cuda" if on_gpu else "cpu", options.slots, self.context
+        )
         self.tokenizer = None
         if (self.folder / "tokenizer.json").exists():
             from tokenizers import Tokenizer

@@ -11,8 +11,8 @@ from pathlib import Path
 import torch
 from checkpoint import fill_seeded
 from safetensors.torch import load_file
+from torch import Tensor
 
-Tensor = torch.Tensor
 F = torch.nn.functional
 
 

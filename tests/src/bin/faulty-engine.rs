@@ -72,7 +72,6 @@ fn edit_replies(fault: &str, start: usize, job: &Value, replies: &mut Vec<Value>
     }
 }
 
-#[expect(clippy::zombie_processes, reason = "leaving one behind is a fault that it stages")]
 fn main() {
     let arguments = Vec::from_iter(std::env::args());
     let (fault, start) = fault(&arguments[2]);
