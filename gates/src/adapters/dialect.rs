@@ -176,7 +176,13 @@ impl Profile {
         self == Self::LlamaCpp
     }
 
-    /// The route and the body of a greedy, streamed request.
+    /// llama.cpp's stream leaves out every token that ends within a character. So it is asked for
+    /// the first token, which shows when that came, and then for all the others.
+    pub fn streams(self) -> bool {
+        self != Self::LlamaCpp
+    }
+
+    /// The route and the body of a greedy request.
     pub fn request(self, ask: &Ask) -> (&'static str, Value) {
         let Ask { prompt, max_tokens, ignore_eos, probed, lane, continued } = *ask;
         let top = if probed { TOP } else { 0 };
@@ -199,7 +205,7 @@ impl Profile {
             Self::LlamaCpp => (
                 "/completion",
                 json!({
-                    "prompt": prompt, "n_predict": max_tokens, "stream": true, "n_probs": top,
+                    "prompt": prompt, "n_predict": max_tokens, "return_tokens": true, "n_probs": top,
                     "temperature": 0, "top_k": 1, "samplers": ["top_k"],
                     "id_slot": lane, "cache_prompt": continued,
                 }),
@@ -243,12 +249,30 @@ impl Profile {
                 heard.text += event["content"].as_str().unwrap_or_default();
                 heard.prompt_tokens = event["tokens_evaluated"].as_u64();
                 heard.output_tokens = event["tokens_predicted"].as_u64();
-                heard.tops.extend(items(&event["completion_probabilities"]).map(|position| {
-                    let top = items(&position["top_logprobs"]);
+                // A token that ends within a character has no entry here either.
+                let mut listed = items(&event["completion_probabilities"]).peekable();
+                heard.tops.extend(heard.ids.iter().map(|id| {
+                    let position = listed.next_if(|position| position["id"] == *id);
+                    let top = position.into_iter().flat_map(|it| items(&it["top_logprobs"]));
                     top.filter_map(|one| entry(one["id"].as_u64(), &one["logprob"])).collect()
                 }));
                 heard.stopped = event["stop_type"].as_str().map(|kind| kind == "eos");
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_token_that_llama_cpp_does_not_list_shifts_no_other() {
+        let listed = |id: u32| json!({"id": id, "top_logprobs": [{"id": id, "logprob": -1.0}]});
+        let reply =
+            json!({"tokens": [5, 6, 7], "completion_probabilities": [listed(5), listed(7)]});
+        let mut heard = Heard::default();
+        Profile::LlamaCpp.hear(&reply, &mut heard);
+        assert_eq!(heard.tops, [vec![(5, -1.0)], vec![], vec![(7, -1.0)]]);
     }
 }

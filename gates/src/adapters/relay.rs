@@ -123,7 +123,9 @@ impl Relay {
             protocol: VERSION,
             build: Digest::of(&engine),
             engine,
-            capabilities: [capability::TOKEN_STREAM.into()].into(),
+            capabilities: BTreeSet::from_iter(
+                self.profile.streams().then(|| capability::TOKEN_STREAM.into()),
+            ),
             settings,
             device: Device {
                 site: if unit.is_gpu() { Site::Physical } else { Site::Cpu },
@@ -183,16 +185,17 @@ impl Relay {
         loop {
             let (prompt, before) =
                 ([&all.prompt_ids[..], &all.output_ids].concat(), all.output_ids.len());
+            let first_alone = before == 0 && !self.profile.streams();
             let (route, body) = self.profile.request(&Ask {
                 prompt: &prompt,
-                max_tokens: max_tokens - before,
+                max_tokens: if first_alone { 1 } else { max_tokens - before },
                 ignore_eos: job.ignore_eos,
                 probed: !request.probe_ids.is_empty(),
                 lane,
                 continued: before > 0,
             });
             let mut heard = Heard::default();
-            self.server.stream(route, &body, |event| {
+            let mut receive = |event| {
                 self.profile.hear(&event, &mut heard);
                 while announced < before + heard.ids.len() {
                     match announced {
@@ -203,7 +206,12 @@ impl Relay {
                     announced += 1;
                 }
                 Ok(())
-            })?;
+            };
+            if self.profile.streams() {
+                self.server.stream(route, &body, receive)?;
+            } else {
+                receive(self.server.json(route, Some(&body))?)?;
+            }
             let stopped = heard.stopped.ok_or_else(|| failed("the reply was cut off".into()))?;
             let counted = heard.prompt_tokens == Some(prompt.len() as u64);
             if !heard.prompt_ids.map_or(counted, |echo| echo == prompt) {
@@ -220,7 +228,8 @@ impl Relay {
             tops.append(&mut heard.tops);
             let passed_over =
                 stopped && job.ignore_eos && self.profile.stops_regardless() && sent > 0;
-            if !passed_over || all.output_ids.len() >= max_tokens {
+            let goes_on = passed_over || first_alone && !stopped && sent > 0;
+            if !goes_on || all.output_ids.len() >= max_tokens {
                 let is_stop = stopped && !passed_over;
                 all.finish_reason = if is_stop { FinishReason::Stop } else { FinishReason::Length };
                 break;
