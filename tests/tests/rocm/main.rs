@@ -2,6 +2,7 @@
 
 mod bound;
 mod compiled;
+mod plans;
 mod simulated;
 
 use std::io::Write;
