@@ -12,16 +12,28 @@ constexpr u32 PEAK = SIZE, MASS = SIZE + 1, RECORD = SIZE + 2;
 
 struct Merged { float peak, mass, mixed; };
 
-// Of `count` records that lie `GROUP * RECORD` apart.
-template <class Float>
+// Of `count` records that lie `GROUP * RECORD` apart. CHUNK of them load at once.
+template <int CHUNK, class Float>
 DEVICE Merged merge(const Float* records, u32 count, u32 dimension) {
   Merged all = {FLOOR, 0, 0};
-  for (u32 i = 0; i < count; i++) all.peak = larger(all.peak, records[i * GROUP * RECORD + PEAK]);
-  for (u32 i = 0; i < count; i++) {
-    const Float* record = records + i * GROUP * RECORD;
-    const float weight = power_of_two(record[PEAK] - all.peak);
-    all.mass += weight * record[MASS];
-    all.mixed += weight * record[dimension];
+  for (u32 start = 0; start < count; start += CHUNK) {
+    Merged chunk[CHUNK];
+    float peak = all.peak;
+#pragma unroll
+    for (int i = 0; i < CHUNK; i++) {
+      const Float* record = records + smaller(start + i, count - 1) * GROUP * RECORD;
+      chunk[i] = {record[PEAK], record[MASS], record[dimension]};
+    }
+#pragma unroll
+    for (int i = 0; i < CHUNK; i++) peak = larger(peak, chunk[i].peak);
+    const float decay = power_of_two(all.peak - peak);
+    all = {peak, all.mass * decay, all.mixed * decay};
+#pragma unroll
+    for (int i = 0; i < CHUNK; i++) {
+      const float weight = start + i < count ? power_of_two(chunk[i].peak - peak) : 0;
+      all.mass += weight * chunk[i].mass;
+      all.mixed += weight * chunk[i].mixed;
+    }
   }
   return all;
 }
@@ -32,17 +44,35 @@ KERNEL(THREADS) attend_decode(const Row* rows, const u32* tables, u32 table_widt
   SHARED Part query_parts[KEY_STEPS * TILE / 8];
   SHARED Exchange exchanges[WAVES];
   SHARED float records[WAVES][GROUP][RECORD];
-  SHARED u32 ticket;
   const u32 pair = block_index() / spread, index = pair / KV_HEADS, kv_head = pair % KV_HEADS;
   const Row row = rows[index];
   // A padding row has one empty split, and so writes zeros.
   const u32 splits = row.length == 0 ? 1 : (row.length + SPLIT_TOKENS - 1) / SPLIT_TOKENS;
   if (block_index() % spread >= splits) return;
 
+  // The page of this wave's block in a split, and how many of its keys exist.
+  u64 page = 0;
+  auto find = [&](u32 split) {
+    const u32 block = split * WAVES + wave();
+    const int left = int(row.length) - int(block * BLOCK_TOKENS);
+    if (left <= 0) return left;
+    page = cache_page(tables[row.table * table_width + block], kv_head, KV_HEADS, SIZE);
+#pragma unroll
+    for (u32 at = 0; at < BLOCK_TOKENS * SIZE; at += TILE) {
+      prefetch_tile(keys + page + at);
+      prefetch_tile(values + page + at);
+    }
+    return left;
+  };
+  int left = find(block_index() % spread);
+  release_next();
+  await_previous();
+
   u16* query_tiles = (u16*)query_parts;
-  for (u32 i = thread_index(); i < 16 * SIZE; i += THREADS) {
-    const float query = i < GROUP * SIZE ? queries[u64(pair) * GROUP * SIZE + i] : 0;
-    query_tiles[tiled(i / SIZE, i % SIZE, SIZE)] = narrow(query);
+  for (u32 i = thread_index() * 4; i < 16 * SIZE; i += THREADS * 4) {
+    Quad query = {};
+    if (i < GROUP * SIZE) query = *(const Quad*)(queries + u64(pair) * GROUP * SIZE + i);
+    store_narrowed(query_tiles + tiled(i / SIZE, i % SIZE, SIZE), query);
   }
   auto store = [&](u32 i, Merged all) {
     const float value = row.length == 0 ? 0 : all.mixed / all.mass;
@@ -52,14 +82,11 @@ KERNEL(THREADS) attend_decode(const Row* rows, const u32* tables, u32 table_widt
 
   for (u32 split = block_index() % spread; split < splits; split += spread) {
     block_sync();
-    const u32 block = split * WAVES + wave();
-    const int left = int(row.length) - int(block * BLOCK_TOKENS);
     Running running = {FLOOR, 0, {}};
-    if (left > 0) {
-      const u64 page = cache_page(tables[row.table * table_width + block], kv_head, KV_HEADS, SIZE);
+    if (left > 0)
       attend_block<GROUP <= 8>(running, exchanges[wave()], query_tiles, keys + page, values + page,
                                left, left);
-    }
+    left = find(split + spread);
 #pragma unroll
     for (int tile = 0; tile < VALUE_TILES; tile++)
 #pragma unroll
@@ -72,7 +99,7 @@ KERNEL(THREADS) attend_decode(const Row* rows, const u32* tables, u32 table_widt
     block_sync();
 
     for (u32 i = thread_index(); i < GROUP * SIZE; i += THREADS) {
-      const Merged all = merge(&records[0][0][0] + i / SIZE * RECORD, WAVES, i % SIZE);
+      const Merged all = merge<WAVES>(&records[0][0][0] + i / SIZE * RECORD, WAVES, i % SIZE);
       float* record = mine + (split * GROUP + i / SIZE) * RECORD;
       if (splits == 1) {
         store(i, all);
@@ -84,13 +111,7 @@ KERNEL(THREADS) attend_decode(const Row* rows, const u32* tables, u32 table_widt
   }
   if (splits == 1) return;
 
-  device_fence();
-  block_sync();
-  if (thread_index() == 0) ticket = take_ticket(tickets + pair);
-  block_sync();
-  if (ticket + 1 != (splits < spread ? splits : spread)) return;
-  device_fence();
+  if (!is_last(tickets + pair, smaller(splits, spread))) return;
   for (u32 i = thread_index(); i < GROUP * SIZE; i += THREADS)
-    store(i, merge((const volatile float*)mine + i / SIZE * RECORD, splits, i % SIZE));
-  if (thread_index() == 0) tickets[pair] = 0;
+    store(i, merge<20>((const volatile float*)mine + i / SIZE * RECORD, splits, i % SIZE));
 }

@@ -17,6 +17,8 @@ KERNEL(32 * WAVES) attend_prefill(const Row* rows, const u32* tables, u32 table_
   const u32 kv_head = block_index() % KV_HEADS;
   const u32 start = (block_index() / KV_HEADS * WAVES + wave()) * WAVE_ROWS;
   const u32 stop = start + WAVE_ROWS < count ? start + WAVE_ROWS : count;
+  release_next();
+  await_previous();
 
   for (u32 first = start, end; first < stop; first = end) {
     const u32 table = rows[first].table;
@@ -34,9 +36,11 @@ KERNEL(32 * WAVES) attend_prefill(const Row* rows, const u32* tables, u32 table_
     const int length = lane() % 16 < live ? rows[first + lane() % 16 / GROUP].length : 0;
     const int longest = rows[end - 1].length;
     Running running = {FLOOR, 0, {}};
+    const u32* blocks = tables + table * table_width;
+    u32 block = blocks[0];
     for (int seen = 0; seen < longest; seen += BLOCK_TOKENS) {
-      const u32 block = tables[table * table_width + seen / BLOCK_TOKENS];
       const u64 page = cache_page(block, kv_head, KV_HEADS, SIZE);
+      block = blocks[smaller(seen / BLOCK_TOKENS + 1, table_width - 1)];
       attend_block<false>(running, exchange, query_tiles, keys + page, values + page, length - seen,
                           longest - seen);
     }

@@ -7,6 +7,7 @@
 constexpr u32 GROUP = HEADS / KV_HEADS;
 constexpr int KEY_STEPS = SIZE / 32;
 constexpr int VALUE_TILES = SIZE / 16;
+constexpr int EARLY_TILES = PARTS > 2 ? 1 : 8;
 // Below any score, and finite, so that a query that has seen no key yet gives no NaN.
 constexpr float FLOOR = -1e30f;
 
@@ -50,6 +51,11 @@ DEVICE void attend_block(Running& running, Exchange& exchange, const u16* querie
   for (int half = 0; half < 2; half++)
 #pragma unroll
     for (int e = 0; e < 8; e++) exchange.scores[b_row(e)][half * 16 + a_row(e)] = scores[half][e];
+  // As many values as the registers hold load during the softmax.
+  constexpr int EARLY = VALUE_TILES < EARLY_TILES ? VALUE_TILES : EARLY_TILES;
+  Fragment early[EARLY];
+#pragma unroll
+  for (int tile = 0; tile < EARLY; tile++) early[tile] = load(values + tile * TILE);
   wave_sync();
 
   const int query = lane() % 16, first = lane() / 16 * 16;
@@ -76,8 +82,8 @@ DEVICE void attend_block(Running& running, Exchange& exchange, const u16* querie
   const Fragment weights = load<FEW_ROWS>(exchange.weights);
 #pragma unroll
   for (int tile = 0; tile < VALUE_TILES; tile++) {
-    Fragment value = load(values + tile * TILE);
-    keep_columns(value, written);
+    Fragment value = tile < EARLY ? early[tile % EARLY] : load(values + tile * TILE);
+    if (written < 32) keep_columns(value, written);
 #pragma unroll
     for (int e = 0; e < 8; e++) running.mixed[tile][e] *= exchange.factors[b_row(e)];
     multiply<FEW_ROWS>(running.mixed[tile], value, weights);

@@ -10,6 +10,7 @@ struct Output { u32 row, forced; };
 struct Picked { u32 top; float top_logit, mass, forced_logit; };
 
 DEVICE u32 wave() { return thread_index() / 32; }
+DEVICE u32 smaller(u32 a, u32 b) { return b < a ? b : a; }
 DEVICE float larger(float a, float b) { return b > a ? b : a; }
 DEVICE float shuffle_xor(float x, u32 mask) { return float_of(shuffle_xor(bits_of(x), mask)); }
 DEVICE float widen(u16 value) { return float_of(u32(value) << 16); }
@@ -28,6 +29,20 @@ DEVICE float lane_sum(float value) {
   return value;
 }
 
+// Whether this is the last of `count` blocks to arrive. That one sees what the others wrote, and
+// leaves the counter at zero.
+DEVICE bool is_last(u32* counter, u32 count) {
+  SHARED u32 ticket;
+  device_fence();
+  block_sync();
+  if (thread_index() == 0) ticket = take_ticket(counter);
+  block_sync();
+  if (ticket + 1 != count) return false;
+  device_fence();
+  if (thread_index() == 0) *counter = 0;
+  return true;
+}
+
 DEVICE float inverse_rms(float sum_of_squares, u32 count, float epsilon) {
   return inverse_sqrt(sum_of_squares / count + epsilon);
 }
@@ -37,13 +52,15 @@ DEVICE u64 tiled(u32 row, u32 column, u32 width) {
   return (u64(row / 16) * (width / 32) + column / 32) * TILE + row % 16 * 32 + column % 32;
 }
 
-// With `FEW_ROWS`, rows 8 to 15 of the tile may be left out, and so may their results.
+// With `FEW_ROWS`, rows 8 to 15 of the tile may be left out, and so may their results. Those from
+// `rows` on are always left out.
 template <bool FEW_ROWS = false>
-DEVICE Fragment load(const u16* tile) {
+DEVICE Fragment load(const u16* tile, u32 rows = 16) {
   Fragment fragment = {};
 #pragma unroll
   for (int part = 0; part < (FEW_ROWS ? NARROW_PARTS : PARTS); part++)
-    fragment.parts[part] = ((const Part*)tile)[part_index(part)];
+    if (rows >= 16 || part_index(part) / 4 < rows)
+      fragment.parts[part] = ((const Part*)tile)[part_index(part)];
   return fragment;
 }
 
@@ -52,13 +69,31 @@ DEVICE u64 cache_page(u32 block, u32 head, u32 heads, u32 size) {
   return (u64(block) * heads + head) * BLOCK_TOKENS * size;
 }
 
-struct Stream { float* residual; u16* operand; float* squares; const float* gain; };
+// Four adjacent columns of one row.
+struct alignas(16) Quad { float of[4]; };
 
-// Whole waves call this, with 16 adjacent columns in each half. Only `live` lanes write.
-DEVICE void write_stream(Stream stream, bool live, u32 row, u32 column, u32 width, float value) {
-  const float squares = lane_sum<16>(value * value);
+DEVICE void store_narrowed(u16* target, Quad quad) {
+  struct alignas(8) Narrowed { u32 low, high; };
+  *(Narrowed*)target = {narrow(quad.of[0]) | u32(narrow(quad.of[1])) << 16,
+                        narrow(quad.of[2]) | u32(narrow(quad.of[3])) << 16};
+}
+
+struct Stream { float* residual; u16* operand; float* squares; };
+
+// Whole waves call this, with 16 adjacent columns in each four lanes. Only `live` lanes write.
+DEVICE void write_stream(Stream stream, bool live, u32 row, u32 column, u32 width, Quad value,
+                         Quad gain) {
+  float squares = 0;
+#pragma unroll
+  for (int i = 0; i < 4; i++) {
+    squares += value.of[i] * value.of[i];
+    gain.of[i] = value.of[i] * gain.of[i];
+  }
+  squares = lane_sum<4>(squares);
   if (!live) return;
-  stream.residual[u64(row) * width + column] = value;
-  stream.operand[tiled(row, column, width)] = narrow(value * stream.gain[column]);
+  *(Quad*)(stream.residual + u64(row) * width + column) = value;
+  store_narrowed(stream.operand + tiled(row, column, width), gain);
   if (column % 16 == 0) stream.squares[(u64(row) * width + column) / 16] = squares;
 }
+
+DEVICE Quad load_gain(const float* gain, u32 column) { return *(const Quad*)(gain + column); }

@@ -1,127 +1,155 @@
-// operand x weights, with the norm's scale, the activation or the residual fused on.
+// What both matrix products share: the tiling, and the finish with the norm's scale, the
+// activation or the residual.
 //
 // Tiling: a block has K_WAVES x N_WAVES x M_WAVES waves. Each multiplies N_TILES rows of weight
-// tiles by M_TILES rows of operand tiles, straight from memory, with a ring of loads in flight.
+// tiles by M_TILES rows of operand tiles.
 // Order: wave `k` sums steps `k, k + K_WAVES, ...` of 32 inputs, and the waves are then added in
 // order. So only K_WAVES affects the bits, and it depends on the phase alone.
-// Bytes: each weight once for each block of rows, and the operand once for each block of outputs.
 
 #define PROJECT 0
 #define GATED 1
 #define RESIDUAL 2
 
-constexpr int GROUPS = N_WAVES * M_WAVES;
-constexpr int THREADS = 32 * K_WAVES * GROUPS;
+constexpr int WAVES = K_WAVES * N_WAVES * M_WAVES;
+constexpr int THREADS = 32 * WAVES;
 constexpr int STEPS = INPUTS / 32;
-constexpr int TURNS = (STEPS + K_WAVES - 1) / K_WAVES;
 constexpr int BLOCK_ROWS = 16 * M_TILES * M_WAVES;
-// Larger fragments get a shorter ring, so that it takes the same registers.
-constexpr int RING = DEPTH * 2 / PARTS;
+// Of one row of tiles, for each of the threads that share it.
+constexpr int QUADS = (N_TILES * 2 + K_WAVES - 1) / K_WAVES;
 
-DEVICE Fragment load_weights(const u16* tile) {
-  // Several waves of a prefill block read the same weights, so those should stay in the cache.
-  if (M_WAVES > 1) return load(tile);
-  Fragment fragment;
-#pragma unroll
-  for (int part = 0; part < PARTS; part++)
-    fragment.parts[part] = load_once((const Part*)tile + part_index(part));
-  return fragment;
+// With RESIDUAL, `out` is the residual stream and `squares` is written. `ahead` and `lead` change
+// only when memory is read.
+#define PRODUCT_ARGUMENTS                                                                        \
+  const u16 *operand, const u16 *weights, u32 rows, u32 outputs, void *out, u16 *next_operand, \
+      float *squares, const float *gain, float epsilon, u32 ahead, u32 lead
+#define PRODUCT {rows, outputs, out, next_operand, squares, gain, epsilon}
+
+// One wave's sums for one row of tiles. Passing through this hides the accumulator's layout.
+struct Partial { Quad of[N_TILES][16][5]; };
+struct Addend { Quad residual, gain; };
+struct Addends { Addend of[QUADS]; };
+
+struct Product {
+  u32 rows, outputs;
+  void* out;
+  u16* next_operand;
+  float* squares;
+  const float* gain;
+  float epsilon;
+};
+
+// The first row, and the first row of weight tiles, of a block and of a wave within it.
+struct Corner { u32 block_row, block_tile, row, tile; };
+
+DEVICE Corner corner(u32 rows) {
+  const u32 row_blocks = (rows + BLOCK_ROWS - 1) / BLOCK_ROWS, group = wave() / K_WAVES;
+  return {block_index() % row_blocks * BLOCK_ROWS, block_index() / row_blocks * N_TILES * N_WAVES,
+          group / N_WAVES * M_TILES * 16, group % N_WAVES * N_TILES};
+}
+
+// A row of tiles past the end stands for the last one, and its results are dropped.
+DEVICE const u16* tile_row(const u16* matrix, u32 tile, u32 rows) {
+  return matrix + u64(smaller(tile, (rows - 1) / 16)) * STEPS * TILE;
 }
 
 // Eight lanes to a row.
-DEVICE void compute_scales(float* scales, const float* squares, u32 first, u32 rows, float epsilon) {
+DEVICE void compute_scales(float* scales, Product product, u32 first) {
+  if (FINISH == RESIDUAL) return;
   for (u32 row = thread_index() / 8; row < BLOCK_ROWS; row += THREADS / 8) {
     float sum = 0;
-    if (first + row < rows) {
+    if (first + row < product.rows) {
 #pragma unroll 20
       for (u32 group = lane() % 8; group < INPUTS / 16; group += 8)
-        sum += squares[u64(first + row) * (INPUTS / 16) + group];
+        sum += product.squares[u64(first + row) * (INPUTS / 16) + group];
     }
     sum = lane_sum<8>(sum);
-    if (lane() % 8 == 0) scales[row] = inverse_rms(sum, INPUTS, epsilon);
+    if (lane() % 8 == 0) scales[row] = inverse_rms(sum, INPUTS, product.epsilon);
   }
 }
 
-KERNEL(THREADS) linear(const u16* operand, const u16* weights, u32 rows, u32 outputs,
-#if FINISH == RESIDUAL
-                       float* residual, u16* next_operand, float* next_squares, const float* gain
-#else
-                       const float* squares, float epsilon, void* out
-#endif
-) {
-  SHARED float partial[GROUPS][K_WAVES][N_TILES][16][17];
-  const u32 row_blocks = (rows + BLOCK_ROWS - 1) / BLOCK_ROWS;
-  const u32 first_row = block_index() % row_blocks * BLOCK_ROWS;
-  const u32 first_tile = block_index() / row_blocks * N_TILES * N_WAVES;
-  const u32 k = wave() % K_WAVES, group = wave() / K_WAVES;
-  const u32 wave_row = first_row + group / N_WAVES * M_TILES * 16;
-  const u16* a = weights + (u64(first_tile + group % N_WAVES * N_TILES) * STEPS + k) * TILE;
-  const u16* b = operand + (u64(wave_row / 16) * STEPS + k) * TILE;
-  const int turns = wave_row < rows ? (STEPS - int(k) + K_WAVES - 1) / K_WAVES : 0;
+// Where one of a thread's quads lies: tile `n`, its row `j` and quad `i`, and the same in the result.
+struct Place { u32 n, j, i, row, column; bool live; };
 
-  Fragment ring_a[RING][N_TILES], ring_b[RING][M_TILES];
-  auto fetch = [&](int place, int turn) {
-    if (turn >= turns) return;
-#pragma unroll
-    for (int n = 0; n < N_TILES; n++)
-      ring_a[place][n] = load_weights(a + (n * STEPS + turn * K_WAVES) * TILE);
-#pragma unroll
-    for (int m = 0; m < M_TILES; m++)
-      ring_b[place][m] = load<NARROW>(b + (m * STEPS + turn * K_WAVES) * TILE);
-  };
-#pragma unroll
-  for (int place = 0; place < RING; place++) fetch(place, place);
+DEVICE Place place(Product product, Corner at, int m, int quad) {
+  const u32 item = quad * 32 * K_WAVES + thread_index() % (32 * K_WAVES);
+  const u32 n = item / 64, j = item / 4 % 16, i = item % 4;
+  const u32 row = at.block_row + at.row + m * 16 + j;
+  const u32 column = (at.block_tile + at.tile + n) * 16 + i * 4;
+  return {n, j, i, row, column, n < N_TILES && row < product.rows && column < product.outputs};
+}
 
-#if FINISH != RESIDUAL
-  SHARED float scales[BLOCK_ROWS];
-  compute_scales(scales, squares, first_row, rows, epsilon);
-#endif
-
-  Accumulator sums[M_TILES][N_TILES] = {};
-#pragma unroll 1
-  for (int start = 0; start < TURNS; start += RING) {
+DEVICE Addends load_addends(Product product, Corner at, int m) {
+  Addends addends = {};
 #pragma unroll
-    for (int place = 0; place < RING; place++) {
-      if (start + place >= turns) continue;
-#pragma unroll
-      for (int m = 0; m < M_TILES; m++)
-#pragma unroll
-        for (int n = 0; n < N_TILES; n++)
-          multiply<NARROW>(sums[m][n], ring_a[place][n], ring_b[place][m]);
-      fetch(place, start + place + RING);
-    }
+  for (int quad = 0; quad < QUADS; quad++) {
+    const Place own = place(product, at, m, quad);
+    if (FINISH != RESIDUAL || !own.live) continue;
+    const float* residual = (const float*)product.out + u64(own.row) * product.outputs;
+    addends.of[quad] = {*(const Quad*)(residual + own.column), load_gain(product.gain, own.column)};
   }
+  return addends;
+}
 
-  // Results pass through shared memory, which adds the waves and hides the accumulator's layout.
+DEVICE void store(Product product, Place own, Quad sum, float scale, Addend addend) {
+#pragma unroll
+  for (int c = 0; c < 4; c++) {
+    if (FINISH == RESIDUAL) sum.of[c] += addend.residual.of[c];
+    else sum.of[c] *= scale;
+  }
+#if FINISH == PROJECT
+  float* target = (float*)product.out + u64(own.row) * product.outputs + own.column;
+  if (!own.live) return;
+  if (product.outputs % 4 == 0) {
+    *(Quad*)target = sum;
+    return;
+  }
+#pragma unroll
+  for (int c = 0; c < 4; c++)
+    if (own.column + c < product.outputs) target[c] = sum.of[c];
+#elif FINISH == GATED
+  // A weight tile holds eight gate rows, then their eight up rows.
+#pragma unroll
+  for (int c = 0; c < 4; c++) {
+    const float gate = sum.of[c], up = shuffle_xor(gate, 2);
+    sum.of[c] = gate * reciprocal(1 + power_of_two(-gate * LOG2_E)) * up;
+  }
+  const u64 index = tiled(own.row, own.column / 16 * 8 + own.i * 4, product.outputs / 2);
+  if (own.live && own.i < 2) store_narrowed((u16*)product.out + index, sum);
+#else
+  write_stream({(float*)product.out, product.next_operand, product.squares}, own.live, own.row,
+               own.column, product.outputs, sum, addend.gain);
+#endif
+}
+
+// `first` holds the addends of the first row of tiles, so that they can load early.
+DEVICE void finish(Product product, Corner at, const Accumulator (&sums)[M_TILES][N_TILES],
+                   Partial* partials, const float* scales, Addends first) {
+  Addends next = first;
 #pragma unroll
   for (int m = 0; m < M_TILES; m++) {
+    const Addends addends = m == 0 || QUADS <= 4 ? next : load_addends(product, at, m);
+    if (m + 1 < M_TILES && QUADS <= 4) next = load_addends(product, at, m + 1);
     if (m > 0) block_sync();
 #pragma unroll
     for (int n = 0; n < N_TILES; n++)
 #pragma unroll
-      for (int e = 0; e < 8; e++) partial[group][k][n][b_row(e)][a_row(e)] = sums[m][n][e];
+      for (int e = 0; e < 8; e++)
+        partials[wave()].of[n][b_row(e)][a_row(e) / 4].of[a_row(e) % 4] = sums[m][n][e];
     block_sync();
 
-    for (u32 item = thread_index(); item < GROUPS * N_TILES * 256; item += THREADS) {
-      const u32 i = item % 16, j = item / 16 % 16, n = item / 256 % N_TILES;
-      const u32 g = item / 256 / N_TILES;
-      const u32 local_row = (g / N_WAVES * M_TILES + m) * 16 + j, row = first_row + local_row;
-      const u32 tile = first_tile + g % N_WAVES * N_TILES + n, column = tile * 16 + i;
-      const bool live = row < rows && column < outputs;
-      float sum = 0;
 #pragma unroll
-      for (int w = 0; w < K_WAVES; w++) sum += partial[g][w][n][j][i];
-#if FINISH == PROJECT
-      if (live) ((float*)out)[u64(row) * outputs + column] = sum * scales[local_row];
-#elif FINISH == GATED
-      // A weight tile holds eight gate rows, then their eight up rows.
-      const float gate = sum * scales[local_row], up = shuffle_xor(gate, 8);
-      const float activated = gate / (1 + power_of_two(-gate * LOG2_E)) * up;
-      if (live && i < 8) ((u16*)out)[tiled(row, tile * 8 + i, outputs / 2)] = narrow(activated);
-#else
-      if (live) sum += residual[u64(row) * outputs + column];
-      write_stream({residual, next_operand, next_squares, gain}, live, row, column, outputs, sum);
-#endif
+    for (int quad = 0; quad < QUADS; quad++) {
+      const Place own = place(product, at, m, quad);
+      if (own.n >= N_TILES) continue;
+      Quad sum = {};
+#pragma unroll
+      for (int k = 0; k < K_WAVES; k++) {
+        const Quad part = partials[wave() / K_WAVES * K_WAVES + k].of[own.n][own.j][own.i];
+#pragma unroll
+        for (int c = 0; c < 4; c++) sum.of[c] += part.of[c];
+      }
+      const float scale = FINISH == RESIDUAL ? 1 : scales[own.row - at.block_row];
+      store(product, own, sum, scale, addends.of[quad]);
     }
   }
 }

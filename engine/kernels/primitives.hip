@@ -4,6 +4,10 @@
 // A times the transpose of B to a 16 x 16 accumulator. A fragment is one lane's share of a tile,
 // loaded in 16-byte parts. The order of the 32 columns within the matrix unit does not matter, as
 // long as it is the same for A and B, so each architecture takes whichever loads widest.
+//
+// A kernel may start before the one ahead of it ends, once that has called `release_next`. Until
+// it has called `await_previous` it writes nothing, and reads only what the host uploaded. Every
+// kernel of a pass calls it, so that the wait covers all earlier ones.
 
 typedef unsigned short u16;
 typedef unsigned int u32;
@@ -26,9 +30,21 @@ DEVICE u32 bits_of(float value) { return __builtin_bit_cast(u32, value); }
 DEVICE float float_of(u32 bits) { return __builtin_bit_cast(float, bits); }
 DEVICE float power_of_two(float x) { return __builtin_amdgcn_exp2f(x); }
 DEVICE float inverse_sqrt(float x) { return __builtin_amdgcn_rsqf(x); }
+DEVICE float reciprocal(float x) { return __builtin_amdgcn_rcpf(x); }
 DEVICE Part load_once(const Part* part) { return __builtin_nontemporal_load(part); }
 DEVICE u32 take_ticket(u32* counter) { return __atomic_fetch_add(counter, 1, __ATOMIC_RELAXED); }
 DEVICE void device_fence() { __builtin_amdgcn_fence(__ATOMIC_SEQ_CST, "agent"); }
+
+// HIP's kernels run strictly in turn, and RDNA has no instruction that prefetches vector data.
+DEVICE void release_next() {}
+DEVICE void await_previous() {}
+DEVICE void prefetch_tile(const u16*) {}
+
+// A copy to shared memory waits in registers between its start and its landing.
+DEVICE Part start_copy(Part*, const Part* source) { return *source; }
+DEVICE void land_copy(Part* target, Part held) { *target = held; }
+DEVICE void close_copies() {}
+template <int OPEN> DEVICE void await_copies() {}
 
 DEVICE void block_sync() {
   __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup");
@@ -100,11 +116,27 @@ DEVICE u32 bits_of(float value) { return __float_as_uint(value); }
 DEVICE float float_of(u32 bits) { return __uint_as_float(bits); }
 DEVICE float power_of_two(float x) { return exp2f(x); }
 DEVICE float inverse_sqrt(float x) { return rsqrtf(x); }
+DEVICE float reciprocal(float x) { return __fdividef(1, x); }
 DEVICE u32 take_ticket(u32* counter) { return atomicAdd(counter, 1); }
 DEVICE void device_fence() { __threadfence(); }
 DEVICE void block_sync() { __syncthreads(); }
 DEVICE void wave_sync() { __syncwarp(); }
 DEVICE u32 shuffle_xor(u32 value, u32 mask) { return __shfl_xor_sync(0xffffffff, value, mask); }
+
+#if __CUDA_ARCH__ >= 900
+DEVICE void release_next() { asm volatile("griddepcontrol.launch_dependents;"); }
+DEVICE void await_previous() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+// Into the L2 cache. Whole waves call this.
+DEVICE void prefetch_tile(const u16* tile) {
+  if (lane() == 0) asm volatile("cp.async.bulk.prefetch.L2.global [%0], 1024;" ::"l"(tile));
+}
+#else
+DEVICE void release_next() {}
+DEVICE void await_previous() {}
+DEVICE void prefetch_tile(const u16* tile) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(tile + lane() * 16));
+}
+#endif
 
 DEVICE Part load_once(const Part* part) {
   Part p;
@@ -113,6 +145,17 @@ DEVICE Part load_once(const Part* part) {
                : "l"(part));
   return p;
 }
+
+// Copies to shared memory are closed in groups, and `await_copies` leaves the last OPEN in flight.
+DEVICE Part start_copy(Part* target, const Part* source) {
+  const u32 address = __cvta_generic_to_shared(target);
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(address), "l"(source) : "memory");
+  return {};
+}
+DEVICE void land_copy(Part*, Part) {}
+DEVICE void close_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int OPEN>
+DEVICE void await_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(OPEN) : "memory"); }
 
 // A lane holds a quarter of rows `lane / 4` and `lane / 4 + 8`.
 constexpr int PARTS = 2;

@@ -10,10 +10,22 @@ constexpr int PAIRS = (HALF + 31) / 32;
 KERNEL(128) rope(const Row* rows, u32 count, const float* qkv, const float* gains, float epsilon,
                  const float* angles, float* queries, u16* keys, u16* values) {
   const u32 index = block_index() * 4 + wave(), head = index % ALL_HEADS;
+  release_next();
   if (index >= count * ALL_HEADS) return;
   const Row row = rows[index / ALL_HEADS];
   const bool is_query = head < HEADS, is_value = head >= HEADS + KV_HEADS;
   if (!is_query && row.slot == NONE) return;
+
+  // The constants load while the product before this finishes.
+  const float* turn = angles + u64(row.position) * SIZE;
+  float cos[PAIRS], sin[PAIRS], low_gain[PAIRS], high_gain[PAIRS];
+#pragma unroll
+  for (int pair = 0; pair < PAIRS; pair++) {
+    const u32 i = smaller(pair * 32 + lane(), HALF - 1), gain = (is_query ? 0 : SIZE) + i;
+    cos[pair] = turn[i], sin[pair] = turn[HALF + i];
+    if (NORMED) low_gain[pair] = gains[gain], high_gain[pair] = gains[HALF + gain];
+  }
+  await_previous();
 
   float low[PAIRS], high[PAIRS], squares = 0;
 #pragma unroll
@@ -24,7 +36,6 @@ KERNEL(128) rope(const Row* rows, u32 count, const float* qkv, const float* gain
     squares += low[pair] * low[pair] + high[pair] * high[pair];
   }
   const float scale = inverse_rms(lane_sum<32>(squares), SIZE, epsilon);
-  const float* turn = angles + u64(row.position) * SIZE;
   const u32 token = row.slot % BLOCK_TOKENS, kv_head = (head - HEADS) % KV_HEADS;
   const u64 page = cache_page(row.slot / BLOCK_TOKENS, kv_head, KV_HEADS, SIZE);
 
@@ -38,13 +49,8 @@ KERNEL(128) rope(const Row* rows, u32 count, const float* qkv, const float* gain
       values[page + (HALF + i) * BLOCK_TOKENS + token] = narrow(b);
       continue;
     }
-    if (NORMED) {
-      const float* gain = gains + (is_query ? 0 : SIZE);
-      a = a * scale * gain[i];
-      b = b * scale * gain[HALF + i];
-    }
-    const float cos = turn[i], sin = turn[HALF + i];
-    const float first = a * cos - b * sin, second = b * cos + a * sin;
+    if (NORMED) a = a * scale * low_gain[pair], b = b * scale * high_gain[pair];
+    const float first = a * cos[pair] - b * sin[pair], second = b * cos[pair] + a * sin[pair];
     if (is_query) {
       float* query = queries + (u64(index / ALL_HEADS) * HEADS + head) * SIZE;
       query[i] = first;

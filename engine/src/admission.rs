@@ -7,7 +7,7 @@ use clap::ValueEnum;
 use proofmark_protocol::{Device, Site};
 
 use crate::checkpoint::Family;
-use crate::settings::{GraphChoice, spelling};
+use crate::settings::{Switch, spelling};
 
 /// Where the graph gates have passed on a physical device.
 const PROVEN: &[(&str, Family)] = &[("sm_90", Family::Llama), ("sm_90", Family::Qwen3)];
@@ -19,14 +19,14 @@ pub struct Allowance {
     family: Option<Family>,
 }
 
-pub fn admits(choice: GraphChoice, allowed: &[Allowance], device: &Device, family: Family) -> bool {
-    if choice == GraphChoice::Off {
+pub fn admits(choice: Switch, allowed: &[Allowance], device: &Device, family: Family) -> bool {
+    if choice == Switch::Off {
         return false;
     }
     let covers = |entry: &Allowance| {
         entry.architecture == device.architecture && entry.family.is_none_or(|only| only == family)
     };
-    choice == GraphChoice::On
+    choice == Switch::On
         || device.site == Site::Cpu
         || PROVEN.contains(&(&device.architecture, family))
         || allowed.iter().any(covers)

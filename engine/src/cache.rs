@@ -49,9 +49,9 @@ impl Cache {
         download(backend, &Vec::from_iter(self.buffers()), self.blocks * self.block_bytes)
     }
 
-    pub fn poison(&self, backend: &mut dyn Backend) -> Result<()> {
-        let poison = vec![POISON; self.blocks * self.block_bytes];
-        self.buffers().try_for_each(|buffer| backend.upload(buffer, &poison))
+    pub fn fill(&self, backend: &mut dyn Backend, byte: u8) -> Result<()> {
+        let bytes = vec![byte; self.blocks * self.block_bytes];
+        self.buffers().try_for_each(|buffer| backend.upload(buffer, &bytes))
     }
 
     /// Moves one buffer at a time through the host, so the device never holds the cache twice.

@@ -11,7 +11,7 @@ use crate::checkpoint::Checkpoint;
 use crate::request::{Intake, Progress};
 use crate::runner::Runner;
 use crate::scheduler::{Scheduler, Sequence};
-use crate::settings::{GraphChoice, Options, settings, spelling};
+use crate::settings::{Options, Switch, settings, spelling};
 use crate::{Result, admission, backend, inspect};
 
 pub const BUILD: &str = env!("PROOFMARK_BUILD");
@@ -58,7 +58,7 @@ impl Engine {
         let runner = Runner::new(backend, &checkpoint, limits, use_graphs)?;
         let mut resolved = runner.backend.settings();
         resolved.append(&mut settings([
-            ("graph", spelling(if use_graphs { GraphChoice::On } else { GraphChoice::Off })),
+            ("graph", spelling(if use_graphs { Switch::On } else { Switch::Off })),
             (
                 "graph-allow",
                 Vec::from_iter(options.graph_allow.iter().map(ToString::to_string)).join(","),
@@ -102,7 +102,7 @@ impl Engine {
         let mut steps = Vec::with_capacity(queue.iter().map(|s| s.payload.max_tokens).sum());
         let mut events = job.events.into_iter().peekable();
         if job.state {
-            self.runner.resident.cache.poison(self.runner.backend.as_mut())?;
+            self.runner.resident.cache.fill(self.runner.backend.as_mut(), backend::POISON)?;
         }
         loop {
             let finished = self.scheduler.live() + queue.len() == 0;

@@ -164,7 +164,7 @@ pub struct Command {
 }
 
 /// What [`Pick`] writes for each row.
-#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Pod, Zeroable)]
 #[repr(C)]
 pub struct Picked {
     pub top: u32,

@@ -25,10 +25,16 @@ pub struct Options {
     pub device: u16,
     /// Replay decode steps from captured graphs
     #[arg(long, default_value = "auto")]
-    pub graph: GraphChoice,
+    pub graph: Switch,
     /// Let `--graph auto` use graphs here too, such as gfx1151 or gfx1151:qwen3
     #[arg(long, value_name = "ARCH[:FAMILY]", value_delimiter = ',')]
     pub graph_allow: Vec<Allowance>,
+    /// The tilings of a GPU's matrix products: `auto` for those that were tuned, `none`, or a file
+    #[arg(long, default_value = "auto")]
+    pub plan: String,
+    /// Start each kernel while the one before it ends. `auto` does on NVIDIA sm_90 and later
+    #[arg(long, default_value = "auto")]
+    pub overlap: Switch,
     /// `auto` follows the precision
     #[arg(long, default_value = "auto")]
     pub kv_dtype: KvChoice,
@@ -61,7 +67,7 @@ pub enum BackendChoice {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
-pub enum GraphChoice {
+pub enum Switch {
     Auto,
     On,
     Off,

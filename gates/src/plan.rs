@@ -311,7 +311,10 @@ impl Plan {
         let workloads = self.workloads.values().map(|workload| workload.path.clone());
         let pins = self.oracles.values().map(|oracle| oracle.pin.clone());
         let scripts = self.check_files().map(|(name, _)| name.clone());
-        [self.spec.clone()].into_iter().chain(workloads).chain(pins).chain(scripts).collect()
+        let plans = self.trials.values().filter_map(|trial| trial.settings.get("plan").cloned());
+        let plans = plans.filter(|plan| plan != "auto" && plan != "none");
+        let named = workloads.chain(pins).chain(scripts).chain(plans);
+        [self.spec.clone()].into_iter().chain(named).collect()
     }
 
     pub fn check_files(&self) -> impl Iterator<Item = (&String, &Digest)> {

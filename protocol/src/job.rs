@@ -17,6 +17,10 @@ pub mod counter {
     pub const RELAUNCHES: &str = "relaunches";
     /// Device allocations during decode steps.
     pub const STEP_ALLOCATIONS: &str = "step_allocations";
+    /// Eager passes, prefill among them, in which the launch plan chose a tiling.
+    pub const PLANNED_PASSES: &str = "planned_passes";
+    /// Eager passes whose kernels could start before the one ahead of them ended.
+    pub const OVERLAPPED_PASSES: &str = "overlapped_passes";
 }
 
 /// A closed loop: whenever fewer than `concurrency` requests are live, the next one starts.
@@ -122,7 +126,7 @@ pub enum FinishReason {
     Error,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Phase {
     #[default]

@@ -8,15 +8,15 @@ use std::time::{Duration, Instant};
 
 use half::bf16;
 use proofmark_protocol::op::Heads;
-use proofmark_protocol::{Device, Problem, Settings};
+use proofmark_protocol::{Device, Problem, Settings, counter};
 
 use self::gpu::Gpu;
-pub use self::gpu::{Vendor, survey};
+pub use self::gpu::{Search, Tuned, Vendor, survey};
 pub use self::recordings::Graph;
 use crate::Result;
 use crate::checkpoint::Tensor;
 use crate::ops::{Buffer, Command, Matrix};
-use crate::settings::{BackendChoice, Dtype, Options};
+use crate::settings::{BackendChoice, Dtype, Options, Switch};
 
 /// Buffers hold a multiple of this many rows, so that kernels can read whole tiles.
 pub const ROW_ALIGNMENT: usize = 64;
@@ -95,6 +95,10 @@ pub trait Backend: Memory {
     fn device(&self) -> Device;
     /// The resolved settings that belong to this back end.
     fn settings(&self) -> Settings;
+    /// For each counter of a switch, whether a pass of these commands uses it.
+    fn levers(&self, _commands: &[Command]) -> [(&'static str, bool); 2] {
+        [(counter::PLANNED_PASSES, false), (counter::OVERLAPPED_PASSES, false)]
+    }
     /// The index of a logical element in a buffer of this layout.
     fn index(&self, layout: Layout, row: usize, column: usize) -> usize;
     /// Waits for all earlier work.
@@ -125,21 +129,39 @@ pub trait Backend: Memory {
     }
 }
 
+/// `auto` passes over a vendor only if it has no device here. A GPU that fails is an error.
+fn vendor(options: &Options) -> Result<Option<Vendor>> {
+    Ok(match options.backend {
+        BackendChoice::Hip => Some(Vendor::Hip),
+        BackendChoice::Cuda => Some(Vendor::Cuda),
+        BackendChoice::Auto if options.kv_dtype()? == Dtype::Bf16 => {
+            [Vendor::Hip, Vendor::Cuda].into_iter().find(|vendor| gpu::has_device(*vendor))
+        }
+        BackendChoice::Auto | BackendChoice::Cpu => None,
+    })
+}
+
 pub fn open(options: &Options) -> Result<Box<dyn Backend>> {
-    let vendors: &[Vendor] = match options.backend {
-        BackendChoice::Hip => return Ok(Box::new(Gpu::open(Vendor::Hip, options)?)),
-        BackendChoice::Cuda => return Ok(Box::new(Gpu::open(Vendor::Cuda, options)?)),
-        BackendChoice::Auto if options.kv_dtype()? == Dtype::Bf16 => &[Vendor::Hip, Vendor::Cuda],
-        BackendChoice::Auto | BackendChoice::Cpu => &[],
-    };
-    // `auto` passes over a vendor only if it has no device here. A GPU that fails is an error.
-    match vendors.iter().find(|vendor| gpu::has_device(**vendor)) {
-        Some(vendor) => Ok(Box::new(Gpu::open(*vendor, options)?)),
+    match vendor(options)? {
+        Some(vendor) => Ok(Box::new(Gpu::open(vendor, options)?)),
         None if options.device > 0 => {
             Err(Problem::absent("--device asks for a GPU, and none is in use"))
         }
+        None if options.overlap == Switch::On || !["auto", "none"].contains(&&*options.plan) => {
+            Err(Problem::absent("--overlap on and --plan FILE need a GPU, and none is in use"))
+        }
         None => Ok(Box::new(cpu::Cpu::new(options)?)),
     }
+}
+
+pub fn tune(
+    options: &Options,
+    search: &Search,
+    report: &mut dyn FnMut(&Tuned) -> Result<()>,
+) -> Result<()> {
+    let vendor =
+        vendor(options)?.ok_or_else(|| Problem::absent("only a GPU has a plan to tune"))?;
+    gpu::tune(vendor, options, search, report)
 }
 
 /// A value as it is stored in a buffer.

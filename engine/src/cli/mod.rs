@@ -4,6 +4,7 @@ mod generate;
 mod kernels;
 mod profile;
 mod protocol;
+mod tune;
 
 use std::io::Write;
 use std::process::ExitCode;
@@ -27,6 +28,8 @@ enum Verb {
     Profile(generate::Arguments),
     /// Speak the verifier's JSON-lines protocol on standard input and output
     Protocol(protocol::Arguments),
+    /// Time the tilings of a model's matrix products on this GPU, and keep the fastest in the plan
+    Tune(tune::Arguments),
 }
 
 /// Runs the command line of this process.
@@ -36,6 +39,7 @@ pub fn main() -> ExitCode {
         Verb::Kernels(arguments) => kernels::run(&arguments),
         Verb::Profile(arguments) => profile::run(arguments),
         Verb::Protocol(arguments) => protocol::run(&arguments),
+        Verb::Tune(arguments) => tune::run(&arguments),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

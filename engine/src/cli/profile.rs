@@ -6,11 +6,11 @@ use super::generate::Arguments;
 use super::{print_json, print_line};
 use crate::Result;
 use crate::kernel_times::KernelTimes;
-use crate::settings::GraphChoice;
+use crate::settings::Switch;
 
 pub fn run(mut arguments: Arguments) -> Result<()> {
     // The kernels of a graph cannot be timed one by one.
-    arguments.options.graph = GraphChoice::Off;
+    arguments.options.graph = Switch::Off;
     let json = arguments.json;
     let (mut engine, job) = arguments.start()?;
     engine.runner.kernel_times = Some(KernelTimes::default());

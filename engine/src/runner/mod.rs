@@ -20,7 +20,7 @@ use crate::scheduler::Swap;
 use crate::settings::Limits;
 
 /// Every job reports all of these, so that a zero is a fact and not an omission.
-const COUNTERS: [&str; 9] = [
+const COUNTERS: [&str; 11] = [
     counter::GRAPH_CAPTURES,
     counter::GRAPH_REPLAYS,
     counter::EAGER_STEPS,
@@ -30,6 +30,8 @@ const COUNTERS: [&str; 9] = [
     counter::CACHE_MOVES,
     counter::RELAUNCHES,
     counter::STEP_ALLOCATIONS,
+    counter::PLANNED_PASSES,
+    counter::OVERLAPPED_PASSES,
 ];
 
 /// How a pass was submitted.
@@ -117,6 +119,9 @@ impl Runner {
             Phase::Prefill => counter::PREFILL_PASSES,
             Phase::Decode => counter::EAGER_STEPS,
         });
+        for (counter, used) in self.backend.levers(&self.commands) {
+            *self.counters.entry(counter).or_default() += u64::from(used);
+        }
         let Some(times) = &mut self.kernel_times else { return self.submit(Route::Eager) };
         for (command, elapsed) in self.commands.iter().zip(self.backend.time(&self.commands)?) {
             times.add(batch.phase, command, elapsed);

@@ -8,7 +8,7 @@ use crate::admission::{Allowance, admits};
 use crate::backend::POISON;
 use crate::batch::{NONE, Output, Row};
 use crate::checkpoint::Family;
-use crate::settings::{GraphChoice, Options};
+use crate::settings::{Options, Switch};
 
 /// Two layers, each with keys and values.
 const BUFFERS: usize = 4;
@@ -105,7 +105,7 @@ fn a_grown_cache_keeps_its_blocks() {
 
 #[test]
 fn admission_follows_the_flag_the_list_and_the_family() {
-    use GraphChoice::{Auto, Off, On};
+    use Switch::{Auto, Off, On};
     for (choice, allowed, architecture, admitted) in [
         (Auto, "gfx1200", "gfx1151", false),
         (Auto, "gfx1151", "gfx1151", true),

@@ -71,6 +71,9 @@ impl Compiler<'_> {
     }
 }
 
+/// `X.sha256` is the digest of what the setting `X` names, so it is part of a difference in `X`.
 pub fn differences<'a>(a: &'a Settings, b: &'a Settings) -> BTreeSet<&'a String> {
-    a.keys().chain(b.keys()).filter(|name| a.get(*name) != b.get(*name)).collect()
+    let differs = |name: &str| a.get(name) != b.get(name);
+    let follows = |name: &str| name.strip_suffix(".sha256").is_some_and(differs);
+    a.keys().chain(b.keys()).filter(|name| differs(name) && !follows(name)).collect()
 }

@@ -39,6 +39,8 @@ const SETTINGS: &[&str] = &[
     "cpu-kernels",
     "device",
     "graph-allow",
+    "plan",
+    "overlap",
 ];
 /// Those of a spec's own settings that apply to other engines too.
 const SHARED_SETTINGS: &[&str] = &["slots", "kv-tokens", "threads"];

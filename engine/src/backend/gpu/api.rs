@@ -51,6 +51,7 @@ const ERRORS_WITHOUT_DEVICE: [c_int; 3] = [34, 100, 101];
 /// The size of `hipDeviceProp_tR0600`, and where `gcnArchName` lies in it. `name` is first.
 const HIP_PROPERTIES_BYTES: usize = 1472;
 const HIP_ARCHITECTURE_OFFSET: usize = 1160;
+const CUDA_LIMIT_STACK_SIZE: c_int = 0;
 const CUDA_COMPUTE_CAPABILITY: [c_int; 2] = [75, 76];
 
 type Select = unsafe extern "C" fn(c_int) -> c_int;
@@ -59,7 +60,7 @@ type Describe = unsafe extern "C" fn(*mut u64, c_int) -> c_int;
 pub struct Api {
     pub vendor: Vendor,
     pub call: Functions,
-    library: Shared,
+    pub library: Shared,
 }
 
 impl Api {
@@ -160,6 +161,7 @@ impl Api {
         type Get = unsafe extern "C" fn(*mut c_int, c_int) -> c_int;
         type Retain = unsafe extern "C" fn(*mut Handle, c_int) -> c_int;
         type Enter = unsafe extern "C" fn(Handle) -> c_int;
+        type Limit = unsafe extern "C" fn(c_int, usize) -> c_int;
         type Name = unsafe extern "C" fn(*mut u8, c_int, c_int) -> c_int;
         type Attribute = unsafe extern "C" fn(*mut c_int, c_int, c_int) -> c_int;
         let (mut device, mut context, mut name, mut version) =
@@ -171,6 +173,9 @@ impl Api {
             check(library.function::<Get>("cuDeviceGet")?(&mut device, ordinal))?;
             check(library.function::<Retain>("cuDevicePrimaryCtxRetain")?(&mut context, device))?;
             check(library.function::<Enter>("cuCtxSetCurrent")?(context))?;
+            // By default 1 KiB is set aside for every thread that the device can hold. A kernel
+            // that does need a stack makes the driver raise this again.
+            check(library.function::<Limit>("cuCtxSetLimit")?(CUDA_LIMIT_STACK_SIZE, 0))?;
             check(library.function::<Name>("cuDeviceGetName")?(name.as_mut_ptr(), 256, device))?;
             for (part, attribute) in version.iter_mut().zip(CUDA_COMPUTE_CAPABILITY) {
                 check(library.function::<Attribute>("cuDeviceGetAttribute")?(

@@ -40,6 +40,8 @@ pub struct Compiled {
 impl Compiler {
     pub fn open(architecture: &str) -> Result<Self> {
         let vendor = Vendor::of(architecture)?;
+        // Only this form of the target lets a kernel declare more than 48 KiB of shared memory.
+        let architecture = if architecture == "sm_90" { "sm_90a" } else { architecture };
         let (library, options) = match vendor {
             Vendor::Hip => {
                 let library = vendor.open("libhiprtc", &[".7", ".6"])?;

@@ -8,7 +8,8 @@ const MAX_DEFINES: usize = 9;
 pub enum Entry {
     Pack,
     Embed,
-    Linear,
+    LinearDirect,
+    LinearStaged,
     Rope,
     AttendPrefill,
     AttendDecode,
@@ -32,10 +33,16 @@ impl Kernel {
     /// The function's name, and the files that follow the common ones.
     fn parts(&self) -> (&'static str, [&'static str; 2]) {
         let attention = || include_str!("../../../kernels/attention.hip");
+        let linear = || include_str!("../../../kernels/linear.hip");
         match self.entry {
             Entry::Pack => ("pack", ["", include_str!("../../../kernels/pack.hip")]),
             Entry::Embed => ("embed", ["", include_str!("../../../kernels/embed.hip")]),
-            Entry::Linear => ("linear", ["", include_str!("../../../kernels/linear.hip")]),
+            Entry::LinearDirect => {
+                ("linear_direct", [linear(), include_str!("../../../kernels/linear_direct.hip")])
+            }
+            Entry::LinearStaged => {
+                ("linear_staged", [linear(), include_str!("../../../kernels/linear_staged.hip")])
+            }
             Entry::Rope => ("rope", ["", include_str!("../../../kernels/rope.hip")]),
             Entry::AttendPrefill => (
                 "attend_prefill",

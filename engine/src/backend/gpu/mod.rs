@@ -3,12 +3,16 @@
 mod api;
 mod compiler;
 mod kernel;
+mod launch;
 #[cfg(feature = "hip-sys")]
 mod linked;
+mod overlap;
 mod plan;
 mod queue;
 mod self_test;
 mod survey;
+mod tiling;
+mod tune;
 mod vendor;
 
 use std::collections::{BTreeSet, HashMap};
@@ -16,21 +20,23 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use proofmark_protocol::op::{BLOCK_TOKENS, Heads};
-use proofmark_protocol::{Device, Problem, ProblemKind, Settings};
+use proofmark_protocol::{Device, Problem, ProblemKind, Settings, counter};
 use rayon::prelude::*;
 
 use self::compiler::Compiler;
 use self::kernel::Kernel;
-use self::plan::{Argument, Launch, MATRIX_ROW_ALIGNMENT, PackSource};
+use self::launch::{Argument, Launch, MATRIX_ROW_ALIGNMENT, PackSource};
+use self::plan::Plan;
 use self::queue::{Allocation, Executable, Function, Queue, Staging};
 pub use self::survey::survey;
+pub use self::tune::{Search, Tuned};
 pub use self::vendor::Vendor;
 use super::recordings::Recordings;
 use super::{Backend, Element, Graph, Layout, Memory, Parts};
 use crate::Result;
 use crate::checkpoint::Tensor;
 use crate::ops::{Buffer, Command, Matrix};
-use crate::settings::{Dtype, Options, settings};
+use crate::settings::{Dtype, Options, Switch, settings};
 
 const STAGING_BYTES: usize = 8 << 20;
 
@@ -38,13 +44,28 @@ pub struct Gpu {
     graphs: Recordings<Executable>,
     functions: HashMap<Kernel, Function>,
     allocations: Vec<Option<Allocation>>,
-    /// Decode attention's partial results and tickets. One that is outgrown stays allocated, since
+    /// The kernels' partial results and tickets. One that is outgrown stays allocated, since
     /// a graph may hold its address.
     workspace: [Option<Buffer>; 2],
     staging: Staging,
     compiler: Compiler,
     queue: Rc<Queue>,
     ordinal: u16,
+    plan: Plan,
+    plan_choice: String,
+    /// Whether a kernel may start before the one ahead of it ends.
+    overlap: bool,
+}
+
+pub fn tune(
+    vendor: Vendor,
+    options: &Options,
+    search: &Search,
+    report: &mut dyn FnMut(&Tuned) -> Result<()>,
+) -> Result<()> {
+    // The plan's file need not exist yet.
+    let mut gpu = Gpu::open(vendor, &Options { plan: "none".into(), ..options.clone() })?;
+    tune::tune(&mut gpu, options, search, report)
 }
 
 pub fn has_device(vendor: Vendor) -> bool {
@@ -59,7 +80,13 @@ impl Gpu {
         let queue = Queue::open(vendor, options.device)?;
         let compiler = Compiler::open(&queue.device.architecture)
             .map_err(|why| Problem::absent(format!("cannot use {}: {why}", queue.device.name)))?;
+        if options.overlap == Switch::On && !queue.can_overlap() {
+            return Err(Problem::absent("--overlap on needs an NVIDIA GPU of sm_90 or later"));
+        }
         Ok(Self {
+            plan: Plan::open(&options.plan, &queue.device.architecture)?,
+            plan_choice: options.plan.clone(),
+            overlap: options.overlap != Switch::Off && queue.can_overlap(),
             graphs: Recordings::new(),
             functions: HashMap::new(),
             allocations: Vec::new(),
@@ -83,7 +110,7 @@ impl Gpu {
         Ok(())
     }
 
-    fn submit(&self, launch: &Launch) -> Result<()> {
+    fn submit(&self, launch: &Launch, overlap: bool) -> Result<()> {
         let address = |id, offset| allocation(&self.allocations, id).address(offset, 0) as u64;
         let workspace =
             |which: usize| self.workspace[which].map_or(0, |buffer| address(buffer.id, 0));
@@ -98,13 +125,15 @@ impl Gpu {
         let unprepared =
             || Problem::failed(format!("the kernel {} was not prepared", launch.kernel));
         let function = self.functions.get(&launch.kernel).ok_or_else(unprepared)?;
-        // SAFETY: `plan` gives each kernel its own arguments, and buffers are sized by the same
+        // SAFETY: `launch` gives each kernel its own arguments, and buffers are sized by the same
         // shapes as commands. `free` refuses a buffer that a graph uses.
-        unsafe { function.launch(launch.blocks as u32, launch.threads as u32, &mut words) }
+        unsafe { function.launch(launch.blocks as u32, launch.threads as u32, overlap, &mut words) }
     }
 
     fn submit_all(&self, commands: &[Command]) -> Result<()> {
-        commands.iter().try_for_each(|command| self.submit(&plan::launch(command)))
+        commands
+            .iter()
+            .try_for_each(|command| self.submit(&launch::of(command, &self.plan), self.overlap))
     }
 
     fn pack(
@@ -115,9 +144,9 @@ impl Gpu {
         stride: usize,
     ) -> Result<()> {
         let run = |gpu: &mut Self, rows, source| {
-            let launch = plan::pack(matrix, rows, target, stride, source);
+            let launch = launch::pack(matrix, rows, target, stride, source);
             gpu.load_kernels([launch.kernel].into_iter())?;
-            gpu.submit(&launch)
+            gpu.submit(&launch, false)
         };
         if let Some(seeded) = tensor.seed() {
             return run(self, 0..tensor.rows, PackSource::Seeded(seeded));
@@ -167,7 +196,7 @@ impl Memory for Gpu {
 
     fn load_matrix(&mut self, parts: Parts) -> Result<Matrix> {
         let shape = parts.matrix(0);
-        plan::check_width(shape.columns)?;
+        launch::check_width(shape.columns)?;
         let bytes = shape.rows.next_multiple_of(MATRIX_ROW_ALIGNMENT) * shape.columns * 2;
         let (matrix, mut target) = (parts.matrix(self.allocate(bytes)?.id), 0);
         for tensor in parts.tensors() {
@@ -176,7 +205,8 @@ impl Memory for Gpu {
             self.pack(matrix, tensor, target, stride)?;
             target += advance;
         }
-        Ok(matrix)
+        // A product reads its weights without waiting for the kernels before it.
+        self.queue.wait().map(|()| matrix)
     }
 
     fn element(&self, layout: Layout) -> Dtype {
@@ -191,7 +221,18 @@ impl Backend for Gpu {
 
     fn settings(&self) -> Settings {
         let backend = self.compiler.vendor.choose("hip", "cuda");
-        settings([("backend", backend.into()), ("device", self.ordinal.to_string())])
+        settings([
+            ("backend", backend.into()),
+            ("device", self.ordinal.to_string()),
+            ("overlap", if self.overlap { "on" } else { "off" }.into()),
+            ("plan", self.plan_choice.clone()),
+            ("plan.sha256", self.plan.digest().to_string()),
+        ])
+    }
+
+    fn levers(&self, commands: &[Command]) -> [(&'static str, bool); 2] {
+        let planned = commands.iter().any(|command| self.plan.covers(command));
+        [(counter::PLANNED_PASSES, planned), (counter::OVERLAPPED_PASSES, self.overlap)]
     }
 
     fn index(&self, layout: Layout, row: usize, column: usize) -> usize {
@@ -222,8 +263,9 @@ impl Backend for Gpu {
     }
 
     fn prepare(&mut self, commands: &[Command]) -> Result<()> {
-        commands.iter().try_for_each(plan::check)?;
-        let launches: Vec<Launch> = commands.iter().map(plan::launch).collect();
+        commands.iter().try_for_each(launch::check)?;
+        let launches: Vec<Launch> =
+            commands.iter().map(|command| launch::of(command, &self.plan)).collect();
         for which in 0..self.workspace.len() {
             let needed =
                 launches.iter().map(|launch| launch.workspace_bytes[which]).max().unwrap_or(0);

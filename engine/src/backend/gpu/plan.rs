@@ -1,243 +1,210 @@
-//! Turns a command into a kernel launch. There is no device code here.
-//!
-//! The number of rows chooses tile shapes and grid sizes, never the order of a sum.
+//! The launch plan: the tiling that was found fastest for each product on one architecture.
 
-use proofmark_protocol::op::Heads;
-use proofmark_protocol::{Phase, Problem, Seeded};
+use std::collections::BTreeMap;
+use std::fmt;
+use std::io::{ErrorKind, Write};
+use std::path::{Path, PathBuf};
 
-use super::kernel::{Entry, Kernel};
-use super::queue::MAX_ARGUMENTS;
-use crate::Result;
-use crate::ops::{Attend, Buffer, Command, Finish, Linear, Matrix, Op, Rope, Stream};
+use proofmark_protocol::{Digest, Phase, Problem, hub};
+use serde::{Deserialize, Serialize};
 
-/// A matrix is padded to this many rows: the most that one block of a product reads.
-pub const MATRIX_ROW_ALIGNMENT: usize = 128;
-/// Decode attention aims for this many thread blocks, which fills the largest device.
-const ATTENTION_BLOCKS: usize = 512;
+use super::tiling::Tiling;
+use crate::ops::{Command, Op};
+use crate::{Result, files};
 
-#[derive(Clone, Copy)]
-pub enum Argument {
-    Buffer(Buffer),
-    Matrix(Matrix),
-    Null,
-    /// Decode attention's own memory.
-    Partials,
-    Tickets,
-    Word(u32),
+const FORMAT: u32 = 1;
+const SHIPPED: [(&str, &str); 1] = [("sm_90", include_str!("../../../plans/sm_90.jsonl"))];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Weights {
+    Bf16,
 }
 
-impl Argument {
-    pub fn bytes(self) -> usize {
-        if matches!(self, Self::Word(_)) { 4 } else { 8 }
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Product {
+    pub phase: Phase,
+    /// The bucket of the batch.
+    pub rows: usize,
+    outputs: usize,
+    inputs: usize,
+    weights: Weights,
+}
+
+pub fn bucket(phase: Phase, rows: usize) -> usize {
+    rows.next_power_of_two().max(if phase == Phase::Decode { 4 } else { 16 })
+}
+
+impl Product {
+    pub fn of(&Command { phase, rows, op }: &Command) -> Option<Self> {
+        let Op::Linear(op) = op else { return None };
+        let (outputs, inputs) = (op.weight.rows, op.weight.columns);
+        Some(Self { phase, rows: bucket(phase, rows), outputs, inputs, weights: Weights::Bf16 })
+    }
+
+    pub fn falls_back_to(self, tiling: Tiling) -> bool {
+        tiling == Tiling::fallback(self.phase, self.rows)
     }
 }
 
-impl From<Buffer> for Argument {
-    fn from(buffer: Buffer) -> Self {
-        Self::Buffer(buffer)
+impl fmt::Display for Product {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { phase, rows, outputs, inputs, .. } = self;
+        write!(f, "{phase:?} of {rows} rows, {outputs} x {inputs}")
     }
 }
 
-impl From<Matrix> for Argument {
-    fn from(matrix: Matrix) -> Self {
-        Self::Matrix(matrix)
-    }
+#[derive(Serialize, Deserialize)]
+struct Header {
+    format: u32,
+    architecture: String,
 }
 
-impl From<usize> for Argument {
-    fn from(count: usize) -> Self {
-        Self::Word(count as u32)
-    }
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Choice {
+    product: Product,
+    tiling: Tiling,
 }
 
-impl From<f32> for Argument {
-    fn from(value: f32) -> Self {
-        Self::Word(value.to_bits())
-    }
+#[derive(Debug, PartialEq)]
+pub struct Plan {
+    architecture: String,
+    pub tilings: BTreeMap<Product, Tiling>,
 }
 
-pub struct Launch {
-    pub kernel: Kernel,
-    pub blocks: usize,
-    pub threads: usize,
-    pub arguments: [Option<Argument>; MAX_ARGUMENTS],
-    /// The bytes that it needs behind `Partials` and `Tickets`.
-    pub workspace_bytes: [usize; 2],
-}
-
-impl Launch {
-    fn new(kernel: Kernel, blocks: usize, threads: usize) -> Self {
-        Self { kernel, blocks, threads, arguments: [None; MAX_ARGUMENTS], workspace_bytes: [0; 2] }
+impl Plan {
+    pub fn empty(architecture: &str) -> Self {
+        Self { architecture: architecture.into(), tilings: BTreeMap::new() }
     }
 
-    fn with(mut self, argument: impl Into<Argument>) -> Self {
-        let vacant = self.arguments.iter_mut().find(|argument| argument.is_none());
-        *vacant.expect("no kernel has more arguments") = Some(argument.into());
-        self
-    }
-
-    fn with_stream(self, stream: Stream, gain: Buffer) -> Self {
-        self.with(stream.residual).with(stream.operand).with(stream.squares).with(gain)
-    }
-}
-
-pub fn launch(command: &Command) -> Launch {
-    let rows = command.rows;
-    let per_row = |entry, threads| Launch::new(Kernel::new(entry, []), rows, threads);
-    match command.op {
-        Op::Embed(op) => (per_row(Entry::Embed, 256).with(op.rows).with(op.table))
-            .with(op.table.columns)
-            .with_stream(op.stream, op.gain),
-        Op::Linear(op) => linear(&op, command.phase, rows),
-        Op::Rope(op) => rope(&op, command.phase, rows),
-        Op::Attend(op) => attend(&op, command.phase, rows),
-        Op::Gather(op) => (per_row(Entry::Gather, 256).with(op.outputs).with(op.width))
-            .with(op.from.operand)
-            .with(op.from.squares)
-            .with(op.operand)
-            .with(op.squares),
-        Op::Pick(op) => per_row(Entry::Pick, 1024)
-            .with(op.outputs)
-            .with(op.vocab)
-            .with(op.logits)
-            .with(op.picks),
-    }
-}
-
-fn unfit(needs: &str) -> Result<()> {
-    Err(Problem::bad_input(format!("the GPU kernels need {needs}: use --backend cpu")))
-}
-
-pub fn check_width(columns: usize) -> Result<()> {
-    match columns % 32 {
-        0 => Ok(()),
-        _ => unfit(&format!("layer widths that are multiples of 32, not {columns}")),
-    }
-}
-
-/// Refuses the heads that the attention tiles cannot hold.
-pub fn check(command: &Command) -> Result<()> {
-    match command.op {
-        Op::Attend(Attend { heads, .. }) if heads.query > 16 * heads.kv => {
-            unfit(&format!("at most 16 query heads to a KV head, not {}", heads.query / heads.kv))
+    pub fn shipped(architecture: &str) -> Self {
+        let mut plan = Self::empty(architecture);
+        for (_, text) in SHIPPED.iter().filter(|(name, _)| *name == architecture) {
+            plan.add(text).expect("a test reads every shipped plan");
         }
-        Op::Attend(Attend { heads, .. }) => check_width(heads.size),
-        _ => Ok(()),
+        plan
     }
-}
 
-fn linear(op: &Linear, phase: Phase, rows: usize) -> Launch {
-    // Waves along the outputs and the rows; tiles for each wave, likewise; loads in flight.
-    let (n_waves, m_waves, n_tiles, m_tiles, depth) = match (phase, rows) {
-        (Phase::Decode, ..=16) => (1, 1, 1, 1, 4),
-        (Phase::Decode, _) => (1, 1, 2, 2, 4),
-        (Phase::Prefill, ..=32) => (1, 1, 1, 1, 10),
-        (Phase::Prefill, _) => (4, 2, 2, 4, 2),
-    };
-    let k_waves = if phase == Phase::Decode { 8 } else { 1 };
-    let finish = match op.finish {
-        Finish::Project { .. } => 0,
-        Finish::Gated { .. } => 1,
-        Finish::Residual { .. } => 2,
-    };
-    let defines = [
-        ("INPUTS", op.weight.columns),
-        ("FINISH", finish),
-        ("K_WAVES", k_waves),
-        ("N_WAVES", n_waves),
-        ("M_WAVES", m_waves),
-        ("N_TILES", n_tiles),
-        ("M_TILES", m_tiles),
-        ("DEPTH", depth),
-        ("NARROW", usize::from(phase == Phase::Decode && rows <= 8)),
-    ];
-    let blocks =
-        rows.div_ceil(16 * m_tiles * m_waves) * op.weight.rows.div_ceil(16 * n_tiles * n_waves);
-    let launch =
-        Launch::new(Kernel::new(Entry::Linear, defines), blocks, 32 * k_waves * n_waves * m_waves);
-    let launch = launch.with(op.operand).with(op.weight).with(rows).with(op.weight.rows);
-    match op.finish {
-        Finish::Project { norm, out } | Finish::Gated { norm, out } => {
-            launch.with(norm.squares).with(norm.epsilon).with(out)
+    /// The file that `--plan` stands for.
+    pub fn path(choice: &str, architecture: &str) -> Option<PathBuf> {
+        match choice {
+            "none" => None,
+            "auto" => {
+                Some(hub::user_cache()?.join(format!("proofmark/plans/{architecture}.jsonl")))
+            }
+            file => Some(file.into()),
         }
-        Finish::Residual { gain, stream } => launch.with_stream(stream, gain),
     }
-}
 
-fn head_kernel(entry: Entry, heads: Heads, own: [(&'static str, usize); 2]) -> Kernel {
-    Kernel::new(
-        entry,
-        [("HEADS", heads.query), ("KV_HEADS", heads.kv), ("SIZE", heads.size), own[0], own[1]],
-    )
-}
-
-fn decode_define(phase: Phase) -> (&'static str, usize) {
-    ("DECODE", usize::from(phase == Phase::Decode))
-}
-
-fn rope(op: &Rope, phase: Phase, rows: usize) -> Launch {
-    let kernel = head_kernel(
-        Entry::Rope,
-        op.heads,
-        [decode_define(phase), ("NORMED", op.gains.is_some().into())],
-    );
-    let blocks = (rows * (op.heads.query + 2 * op.heads.kv)).div_ceil(4);
-    (Launch::new(kernel, blocks, 128).with(op.rows).with(rows).with(op.qkv))
-        .with(op.gains.map_or(Argument::Null, Argument::Buffer))
-        .with(op.epsilon)
-        .with(op.angles)
-        .with(op.queries)
-        .with(op.kv.keys)
-        .with(op.kv.values)
-}
-
-fn attend(op: &Attend, phase: Phase, rows: usize) -> Launch {
-    let (heads, group) = (op.heads, op.heads.query / op.heads.kv);
-    let start = |entry, waves, blocks| {
-        let kernel = head_kernel(entry, heads, [decode_define(phase), ("WAVES", waves)]);
-        (Launch::new(kernel, blocks, 32 * waves).with(op.rows).with(op.tables).with(op.table_width))
-            .with(op.queries)
-            .with(op.kv.keys)
-            .with(op.kv.values)
-            .with(op.out)
-    };
-    if phase == Phase::Prefill {
-        return start(Entry::AttendPrefill, 4, rows.div_ceil(16 / group * 4) * heads.kv).with(rows);
-    }
-    // As many as fit in 48 KiB of shared memory. This fixes the length of a split.
-    let waves = (4096 / (group * heads.size).max(4 * heads.size)).clamp(1, 8);
-    let (pairs, splits) = (rows * heads.kv, op.table_width.div_ceil(waves));
-    let spread = (ATTENTION_BLOCKS / pairs).clamp(1, splits);
-    let launch = start(Entry::AttendDecode, waves, pairs * spread);
-    Launch {
-        workspace_bytes: [pairs * splits * group * (heads.size + 2) * 4, pairs * 4],
-        ..launch.with(spread).with(Argument::Partials).with(Argument::Tickets)
-    }
-}
-
-/// Where a tensor's values come from.
-#[derive(Clone, Copy)]
-pub enum PackSource {
-    Seeded(Seeded),
-    Rows(Buffer),
-}
-
-/// Writes `rows` of a tensor into `matrix`, from row `target` on, in runs of 8 that lie `stride` apart.
-pub fn pack(
-    matrix: Matrix,
-    rows: std::ops::Range<usize>,
-    target: usize,
-    stride: usize,
-    source: PackSource,
-) -> Launch {
-    let kernel =
-        Kernel::new(Entry::Pack, [("SEEDED", matches!(source, PackSource::Seeded(_)).into())]);
-    let launch = Launch::new(kernel, rows.len(), 256).with(matrix).with(matrix.columns);
-    let launch = launch.with(rows.start).with(target).with(stride);
-    match source {
-        PackSource::Seeded(Seeded { key, offset, scale }) => {
-            launch.with(Argument::Word(key)).with(offset).with(scale)
+    /// With `auto`, what was tuned on this machine lies over what was shipped.
+    pub fn open(choice: &str, architecture: &str) -> Result<Self> {
+        let auto = choice == "auto";
+        let plan = if auto { Self::shipped(architecture) } else { Self::empty(architecture) };
+        match Self::path(choice, architecture) {
+            Some(path) => plan.with_file(&path, auto),
+            None => Ok(plan),
         }
-        PackSource::Rows(buffer) => launch.with(buffer),
+    }
+
+    pub fn with_file(mut self, path: &Path, optional: bool) -> Result<Self> {
+        let read = match std::fs::read_to_string(path) {
+            Err(why) if optional && why.kind() == ErrorKind::NotFound => Ok(()),
+            Err(why) => Err(why.to_string()),
+            Ok(text) => self.add(&text),
+        };
+        let advice = "remove it and run `proofmark-engine tune`, or use --plan none";
+        let unusable = |why| format!("cannot use the plan {}: {why}; {advice}", path.display());
+        read.map(|()| self).map_err(|why| Problem::bad_input(unusable(why)))
+    }
+
+    fn add(&mut self, text: &str) -> std::result::Result<(), String> {
+        let lines = text.trim_start_matches('\u{feff}').lines().zip(1..);
+        let mut lines = lines.filter(|(line, _)| !line.trim().is_empty());
+        let (first, _) = lines.next().ok_or("it is empty")?;
+        let header: Header =
+            serde_json::from_str(first).map_err(|why| format!("it has no header ({why})"))?;
+        if header.format != FORMAT {
+            return Err(format!("its format is {}, and this engine reads {FORMAT}", header.format));
+        }
+        if header.architecture != self.architecture {
+            return Err(format!("it is for {}, not {}", header.architecture, self.architecture));
+        }
+        for (line, number) in lines {
+            let Choice { product, tiling } =
+                serde_json::from_str(line).map_err(|why| format!("line {number}: {why}"))?;
+            if !product.rows.is_power_of_two() || product.rows < bucket(product.phase, 1) {
+                return Err(format!("line {number}: {} rows is no bucket", product.rows));
+            }
+            tiling
+                .check(product.phase, &self.architecture)
+                .map_err(|why| format!("line {number}: the tiling {why}"))?;
+            self.tilings.insert(product, tiling);
+        }
+        Ok(())
+    }
+
+    fn text(&self) -> String {
+        let header = Header { format: FORMAT, architecture: self.architecture.clone() };
+        let choices = self.tilings.iter().map(|(&product, &tiling)| Choice { product, tiling });
+        let lines = choices.map(|choice| serde_json::to_string(&choice));
+        let lines = [serde_json::to_string(&header)].into_iter().chain(lines);
+        lines.map(|line| line.expect("these types are plain data") + "\n").collect()
+    }
+
+    pub fn digest(&self) -> Digest {
+        Digest::of(self.text())
+    }
+
+    pub fn save(&self, path: &Path) -> Result<()> {
+        files::write_whole(path, |file| file.write_all(self.text().as_bytes()))
+            .map_err(|why| Problem::bad_input(format!("cannot write {}: {why}", path.display())))
+    }
+
+    pub fn covers(&self, command: &Command) -> bool {
+        Product::of(command).is_some_and(|product| self.tilings.contains_key(&product))
+    }
+
+    pub fn tiling(&self, product: Product) -> Tiling {
+        let fallback = Tiling::fallback(product.phase, product.rows);
+        self.tilings.get(&product).copied().unwrap_or(fallback)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_shipped_plan_reads_the_same_however_it_was_saved() {
+        for (architecture, text) in SHIPPED {
+            let mut plan = Plan::empty(architecture);
+            plan.add(&format!("\u{feff}{}", text.trim_end().replace('\n', "\r\n\r\n"))).unwrap();
+            assert!(!plan.tilings.is_empty());
+            assert_eq!(plan.text(), text);
+        }
+    }
+
+    #[test]
+    fn a_plan_that_does_not_fit_is_refused_with_its_line() {
+        let text = r#"{"format":1,"architecture":"gfx1151"}
+{"product":{"phase":"decode","rows":4,"outputs":64,"inputs":32,"weights":"bf16"},"tiling":{"staged":false,"waves":[1,1],"tiles":[2,1],"depth":4,"ahead":0,"lead":0}}"#;
+        assert_eq!(Plan::empty("gfx1151").add(text), Ok(()));
+        for (from, to, why) in [
+            ("\"format\":1", "\"format\":2", "its format is 2"),
+            ("gfx1151", "sm_90", "it is for sm_90, not gfx1151"),
+            ("\"rows\":4", "\"rows\":5", "line 2: 5 rows is no bucket"),
+            ("false", "true", "line 2: the tiling is staged"),
+            ("[1,1]", "[0,1]", "no waves"),
+            ("[1,1]", "[255,255]", "too many waves"),
+            ("[2,1]", "[7,1]", "shared memory"),
+            ("[2,1]", "[2,11]", "registers"),
+            ("\"depth\":4", "\"depth\":1", "depth"),
+            ("\"lead\"", "\"k_waves\":4,\"lead\"", "unknown field `k_waves`"),
+        ] {
+            let said = Plan::empty("gfx1151").add(&text.replace(from, to)).unwrap_err();
+            assert!(said.contains(why), "{said}");
+        }
     }
 }

@@ -11,6 +11,7 @@ use std::time::Duration;
 use proofmark_protocol::{Device, Problem};
 
 use super::api::{Api, CAPTURE_THREAD_LOCAL, ERROR_NOT_SUPPORTED, Handle, STREAM_NON_BLOCKING};
+use super::overlap::Overlapped;
 use super::vendor::Vendor;
 use crate::Result;
 
@@ -19,6 +20,7 @@ pub const MAX_ARGUMENTS: usize = 12;
 pub struct Queue {
     api: Api,
     stream: Handle,
+    overlapped: Option<Overlapped>,
     /// Whether anything was submitted since the last wait.
     busy: Cell<bool>,
     pub device: Device,
@@ -33,14 +35,19 @@ impl Queue {
             )));
         }
         let device = api.select(ordinal.into())?;
+        let overlapped = Overlapped::bind(api.library, &device)?;
         let mut stream = ptr::null_mut();
         // SAFETY: `stream` outlives the call.
         let status = unsafe { (api.call.create_stream)(&mut stream, STREAM_NON_BLOCKING) };
         api.check(status, "create a stream")?;
-        Ok(Rc::new(Self { api, stream, busy: Cell::new(false), device }))
+        Ok(Rc::new(Self { api, stream, overlapped, busy: Cell::new(false), device }))
     }
 
-    fn wait(&self) -> Result<()> {
+    pub fn can_overlap(&self) -> bool {
+        self.overlapped.is_some()
+    }
+
+    pub fn wait(&self) -> Result<()> {
         if !self.busy.replace(false) {
             return Ok(());
         }
@@ -263,11 +270,19 @@ impl Function {
         &self,
         blocks: u32,
         threads: u32,
+        overlap: bool,
         arguments: &mut [u64; MAX_ARGUMENTS],
     ) -> Result<()> {
         let queue = &self.module.queue;
         let mut pointers = arguments.each_mut().map(|word| ptr::from_mut(word).cast());
         let (launch, parameters) = (queue.api.call.launch_kernel, pointers.as_mut_ptr());
+        if let Some(overlapped) = queue.overlapped.filter(|_| overlap) {
+            // SAFETY: the caller vouches for the arguments.
+            let status = unsafe {
+                overlapped.launch(self.handle, blocks, threads, queue.stream, parameters)
+            };
+            return queue.submitted(status, "launch a kernel");
+        }
         // SAFETY: the driver copies the arguments before it returns. The caller vouches for them.
         let status = unsafe {
             launch(

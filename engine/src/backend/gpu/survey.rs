@@ -8,7 +8,8 @@ use serde::{Deserialize, Serialize};
 
 use super::compiler::{Compiled, Compiler};
 use super::kernel::Kernel;
-use super::plan::{self, Launch, PackSource};
+use super::launch::{self, Launch, PackSource};
+use super::plan::Plan;
 use super::vendor::Vendor;
 use crate::Result;
 use crate::backend::{Layout, Memory, Parts};
@@ -47,7 +48,7 @@ impl Memory for NoMemory {
     }
 
     fn load_matrix(&mut self, parts: Parts) -> Result<Matrix> {
-        plan::check_width(parts.matrix(0).columns).map(|()| parts.matrix(0))
+        launch::check_width(parts.matrix(0).columns).map(|()| parts.matrix(0))
     }
 
     fn element(&self, layout: Layout) -> Dtype {
@@ -58,11 +59,12 @@ impl Memory for NoMemory {
 pub fn survey(architecture: &str, checkpoint: &Checkpoint, limits: Limits) -> Result<Vec<Usage>> {
     let compiler = Compiler::open(architecture)?;
     let commands = Resident::load(&mut NoMemory, checkpoint, limits)?.repertoire();
-    commands.iter().try_for_each(plan::check)?;
+    commands.iter().try_for_each(launch::check)?;
     let sources = [PackSource::Seeded(Seeded::centred(0, "", 1.0)), PackSource::Rows(NOWHERE)];
     let packs = sources
-        .map(|source| plan::pack(Matrix { id: 0, rows: 1, columns: 32 }, 0..1, 0, 8, source));
-    let launches = commands.iter().map(plan::launch).chain(packs);
+        .map(|source| launch::pack(Matrix { id: 0, rows: 1, columns: 32 }, 0..1, 0, 8, source));
+    let plan = Plan::shipped(architecture);
+    let launches = commands.iter().map(|command| launch::of(command, &plan)).chain(packs);
     let launches: BTreeMap<Kernel, Launch> =
         launches.map(|launch| (launch.kernel, launch)).collect();
     let usage = |(kernel, launch): (&Kernel, &Launch)| {

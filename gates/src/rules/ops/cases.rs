@@ -7,7 +7,7 @@ use proofmark_protocol::op::{BLOCK_TOKENS, Call, Heads, Operation, Product, Row}
 use proofmark_protocol::{Phase, Seeded, Shape};
 
 const SMALL: Shape =
-    Shape { layers: 1, hidden: 96, mlp: 64, heads: 6, kv_heads: 2, head_size: 32, vocab: 1999 };
+    Shape { layers: 1, hidden: 96, mlp: 64, heads: 6, kv_heads: 2, head_size: 32, vocab: 9001 };
 /// Heads that fill a whole wave, and share no KV head.
 const WIDE_HEADS: Shape = Shape { heads: 3, kv_heads: 3, head_size: 128, ..SMALL };
 const EPSILON: f32 = 1e-6;
@@ -54,35 +54,42 @@ pub fn op_cases(model: &Shape) -> Vec<Call> {
             operation,
         })
     });
+    let alone = |(rows, tables), wanted: fn(&Operation) -> bool| {
+        let operations = operations(&SMALL, Phase::Decode, 1, 1).into_iter().filter(wanted);
+        operations.map(move |operation| Call {
+            phase: Phase::Decode,
+            rows: Vec::clone(&rows),
+            tables: Vec::clone(&tables),
+            operation,
+        })
+    };
     // Errors in the rotary table grow with the position.
     let (mut rows, tables) = batch(Phase::Decode, 2);
     (rows[0].position, rows[1].position) = (4095, 32_767);
-    let rotations = operations(&SMALL, Phase::Decode, 2, 1)
-        .into_iter()
-        .filter(|op| matches!(op, Operation::Rope { .. }));
-    let far = rotations.map(|operation| Call {
-        phase: Phase::Decode,
-        rows: rows.clone(),
-        tables: tables.clone(),
-        operation,
-    });
-    calls.chain(far).collect()
+    let far = alone((rows, tables), |op| matches!(op, Operation::Rope { .. }));
+    // More KV splits than decode attention merges at once.
+    let long = alone(place(&[(5300, 1)]), |op| matches!(op, Operation::Attend { .. }));
+    calls.chain(far).chain(long).collect()
 }
 
-/// Sequences get interleaved blocks, in descending order.
 fn batch(phase: Phase, count: u32) -> (Vec<Row>, Vec<Vec<u32>>) {
-    // Each span is a sequence's length, and how many of its last positions are rows.
     let spans: Vec<(u32, u32)> = match phase {
         Phase::Decode => {
             (0..count).map(|row| (*DECODE_LENGTHS.get(row as usize).unwrap_or(&row), 1)).collect()
         }
         Phase::Prefill => vec![(count / 3, count / 3), (1, 1), (count + 40, count - count / 3 - 1)],
     };
+    place(&spans)
+}
+
+/// Each span is a sequence's length, and how many of its last positions are rows. Sequences get
+/// interleaved blocks, in descending order.
+fn place(spans: &[(u32, u32)]) -> (Vec<Row>, Vec<Vec<u32>>) {
     let block = BLOCK_TOKENS as u32;
     let mut tables = vec![Vec::new(); spans.len()];
     let mut unused: u32 = spans.iter().map(|(length, _)| length.div_ceil(block)).sum();
     while unused > 0 {
-        for (table, (length, _)) in tables.iter_mut().zip(&spans) {
+        for (table, (length, _)) in tables.iter_mut().zip(spans) {
             if table.len() < length.div_ceil(block) as usize {
                 unused -= 1;
                 table.push(unused);
@@ -90,7 +97,7 @@ fn batch(phase: Phase, count: u32) -> (Vec<Row>, Vec<Vec<u32>>) {
         }
     }
     let mut rows = Vec::new();
-    for (table, &(length, count)) in (0..).zip(&spans) {
+    for (table, &(length, count)) in (0..).zip(spans) {
         if length == 0 {
             rows.push(Row::default());
             continue;

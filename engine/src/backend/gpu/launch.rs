@@ -1,0 +1,238 @@
+//! Turns a command into a kernel launch. There is no device code here.
+//!
+//! The number of rows chooses tile shapes and grid sizes, never the order of a sum.
+
+use proofmark_protocol::op::Heads;
+use proofmark_protocol::{Phase, Problem, Seeded};
+
+use super::kernel::{Entry, Kernel};
+use super::plan::{Plan, Product};
+use super::queue::MAX_ARGUMENTS;
+use super::tiling::Tiling;
+use crate::Result;
+use crate::ops::{Attend, Buffer, Command, Finish, Linear, Matrix, Norm, Op, Pick, Rope, Stream};
+
+/// A matrix is padded to whole tiles.
+pub const MATRIX_ROW_ALIGNMENT: usize = 16;
+/// Decode attention aims for this many thread blocks, which fills the largest device.
+const ATTENTION_BLOCKS: usize = 512;
+/// `SLICE` in `pick.hip`.
+const PICK_SLICE: usize = 4096;
+
+#[derive(Clone, Copy)]
+pub enum Argument {
+    Buffer(Buffer),
+    Matrix(Matrix),
+    Null,
+    /// Where the thread blocks that share a result meet.
+    Partials,
+    Tickets,
+    Word(u32),
+}
+
+impl Argument {
+    pub fn bytes(self) -> usize {
+        if matches!(self, Self::Word(_)) { 4 } else { 8 }
+    }
+}
+
+impl From<Buffer> for Argument {
+    fn from(buffer: Buffer) -> Self {
+        Self::Buffer(buffer)
+    }
+}
+
+impl From<Matrix> for Argument {
+    fn from(matrix: Matrix) -> Self {
+        Self::Matrix(matrix)
+    }
+}
+
+impl From<usize> for Argument {
+    fn from(count: usize) -> Self {
+        Self::Word(count as u32)
+    }
+}
+
+impl From<f32> for Argument {
+    fn from(value: f32) -> Self {
+        Self::Word(value.to_bits())
+    }
+}
+
+pub struct Launch {
+    pub kernel: Kernel,
+    pub blocks: usize,
+    pub threads: usize,
+    pub arguments: [Option<Argument>; MAX_ARGUMENTS],
+    /// The bytes that it needs behind `Partials` and `Tickets`.
+    pub workspace_bytes: [usize; 2],
+}
+
+impl Launch {
+    fn new(kernel: Kernel, blocks: usize, threads: usize) -> Self {
+        Self { kernel, blocks, threads, arguments: [None; MAX_ARGUMENTS], workspace_bytes: [0; 2] }
+    }
+
+    fn with(mut self, argument: impl Into<Argument>) -> Self {
+        let vacant = self.arguments.iter_mut().find(|argument| argument.is_none());
+        *vacant.expect("no kernel has more arguments") = Some(argument.into());
+        self
+    }
+
+    fn with_stream(self, stream: Stream, gain: Buffer) -> Self {
+        self.with(stream.residual).with(stream.operand).with(stream.squares).with(gain)
+    }
+}
+
+pub fn of(command: &Command, plan: &Plan) -> Launch {
+    let rows = command.rows;
+    let per_row = |entry, threads| Launch::new(Kernel::new(entry, []), rows, threads);
+    match command.op {
+        Op::Embed(op) => (per_row(Entry::Embed, 256).with(op.rows).with(op.table))
+            .with(op.table.columns)
+            .with_stream(op.stream, op.gain),
+        Op::Linear(op) => {
+            let product = Product::of(command).expect("it is a product");
+            linear(&op, command.phase, rows, plan.tiling(product))
+        }
+        Op::Rope(op) => rope(&op, command.phase, rows),
+        Op::Attend(op) => attend(&op, command.phase, rows),
+        Op::Gather(op) => (per_row(Entry::Gather, 256).with(op.outputs).with(op.width))
+            .with(op.from.operand)
+            .with(op.from.squares)
+            .with(op.operand)
+            .with(op.squares),
+        Op::Pick(op) => pick(&op, rows),
+    }
+}
+
+fn unfit(needs: &str) -> Result<()> {
+    Err(Problem::bad_input(format!("the GPU kernels need {needs}: use --backend cpu")))
+}
+
+pub fn check_width(columns: usize) -> Result<()> {
+    match columns % 32 {
+        0 => Ok(()),
+        _ => unfit(&format!("layer widths that are multiples of 32, not {columns}")),
+    }
+}
+
+/// Refuses the heads that the attention tiles cannot hold.
+pub fn check(command: &Command) -> Result<()> {
+    match command.op {
+        Op::Attend(Attend { heads, .. }) if heads.query > 16 * heads.kv => {
+            unfit(&format!("at most 16 query heads to a KV head, not {}", heads.query / heads.kv))
+        }
+        Op::Attend(Attend { heads, .. }) => check_width(heads.size),
+        _ => Ok(()),
+    }
+}
+
+fn linear(op: &Linear, phase: Phase, rows: usize, tiling: Tiling) -> Launch {
+    let start = |finish| {
+        let kernel = tiling.kernel(phase, rows, op.weight.columns, finish);
+        let [block_outputs, block_rows] = tiling.block();
+        let blocks = rows.div_ceil(block_rows) * op.weight.rows.div_ceil(block_outputs);
+        let launch = Launch::new(kernel, blocks, tiling.threads(phase));
+        launch.with(op.operand).with(op.weight).with(rows).with(op.weight.rows)
+    };
+    let normed = |finish, norm: Norm, out: Buffer| {
+        let launch = start(finish).with(out).with(Argument::Null).with(norm.squares);
+        launch.with(Argument::Null).with(norm.epsilon)
+    };
+    let launch = match op.finish {
+        Finish::Project { norm, out } => normed(0, norm, out),
+        Finish::Gated { norm, out } => normed(1, norm, out),
+        Finish::Residual { gain, stream } => start(2).with_stream(stream, gain).with(0.0),
+    };
+    launch.with(usize::from(tiling.ahead)).with(usize::from(tiling.lead))
+}
+
+fn head_kernel(entry: Entry, heads: Heads, own: [(&'static str, usize); 2]) -> Kernel {
+    Kernel::new(
+        entry,
+        [("HEADS", heads.query), ("KV_HEADS", heads.kv), ("SIZE", heads.size), own[0], own[1]],
+    )
+}
+
+fn decode_define(phase: Phase) -> (&'static str, usize) {
+    ("DECODE", usize::from(phase == Phase::Decode))
+}
+
+fn rope(op: &Rope, phase: Phase, rows: usize) -> Launch {
+    let kernel = head_kernel(
+        Entry::Rope,
+        op.heads,
+        [decode_define(phase), ("NORMED", op.gains.is_some().into())],
+    );
+    let blocks = (rows * (op.heads.query + 2 * op.heads.kv)).div_ceil(4);
+    (Launch::new(kernel, blocks, 128).with(op.rows).with(rows).with(op.qkv))
+        .with(op.gains.map_or(Argument::Null, Argument::Buffer))
+        .with(op.epsilon)
+        .with(op.angles)
+        .with(op.queries)
+        .with(op.kv.keys)
+        .with(op.kv.values)
+}
+
+fn attend(op: &Attend, phase: Phase, rows: usize) -> Launch {
+    let (heads, group) = (op.heads, op.heads.query / op.heads.kv);
+    let start = |entry, waves, blocks| {
+        let kernel = head_kernel(entry, heads, [decode_define(phase), ("WAVES", waves)]);
+        (Launch::new(kernel, blocks, 32 * waves).with(op.rows).with(op.tables).with(op.table_width))
+            .with(op.queries)
+            .with(op.kv.keys)
+            .with(op.kv.values)
+            .with(op.out)
+    };
+    if phase == Phase::Prefill {
+        return start(Entry::AttendPrefill, 4, rows.div_ceil(16 / group * 4) * heads.kv).with(rows);
+    }
+    // As many as fit in 48 KiB of shared memory. This fixes the length of a split.
+    let waves = (4096 / (group * heads.size).max(4 * heads.size)).clamp(1, 8);
+    let (pairs, splits) = (rows * heads.kv, op.table_width.div_ceil(waves));
+    let spread = (ATTENTION_BLOCKS / pairs).clamp(1, splits);
+    let launch = start(Entry::AttendDecode, waves, pairs * spread);
+    Launch {
+        workspace_bytes: [pairs * splits * group * (heads.size + 2) * 4, pairs * 4],
+        ..launch.with(spread).with(Argument::Partials).with(Argument::Tickets)
+    }
+}
+
+fn pick(op: &Pick, rows: usize) -> Launch {
+    let slices = rows * op.vocab.div_ceil(PICK_SLICE);
+    let launch = Launch::new(Kernel::new(Entry::Pick, []), slices, 256).with(op.outputs);
+    let launch = launch.with(op.vocab).with(op.logits).with(op.picks);
+    Launch {
+        workspace_bytes: [slices * 12, rows * 4],
+        ..launch.with(Argument::Partials).with(Argument::Tickets)
+    }
+}
+
+/// Where a tensor's values come from.
+#[derive(Clone, Copy)]
+pub enum PackSource {
+    Seeded(Seeded),
+    Rows(Buffer),
+}
+
+/// Writes `rows` of a tensor into `matrix`, from row `target` on, in runs of 8 that lie `stride` apart.
+pub fn pack(
+    matrix: Matrix,
+    rows: std::ops::Range<usize>,
+    target: usize,
+    stride: usize,
+    source: PackSource,
+) -> Launch {
+    let kernel =
+        Kernel::new(Entry::Pack, [("SEEDED", matches!(source, PackSource::Seeded(_)).into())]);
+    let launch = Launch::new(kernel, rows.len(), 256).with(matrix).with(matrix.columns);
+    let launch = launch.with(rows.start).with(target).with(stride);
+    match source {
+        PackSource::Seeded(Seeded { key, offset, scale }) => {
+            launch.with(Argument::Word(key)).with(offset).with(scale)
+        }
+        PackSource::Rows(buffer) => launch.with(buffer),
+    }
+}

@@ -1,0 +1,213 @@
+//! How a matrix product is cut into thread blocks. No tiling changes a bit of its result.
+
+use std::fmt;
+
+use proofmark_protocol::Phase;
+use serde::{Deserialize, Serialize};
+
+use super::kernel::{Entry, Kernel};
+
+const MOST_THREADS: usize = 512;
+/// More accumulators than this for one wave would not stay in registers.
+const MOST_TILES: usize = 16;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Tiling {
+    /// Whether tiles pass through shared memory.
+    pub staged: bool,
+    /// A block's waves, along the outputs and along the rows.
+    pub waves: [u8; 2],
+    /// A wave's tiles, likewise.
+    pub tiles: [u8; 2],
+    /// How many turns' loads are in flight.
+    pub depth: u8,
+    /// How many turns more are fetched into the cache, unless it is staged.
+    pub ahead: u16,
+    /// How many turns before its end the next kernel may start.
+    pub lead: u16,
+}
+
+/// `waves`, `tiles` and `depth`.
+type Shape = ([u8; 2], [u8; 2], u8);
+
+const DIRECT: [Shape; 14] = [
+    ([1, 1], [1, 1], 4),
+    ([2, 1], [1, 1], 4),
+    ([1, 1], [2, 1], 2),
+    ([1, 1], [2, 1], 4),
+    ([1, 1], [3, 1], 2),
+    ([1, 1], [4, 1], 2),
+    ([1, 1], [1, 2], 2),
+    ([1, 1], [1, 2], 4),
+    ([2, 1], [1, 2], 4),
+    ([1, 1], [2, 2], 2),
+    ([1, 1], [2, 2], 4),
+    ([1, 1], [3, 2], 2),
+    ([1, 1], [4, 2], 2),
+    ([1, 1], [2, 4], 2),
+];
+
+const STAGED: [Shape; 22] = [
+    ([1, 1], [1, 1], 20),
+    ([2, 1], [1, 1], 12),
+    ([4, 1], [1, 1], 8),
+    ([2, 2], [1, 1], 10),
+    ([4, 1], [1, 2], 6),
+    ([2, 2], [1, 2], 6),
+    ([1, 4], [3, 1], 10),
+    ([2, 2], [2, 2], 4),
+    ([2, 2], [3, 2], 4),
+    ([1, 4], [5, 1], 8),
+    ([2, 2], [4, 2], 4),
+    ([2, 2], [5, 2], 6),
+    ([4, 1], [2, 4], 3),
+    ([2, 2], [2, 4], 4),
+    ([2, 2], [3, 4], 4),
+    ([1, 4], [5, 2], 6),
+    ([2, 4], [3, 2], 6),
+    ([2, 4], [4, 2], 6),
+    ([2, 4], [5, 2], 6),
+    ([4, 2], [3, 4], 5),
+    ([2, 2], [4, 4], 4),
+    ([4, 2], [4, 4], 4),
+];
+
+/// What a thread block may declare.
+fn most_shared_bytes(architecture: &str) -> usize {
+    match architecture {
+        "sm_90" => 200 << 10,
+        amd if amd.starts_with("gfx") => 64 << 10,
+        _ => 48 << 10,
+    }
+}
+
+/// The waves that share a sum. This is all that decides its order.
+pub fn k_waves(phase: Phase) -> usize {
+    if phase == Phase::Decode { 8 } else { 1 }
+}
+
+impl Tiling {
+    /// What serves where the plan is silent. It fits every target's registers.
+    pub fn fallback(phase: Phase, rows: usize) -> Self {
+        let (staged, (waves, tiles, depth), ahead) = match (phase, rows) {
+            (Phase::Decode, ..=16) => (false, ([1, 1], [1, 1], 4), 0),
+            (Phase::Decode, _) => (false, ([1, 1], [2, 2], 4), 0),
+            (Phase::Prefill, ..=32) => (false, ([1, 1], [1, 1], 6), 8),
+            (Phase::Prefill, _) => (true, ([2, 2], [2, 2], 4), 0),
+        };
+        Self { staged, waves, tiles, depth, ahead, lead: 0 }
+    }
+
+    pub const FIELDS: usize = 4;
+
+    /// The tilings that differ from this one in its shape, its depth, `ahead` or `lead`.
+    pub fn neighbours(
+        self,
+        field: usize,
+        phase: Phase,
+        rows: usize,
+        architecture: &str,
+    ) -> Vec<Self> {
+        let shaped = |staged, (waves, tiles, depth): Shape| Self {
+            staged,
+            waves,
+            tiles,
+            depth,
+            ahead: if staged { 0 } else { self.ahead },
+            ..self
+        };
+        let mut all: Vec<Self> = match field {
+            0 => (DIRECT.map(|shape| shaped(false, shape)).into_iter())
+                .chain(STAGED.map(|shape| shaped(true, shape)))
+                .collect(),
+            1 => [2, 3, 4, 5, 6, 8, 10, 16].map(|depth| Self { depth, ..self }).into(),
+            2 if self.staged => Vec::new(),
+            2 => [0, 2, 4, 8, 16, 32, 80].map(|ahead| Self { ahead, ..self }).into(),
+            _ => [0, 1, 3, 6, 10, 16, 32, 1000].map(|lead| Self { lead, ..self }).into(),
+        };
+        // A block that is taller than the batch, or a small part of it, never wins.
+        let heights = (rows / 8).min(64)..=rows.max(16);
+        all.retain(|other| {
+            *other != self
+                && other.check(phase, architecture).is_ok()
+                && heights.contains(&other.block()[1])
+        });
+        all
+    }
+
+    /// The outputs and the rows of a thread block.
+    pub fn block(self) -> [usize; 2] {
+        [0, 1].map(|axis| 16 * usize::from(self.waves[axis]) * usize::from(self.tiles[axis]))
+    }
+
+    pub fn threads(self, phase: Phase) -> usize {
+        32 * k_waves(phase) * usize::from(self.waves[0]) * usize::from(self.waves[1])
+    }
+
+    pub fn check(self, phase: Phase, architecture: &str) -> Result<(), &'static str> {
+        let ([n, m], [outputs, rows]) = (self.tiles.map(usize::from), self.block());
+        let depth = usize::from(self.depth);
+        let stages = if self.staged { depth * (outputs + rows) * 64 } else { 0 };
+        let shared_bytes = stages.max(self.threads(phase) / 32 * n * 1280) + rows * 4;
+        let faults = [
+            (outputs == 0 || rows == 0, "has no waves or no tiles"),
+            (!(2..=32).contains(&depth), "has a depth outside 2 to 32"),
+            (self.staged && phase == Phase::Decode, "is staged, which is for prefill"),
+            (self.threads(phase) > MOST_THREADS, "has too many waves"),
+            (
+                n * m > MOST_TILES || !self.staged && depth * (n + m) > 32,
+                "needs too many registers",
+            ),
+            (shared_bytes > most_shared_bytes(architecture), "needs too much shared memory"),
+        ];
+        faults.into_iter().find(|(found, _)| *found).map_or(Ok(()), |(_, why)| Err(why))
+    }
+
+    pub fn kernel(self, phase: Phase, rows: usize, inputs: usize, finish: usize) -> Kernel {
+        let defines = [
+            ("INPUTS", inputs),
+            ("FINISH", finish),
+            ("K_WAVES", k_waves(phase)),
+            ("N_WAVES", self.waves[0].into()),
+            ("M_WAVES", self.waves[1].into()),
+            ("N_TILES", self.tiles[0].into()),
+            ("M_TILES", self.tiles[1].into()),
+            ("DEPTH", self.depth.into()),
+            ("NARROW", usize::from(!self.staged && rows <= 8)),
+        ];
+        Kernel::new(if self.staged { Entry::LinearStaged } else { Entry::LinearDirect }, defines)
+    }
+}
+
+impl fmt::Display for Tiling {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { staged, waves, tiles, depth, ahead, lead } = self;
+        let kind = if *staged { "staged" } else { "direct" };
+        write!(
+            f,
+            "{kind}, waves {waves:?}, tiles {tiles:?}, depth {depth}, ahead {ahead}, lead {lead}"
+        )
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_fallback_and_every_listed_shape_can_be_launched() {
+        for phase in [Phase::Prefill, Phase::Decode] {
+            for rows in [1, 16, 17, 33, 8192] {
+                assert_eq!(Tiling::fallback(phase, rows).check(phase, "sm_80"), Ok(()));
+            }
+        }
+        let lists = [(false, Phase::Decode, &DIRECT[..]), (true, Phase::Prefill, &STAGED)];
+        for (staged, phase, shapes) in lists {
+            for &(waves, tiles, depth) in shapes {
+                let tiling = Tiling { staged, waves, tiles, depth, ahead: 0, lead: 0 };
+                assert_eq!(tiling.check(phase, "sm_90"), Ok(()), "{tiling:?}");
+            }
+        }
+    }
+}
