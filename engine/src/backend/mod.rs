@@ -6,7 +6,6 @@ mod recordings;
 
 use std::time::{Duration, Instant};
 
-use half::bf16;
 use proofmark_protocol::op::Heads;
 use proofmark_protocol::{Device, Problem, Settings, counter};
 
@@ -182,10 +181,15 @@ impl Element for f32 {
 
 /// The bits of a BF16.
 impl Element for u16 {
+    #[inline(always)]
     fn from_f32(value: f32) -> Self {
-        bf16::from_f32(value).to_bits()
+        // To the nearest, ties to even, in a form that vectorises.
+        let bits = value.to_bits();
+        let rounded = bits.wrapping_add(0x7fff + (bits >> 16 & 1)) >> 16;
+        (if value.is_nan() { bits >> 16 | 0x40 } else { rounded }) as u16
     }
 
+    #[inline(always)]
     fn to_f32(self) -> f32 {
         f32::from_bits(u32::from(self) << 16)
     }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use half::{bf16, f16};
-use memmap2::Mmap;
+use memmap2::{Mmap, UncheckedAdvice};
 use proofmark_protocol::Seeded;
 
 #[derive(Clone)]
@@ -48,6 +48,14 @@ impl Tensor {
                     Stored::F32 => f32::from_le_bytes(bytes.as_chunks().0[index]),
                 }
             }
+        }
+    }
+
+    /// Takes the file's pages out of this process's memory. They come back if they are read again.
+    pub fn release(&self) {
+        if let Data::Mapped { map, .. } = &self.data {
+            // SAFETY: the mapping is a read-only one of a file, so no byte of it changes.
+            _ = unsafe { map.unchecked_advise(UncheckedAdvice::DontNeed) };
         }
     }
 

@@ -3,7 +3,7 @@
 use proofmark_protocol::op::BLOCK_TOKENS;
 use rayon::prelude::*;
 
-use super::dot::sum_lanes;
+use super::simd::{self, exp, sum_lanes};
 use super::stream::store_operand;
 use super::{State, cache_index};
 use crate::backend::Element;
@@ -21,42 +21,68 @@ pub fn attend<K: Element>(state: &State, op: &Attend, count: usize) {
     let out = &mut state.arena.write::<f32>(op.out)[..count * heads.query * size];
     let scale = 1.0 / (size as f32).sqrt();
 
+    let simd = state.simd;
     out.par_chunks_mut(size).enumerate().for_each(|(index, out)| {
-        let row = rows[index / heads.query];
-        let kv_head = index % heads.query / (heads.query / heads.kv);
-        let table = &tables[row.table as usize * op.table_width..][..op.table_width];
-        let query = &queries[index * size..][..size];
-        let length = row.length as usize;
+        simd.run(
+            #[inline(always)]
+            || {
+                let row = rows[index / heads.query];
+                let kv_head = index % heads.query / (heads.query / heads.kv);
+                let table = &tables[row.table as usize * op.table_width..][..op.table_width];
+                let query = &queries[index * size..][..size];
+                let length = row.length as usize;
 
-        let mut mixed = [0.0f32; MAX_HEAD_SIZE];
-        let (mixed, mut peak, mut mass) = (&mut mixed[..size], f32::NEG_INFINITY, 0.0);
-        for (start, block) in (0..length).step_by(BLOCK_TOKENS).zip(table) {
-            let at = cache_index(heads, *block as usize * BLOCK_TOKENS, kv_head);
-            let mut scores = [0.0f32; BLOCK_TOKENS];
-            let scores = &mut scores[..BLOCK_TOKENS.min(length - start)];
-            for (score, key) in scores.iter_mut().zip(keys[at..].chunks(size)) {
-                *score = dot(query, key) * scale;
-            }
-            let new_peak = scores.iter().fold(peak, |peak, score| peak.max(*score));
-            let decay = (peak - new_peak).exp();
-            mixed.iter_mut().for_each(|sum| *sum *= decay);
-            (peak, mass) = (new_peak, mass * decay);
-            for (score, value) in scores.iter().zip(values[at..].chunks(size)) {
-                let weight = (score - peak).exp();
-                mass += weight;
-                mixed.iter_mut().zip(value).for_each(|(sum, v)| *sum += weight * v.to_f32());
-            }
-        }
-        store_operand(out, precision, |i| if length == 0 { 0.0 } else { mixed[i] / mass });
+                let mut mixed = [0.0f32; MAX_HEAD_SIZE];
+                let (mixed, mut peak, mut mass) = (&mut mixed[..size], f32::NEG_INFINITY, 0.0);
+                for (start, block) in (0..length).step_by(BLOCK_TOKENS).zip(table) {
+                    let at = cache_index(heads, *block as usize * BLOCK_TOKENS, kv_head);
+                    let mut scores = [0.0f32; BLOCK_TOKENS];
+                    let scores = &mut scores[..BLOCK_TOKENS.min(length - start)];
+                    for (score, key) in scores.iter_mut().zip(keys[at..].chunks(size)) {
+                        *score = dot(query, key) * scale;
+                    }
+                    let new_peak = scores.iter().fold(peak, |peak, score| peak.max(*score));
+                    let decay = exp(peak - new_peak);
+                    for score in scores.iter_mut() {
+                        *score = exp(*score - new_peak);
+                    }
+                    (peak, mass) = (new_peak, mass * decay + simd::sum(scores, |weight| weight));
+                    let values = &values[at..][..scores.len() * size];
+                    match size % 64 {
+                        0 => mix::<K, 64>(mixed, decay, scores, values),
+                        _ => mix::<K, 16>(mixed, decay, scores, values),
+                    }
+                }
+                store_operand(out, precision, |i| if length == 0 { 0.0 } else { mixed[i] / mass });
+            },
+        )
     });
 }
 
+/// Adds the weighted values, `N` dimensions at a time so that their sums stay in registers.
+#[inline(always)]
+fn mix<K: Element, const N: usize>(mixed: &mut [f32], decay: f32, weights: &[f32], values: &[K]) {
+    let size = mixed.len();
+    for (part, mixed) in mixed.as_chunks_mut::<N>().0.iter_mut().enumerate() {
+        let mut sums = *mixed;
+        sums.iter_mut().for_each(|sum| *sum *= decay);
+        for (weight, value) in weights.iter().zip(values.chunks_exact(size)) {
+            let value = &value.as_chunks::<N>().0[part];
+            for i in 0..N {
+                sums[i] += weight * value[i].to_f32();
+            }
+        }
+        *mixed = sums;
+    }
+}
+
+#[inline(always)]
 fn dot<K: Element>(query: &[f32], key: &[K]) -> f32 {
-    let mut lanes = [0.0; 8];
-    for (q, k) in query.as_chunks::<8>().0.iter().zip(key.as_chunks::<8>().0) {
-        for (lane, sum) in lanes.iter_mut().enumerate() {
-            *sum += q[lane] * k[lane].to_f32();
+    let mut lanes = [0.0; 16];
+    for (q, k) in query.as_chunks::<16>().0.iter().zip(key.as_chunks::<16>().0) {
+        for lane in 0..16 {
+            lanes[lane] += q[lane] * k[lane].to_f32();
         }
     }
-    sum_lanes(lanes)
+    sum_lanes(std::array::from_fn(|lane| lanes[lane] + lanes[8 + lane]))
 }

@@ -5,11 +5,14 @@
 
 mod arena;
 mod attention;
-mod dot;
+mod crew;
 mod linear;
+mod panel;
 mod pick;
 mod rope;
+mod simd;
 mod stream;
+mod weights;
 
 use std::num::NonZeroUsize;
 
@@ -17,8 +20,9 @@ use proofmark_protocol::op::{BLOCK_TOKENS, Heads};
 use proofmark_protocol::{Device, Problem, Settings, Site};
 
 use self::arena::Arena;
-use self::dot::Dot;
-use self::linear::Weights;
+use self::panel::Outputs;
+use self::simd::Simd;
+use self::weights::Weights;
 use super::recordings::Recordings;
 use super::{Backend, Graph, Layout, Memory, Parts};
 use crate::Result;
@@ -36,8 +40,8 @@ struct State {
     arena: Arena,
     matrices: Vec<Weights>,
     /// The raw result of the current product.
-    products: Vec<f32>,
-    dot: Dot,
+    products: Vec<Outputs>,
+    simd: Simd,
     precision: Dtype,
     kv_dtype: Dtype,
 }
@@ -53,7 +57,7 @@ impl Cpu {
             arena: Arena::default(),
             matrices: Vec::new(),
             products: Vec::new(),
-            dot: Dot::choose(options.cpu_kernels)?,
+            simd: Simd::choose(options.cpu_kernels)?,
             precision: options.precision,
             kv_dtype: options.kv_dtype()?,
         };
@@ -63,7 +67,7 @@ impl Cpu {
 
 impl State {
     fn execute_all(&mut self, pool: &rayon::ThreadPool, commands: &[Command]) {
-        pool.install(|| commands.iter().for_each(|command| self.execute(command)));
+        crew::run(pool, || commands.iter().for_each(|command| self.execute(command)));
     }
 
     fn execute(&mut self, command: &Command) {
@@ -120,14 +124,13 @@ impl Backend for Cpu {
         settings([
             ("backend", "cpu".into()),
             ("threads", self.pool.current_num_threads().to_string()),
-            ("cpu-kernels", spelling(self.state.dot.kind())),
+            ("cpu-kernels", spelling(self.state.simd.kind())),
         ])
     }
 
     fn index(&self, layout: Layout, row: usize, column: usize) -> usize {
         match layout {
-            Layout::Plain(width) => row * width + column,
-            Layout::Operand(width) => row * width + dot::operand_index(column),
+            Layout::Plain(width) | Layout::Operand(width) => row * width + column,
             Layout::Keys(heads) | Layout::Values(heads) => {
                 cache_index(heads, row, column / heads.size) + column % heads.size
             }

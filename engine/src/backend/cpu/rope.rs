@@ -1,9 +1,10 @@
 //! The head norms, the rotary embedding and the write to the KV cache.
 
 use super::linear::inverse_rms;
-use super::{State, cache_index};
+use super::{State, cache_index, simd};
 use crate::backend::Element;
 use crate::batch::{NONE, Row};
+use crate::checkpoint::MAX_HEAD_SIZE;
 use crate::ops::{Command, Rope};
 
 pub fn rope<K: Element>(state: &State, op: &Rope, command: &Command) {
@@ -52,12 +53,19 @@ fn rotate<O: Element>(
     angles: &[f32],
     out: &mut [O],
 ) {
-    let half = x.len() / 2;
-    let scale = inverse_rms(x.iter().map(|value| value * value).sum(), x.len(), epsilon);
-    let normed = |i: usize| gain.map_or(x[i], |gain| x[i] * scale * gain[i]);
+    let (half, mut normed) = (x.len() / 2, [0.0; MAX_HEAD_SIZE]);
+    let x = gain.map_or(x, |gain| {
+        let scale = inverse_rms(simd::sum(x, |value| value * value), x.len(), epsilon);
+        for (normed, (x, gain)) in normed.iter_mut().zip(x.iter().zip(gain)) {
+            *normed = x * scale * gain;
+        }
+        &normed
+    });
+    let ([a, b], [cos, sin]) =
+        ([&x[..half], &x[half..][..half]], [&angles[..half], &angles[half..][..half]]);
+    let (first, second) = out[..2 * half].split_at_mut(half);
     for i in 0..half {
-        let (a, b, cos, sin) = (normed(i), normed(half + i), angles[i], angles[half + i]);
-        out[i] = O::from_f32(a * cos - b * sin);
-        out[half + i] = O::from_f32(b * cos + a * sin);
+        first[i] = O::from_f32(a[i] * cos[i] - b[i] * sin[i]);
+        second[i] = O::from_f32(b[i] * cos[i] + a[i] * sin[i]);
     }
 }

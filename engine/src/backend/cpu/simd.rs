@@ -1,0 +1,97 @@
+//! The choice of vector instructions, and arithmetic that the compiler can vectorise.
+
+use proofmark_protocol::Problem;
+
+use crate::Result;
+use crate::settings::CpuKernels;
+
+/// Holding an AVX2 value proves that the processor has AVX2 and FMA.
+#[derive(Clone, Copy)]
+pub struct Simd {
+    avx2: bool,
+}
+
+impl Simd {
+    pub fn choose(choice: CpuKernels) -> Result<Self> {
+        #[cfg(target_arch = "x86_64")]
+        let present = is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma");
+        #[cfg(not(target_arch = "x86_64"))]
+        let present = false;
+        if choice == CpuKernels::Avx2 && !present {
+            return Err(Problem::absent(
+                "this processor lacks AVX2 or FMA: use --cpu-kernels auto",
+            ));
+        }
+        Ok(Self { avx2: present && choice != CpuKernels::Portable })
+    }
+
+    pub fn kind(self) -> CpuKernels {
+        if self.avx2 { CpuKernels::Avx2 } else { CpuKernels::Portable }
+    }
+
+    /// Compiles whatever `work` inlines for the chosen instructions. That changes no bit.
+    #[inline(always)]
+    pub fn run<T>(self, work: impl FnOnce() -> T) -> T {
+        #[cfg(target_arch = "x86_64")]
+        if self.avx2 {
+            #[target_feature(enable = "avx2,fma")]
+            fn wide<T>(work: impl FnOnce() -> T) -> T {
+                work()
+            }
+            // SAFETY: `choose` saw AVX2 and FMA.
+            return unsafe { wide(work) };
+        }
+        work()
+    }
+}
+
+/// With no call and no branch. Below -87 it gives 0, and above 88 it gives `exp(88)`.
+#[inline(always)]
+pub fn exp(x: f32) -> f32 {
+    // Adding this leaves the nearest integer in the low bits.
+    const ROUND: f32 = 1.5 * (1 << 23) as f32;
+    // The first part has so few bits that its multiples are exact.
+    const LN_2: [f32; 2] = [355.0 / 512.0, -2.121_944_4e-4];
+    let bounded = x.clamp(-87.0, 88.0);
+    let shifted = bounded * std::f32::consts::LOG2_E + ROUND;
+    let whole = shifted - ROUND;
+    let rest = bounded - whole * LN_2[0] - whole * LN_2[1];
+    let factorials = [720.0, 120.0, 24.0, 6.0, 2.0, 1.0, 1.0];
+    let series =
+        factorials.iter().fold(1.0 / 5040.0, |sum, factorial| sum * rest + 1.0 / factorial);
+    let power = f32::from_bits(shifted.to_bits().wrapping_add(127) << 23);
+    if x < -87.0 { 0.0 } else { series * power }
+}
+
+/// Lane `l` takes items `l, l + 8, ...`, and the lanes are then summed pairwise.
+#[inline(always)]
+pub fn sum(values: &[f32], term: impl Fn(f32) -> f32) -> f32 {
+    let (mut lanes, (groups, rest)) = ([0.0; 8], values.as_chunks::<8>());
+    for group in groups {
+        (0..8).for_each(|lane| lanes[lane] += term(group[lane]));
+    }
+    lanes.iter_mut().zip(rest).for_each(|(lane, value)| *lane += term(*value));
+    sum_lanes(lanes)
+}
+
+#[inline(always)]
+pub fn sum_lanes(lanes: [f32; 8]) -> f32 {
+    // Seeing this tree, the compiler would keep the loop that fills the lanes two wide.
+    let l = std::hint::black_box(lanes);
+    ((l[0] + l[4]) + (l[2] + l[6])) + ((l[1] + l[5]) + (l[3] + l[7]))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn exp_is_within_two_units_in_the_last_place() {
+        for x in (-870_000..=880_000).map(|step| step as f32 / 1e4) {
+            let error = f64::from(exp(x)) / f64::from(x).exp() - 1.0;
+            assert!(error.abs() < f64::from(f32::EPSILON), "{x}: {error}");
+        }
+        assert_eq!([exp(0.0), exp(f32::NEG_INFINITY)], [1.0, 0.0]);
+        assert!(exp(f32::NAN).is_nan());
+    }
+}
