@@ -9,6 +9,7 @@ import platform
 import struct
 import sys
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -43,6 +44,7 @@ class Sequence:
     prompt: list[int]
     max_tokens: int
     probe_ids: list[list[int]]
+    submitted: int = 0
     output: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     probes: list[float] = field(default_factory=list)
@@ -109,15 +111,22 @@ class Engine:
             raise refuse("bad_input", why, 2)
         return Sequence(index, prompt, request["max_tokens"], request.get("probe_ids", []))
 
-    def advance(self, rows: list[list[int]], sequences: dict[int, Sequence]) -> None:
-        """Runs the rows, and gives the sequence of each its token."""
-        tokens, logits = self.decoder.run(rows)
-        for row, sequence in sequences.items():
-            if sequence.probe_ids:
-                logprobs = logits[row].float().log_softmax(-1).cpu()
-                sequence.probes += logprobs[sequence.probe_ids[len(sequence.output)]].tolist()
-                sequence.logprobs.append(logprobs[tokens[row]].item())
-            sequence.output.append(tokens[row])
+    def submit(self, rows: list[list[int]], sequences: dict[int, Sequence]) -> Callable[[], None]:
+        """Starts the rows. What it returns waits for them, and gives each sequence its token."""
+        wait, logits = self.decoder.submit(rows)
+        for sequence in sequences.values():
+            sequence.submitted += 1
+
+        def collect() -> None:
+            tokens = wait()
+            for row, sequence in sequences.items():
+                if sequence.probe_ids:
+                    logprobs = logits[row].float().log_softmax(-1).cpu()
+                    sequence.probes += logprobs[sequence.probe_ids[len(sequence.output)]].tolist()
+                    sequence.logprobs.append(logprobs[tokens[row]].item())
+                sequence.output.append(tokens[row])
+
+        return collect
 
     def prefill(self, fresh: dict[int, Sequence]) -> None:
         longest = max(len(sequence.prompt) for sequence in fresh.values())
@@ -127,15 +136,25 @@ class Engine:
             for slot, s in fresh.items()
         ]
         rows += [[self.decoder.slots, 0, *[0] * width]] * (bucket(len(rows)) - len(rows))
-        self.advance(rows, dict(enumerate(fresh.values())))
+        self.submit(rows, dict(enumerate(fresh.values())))()
         for sequence in fresh.values():
             emit("first_token", {"index": sequence.index})
 
-    def decode(self, live: dict[int, Sequence], width: int) -> None:
-        rows = [[slot, 0, 0] for slot in range(width)]
-        for slot, s in live.items():
-            rows[slot] = [slot, len(s.prompt) + len(s.output) - 1, s.output[-1]]
-        self.advance(rows, live)
+    def decode(self, live: dict[int, Sequence], width: int, stream: bool) -> int:
+        """Steps until a sequence ends, with the host a step ahead unless it needs the logits."""
+        count = min(s.max_tokens - s.submitted for s in live.values())
+        ahead = 0 if any(s.probe_ids for s in live.values()) else 1
+        pending: deque[Callable[[], None]] = deque()
+        for step in range(count):
+            rows = [[slot, 0] for slot in range(width)]
+            for slot, s in live.items():
+                rows[slot] = [slot, len(s.prompt) + s.submitted - 1]
+            pending.append(self.submit(rows, live))
+            while len(pending) > (ahead if step + 1 < count else 0):
+                pending.popleft()()
+                if stream:
+                    emit("tokens", {"indices": [sequence.index for sequence in live.values()]})
+        return count
 
     def complete(self, sequence: Sequence) -> None:
         probes = struct.pack(f"<{len(sequence.probes)}f", *sequence.probes)
@@ -156,7 +175,7 @@ class Engine:
             raise refuse("bad_input", "a job must ignore EOS, and fit the slots", 2)
         queue = deque(self.accept(index, request) for index, request in enumerate(job["requests"]))
         live: dict[int, Sequence] = {}
-        steps = []
+        steps: list[dict[str, int]] = []
         while queue or live:
             vacant = [slot for slot in range(width) if slot not in live][: len(queue)]
             if vacant:
@@ -164,10 +183,8 @@ class Engine:
                 self.prefill(fresh)
                 live |= fresh
             else:
-                self.decode(live, width)
-                steps.append({"live": len(live), "padded": width})
-                if job.get("stream"):
-                    emit("tokens", {"indices": [sequence.index for sequence in live.values()]})
+                count = self.decode(live, width, job.get("stream", False))
+                steps += [{"live": len(live), "padded": width}] * count
             for slot in [slot for slot, s in live.items() if len(s.output) == s.max_tokens]:
                 self.complete(live.pop(slot))
         counter = "graph_replays" if self.decoder.graphs else "eager_steps"

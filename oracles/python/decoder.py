@@ -1,7 +1,8 @@
 """Llama and Qwen3 in PyTorch, as a careful user would write them for speed.
 
 The QKV and MLP weights are fused. On a GPU each decode layer goes through `torch.compile`, and
-each decode step, with its choice of token, is one CUDA graph. So is each shape of prefill.
+each decode step, with its choice of token, is one CUDA graph. So is each shape of prefill. The
+chosen tokens stay on the device, so that the host can submit a step while the one before it runs.
 """
 
 import json
@@ -110,13 +111,16 @@ class Decoder:
         frequencies = 1 / rope["rope_theta"] ** (torch.arange(0, size, 2, device=device) / size)
         turns = torch.arange(context, device=device)[:, None] * frequencies
         self.angles = torch.cat([turns.cos(), turns.sin()], -1)
+        self.latest = torch.zeros(slots + 1, dtype=torch.long, device=device)
         self.graphs = device != "cpu"
         self.compiled = torch.compile(layer, dynamic=False) if self.graphs else layer
         self.passes: dict[tuple[int, int], Callable[[Tensor], tuple[Tensor, Tensor]]] = {}
 
     def forward(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
-        """Each row of `inputs` is its slot, the position of its last token, and its tokens."""
+        """Each row of `inputs` is its slot, its last position, and its prompt if it has one."""
         slots, last, tokens = inputs[:, 0].clone(), inputs[:, 1].clone(), inputs[:, 2:]
+        if tokens.numel() == 0:
+            tokens = self.latest[slots, None]
         rows, count = tokens.shape
         x = self.embedding[tokens]
         if count == 1:
@@ -127,12 +131,15 @@ class Decoder:
             x = run(x, weights, keys, values, slots, positions, self.angles, self.epsilon)
         x = x[:, 0] if count == 1 else x[torch.arange(rows, device=self.device), last]
         logits = F.linear(F.rms_norm(x, self.gain.shape, self.gain, self.epsilon), self.head)
-        return logits.argmax(-1), logits
+        self.latest[slots] = chosen = logits.argmax(-1)
+        return chosen, logits
 
     def capture(self, first: Tensor) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
         """Running a pass twice writes the same cache rows twice, so the first inputs warm it up."""
         inputs, graph = first.to(self.device), torch.cuda.CUDAGraph()
+        latest = self.latest.clone()
         self.forward(inputs)
+        self.latest.copy_(latest)
         with torch.cuda.graph(graph):
             outputs = self.forward(inputs)
 
@@ -143,10 +150,19 @@ class Decoder:
 
         return replay
 
-    def run(self, rows: list[list[int]]) -> tuple[list[int], Tensor]:
-        """The top token and the logits of each row."""
+    def submit(self, rows: list[list[int]]) -> tuple[Callable[[], list[int]], Tensor]:
+        """A wait for the top token of each row, and the logits, which the next pass overwrites."""
         inputs, shape = torch.tensor(rows), (len(rows), len(rows[0]))
         if shape not in self.passes:
             self.passes[shape] = self.capture(inputs) if self.graphs else self.forward
         tokens, logits = self.passes[shape](inputs)
-        return tokens.tolist(), logits
+        if not self.graphs:
+            return tokens.tolist, logits
+        copied, done = tokens.to("cpu", non_blocking=True), torch.cuda.Event()
+        done.record()
+
+        def wait() -> list[int]:
+            done.synchronize()
+            return list(copied.tolist())
+
+        return wait, logits
