@@ -48,6 +48,8 @@ pub struct Ask<'a> {
     pub lane: usize,
     /// Whether the lane's last request was this prompt, less its last token.
     pub continued: bool,
+    /// A token that llama.cpp must choose. What it lists is the model's own distribution still.
+    pub steered: Option<u32>,
 }
 
 /// What one reply has given so far.
@@ -184,7 +186,7 @@ impl Profile {
 
     /// The route and the body of a greedy request.
     pub fn request(self, ask: &Ask) -> (&'static str, Value) {
-        let Ask { prompt, max_tokens, ignore_eos, probed, lane, continued } = *ask;
+        let Ask { prompt, max_tokens, ignore_eos, probed, lane, continued, steered } = *ask;
         let top = if probed { TOP } else { 0 };
         match self {
             Self::Vllm => (
@@ -208,6 +210,7 @@ impl Profile {
                     "prompt": prompt, "n_predict": max_tokens, "return_tokens": true, "n_probs": top,
                     "temperature": 0, "top_k": 1, "samplers": ["top_k"],
                     "id_slot": lane, "cache_prompt": continued,
+                    "logit_bias": Vec::from_iter(steered.map(|id| (id, 1000))),
                 }),
             ),
         }

@@ -169,6 +169,25 @@ impl Relay {
         dialect::ids(&answer["tokens"]).ok_or(Problem::failed("the server tokenizes to no ids"))
     }
 
+    /// llama.cpp lists nothing at a token that ends within a character, so it is asked again and
+    /// steered to a whole one.
+    fn top_after(&self, prompt: &[u32], lane: usize) -> Result<Vec<(u32, f32)>> {
+        let letter =
+            self.prompt_ids(&Request { prompt: Some("a".into()), ..Request::default() })?;
+        let (route, body) = self.profile.request(&Ask {
+            prompt,
+            max_tokens: 1,
+            ignore_eos: false,
+            probed: true,
+            lane,
+            continued: false,
+            steered: letter.last().copied(),
+        });
+        let mut heard = Heard::default();
+        self.profile.hear(&self.server.json(route, Some(&body))?, &mut heard);
+        Ok(heard.tops.pop().unwrap_or_default())
+    }
+
     fn complete(
         &self,
         job: &Job,
@@ -193,6 +212,7 @@ impl Relay {
                 probed: !request.probe_ids.is_empty(),
                 lane,
                 continued: before > 0,
+                steered: None,
             });
             let mut heard = Heard::default();
             let mut receive = |event| {
@@ -234,6 +254,12 @@ impl Relay {
                 all.finish_reason = if is_stop { FinishReason::Stop } else { FinishReason::Length };
                 break;
             }
+        }
+        let unlisted = tops.iter_mut().enumerate().filter(|(_, top)| top.is_empty());
+        for (at, top) in
+            unlisted.filter(|(at, _)| !self.profile.streams() && *at < request.probe_ids.len())
+        {
+            *top = self.top_after(&[&all.prompt_ids, &all.output_ids[..at]].concat(), lane)?;
         }
         for ((top, probes), token) in tops.iter().zip(&request.probe_ids).zip(&all.output_ids) {
             // A token that the server did not list is at most as likely as the last that it did.
