@@ -21,7 +21,9 @@ pub fn run(mut arguments: Arguments) -> Result<()> {
     }
     for phase in [Phase::Prefill, Phase::Decode] {
         let mut times = times.iter().filter(|time| time.phase == phase);
-        let total_us: f64 = times.clone().map(|time| time.total_us).sum();
+        let Some(total_us) = times.clone().map(|time| time.total_us).reduce(|a, b| a + b) else {
+            continue;
+        };
         print_line(&format!("{phase:?} on {}: {:.3} ms", engine.hello.device, total_us / 1e3))?;
         print_line("  launches    mean us   share  kernel")?;
         times.try_for_each(|time| {
