@@ -8,6 +8,7 @@ fn every_path_and_link_in_the_manual_exists() {
     let folders = [
         "docs/",
         "engine/",
+        "examples/",
         "gates/",
         "mutations/",
         "oracles/",

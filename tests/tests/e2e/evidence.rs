@@ -185,3 +185,10 @@ fn a_file_of_clock_samples_is_folded_however_it_was_saved() {
     project.edit("s.jsonl", "\"a\"", "\"b\"");
     fold("1767225699").exits(2).says("s.jsonl:3: this sample is of another boot");
 }
+
+#[test]
+fn the_committed_example_verifies_on_any_machine() {
+    let mut verify = command(RELEASE.join("proofmark"));
+    verify.args(["verify", "examples/h100-balanced"]).current_dir(proofmark_tests::root());
+    run(&mut verify, "").exits(0).says("ACCEPTED. every obligation is met").says("1980 MHz");
+}
