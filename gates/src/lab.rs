@@ -115,7 +115,8 @@ impl<'a> Lab<'a> {
         for (name, oracle) in &plan.oracles {
             let folder = project.root.join(&oracle.pin);
             if let Some(pin) = Pin::load(&folder)? {
-                oracles.insert(name.clone(), Pinned { pin, ratified: Ratified::load(&folder)? });
+                oracles
+                    .insert(name.clone(), Pinned { ratified: Ratified::load(&folder, &pin)?, pin });
             }
         }
         Ok(Self {

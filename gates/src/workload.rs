@@ -1,4 +1,4 @@
-//! A workload: the requests of a run. They are greedy, and EOS does not stop them.
+//! A workload: the requests of a run. EOS does not stop them.
 
 use std::path::Path;
 
@@ -40,6 +40,8 @@ struct File {
     repeat: Option<usize>,
     /// Seeded prompts draw their ids from below this.
     vocab: Option<u32>,
+    /// For every request that has none of its own. Without either, a request is greedy.
+    sampling: Option<Sampling>,
     requests: Vec<Entry>,
     #[serde(default)]
     events: Vec<Event>,
@@ -53,6 +55,20 @@ struct Entry {
     /// A prompt of this many seeded ids.
     seeded_length: Option<usize>,
     max_tokens: Option<usize>,
+    sampling: Option<Sampling>,
+}
+
+/// A request's seed is its index, so that a workload always gives the same tokens.
+#[derive(Clone, Copy, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Sampling {
+    temperature: f32,
+    top_k: Option<u32>,
+    top_p: Option<f32>,
+}
+
+fn sampling(request: &Request) -> Option<(f32, Option<u32>, Option<f32>, Option<u64>)> {
+    Some((request.temperature?, request.top_k, request.top_p, request.seed))
 }
 
 impl Workload {
@@ -73,6 +89,10 @@ impl Workload {
         let mut identity = serde_json::to_vec(&identity)?;
         events.iter().try_for_each(|event| serde_json::to_writer(&mut identity, event))?;
         cohorts.iter().try_for_each(|size| serde_json::to_writer(&mut identity, &[size]))?;
+        let samplings = Vec::from_iter(requests.iter().map(sampling));
+        if samplings.iter().any(Option::is_some) {
+            serde_json::to_writer(&mut identity, &samplings)?;
+        }
         let digest = Digest::of(identity);
         Ok(Self { path: path.into(), digest, requests, events, version, cohorts })
     }
@@ -86,10 +106,11 @@ impl Workload {
         }
     }
 
-    /// The index of a request with the same prompt, and at least as many tokens.
+    /// The index of a request with the same prompt and sampling, and at least as many tokens.
     pub fn covering(&self, other: &Request) -> Option<usize> {
         self.requests.iter().position(|request| {
             (&request.prompt, &request.prompt_ids) == (&other.prompt, &other.prompt_ids)
+                && sampling(request) == sampling(other)
                 && request.max_tokens >= other.max_tokens
         })
     }
@@ -121,7 +142,11 @@ impl File {
                     bail!("request {index} needs one of `prompt`, `prompt_ids` and `seeded_length`")
                 }
             };
+            let sampling = entry.sampling.or(self.sampling);
             requests.push(Request {
+                temperature: sampling.map(|sampling| sampling.temperature),
+                top_k: sampling.and_then(|sampling| sampling.top_k),
+                top_p: sampling.and_then(|sampling| sampling.top_p),
                 prompt,
                 prompt_ids,
                 max_tokens: Some(max_tokens),
@@ -129,7 +154,12 @@ impl File {
             });
         }
         ensure!(!requests.is_empty() && repeat > 0, "it has no requests");
-        Ok(requests.iter().cycle().take(requests.len() * repeat).cloned().collect())
+        let all = requests.iter().cycle().take(requests.len() * repeat).zip(0..);
+        let seeded = |(request, index): (&Request, u64)| Request {
+            seed: request.temperature.map(|_| index),
+            ..request.clone()
+        };
+        Ok(all.map(seeded).collect())
     }
 }
 

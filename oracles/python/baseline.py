@@ -109,6 +109,8 @@ class Engine:
         if not prompt or len(prompt) + request["max_tokens"] > self.context:
             why = f"request {index} has no prompt ids, or is longer than a slot's {self.context}"
             raise refuse("bad_input", why, 2)
+        if request.get("temperature"):
+            raise refuse({"lacks": "sampling"}, "the baseline decodes greedily", 3)
         return Sequence(index, prompt, request["max_tokens"], request.get("probe_ids", []))
 
     def submit(self, rows: list[list[int]], sequences: dict[int, Sequence]) -> Callable[[], None]:

@@ -18,6 +18,7 @@ from huggingface_hub import snapshot_download
 from safetensors.torch import save_file
 
 TOP = 20
+FP8_MAX = 448
 
 Ids = list[int]
 
@@ -34,6 +35,19 @@ def load(folder: Path, dtype: torch.dtype, device: str) -> Any:
         for name, weight in model.named_parameters():
             fill_seeded(seed, name, weight)
     return model.eval()
+
+
+def round_caches_to_fp8() -> None:
+    """From now on, keys and values saturate and round to E4M3 on their way into any cache."""
+    update = transformers.DynamicCache.update
+
+    def rounded(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.clamp(-FP8_MAX, FP8_MAX).to(torch.float8_e4m3fn).to(tensor.dtype)
+
+    def rounding_update(cache: Any, keys: Any, values: Any, *rest: Any, **named: Any) -> Any:
+        return update(cache, rounded(keys), rounded(values), *rest, **named)
+
+    transformers.DynamicCache.update = rounding_update
 
 
 def logprobs(logits: torch.Tensor) -> torch.Tensor:
@@ -95,7 +109,8 @@ def prompt_ids(folder: Path, requests: list[dict[str, Any]]) -> list[Ids]:
     return [r.get("prompt_ids") or tokenizer(r["prompt"]).input_ids for r in requests]
 
 
-def capture(folder: Path, requests: list[dict[str, Any]], device: str) -> dict[str, torch.Tensor]:
+def capture(folder: Path, job: dict[str, Any]) -> dict[str, torch.Tensor]:
+    requests, device = job["requests"], job["device"]
     prompts = prompt_ids(folder, requests)
     model = load(folder, torch.float32, device)
     print("running FP32", file=sys.stderr)
@@ -123,6 +138,8 @@ def capture(folder: Path, requests: list[dict[str, Any]], device: str) -> dict[s
     record("control-position", lambda: each(shift=1))
     record("control-slot", lambda: each(lose=True))
     model = load(folder, torch.bfloat16, device)
+    if job["fp8_cache"]:
+        round_caches_to_fp8()
     for attention in ("eager", "sdpa"):
         model.set_attn_implementation(attention)
         record(f"bf16-{attention}", each)
@@ -147,7 +164,7 @@ def main() -> None:
             snapshot_download(job["model"], revision=job["revision"], allow_patterns=patterns)
         )
     device, out = job["device"], Path(job["out"])
-    save_file(capture(folder, job["requests"], device), out / "outputs.safetensors")
+    save_file(capture(folder, job), out / "outputs.safetensors")
     facts = {
         "tool": f"transformers {transformers.__version__}, torch {torch.__version__}",
         "device": "cpu" if device == "cpu" else torch.cuda.get_device_name(device),

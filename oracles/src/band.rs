@@ -147,13 +147,15 @@ pub struct Ratified {
 }
 
 impl Ratified {
-    /// The only KV type that the capture calibrates.
-    pub const KV_DTYPE: &str = "bf16";
-
     pub fn new(pin: &Pin) -> Result<Self> {
         let Calibration { band, objections, .. } = pin.calibrate()?;
         ensure!(objections.is_empty(), "the band is unsound: {}", objections.join("; "));
-        Ok(Self { format: FORMAT, pin: pin.digest.clone(), kv_dtype: Self::KV_DTYPE.into(), band })
+        Ok(Self {
+            format: FORMAT,
+            pin: pin.digest.clone(),
+            kv_dtype: pin.manifest.kv_dtype().into(),
+            band,
+        })
     }
 
     /// Derives the band again, so that an edited file widens nothing.
@@ -167,13 +169,13 @@ impl Ratified {
         self.band
     }
 
-    pub fn path(pin_folder: &Path) -> PathBuf {
-        pin_folder.join(format!("band-{}.json", Self::KV_DTYPE))
+    pub fn path(pin_folder: &Path, pin: &Pin) -> PathBuf {
+        pin_folder.join(format!("band-{}.json", pin.manifest.kv_dtype()))
     }
 
     /// `None` if the pin has not been ratified.
-    pub fn load(pin_folder: &Path) -> Result<Option<Self>> {
-        let path = Self::path(pin_folder);
+    pub fn load(pin_folder: &Path, pin: &Pin) -> Result<Option<Self>> {
+        let path = Self::path(pin_folder, pin);
         let read = || anyhow::Ok(serde_json::from_slice(&fs::read(&path)?)?);
         path.exists().then(read).transpose().with_context(|| path.display().to_string())
     }
@@ -210,6 +212,7 @@ mod tests {
             ("control-slot", 4.0),
         ];
         let manifest = Manifest {
+            kv_dtype: None,
             format: 1,
             tool: String::new(),
             device: String::new(),

@@ -24,6 +24,8 @@ pub struct Capture<'a> {
     pub model_files: &'a BTreeMap<String, Digest>,
     pub requests: &'a [Request],
     pub workload: &'a Digest,
+    /// Whether the BF16 runs round their cache to FP8.
+    pub fp8_cache: bool,
     /// The command that repeats this capture.
     pub command: String,
 }
@@ -56,6 +58,7 @@ impl Capture<'_> {
             model_files: facts.model_files,
             workload: self.workload.clone(),
             outputs: Digest::of_file(&out.join(OUTPUTS))?,
+            kv_dtype: self.fp8_cache.then(|| "fp8".into()),
         };
         fs::write(out.join(MANIFEST), serde_json::to_string_pretty(&manifest)? + "\n")?;
         let pin = Pin::read(out)?;
@@ -64,7 +67,7 @@ impl Capture<'_> {
             for name in [OUTPUTS, MANIFEST] {
                 fs::write(folder.join(name), fs::read(out.join(name))?)?;
             }
-            let band = Ratified::path(folder);
+            let band = Ratified::path(folder, &pin);
             if band.exists() { fs::remove_file(band) } else { Ok(()) }
         };
         install().with_context(|| format!("cannot write the pin to {}", folder.display()))?;
@@ -95,6 +98,7 @@ impl Capture<'_> {
             "revision": self.revision,
             "requests": self.requests,
             "device": self.device,
+            "fp8_cache": self.fp8_cache,
             "out": out,
         });
         fs::write(out.join("job.json"), job.to_string())?;

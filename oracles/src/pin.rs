@@ -26,6 +26,16 @@ pub struct Manifest {
     pub model_files: BTreeMap<String, Digest>,
     pub workload: Digest,
     pub outputs: Digest,
+    /// What the oracle's BF16 runs kept their cache in, if not BF16.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub kv_dtype: Option<String>,
+}
+
+impl Manifest {
+    /// The KV type that the pin's band is for.
+    pub fn kv_dtype(&self) -> &str {
+        self.kv_dtype.as_deref().unwrap_or("bf16")
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -1,6 +1,6 @@
 //! The precise and distributional rules: teacher-forced runs against a pin.
 
-use proofmark_oracles::{Band, Deviation, Ratified, Rerun, Truth};
+use proofmark_oracles::{Band, Deviation, Rerun, Truth};
 
 use super::{Cause, Checked, Finding, Judge, fail, guard, guards};
 use crate::evidence::{JobAnswer, Pinned, Series};
@@ -94,8 +94,9 @@ fn measure(
     let answer = judge.job(name, series)?;
     guards::completed(judge.plan, name, series)?;
     let kv_dtype = series.hello(name).and_then(|hello| hello.settings.get("kv-dtype"));
-    guard(!banded || kv_dtype.is_some_and(|dtype| dtype == Ratified::KV_DTYPE), || {
-        format!("the band is for a {} cache, and `{name}` has {kv_dtype:?}", Ratified::KV_DTYPE)
+    let pinned_dtype = pinned(judge, name)?.pin.manifest.kv_dtype();
+    guard(!banded || kv_dtype.is_some_and(|dtype| dtype == pinned_dtype), || {
+        format!("the band is for a {pinned_dtype} cache, and `{name}` has {kv_dtype:?}")
     })?;
     same_prompts(name, answer, truth)?;
     let mut run = Rerun::default();

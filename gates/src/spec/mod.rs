@@ -41,6 +41,7 @@ const SETTINGS: &[&str] = &[
     "graph-allow",
     "plan",
     "overlap",
+    "sampler",
 ];
 /// Those of a spec's own settings that apply to other engines too.
 const SHARED_SETTINGS: &[&str] = &["slots", "kv-tokens", "threads"];

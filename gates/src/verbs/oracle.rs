@@ -8,7 +8,7 @@ use proofmark_oracles::{Calibration, Capture, Pin, Ratified};
 use proofmark_protocol::Problem;
 
 use super::Format;
-use crate::plan::{Oracle, Plan};
+use crate::plan::Plan;
 use crate::project::Project;
 use crate::verdict::Status;
 use crate::{files, spec, table};
@@ -47,14 +47,14 @@ pub fn run(arguments: &Arguments, format: Format) -> Result<Status> {
         let folder = project.root.join(&oracle.pin);
         let capture_command = format!("proofmark oracle capture {} --pin {name}", plan.spec);
         let pin = match arguments.step {
-            Step::Capture => capture(&project, &plan, oracle, arguments, capture_command)?,
+            Step::Capture => capture(&project, &plan, name, arguments, capture_command)?,
             Step::Calibrate | Step::Ratify => Pin::load(&folder)?.ok_or_else(|| {
                 Problem::absent(format!("`{name}` is not captured: run `{capture_command}`"))
             })?,
         };
         let calibration = pin.calibrate()?;
         if arguments.step == Step::Ratify && calibration.objections.is_empty() {
-            files::write_json(&Ratified::path(&folder), &Ratified::new(&pin)?)?;
+            files::write_json(&Ratified::path(&folder, &pin), &Ratified::new(&pin)?)?;
         }
         calibrations.insert(&oracle.pin, calibration);
     }
@@ -74,10 +74,17 @@ pub fn run(arguments: &Arguments, format: Format) -> Result<Status> {
 fn capture(
     project: &Project,
     plan: &Plan,
-    oracle: &Oracle,
+    name: &String,
     arguments: &Arguments,
     command: String,
 ) -> Result<Pin> {
+    let oracle = &plan.oracles[name];
+    let mut checked = plan
+        .trials
+        .values()
+        .filter(|trial| trial.load().is_some_and(|load| load.oracle.as_ref() == Some(name)));
+    let fp8_cache =
+        checked.any(|trial| trial.settings.get("kv-dtype").is_some_and(|it| it == "fp8"));
     let (model, workload) = (&plan.model, &plan.workloads[&oracle.workload]);
     let folder = project.root.join(&model.source).to_string_lossy().into_owned();
     let capture = Capture {
@@ -88,6 +95,7 @@ fn capture(
         model_files: &model.files,
         requests: &workload.requests,
         workload: &workload.digest,
+        fp8_cache,
         command: format!("{command} --torch-device {}", arguments.torch_device),
     };
     capture.run(&project.root.join(&oracle.pin))

@@ -13,4 +13,5 @@ mod mutate;
 mod observing;
 mod protocol;
 mod refusals;
+mod sampling;
 mod toy;

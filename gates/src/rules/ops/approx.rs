@@ -31,6 +31,12 @@ impl Approx {
         if to_bf16 { self.loosen(BF16_UNIT) } else { self }
     }
 
+    /// Half a step of E4M3, whose steps are never finer than 2^-9. It must not saturate.
+    pub fn rounded_to_fp8(self) -> Self {
+        let magnitude = self.value.abs() + self.error;
+        Self { error: self.error + fp8_step(magnitude) / 2.0, ..self }
+    }
+
     /// `function` must be monotonic across the interval.
     pub fn map(self, function: fn(f64) -> f64) -> Self {
         let value = function(self.value);
@@ -60,6 +66,16 @@ impl Approx {
     pub fn dot(a: &[f32], b: &[f32]) -> Self {
         Self::sum(a.iter().zip(b).map(|(a, b)| Self::exact(f64::from(*a) * f64::from(*b))))
     }
+}
+
+fn fp8_step(value: f64) -> f64 {
+    (value.abs().log2().floor().max(-6.0) - 3.0).exp2()
+}
+
+/// The nearest E4M3 value, for one within its range.
+pub fn fp8(value: f32) -> f32 {
+    let step = fp8_step(value.into());
+    ((f64::from(value) / step).round_ties_even() * step) as f32
 }
 
 impl Add for Approx {

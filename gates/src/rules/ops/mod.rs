@@ -17,9 +17,12 @@ pub fn check(judge: &Judge, name: &str, series: &Series) -> Checked<String> {
     let (Answer::Ops(results), Some(identity)) = (answer, &series.trials[name].identity) else {
         return Err(Finding::Broken(Cause::Guard, format!("`{name}` ran no operations")));
     };
-    let is_bf16 =
-        |setting| identity.hello.settings.get(setting).is_some_and(|value| value == "bf16");
-    let rounding = Rounding { operands: is_bf16("precision"), cache: is_bf16("kv-dtype") };
+    let is = |setting, dtype| identity.hello.settings.get(setting).is_some_and(|it| it == dtype);
+    let rounding = Rounding {
+        operands: is("precision", "bf16"),
+        cache: is("kv-dtype", "bf16"),
+        fp8_cache: is("kv-dtype", "fp8"),
+    };
     let mut worst: f64 = 0.0;
     for (call, outputs) in results {
         match compare(call, outputs, rounding) {

@@ -5,18 +5,19 @@ use std::collections::BTreeMap;
 use proofmark_protocol::Seeded;
 use proofmark_protocol::op::{BLOCK_TOKENS, Call, Heads, Operation, Product, Row, SQUARE_GROUP};
 
-use super::approx::{Approx, UNIT};
+use super::approx::{Approx, UNIT, fp8};
 
 /// The rows of one output that must be written. All others must not be.
 pub type Expected = BTreeMap<usize, Vec<Approx>>;
 type Results = Vec<(&'static str, Expected)>;
 type Matrix = Vec<Vec<Approx>>;
 
-/// What the engine's settings allow it to round to BF16.
+/// What the engine's settings allow it to round: to BF16, or its cache to FP8.
 #[derive(Clone, Copy)]
 pub struct Rounding {
     pub operands: bool,
     pub cache: bool,
+    pub fp8_cache: bool,
 }
 
 fn row_of(seeded: Seeded, row: usize, width: usize) -> Vec<f32> {
@@ -143,7 +144,10 @@ fn rope(
         };
         queries.insert(index, rotated(query, 0));
         if let Some(slot) = row.slot {
-            let stored = |x: &[Approx]| x.iter().map(|x| x.rounded(rounding.cache)).collect();
+            let round = |x: &Approx| {
+                if rounding.fp8_cache { x.rounded_to_fp8() } else { x.rounded(rounding.cache) }
+            };
+            let stored = |x: &[Approx]| x.iter().map(round).collect();
             keys.insert(slot as usize, stored(&rotated(key, 1)));
             values.insert(slot as usize, stored(value));
         }
@@ -193,6 +197,9 @@ fn attend(
         let cached = |seeded| -> Vec<Vec<f32>> {
             (0..row.length as usize)
                 .map(|at| row_of(seeded, slot(at) * heads.kv + kv_head, size))
+                .map(
+                    |row| if rounding.fp8_cache { row.into_iter().map(fp8).collect() } else { row },
+                )
                 .collect()
         };
         let (keys, values) = (cached(keys), cached(values));
