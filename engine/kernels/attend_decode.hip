@@ -39,8 +39,8 @@ DEVICE Merged merge(const Float* records, u32 count, u32 dimension) {
 }
 
 KERNEL(THREADS) attend_decode(const Row* rows, const u32* tables, u32 table_width,
-                              const float* queries, const u16* keys, const u16* values, u16* out,
-                              u32 spread, float* partials, u32* tickets) {
+                              const float* queries, const Cached* keys, const Cached* values,
+                              u16* out, u32 spread, float* partials, u32* tickets) {
   SHARED Part query_parts[KEY_STEPS * TILE / 8];
   SHARED Exchange exchanges[WAVES];
   SHARED float records[WAVES][GROUP][RECORD];
@@ -58,9 +58,9 @@ KERNEL(THREADS) attend_decode(const Row* rows, const u32* tables, u32 table_widt
     if (left <= 0) return left;
     page = cache_page(tables[row.table * table_width + block], kv_head, KV_HEADS, SIZE);
 #pragma unroll
-    for (u32 at = 0; at < BLOCK_TOKENS * SIZE; at += TILE) {
-      prefetch_tile(keys + page + at);
-      prefetch_tile(values + page + at);
+    for (u32 at = 0; at < BLOCK_TOKENS * SIZE; at += TILE * 2 / sizeof(Cached)) {
+      prefetch_tile((const u16*)(keys + page + at));
+      prefetch_tile((const u16*)(values + page + at));
     }
     return left;
   };

@@ -8,7 +8,7 @@
 constexpr u32 WAVE_ROWS = 16 / GROUP;
 
 KERNEL(32 * WAVES) attend_prefill(const Row* rows, const u32* tables, u32 table_width,
-                                  const float* queries, const u16* keys, const u16* values,
+                                  const float* queries, const Cached* keys, const Cached* values,
                                   u16* out, u32 count) {
   SHARED Part query_parts[WAVES][KEY_STEPS * TILE / 8];
   SHARED Exchange exchanges[WAVES];

@@ -37,15 +37,15 @@ DEVICE void keep_columns(Fragment& fragment, int count) {
 // `visible` is how many of the block's keys this lane's query may see, and `written` how many
 // exist. Either may lie outside 0 to 32.
 template <bool FEW_ROWS>
-DEVICE void attend_block(Running& running, Exchange& exchange, const u16* queries, const u16* keys,
-                         const u16* values, int visible, int written) {
+DEVICE void attend_block(Running& running, Exchange& exchange, const u16* queries,
+                         const Cached* keys, const Cached* values, int visible, int written) {
   Accumulator scores[2] = {};
 #pragma unroll
   for (int step = 0; step < KEY_STEPS; step++) {
     const Fragment query = load<FEW_ROWS>(queries + step * TILE);
 #pragma unroll
     for (int half = 0; half < 2; half++)
-      multiply<FEW_ROWS>(scores[half], load(keys + (half * KEY_STEPS + step) * TILE), query);
+      multiply<FEW_ROWS>(scores[half], load_cached(keys + (half * KEY_STEPS + step) * TILE), query);
   }
 #pragma unroll
   for (int half = 0; half < 2; half++)
@@ -55,7 +55,7 @@ DEVICE void attend_block(Running& running, Exchange& exchange, const u16* querie
   constexpr int EARLY = VALUE_TILES < EARLY_TILES ? VALUE_TILES : EARLY_TILES;
   Fragment early[EARLY];
 #pragma unroll
-  for (int tile = 0; tile < EARLY; tile++) early[tile] = load(values + tile * TILE);
+  for (int tile = 0; tile < EARLY; tile++) early[tile] = load_cached(values + tile * TILE);
   wave_sync();
 
   const int query = lane() % 16, first = lane() / 16 * 16;
@@ -82,7 +82,8 @@ DEVICE void attend_block(Running& running, Exchange& exchange, const u16* querie
   const Fragment weights = load<FEW_ROWS>(exchange.weights);
 #pragma unroll
   for (int tile = 0; tile < VALUE_TILES; tile++) {
-    Fragment value = tile < EARLY ? early[tile % EARLY] : load(values + tile * TILE);
+    Fragment value =
+        tile < EARLY ? early[tile % EARLY] : load_cached(values + tile * TILE);
     if (written < 32) keep_columns(value, written);
 #pragma unroll
     for (int e = 0; e < 8; e++) running.mixed[tile][e] *= exchange.factors[b_row(e)];

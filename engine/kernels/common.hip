@@ -6,7 +6,8 @@ constexpr u32 BLOCK_TOKENS = 32;
 constexpr float LOG2_E = 1.4426950408889634f;
 
 struct Row { u32 token, position, length, slot, table; };
-struct Output { u32 row, forced; };
+struct Draw { float inverse_temperature; u32 top_k, top_p, uniform; };
+struct Output { u32 row, forced; Draw draw; };
 struct Picked { u32 top; float top_logit, mass, forced_logit; };
 
 DEVICE u32 wave() { return thread_index() / 32; }
@@ -62,11 +63,6 @@ DEVICE Fragment load(const u16* tile, u32 rows = 16) {
     if (rows >= 16 || part_index(part) / 4 < rows)
       fragment.parts[part] = ((const Part*)tile)[part_index(part)];
   return fragment;
-}
-
-// One head of one cache block. Keys are tiled as tokens x dimensions, and values the other way.
-DEVICE u64 cache_page(u32 block, u32 head, u32 heads, u32 size) {
-  return (u64(block) * heads + head) * BLOCK_TOKENS * size;
 }
 
 // Four adjacent columns of one row.

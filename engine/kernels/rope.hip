@@ -8,7 +8,7 @@ constexpr u32 HALF = SIZE / 2;
 constexpr int PAIRS = (HALF + 31) / 32;
 
 KERNEL(128) rope(const Row* rows, u32 count, const float* qkv, const float* gains, float epsilon,
-                 const float* angles, float* queries, u16* keys, u16* values) {
+                 const float* angles, float* queries, Cached* keys, Cached* values) {
   const u32 index = block_index() * 4 + wave(), head = index % ALL_HEADS;
   release_next();
   if (index >= count * ALL_HEADS) return;
@@ -45,8 +45,8 @@ KERNEL(128) rope(const Row* rows, u32 count, const float* qkv, const float* gain
     if (i >= HALF) continue;
     float a = low[pair], b = high[pair];
     if (is_value) {
-      values[page + i * BLOCK_TOKENS + token] = narrow(a);
-      values[page + (HALF + i) * BLOCK_TOKENS + token] = narrow(b);
+      values[page + i * BLOCK_TOKENS + token] = to_cache(a);
+      values[page + (HALF + i) * BLOCK_TOKENS + token] = to_cache(b);
       continue;
     }
     if (NORMED) a = a * scale * low_gain[pair], b = b * scale * high_gain[pair];
@@ -56,8 +56,8 @@ KERNEL(128) rope(const Row* rows, u32 count, const float* qkv, const float* gain
       query[i] = first;
       query[HALF + i] = second;
     } else {
-      keys[page + tiled(token, i, SIZE)] = narrow(first);
-      keys[page + tiled(token, HALF + i, SIZE)] = narrow(second);
+      keys[page + tiled(token, i, SIZE)] = to_cache(first);
+      keys[page + tiled(token, HALF + i, SIZE)] = to_cache(second);
     }
   }
 }

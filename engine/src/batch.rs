@@ -4,6 +4,7 @@ use bytemuck::{Pod, Zeroable};
 use proofmark_protocol::Phase;
 
 use crate::ops::Buffer;
+use crate::sampler::Draw;
 
 /// Stands for "no slot" and "no forced token".
 pub const NONE: u32 = u32::MAX;
@@ -31,6 +32,13 @@ impl Row {
 pub struct Output {
     pub row: u32,
     pub forced: u32,
+    pub draw: Draw,
+}
+
+impl Output {
+    pub fn greedy(row: u32) -> Self {
+        Self { row, forced: NONE, draw: Draw::default() }
+    }
 }
 
 #[derive(Debug, Default)]
@@ -51,6 +59,7 @@ impl Batch {
             outputs: self.outputs.len(),
             tables: self.tables.len() / self.table_width,
             table_width: self.table_width,
+            samples: self.outputs.iter().any(|output| !output.draw.is_greedy()),
         }
     }
 }
@@ -62,6 +71,8 @@ pub struct Extent {
     pub outputs: usize,
     pub tables: usize,
     pub table_width: usize,
+    /// Whether any output is drawn. A greedy pass pays nothing for sampling.
+    pub samples: bool,
 }
 
 /// Where the parts of [`Inputs`] lie once uploaded.
@@ -74,7 +85,7 @@ pub struct InputBuffers {
 
 impl Extent {
     pub fn decode(rows: usize, table_width: usize) -> Self {
-        Self { rows, outputs: rows, tables: rows, table_width }
+        Self { rows, outputs: rows, tables: rows, table_width, samples: false }
     }
 
     fn outputs_start(&self) -> usize {
@@ -135,7 +146,7 @@ impl Inputs {
         self.words.resize(extent.bytes() / 4, 0);
         let parts = self.parts();
         copy_padded(parts.rows, &batch.rows, Row::PADDING);
-        copy_padded(parts.outputs, &batch.outputs, Output { row: 0, forced: NONE });
+        copy_padded(parts.outputs, &batch.outputs, Output::greedy(0));
         copy_padded(parts.tables, &batch.tables, 0);
     }
 

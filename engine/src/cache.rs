@@ -17,12 +17,17 @@ pub struct Cache {
 impl Cache {
     pub fn new(memory: &mut dyn Memory, config: &Config, blocks: usize) -> Result<Self> {
         let layout = Layout::Keys(config.heads());
-        let block_bytes = BLOCK_TOKENS * layout.width() * memory.element(layout).bytes();
+        let dtype = memory.element(layout);
+        let block_bytes = BLOCK_TOKENS * layout.width() * dtype.bytes();
         let mut buffer = || memory.allocate(blocks * block_bytes);
         let layers = (0..config.shape.layers)
-            .map(|_| Ok(Kv { keys: buffer()?, values: buffer()? }))
+            .map(|_| Ok(Kv { keys: buffer()?, values: buffer()?, dtype }))
             .collect::<Result<_>>()?;
         Ok(Self { layers, blocks, block_bytes })
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.buffers().count() * self.blocks * self.block_bytes
     }
 
     fn buffers(&self) -> impl Iterator<Item = Buffer> {

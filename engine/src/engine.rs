@@ -23,6 +23,8 @@ const CAPABILITIES: &[&str] = &[
     capability::STEP_STATE,
     capability::EVENTS,
     capability::TOKEN_STREAM,
+    capability::SAMPLING,
+    capability::FP8_KV,
 ];
 
 pub struct Engine {
@@ -55,7 +57,8 @@ impl Engine {
             &backend.device(),
             checkpoint.config.family,
         );
-        let runner = Runner::new(backend, &checkpoint, limits, use_graphs)?;
+        let mut runner = Runner::new(backend, &checkpoint, limits, use_graphs)?;
+        runner.sampler = options.sampler;
         let mut resolved = runner.backend.settings();
         resolved.append(&mut settings([
             ("graph", spelling(if use_graphs { Switch::On } else { Switch::Off })),
@@ -64,7 +67,8 @@ impl Engine {
                 Vec::from_iter(options.graph_allow.iter().map(ToString::to_string)).join(","),
             ),
             ("precision", spelling(options.precision)),
-            ("kv-dtype", spelling(kv_dtype)),
+            ("kv-dtype", format!("{kv_dtype:?}").to_lowercase()),
+            ("sampler", spelling(options.sampler)),
             ("slots", limits.slots.to_string()),
             ("kv-tokens", limits.kv_tokens().to_string()),
             ("prefill-chunk", limits.prefill_chunk.to_string()),
@@ -201,9 +205,7 @@ fn accept_token(
     let (picked, position) = (runner.picks[output], sequence.generated());
     let Progress { max_tokens, probe_ids, completion } = &mut sequence.payload;
     let forced = sequence.forced.get(position);
-    let (token, logit) =
-        forced.map_or((picked.top, picked.top_logit), |id| (*id, picked.forced_logit));
-    let logprob = picked.logprob(logit);
+    let (token, logprob) = (*forced.unwrap_or(&picked.top), picked.logprob(picked.forced_logit));
     if !logprob.is_finite() {
         completion.error = Some(format!(
             "the logits of output position {position} are not finite: check the weights for NaN"

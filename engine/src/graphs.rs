@@ -9,7 +9,8 @@ use crate::batch::{Batch, Extent, Inputs};
 use crate::ops::Buffer;
 
 pub fn bucket(batch: &Batch) -> Extent {
-    Extent::decode(batch.rows.len().next_power_of_two(), batch.table_width)
+    let padded = Extent::decode(batch.rows.len().next_power_of_two(), batch.table_width);
+    Extent { samples: batch.extent().samples, ..padded }
 }
 
 struct Captured {

@@ -48,5 +48,6 @@ fn name(op: &Op) -> String {
         Op::Attend(_) => "attend".into(),
         Op::Gather(_) => "gather".into(),
         Op::Pick(_) => "pick".into(),
+        Op::Sample(_) => "sample".into(),
     }
 }

@@ -21,6 +21,7 @@ mod probe;
 mod request;
 mod resident;
 mod runner;
+mod sampler;
 mod scheduler;
 mod settings;
 

@@ -141,7 +141,11 @@ impl Model {
         let HeadBuffers { logits, picks, .. } = head;
         let norm = Norm { squares, epsilon };
         push(linear(operand, self.head, Finish::Project { norm, out: logits }));
-        push(Op::Pick(Pick { outputs, vocab: shape.vocab, logits, picks }));
+        let pick = Pick { outputs, vocab: shape.vocab, logits, picks };
+        push(Op::Pick(pick));
+        if extent.samples {
+            push(Op::Sample(pick));
+        }
     }
 }
 

@@ -7,6 +7,8 @@ use bytemuck::{Pod, Zeroable};
 use proofmark_protocol::Phase;
 use proofmark_protocol::op::Heads;
 
+use crate::settings::Dtype;
+
 /// A place in one of the back end's allocations.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Buffer {
@@ -47,6 +49,7 @@ pub struct Norm {
 pub struct Kv {
     pub keys: Buffer,
     pub values: Buffer,
+    pub dtype: Dtype,
 }
 
 /// What happens to the result of a product.
@@ -122,6 +125,8 @@ pub enum Op {
     Attend(Attend),
     Gather(Gather),
     Pick(Pick),
+    /// Follows `Pick`, and replaces its choice in the rows that sample.
+    Sample(Pick),
 }
 
 impl Op {
@@ -150,7 +155,7 @@ impl Op {
             Self::Gather(op) => {
                 vec![op.outputs, op.from.operand, op.from.squares, op.operand, op.squares]
             }
-            Self::Pick(op) => vec![op.outputs, op.logits, op.picks],
+            Self::Pick(op) | Self::Sample(op) => vec![op.outputs, op.logits, op.picks],
         }
     }
 }
@@ -167,10 +172,12 @@ pub struct Command {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Pod, Zeroable)]
 #[repr(C)]
 pub struct Picked {
+    /// The likeliest token, or the one that was drawn.
     pub top: u32,
     pub top_logit: f32,
     /// The sum of `exp(logit - top_logit)`.
     pub mass: f32,
+    /// Of the forced token, or else of `top`.
     pub forced_logit: f32,
 }
 

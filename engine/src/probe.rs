@@ -102,6 +102,7 @@ impl Bench<'_> {
                 let kv = Kv {
                     keys: self.cache(Layout::Keys(heads), keys)?,
                     values: self.cache(Layout::Values(heads), values)?,
+                    dtype: self.backend.element(Layout::Keys(heads)),
                 };
                 let queries = self.input(Layout::Plain(width), count, queries)?;
                 let out = self.output("operand", Layout::Operand(width), count)?;
@@ -143,11 +144,12 @@ impl Bench<'_> {
             let (token, position, length, table) = (row.token, row.position, row.length, row.table);
             let slot = row.slot.unwrap_or(NONE);
             batch.rows.push(batch::Row { token, position, length, slot, table });
-            batch.outputs.push(batch::Output { row: index as u32, forced: token });
+            batch
+                .outputs
+                .push(batch::Output { forced: token, ..batch::Output::greedy(index as u32) });
         }
         if let Operation::Gather { sources, .. } = &call.operation {
-            batch.outputs =
-                sources.iter().map(|&row| batch::Output { row, forced: NONE }).collect();
+            batch.outputs = sources.iter().copied().map(batch::Output::greedy).collect();
         }
         for (index, table) in call.tables.iter().enumerate() {
             batch.tables.extend(table);
@@ -180,6 +182,7 @@ impl Bench<'_> {
                 let index = self.backend.index(layout, row, column);
                 let value = seeded.value(row * layout.width() + column);
                 match self.backend.element(layout) {
+                    Dtype::Fp8 => body[index] = u8::from_f32(value),
                     Dtype::F32 => body.as_chunks_mut().0[index] = value.to_le_bytes(),
                     Dtype::Bf16 => {
                         body.as_chunks_mut().0[index] = u16::from_f32(value).to_le_bytes()
@@ -285,6 +288,7 @@ impl Bench<'_> {
             kv: Kv {
                 keys: self.output("keys", Layout::Keys(heads), self.cache_rows())?,
                 values: self.output("values", Layout::Values(heads), self.cache_rows())?,
+                dtype: self.backend.element(Layout::Keys(heads)),
             },
         }))
     }
@@ -306,6 +310,7 @@ impl Bench<'_> {
                 });
                 if elements.clone().flatten().any(|byte| *byte != POISON) {
                     let values = elements.map(|bytes| match dtype {
+                        Dtype::Fp8 => bytes[0].to_f32(),
                         Dtype::F32 => bytemuck::pod_read_unaligned(bytes),
                         Dtype::Bf16 => bytemuck::pod_read_unaligned::<u16>(bytes).to_f32(),
                     });

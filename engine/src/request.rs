@@ -4,6 +4,7 @@ use proofmark_protocol::{Completion, Problem, Request};
 use tokenizers::Tokenizer;
 
 use crate::Result;
+use crate::sampler::Sampling;
 use crate::scheduler::Sequence;
 
 pub const DEFAULT_MAX_TOKENS: usize = 128;
@@ -25,15 +26,7 @@ pub struct Intake {
 impl Intake {
     pub fn accept(&self, index: usize, request: Request) -> Result<Sequence<Progress>> {
         let bad = |why: String| Problem::bad_input(format!("request {index}: {why}"));
-        match request.temperature {
-            Some(temperature) if temperature < 0.0 => {
-                return Err(bad(format!("the temperature {temperature} is negative")));
-            }
-            Some(temperature) if temperature > 0.0 => {
-                return Err(Problem::lacks("sampling", "leave `temperature` out, or set it to 0"));
-            }
-            _ => {}
-        }
+        let sampling = Sampling::of(&request).map_err(bad)?;
         let prompt = self.prompt_ids(request.prompt, request.prompt_ids).map_err(bad)?;
         let forced_count = request.forced_ids.as_ref().map(Vec::len);
         let max_tokens = request.max_tokens.or(forced_count).unwrap_or(DEFAULT_MAX_TOKENS);
@@ -55,7 +48,9 @@ impl Intake {
         let completion =
             Completion { index, logprobs: Vec::with_capacity(max_tokens), ..Completion::default() };
         let progress = Progress { max_tokens, probe_ids: request.probe_ids, completion };
-        Ok(Sequence::new(prompt, max_tokens, forced, progress))
+        let mut sequence = Sequence::new(prompt, max_tokens, forced, progress);
+        sequence.sampling = sampling;
+        Ok(sequence)
     }
 
     fn prompt_ids(

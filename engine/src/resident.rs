@@ -32,6 +32,7 @@ impl Resident {
         let slots = limits.slots.next_power_of_two();
         let largest = Extent {
             rows: limits.prefill_chunk.max(slots),
+            samples: true,
             ..Extent::decode(slots, table_width(context.div_ceil(BLOCK_TOKENS)))
         };
         Ok(Self {

@@ -41,6 +41,9 @@ pub struct Options {
     /// `bf16` rounds matrix operands; `f32` rounds nothing, and needs the CPU
     #[arg(long, default_value = "bf16")]
     pub precision: Dtype,
+    /// Where tokens are drawn. `host` reads back the logits of each step that samples
+    #[arg(long, default_value = "device")]
+    pub sampler: Sampler,
     /// CPU threads [default: all cores]
     #[arg(long)]
     pub threads: Option<NonZeroUsize>,
@@ -85,6 +88,15 @@ pub enum KvChoice {
 pub enum Dtype {
     Bf16,
     F32,
+    /// E4M3, which only a cache can have.
+    #[value(skip)]
+    Fp8,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
+pub enum Sampler {
+    Device,
+    Host,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
@@ -97,6 +109,7 @@ pub enum CpuKernels {
 impl Dtype {
     pub fn bytes(self) -> usize {
         match self {
+            Self::Fp8 => 1,
             Self::Bf16 => 2,
             Self::F32 => 4,
         }
@@ -130,10 +143,11 @@ impl Options {
 
     pub fn kv_dtype(&self) -> Result<Dtype> {
         match (self.kv_dtype, self.precision) {
-            (KvChoice::Fp8, _) => Err(Problem::lacks("fp8-kv", "use --kv-dtype bf16")),
-            (KvChoice::Bf16, Dtype::F32) => Err(Problem::bad_input(
-                "--precision f32 rounds nothing, so it cannot have --kv-dtype bf16",
-            )),
+            (KvChoice::Bf16 | KvChoice::Fp8, Dtype::F32) => Err(Problem::bad_input(format!(
+                "--precision f32 rounds nothing, so it cannot have --kv-dtype {}",
+                spelling(self.kv_dtype)
+            ))),
+            (KvChoice::Fp8, _) => Ok(Dtype::Fp8),
             (KvChoice::Auto, precision) => Ok(precision),
             (KvChoice::Bf16, _) => Ok(Dtype::Bf16),
             (KvChoice::F32, _) => Ok(Dtype::F32),

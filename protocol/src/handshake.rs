@@ -19,6 +19,8 @@ pub mod capability {
     pub const STEP_STATE: &str = "step-state";
     pub const EVENTS: &str = "events";
     pub const TOKEN_STREAM: &str = "token-stream";
+    pub const SAMPLING: &str = "sampling";
+    pub const FP8_KV: &str = "fp8-kv";
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -21,6 +21,10 @@ pub mod counter {
     pub const PLANNED_PASSES: &str = "planned_passes";
     /// Eager passes whose kernels could start before the one ahead of them ended.
     pub const OVERLAPPED_PASSES: &str = "overlapped_passes";
+    /// Copies of logits to the host, in order to sample there.
+    pub const LOGIT_READBACKS: &str = "logit_readbacks";
+    /// What the KV cache takes at the job's end.
+    pub const CACHE_BYTES: &str = "cache_bytes";
 }
 
 /// A closed loop: whenever fewer than `concurrency` requests are live, the next one starts.

@@ -1,6 +1,7 @@
 //! What the engine needs from a device, and the choice of one.
 
 mod cpu;
+mod element;
 mod gpu;
 mod recordings;
 
@@ -9,6 +10,7 @@ use std::time::{Duration, Instant};
 use proofmark_protocol::op::Heads;
 use proofmark_protocol::{Device, Problem, Settings, counter};
 
+pub use self::element::Element;
 use self::gpu::Gpu;
 pub use self::gpu::{Search, Tuned, Vendor, survey};
 pub use self::recordings::Graph;
@@ -133,7 +135,7 @@ fn vendor(options: &Options) -> Result<Option<Vendor>> {
     Ok(match options.backend {
         BackendChoice::Hip => Some(Vendor::Hip),
         BackendChoice::Cuda => Some(Vendor::Cuda),
-        BackendChoice::Auto if options.kv_dtype()? == Dtype::Bf16 => {
+        BackendChoice::Auto if options.kv_dtype()? != Dtype::F32 => {
             [Vendor::Hip, Vendor::Cuda].into_iter().find(|vendor| gpu::has_device(*vendor))
         }
         BackendChoice::Auto | BackendChoice::Cpu => None,
@@ -161,36 +163,4 @@ pub fn tune(
     let vendor =
         vendor(options)?.ok_or_else(|| Problem::absent("only a GPU has a plan to tune"))?;
     gpu::tune(vendor, options, search, report)
-}
-
-/// A value as it is stored in a buffer.
-pub trait Element: bytemuck::Pod + Send + Sync {
-    fn from_f32(value: f32) -> Self;
-    fn to_f32(self) -> f32;
-}
-
-impl Element for f32 {
-    fn from_f32(value: f32) -> Self {
-        value
-    }
-
-    fn to_f32(self) -> f32 {
-        self
-    }
-}
-
-/// The bits of a BF16.
-impl Element for u16 {
-    #[inline(always)]
-    fn from_f32(value: f32) -> Self {
-        // To the nearest, ties to even, in a form that vectorises.
-        let bits = value.to_bits();
-        let rounded = bits.wrapping_add(0x7fff + (bits >> 16 & 1)) >> 16;
-        (if value.is_nan() { bits >> 16 | 0x40 } else { rounded }) as u16
-    }
-
-    #[inline(always)]
-    fn to_f32(self) -> f32 {
-        f32::from_bits(u32::from(self) << 16)
-    }
 }

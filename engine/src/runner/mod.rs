@@ -4,10 +4,10 @@
 mod tests;
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use proofmark_protocol::{Phase, counter};
 
-use crate::Result;
 use crate::backend::Backend;
 use crate::batch::{Batch, Extent, Inputs};
 use crate::checkpoint::Checkpoint;
@@ -17,10 +17,11 @@ use crate::model::Scratch;
 use crate::ops::{Command, Picked};
 use crate::resident::Resident;
 use crate::scheduler::Swap;
-use crate::settings::Limits;
+use crate::settings::{Limits, Sampler};
+use crate::{Result, sampler};
 
 /// Every job reports all of these, so that a zero is a fact and not an omission.
-const COUNTERS: [&str; 11] = [
+const COUNTERS: [&str; 12] = [
     counter::GRAPH_CAPTURES,
     counter::GRAPH_REPLAYS,
     counter::EAGER_STEPS,
@@ -32,6 +33,7 @@ const COUNTERS: [&str; 11] = [
     counter::STEP_ALLOCATIONS,
     counter::PLANNED_PASSES,
     counter::OVERLAPPED_PASSES,
+    counter::LOGIT_READBACKS,
 ];
 
 /// How a pass was submitted.
@@ -45,6 +47,9 @@ pub struct Runner {
     pub backend: Box<dyn Backend>,
     pub resident: Resident,
     use_graphs: bool,
+    pub sampler: Sampler,
+    /// Where the host samples from.
+    logits: Vec<f32>,
     graphs: Graphs,
     /// Scratch that was outgrown while graphs used it.
     outgrown: Vec<Scratch>,
@@ -76,6 +81,8 @@ impl Runner {
             backend,
             resident,
             use_graphs,
+            sampler: Sampler::Device,
+            logits: Vec::new(),
             graphs: Graphs::default(),
             outgrown: Vec::new(),
             inputs: Inputs::default(),
@@ -100,11 +107,29 @@ impl Runner {
         self.picks.resize(batch.outputs.len(), Picked::default());
         self.backend
             .download(self.resident.head.picks, bytemuck::cast_slice_mut(&mut self.picks))?;
+        if self.extent.samples && self.sampler == Sampler::Host {
+            self.logits.resize(batch.outputs.len() * self.resident.model.config.shape.vocab, 0.0);
+            self.read_logits(0..batch.outputs.len())?;
+            sampler::sample(&batch.outputs, &self.logits, &mut self.picks);
+        }
         if batch.phase == Phase::Decode {
             (allocations..self.backend.allocations())
                 .for_each(|_| self.count(counter::STEP_ALLOCATIONS));
         }
         Ok(())
+    }
+
+    fn read_logits(&mut self, rows: Range<usize>) -> Result<()> {
+        let vocab = self.resident.model.config.shape.vocab;
+        let source = self.resident.head.logits.at(rows.start * vocab * size_of::<f32>());
+        self.count(counter::LOGIT_READBACKS);
+        let target = &mut self.logits[rows.start * vocab..rows.end * vocab];
+        self.backend.download(source, bytemuck::cast_slice_mut(target))
+    }
+
+    fn build(&mut self, phase: Phase) {
+        let samples = self.extent.samples && self.sampler == Sampler::Device;
+        self.resident.forward(phase, Extent { samples, ..self.extent }, &mut self.commands);
     }
 
     fn run_eagerly(&mut self, batch: &Batch) -> Result<()> {
@@ -114,7 +139,7 @@ impl Runner {
         }
         self.inputs.fill(batch, self.extent);
         self.backend.upload(self.resident.inputs, self.inputs.bytes())?;
-        self.resident.forward(batch.phase, self.extent, &mut self.commands);
+        self.build(batch.phase);
         self.count(match batch.phase {
             Phase::Prefill => counter::PREFILL_PASSES,
             Phase::Decode => counter::EAGER_STEPS,
@@ -142,7 +167,7 @@ impl Runner {
     }
 
     fn capture(&mut self, batch: &Batch) -> Result<usize> {
-        self.resident.forward(Phase::Decode, self.extent, &mut self.commands);
+        self.build(Phase::Decode);
         self.count(counter::GRAPH_CAPTURES);
         Ok(self.graphs.insert(self.backend.capture(&self.commands)?, batch))
     }
@@ -193,6 +218,7 @@ impl Runner {
 
     /// The counts since this was last called.
     pub fn take_counters(&mut self) -> BTreeMap<String, u64> {
+        self.counters.insert(counter::CACHE_BYTES, self.resident.cache.bytes() as u64);
         self.counters
             .iter_mut()
             .map(|(name, count)| (name.to_string(), std::mem::take(count)))

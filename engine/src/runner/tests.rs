@@ -49,7 +49,7 @@ fn decode(runner: &mut Runner, tokens: &[u32]) -> Vec<u32> {
     let mut batch = Batch { phase: Phase::Decode, table_width: 4, ..Batch::default() };
     for (row, &token) in (0..).zip(tokens) {
         batch.rows.push(Row { token, position: 0, length: 1, slot: 32 * row, table: row });
-        batch.outputs.push(Output { row, forced: NONE });
+        batch.outputs.push(Output::greedy(row));
         batch.tables.extend([row, 0, 0, 0]);
     }
     runner.run(&batch).unwrap();

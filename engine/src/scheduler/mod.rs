@@ -14,6 +14,7 @@ use proofmark_protocol::op::BLOCK_TOKENS;
 
 use crate::Result;
 use crate::batch::{Batch, NONE, Output, Row};
+use crate::sampler::Sampling;
 use crate::settings::Limits;
 
 /// Tables are a power of two wide, and at least this, so that their width rarely changes.
@@ -30,6 +31,7 @@ pub struct Sequence<T> {
     pub tokens: Vec<u32>,
     pub prompt_length: usize,
     pub forced: Vec<u32>,
+    pub sampling: Sampling,
     pub payload: T,
     /// Tokens whose keys and values are in the cache, or in the pass being run.
     cached: usize,
@@ -42,7 +44,16 @@ impl<T> Sequence<T> {
         let prompt_length = prompt.len();
         prompt.reserve(max_tokens);
         let blocks = Vec::with_capacity((prompt_length + max_tokens).div_ceil(BLOCK_TOKENS));
-        Self { tokens: prompt, prompt_length, forced, payload, cached: 0, blocks, saved: None }
+        Self {
+            tokens: prompt,
+            prompt_length,
+            forced,
+            sampling: Sampling::default(),
+            payload,
+            cached: 0,
+            blocks,
+            saved: None,
+        }
     }
 
     pub fn generated(&self) -> usize {
@@ -197,7 +208,8 @@ impl<T> Scheduler<T> {
             sequence.cached += rows;
             if sequence.cached == sequence.tokens.len() {
                 let forced = sequence.forced.get(sequence.generated()).copied().unwrap_or(NONE);
-                batch.outputs.push(Output { row: batch.rows.len() as u32 - 1, forced });
+                let draw = sequence.sampling.at(sequence.generated());
+                batch.outputs.push(Output { row: batch.rows.len() as u32 - 1, forced, draw });
                 self.producers.push(index);
             }
         }

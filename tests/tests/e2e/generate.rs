@@ -159,7 +159,9 @@ fn bad_requests_name_their_cause() {
         (json!({"prompt_ids": [1], "max_token": 1}), "", 2, ":1: unknown field `max_token`"),
         (json!({"prompt_ids": [1], "max_tokens": u64::MAX}), "", 2, "context"),
         (json!({"prompt_ids": [1]}), "--concurrency 3 --slots 2", 2, "--slots"),
-        (json!({"prompt_ids": [1], "temperature": 0.5}), "", 3, "sampling"),
+        (json!({"prompt_ids": [1], "temperature": -0.5}), "", 2, "temperature -0.5"),
+        (json!({"prompt_ids": [1], "temperature": 1, "top_p": 0}), "", 2, "`top_p` is 0"),
+        (json!({"prompt_ids": [1], "top_p": 1.5}), "", 2, "`top_p` is 1.5"),
     ] {
         assert_eq!(seeded(&request.to_string(), flags).exits(code).says(cause).stdout, "");
     }

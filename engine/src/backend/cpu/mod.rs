@@ -78,6 +78,9 @@ impl State {
             (Op::Rope(op), Dtype::F32) => rope::rope::<f32>(self, op, command),
             (Op::Attend(op), Dtype::Bf16) => attention::attend::<u16>(self, op, command.rows),
             (Op::Attend(op), Dtype::F32) => attention::attend::<f32>(self, op, command.rows),
+            (Op::Rope(op), Dtype::Fp8) => rope::rope::<u8>(self, op, command),
+            (Op::Attend(op), Dtype::Fp8) => attention::attend::<u8>(self, op, command.rows),
+            (Op::Sample(op), _) => pick::sample(self, op, command.rows),
             (Op::Gather(op), _) => stream::gather(self, op, command.rows),
             (Op::Pick(op), _) => pick::pick(self, op, command.rows),
         }

@@ -1,4 +1,4 @@
-//! The greedy choice and the softmax denominator.
+//! The choice of a token, and the softmax denominator.
 
 use rayon::prelude::*;
 
@@ -43,4 +43,10 @@ pub fn pick(state: &State, op: &Pick, rows: usize) {
         let forced_logit = if forced == NONE { top_logit } else { logits[forced as usize] };
         *picked = Picked { top, top_logit, mass, forced_logit };
     });
+}
+
+pub fn sample(state: &State, op: &Pick, rows: usize) {
+    let logits = &state.arena.read(op.logits)[..rows * op.vocab];
+    let picks = &mut state.arena.write(op.picks)[..rows];
+    crate::sampler::sample(&state.arena.read(op.outputs), logits, picks);
 }

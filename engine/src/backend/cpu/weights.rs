@@ -32,7 +32,7 @@ impl Weights {
         _ = map.advise(Advice::HugePage);
         match dtype {
             Dtype::Bf16 => pack::<u16>(tensors, bytemuck::cast_slice_mut(&mut map)),
-            Dtype::F32 => pack::<f32>(tensors, bytemuck::cast_slice_mut(&mut map)),
+            _ => pack::<f32>(tensors, bytemuck::cast_slice_mut(&mut map)),
         }
         Ok(Self { map, dtype, columns })
     }
@@ -45,7 +45,7 @@ impl Weights {
         let index = (row / PANEL * self.columns + column) * PANEL + place(row % PANEL);
         match self.dtype {
             Dtype::Bf16 => self.elements::<u16>()[index].to_f32(),
-            Dtype::F32 => self.elements::<f32>()[index],
+            _ => self.elements::<f32>()[index],
         }
     }
 
@@ -62,7 +62,7 @@ impl Weights {
             let own = first..first + count;
             match self.dtype {
                 Dtype::Bf16 => panel::bf16(simd, &self.elements()[own], operand, columns, out),
-                Dtype::F32 => panel::portable::<f32>(&self.elements()[own], operand, columns, out),
+                _ => panel::portable::<f32>(&self.elements()[own], operand, columns, out),
             }
         });
     }

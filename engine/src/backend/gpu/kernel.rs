@@ -15,6 +15,7 @@ pub enum Entry {
     AttendDecode,
     Gather,
     Pick,
+    Sample,
 }
 
 /// Fixed in size, so that an eager step can look kernels up without allocating.
@@ -31,28 +32,33 @@ impl Kernel {
     }
 
     /// The function's name, and the files that follow the common ones.
-    fn parts(&self) -> (&'static str, [&'static str; 2]) {
-        let attention = || include_str!("../../../kernels/attention.hip");
+    fn parts(&self) -> (&'static str, Vec<&'static str>) {
         let linear = || include_str!("../../../kernels/linear.hip");
+        let cache = || include_str!("../../../kernels/cache.hip");
+        let attention = || include_str!("../../../kernels/attention.hip");
         match self.entry {
-            Entry::Pack => ("pack", ["", include_str!("../../../kernels/pack.hip")]),
-            Entry::Embed => ("embed", ["", include_str!("../../../kernels/embed.hip")]),
-            Entry::LinearDirect => {
-                ("linear_direct", [linear(), include_str!("../../../kernels/linear_direct.hip")])
-            }
-            Entry::LinearStaged => {
-                ("linear_staged", [linear(), include_str!("../../../kernels/linear_staged.hip")])
-            }
-            Entry::Rope => ("rope", ["", include_str!("../../../kernels/rope.hip")]),
+            Entry::Pack => ("pack", vec![include_str!("../../../kernels/pack.hip")]),
+            Entry::Embed => ("embed", vec![include_str!("../../../kernels/embed.hip")]),
+            Entry::LinearDirect => (
+                "linear_direct",
+                vec![linear(), include_str!("../../../kernels/linear_direct.hip")],
+            ),
+            Entry::LinearStaged => (
+                "linear_staged",
+                vec![linear(), include_str!("../../../kernels/linear_staged.hip")],
+            ),
+            Entry::Rope => ("rope", vec![cache(), include_str!("../../../kernels/rope.hip")]),
             Entry::AttendPrefill => (
                 "attend_prefill",
-                [attention(), include_str!("../../../kernels/attend_prefill.hip")],
+                vec![cache(), attention(), include_str!("../../../kernels/attend_prefill.hip")],
             ),
-            Entry::AttendDecode => {
-                ("attend_decode", [attention(), include_str!("../../../kernels/attend_decode.hip")])
-            }
-            Entry::Gather => ("gather", ["", include_str!("../../../kernels/gather.hip")]),
-            Entry::Pick => ("pick", ["", include_str!("../../../kernels/pick.hip")]),
+            Entry::AttendDecode => (
+                "attend_decode",
+                vec![cache(), attention(), include_str!("../../../kernels/attend_decode.hip")],
+            ),
+            Entry::Gather => ("gather", vec![include_str!("../../../kernels/gather.hip")]),
+            Entry::Pick => ("pick", vec![include_str!("../../../kernels/pick.hip")]),
+            Entry::Sample => ("sample", vec![include_str!("../../../kernels/sample.hip")]),
         }
     }
 

@@ -10,7 +10,10 @@ use super::plan::{Plan, Product};
 use super::queue::MAX_ARGUMENTS;
 use super::tiling::Tiling;
 use crate::Result;
-use crate::ops::{Attend, Buffer, Command, Finish, Linear, Matrix, Norm, Op, Pick, Rope, Stream};
+use crate::ops::{
+    Attend, Buffer, Command, Finish, Kv, Linear, Matrix, Norm, Op, Pick, Rope, Stream,
+};
+use crate::settings::Dtype;
 
 /// A matrix is padded to whole tiles.
 pub const MATRIX_ROW_ALIGNMENT: usize = 16;
@@ -104,6 +107,7 @@ pub fn of(command: &Command, plan: &Plan) -> Launch {
             .with(op.operand)
             .with(op.squares),
         Op::Pick(op) => pick(&op, rows),
+        Op::Sample(op) => sample(&op, rows),
     }
 }
 
@@ -149,10 +153,17 @@ fn linear(op: &Linear, phase: Phase, rows: usize, tiling: Tiling) -> Launch {
     launch.with(usize::from(tiling.ahead)).with(usize::from(tiling.lead))
 }
 
-fn head_kernel(entry: Entry, heads: Heads, own: [(&'static str, usize); 2]) -> Kernel {
+fn head_kernel(entry: Entry, heads: Heads, kv: Kv, own: [(&'static str, usize); 2]) -> Kernel {
     Kernel::new(
         entry,
-        [("HEADS", heads.query), ("KV_HEADS", heads.kv), ("SIZE", heads.size), own[0], own[1]],
+        [
+            ("HEADS", heads.query),
+            ("KV_HEADS", heads.kv),
+            ("SIZE", heads.size),
+            ("FP8", (kv.dtype == Dtype::Fp8).into()),
+            own[0],
+            own[1],
+        ],
     )
 }
 
@@ -164,6 +175,7 @@ fn rope(op: &Rope, phase: Phase, rows: usize) -> Launch {
     let kernel = head_kernel(
         Entry::Rope,
         op.heads,
+        op.kv,
         [decode_define(phase), ("NORMED", op.gains.is_some().into())],
     );
     let blocks = (rows * (op.heads.query + 2 * op.heads.kv)).div_ceil(4);
@@ -179,7 +191,7 @@ fn rope(op: &Rope, phase: Phase, rows: usize) -> Launch {
 fn attend(op: &Attend, phase: Phase, rows: usize) -> Launch {
     let (heads, group) = (op.heads, op.heads.query / op.heads.kv);
     let start = |entry, waves, blocks| {
-        let kernel = head_kernel(entry, heads, [decode_define(phase), ("WAVES", waves)]);
+        let kernel = head_kernel(entry, heads, op.kv, [decode_define(phase), ("WAVES", waves)]);
         (Launch::new(kernel, blocks, 32 * waves).with(op.rows).with(op.tables).with(op.table_width))
             .with(op.queries)
             .with(op.kv.keys)
@@ -208,6 +220,12 @@ fn pick(op: &Pick, rows: usize) -> Launch {
         workspace_bytes: [slices * 12, rows * 4],
         ..launch.with(Argument::Partials).with(Argument::Tickets)
     }
+}
+
+fn sample(op: &Pick, rows: usize) -> Launch {
+    let threads = (op.vocab / 16).next_power_of_two().clamp(32, 1024);
+    let launch = Launch::new(Kernel::new(Entry::Sample, [("THREADS", threads)]), rows, threads);
+    launch.with(op.outputs).with(op.vocab).with(op.logits).with(op.picks)
 }
 
 /// Where a tensor's values come from.

@@ -51,6 +51,7 @@ pub struct Gpu {
     compiler: Compiler,
     queue: Rc<Queue>,
     ordinal: u16,
+    kv_dtype: Dtype,
     plan: Plan,
     plan_choice: String,
     /// Whether a kernel may start before the one ahead of it ends.
@@ -74,7 +75,7 @@ pub fn has_device(vendor: Vendor) -> bool {
 
 impl Gpu {
     pub fn open(vendor: Vendor, options: &Options) -> Result<Self> {
-        if options.kv_dtype()? != Dtype::Bf16 {
+        if options.kv_dtype()? == Dtype::F32 {
             return Err(Problem::bad_input("F32 precision and an F32 cache need --backend cpu"));
         }
         let queue = Queue::open(vendor, options.device)?;
@@ -85,6 +86,7 @@ impl Gpu {
         }
         Ok(Self {
             plan: Plan::open(&options.plan, &queue.device.architecture)?,
+            kv_dtype: options.kv_dtype()?,
             plan_choice: options.plan.clone(),
             overlap: options.overlap != Switch::Off && queue.can_overlap(),
             graphs: Recordings::new(),
@@ -180,8 +182,12 @@ fn tiled(row: usize, column: usize, width: usize) -> usize {
     (row / 16 * (width / 32) + column / 32) * 512 + row % 16 * 32 + column % 32
 }
 
-fn element(layout: Layout) -> Dtype {
-    if matches!(layout, Layout::Plain(_)) { Dtype::F32 } else { Dtype::Bf16 }
+fn element(layout: Layout, kv_dtype: Dtype) -> Dtype {
+    match layout {
+        Layout::Plain(_) => Dtype::F32,
+        Layout::Operand(_) => Dtype::Bf16,
+        Layout::Keys(_) | Layout::Values(_) => kv_dtype,
+    }
 }
 
 impl Memory for Gpu {
@@ -210,7 +216,7 @@ impl Memory for Gpu {
     }
 
     fn element(&self, layout: Layout) -> Dtype {
-        element(layout)
+        element(layout, self.kv_dtype)
     }
 }
 

@@ -33,8 +33,8 @@ pub struct Usage {
     arguments: Option<Vec<(usize, usize)>>,
 }
 
-/// Hands out handles, and holds nothing.
-struct NoMemory;
+/// Hands out handles, and holds nothing. It has a cache of this type.
+struct NoMemory(Dtype);
 
 const NOWHERE: Buffer = Buffer { id: 0, offset_bytes: 0 };
 
@@ -52,13 +52,16 @@ impl Memory for NoMemory {
     }
 
     fn element(&self, layout: Layout) -> Dtype {
-        super::element(layout)
+        super::element(layout, self.0)
     }
 }
 
 pub fn survey(architecture: &str, checkpoint: &Checkpoint, limits: Limits) -> Result<Vec<Usage>> {
     let compiler = Compiler::open(architecture)?;
-    let commands = Resident::load(&mut NoMemory, checkpoint, limits)?.repertoire();
+    let mut commands = Vec::new();
+    for kv_dtype in [Dtype::Bf16, Dtype::Fp8] {
+        commands.extend(Resident::load(&mut NoMemory(kv_dtype), checkpoint, limits)?.repertoire());
+    }
     commands.iter().try_for_each(launch::check)?;
     let sources = [PackSource::Seeded(Seeded::centred(0, "", 1.0)), PackSource::Rows(NOWHERE)];
     let packs = sources

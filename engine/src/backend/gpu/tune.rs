@@ -13,7 +13,7 @@ use super::plan::{Plan, Product, bucket};
 use super::tiling::Tiling;
 use super::{Gpu, launch};
 use crate::backend::{Backend, Memory};
-use crate::batch::{Batch, Inputs, NONE, Output, Row};
+use crate::batch::{Batch, Inputs, Output, Row};
 use crate::checkpoint::Checkpoint;
 use crate::model::Scratch;
 use crate::ops::{Command, Picked};
@@ -128,7 +128,7 @@ fn batch(phase: Phase, count: usize, resident: &Resident, blocks: usize) -> Resu
         let (position, table) = (position as u32, table as u32);
         Row { token, position, length: position + 1, slot, table }
     };
-    let output = |row| Output { row: row as u32, forced: NONE };
+    let output = |row| Output::greedy(row as u32);
     Ok(Batch {
         phase,
         rows: (0..count).map(row).collect(),

@@ -1,0 +1,50 @@
+// The KV cache's layout and its elements: BF16, or with FP8, E4M3 that saturates at 448.
+
+// One head of one cache block. Keys are tiled as tokens x dimensions, and values the other way.
+DEVICE u64 cache_page(u32 block, u32 head, u32 heads, u32 size) {
+  return (u64(block) * heads + head) * BLOCK_TOKENS * size;
+}
+
+#if FP8
+
+typedef unsigned char Cached;
+
+// To the nearest, ties to even. Below 2^-6 the steps are 2^-9, as are those of an F32 near 16384.
+DEVICE Cached to_cache(float value) {
+  const float absolute = float_of(bits_of(value) & 0x7fffffff);
+  const float magnitude = absolute > 448 ? 448 : absolute;
+  const u32 bits = bits_of(magnitude);
+  const u32 normal = ((bits + 0x7ffff + (bits >> 20 & 1)) >> 20) - (120 << 3);
+  const u32 code = magnitude < 1.f / 64 ? bits_of(magnitude + 16384) & 15 : normal;
+  return value != value ? 0x7f : code | bits_of(value) >> 24 & 0x80;
+}
+
+// As BF16, which holds every E4M3 value.
+DEVICE u32 from_cache(u32 code) {
+  const u32 low = code & 0x7f;
+  const u32 magnitude = low < 8 ? bits_of(low / 512.f) >> 16 : (low << 4) + (120 << 7);
+  return low == 0x7f ? 0x7fc0 : magnitude | (code & 0x80) << 8;
+}
+
+DEVICE Fragment load_cached(const Cached* tile) {
+  struct alignas(8) Codes { u32 of[2]; };
+  Fragment fragment;
+#pragma unroll
+  for (int part = 0; part < PARTS; part++) {
+    const Codes codes = ((const Codes*)tile)[part_index(part)];
+#pragma unroll
+    for (int word = 0; word < 4; word++) {
+      const u32 pair = codes.of[word / 2] >> word % 2 * 16;
+      fragment.parts[part][word] = from_cache(pair) | from_cache(pair >> 8) << 16;
+    }
+  }
+  return fragment;
+}
+
+#else
+
+typedef u16 Cached;
+DEVICE Cached to_cache(float value) { return narrow(value); }
+DEVICE Fragment load_cached(const Cached* tile) { return load(tile); }
+
+#endif

@@ -1,0 +1,147 @@
+//! Drawing a token: temperature, then top-k, then top-p. `sample.hip` does the same on a GPU.
+//!
+//! Tokens that tie with the last one kept are kept too. Weights are integers, with 2^30 for the
+//! likeliest token, so their sums are exact in any order.
+
+use std::hash::{BuildHasher, RandomState};
+
+use bytemuck::{Pod, Zeroable};
+use proofmark_protocol::Request;
+use rayon::prelude::*;
+
+use crate::batch::{NONE, Output};
+use crate::ops::Picked;
+
+/// All that decides one token, besides the logits. The default is greedy.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Draw {
+    inverse_temperature: f32,
+    /// 0 keeps every token.
+    top_k: u32,
+    /// Fractions of 2^32. `NONE` keeps every token.
+    top_p: u32,
+    uniform: u32,
+}
+
+/// A request's settings. The default is greedy.
+#[derive(Clone, Copy, Default)]
+pub struct Sampling {
+    filters: Draw,
+    seed: u64,
+}
+
+/// SplitMix64.
+fn mix(x: u64) -> u64 {
+    let x = x.wrapping_add(0x9e37_79b9_7f4a_7c15);
+    let x = (x ^ x >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    let x = (x ^ x >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
+    x ^ x >> 31
+}
+
+impl Sampling {
+    pub fn of(request: &Request) -> Result<Self, String> {
+        let (temperature, top_p) =
+            (request.temperature.unwrap_or(0.0), request.top_p.unwrap_or(1.0));
+        if !(0.0..=f32::MAX).contains(&temperature) {
+            return Err(format!("the temperature {temperature} is negative or not finite"));
+        } else if !(top_p > 0.0 && top_p <= 1.0) {
+            return Err(format!("`top_p` is {top_p}, and must be above 0 and at most 1"));
+        } else if temperature == 0.0 || request.forced_ids.is_some() {
+            return Ok(Self::default());
+        }
+        let filters = Draw {
+            inverse_temperature: temperature.recip().min(f32::MAX),
+            top_k: request.top_k.unwrap_or(0),
+            top_p: (f64::from(top_p) * 2f64.powi(32)) as u32,
+            uniform: 0,
+        };
+        Ok(Self { filters, seed: request.seed.unwrap_or_else(|| RandomState::new().hash_one(0)) })
+    }
+
+    /// For the output token at this position.
+    pub fn at(self, position: usize) -> Draw {
+        Draw { uniform: (mix(mix(self.seed) ^ position as u64) >> 32) as u32, ..self.filters }
+    }
+}
+
+/// `fraction` / 2^32 of `mass`, rounded down, and one more.
+fn share(mass: u64, fraction: u32) -> u64 {
+    ((u128::from(mass) * u128::from(fraction)) >> 32) as u64 + 1
+}
+
+/// The place at which the running sum reaches `needed`.
+fn reach(needed: u64, mut weights: impl Iterator<Item = u64>) -> usize {
+    let mut sum = 0;
+    let place = weights.position(|weight| {
+        sum += weight;
+        sum >= needed
+    });
+    place.expect("a share is at most the whole")
+}
+
+impl Draw {
+    pub fn is_greedy(self) -> bool {
+        self.inverse_temperature == 0.0
+    }
+
+    /// `top` is the largest logit, and none is NaN.
+    fn token(self, logits: &[f32], top: f32) -> usize {
+        let weight = |logit: f32, least: f32| match logit >= least {
+            true => (((logit - top) * self.inverse_temperature).exp() * (1 << 30) as f32) as u64,
+            false => 0,
+        };
+        let mass = |least| logits.iter().map(|logit| weight(*logit, least)).sum();
+        let falling = |a: &f32, b: &f32| b.total_cmp(a);
+        let mut least = f32::NEG_INFINITY;
+        if (1..logits.len()).contains(&(self.top_k as usize)) {
+            least = *logits.to_vec().select_nth_unstable_by(self.top_k as usize - 1, falling).1;
+        }
+        if self.top_p != NONE {
+            let mut kept =
+                Vec::from_iter(logits.iter().copied().filter(|it| weight(*it, least) > 0));
+            kept.sort_unstable_by(falling);
+            let needed = share(mass(least), self.top_p);
+            let last = reach(needed, kept.iter().map(|logit| weight(*logit, least)));
+            least = kept[last];
+        }
+        let from_end = logits.iter().rev().map(|logit| weight(*logit, least));
+        logits.len() - 1 - reach(share(mass(least), self.uniform), from_end)
+    }
+}
+
+/// Replaces the greedy choice of each row that samples. A row that is not finite keeps its NaN.
+pub fn sample(outputs: &[Output], logits: &[f32], picks: &mut [Picked]) {
+    let rows = logits.par_chunks(logits.len() / picks.len());
+    picks.par_iter_mut().zip(outputs).zip(rows).for_each(|((picked, output), logits)| {
+        if !output.draw.is_greedy() && picked.mass.is_finite() {
+            let token = output.draw.token(logits, picked.top_logit);
+            (picked.top, picked.forced_logit) = (token as u32, logits[token]);
+        }
+    });
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn extremes(temperature: f32, top_k: u32, top_p: f32) -> [usize; 2] {
+        let (temperature, top_k, top_p) = (Some(temperature), Some(top_k), Some(top_p));
+        let request = Request { temperature, top_k, top_p, ..Request::default() };
+        let filters = Sampling::of(&request).unwrap().filters;
+        let logits = [f32::NEG_INFINITY, 0.0, 1.0, 2.0, 1.0, -1.0, -99.0];
+        [u32::MAX, 0].map(|uniform| Draw { uniform, ..filters }.token(&logits, 2.0))
+    }
+
+    #[test]
+    fn the_extreme_draws_are_the_first_and_last_tokens_that_are_kept() {
+        assert_eq!(extremes(1.0, 0, 1.0), [1, 5]);
+        assert_eq!(extremes(1.0, 7, 1.0), [1, 5]);
+        assert_eq!(extremes(1.0, 2, 1.0), [2, 4]);
+        assert_eq!(extremes(1.0, 0, 0.6), [2, 4]);
+        assert_eq!(extremes(1.0, 1, 1.0), [3, 3]);
+        assert_eq!(extremes(1.0, 0, 1e-30), [3, 3]);
+        assert_eq!(extremes(1e-44, 0, 1.0), [3, 3]);
+        assert_eq!(extremes(f32::MAX, 0, 1.0), [1, 6]);
+    }
+}
