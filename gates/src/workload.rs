@@ -67,7 +67,7 @@ struct Sampling {
     top_p: Option<f32>,
 }
 
-fn sampling(request: &Request) -> Option<(f32, Option<u32>, Option<f32>, Option<u64>)> {
+fn sampling(request: &Request) -> Option<impl Serialize + PartialEq + use<>> {
     Some((request.temperature?, request.top_k, request.top_p, request.seed))
 }
 

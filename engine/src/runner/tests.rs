@@ -6,7 +6,7 @@ use proofmark_protocol::{Device, Site};
 use super::*;
 use crate::admission::{Allowance, admits};
 use crate::backend::POISON;
-use crate::batch::{NONE, Output, Row};
+use crate::batch::{Output, Row};
 use crate::checkpoint::Family;
 use crate::settings::{Options, Switch};
 
@@ -40,7 +40,7 @@ fn runner(use_graphs: bool) -> Runner {
         use_graphs,
     )
     .unwrap();
-    runner.resident.cache.poison(runner.backend.as_mut()).unwrap();
+    runner.resident.cache.fill(runner.backend.as_mut(), crate::backend::POISON).unwrap();
     runner
 }
 
