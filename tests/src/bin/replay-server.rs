@@ -109,7 +109,6 @@ impl Server {
     }
 }
 
-#[expect(clippy::zombie_processes, reason = "leaving one behind is a fault that it stages")]
 fn main() {
     let arguments = Vec::from_iter(std::env::args());
     let truth = Pin::load(arguments[1].as_ref()).unwrap().unwrap().truth;
