@@ -40,7 +40,7 @@ fn runner(use_graphs: bool) -> Runner {
         use_graphs,
     )
     .unwrap();
-    runner.resident.cache.fill(runner.backend.as_mut(), crate::backend::POISON).unwrap();
+    runner.resident.cache.fill(runner.backend.as_mut(), POISON).unwrap();
     runner
 }
 
@@ -58,6 +58,17 @@ fn decode(runner: &mut Runner, tokens: &[u32]) -> Vec<u32> {
 
 fn contents(runner: &mut Runner) -> Vec<u8> {
     runner.resident.cache.contents(runner.backend.as_mut()).unwrap()
+}
+
+#[test]
+fn a_bucket_says_whether_it_samples_and_the_cache_says_its_size() {
+    let request = proofmark_protocol::Request { temperature: Some(1.0), ..Default::default() };
+    let draw = sampler::Sampling::of(&request).unwrap().at(0);
+    let mut batch = Batch { outputs: vec![Output::greedy(0)], table_width: 4, ..Batch::default() };
+    assert!(!bucket(&batch).samples);
+    batch.outputs.push(Output { draw, ..Output::greedy(1) });
+    assert!(bucket(&batch).samples);
+    assert_eq!(runner(false).resident.cache.bytes(), BUFFERS * BLOCKS * BLOCK_BYTES);
 }
 
 #[test]
