@@ -7,7 +7,7 @@
 constexpr u32 GROUP = HEADS / KV_HEADS;
 constexpr int KEY_STEPS = SIZE / 32;
 constexpr int VALUE_TILES = SIZE / 16;
-constexpr int EARLY_TILES = PARTS > 2 ? 1 : 8;
+constexpr int EARLY_TILES = PARTS > 2 || FP8 ? 0 : 8;
 // Below any score, and finite, so that a query that has seen no key yet gives no NaN.
 constexpr float FLOOR = -1e30f;
 
@@ -53,7 +53,7 @@ DEVICE void attend_block(Running& running, Exchange& exchange, const u16* querie
     for (int e = 0; e < 8; e++) exchange.scores[b_row(e)][half * 16 + a_row(e)] = scores[half][e];
   // As many values as the registers hold load during the softmax.
   constexpr int EARLY = VALUE_TILES < EARLY_TILES ? VALUE_TILES : EARLY_TILES;
-  Fragment early[EARLY];
+  Fragment early[VALUE_TILES];
 #pragma unroll
   for (int tile = 0; tile < EARLY; tile++) early[tile] = load_cached(values + tile * TILE);
   wave_sync();
@@ -82,9 +82,9 @@ DEVICE void attend_block(Running& running, Exchange& exchange, const u16* querie
   const Fragment weights = load<FEW_ROWS>(exchange.weights);
 #pragma unroll
   for (int tile = 0; tile < VALUE_TILES; tile++) {
-    Fragment value =
-        tile < EARLY ? early[tile % EARLY] : load_cached(values + tile * TILE);
-    if (written < 32) keep_columns(value, written);
+    Fragment value = tile < EARLY ? early[tile] : load_cached(values + tile * TILE);
+    // With the largest fragments, the branch would cost more registers than there are.
+    if (PARTS > 2 || written < 32) keep_columns(value, written);
 #pragma unroll
     for (int e = 0; e < 8; e++) running.mixed[tile][e] *= exchange.factors[b_row(e)];
     multiply<FEW_ROWS>(running.mixed[tile], value, weights);

@@ -19,16 +19,17 @@ DEVICE Cached to_cache(float value) {
   return value != value ? 0x7f : code | bits_of(value) >> 24 & 0x80;
 }
 
-// As BF16, which holds every E4M3 value.
+// As BF16, which holds every E4M3 value. The product moves the exponent's bias, subnormals included.
 DEVICE u32 from_cache(u32 code) {
-  const u32 low = code & 0x7f;
-  const u32 magnitude = low < 8 ? bits_of(low / 512.f) >> 16 : (low << 4) + (120 << 7);
-  return low == 0x7f ? 0x7fc0 : magnitude | (code & 0x80) << 8;
+  const u32 low = code & 0x7f, nan = (low + 1 >> 7) * 0x7fc0;
+  return bits_of(float_of(low << 20) * 0x1p120f) >> 16 | nan | (code & 0x80) << 8;
 }
 
 DEVICE Fragment load_cached(const Cached* tile) {
   struct alignas(8) Codes { u32 of[2]; };
   Fragment fragment;
+  // Widening every tile of a block at once would spill.
+  keep_order();
 #pragma unroll
   for (int part = 0; part < PARTS; part++) {
     const Codes codes = ((const Codes*)tile)[part_index(part)];

@@ -34,6 +34,8 @@ DEVICE float reciprocal(float x) { return __builtin_amdgcn_rcpf(x); }
 DEVICE Part load_once(const Part* part) { return __builtin_nontemporal_load(part); }
 DEVICE u32 take_ticket(u32* counter) { return __atomic_fetch_add(counter, 1, __ATOMIC_RELAXED); }
 DEVICE void device_fence() { __builtin_amdgcn_fence(__ATOMIC_SEQ_CST, "agent"); }
+// The compiler moves no instruction past this.
+DEVICE void keep_order() { __builtin_amdgcn_sched_barrier(0); }
 
 // HIP's kernels run strictly in turn, and RDNA has no instruction that prefetches vector data.
 DEVICE void release_next() {}
@@ -119,6 +121,7 @@ DEVICE float inverse_sqrt(float x) { return rsqrtf(x); }
 DEVICE float reciprocal(float x) { return __fdividef(1, x); }
 DEVICE u32 take_ticket(u32* counter) { return atomicAdd(counter, 1); }
 DEVICE void device_fence() { __threadfence(); }
+DEVICE void keep_order() {}
 DEVICE void block_sync() { __syncthreads(); }
 DEVICE void wave_sync() { __syncwarp(); }
 DEVICE u32 shuffle_xor(u32 value, u32 mask) { return __shfl_xor_sync(0xffffffff, value, mask); }

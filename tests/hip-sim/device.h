@@ -15,6 +15,7 @@ extern char __stop_lds[] __attribute__((visibility("hidden")));
 #define __builtin_amdgcn_wave_barrier() machine->wave_barrier()
 #define __builtin_amdgcn_ds_bpermute(address, value) machine->permute(address, value)
 #define __builtin_amdgcn_fence(order, scope) ((void)0)
+#define __builtin_amdgcn_sched_barrier(mask) ((void)0)
 #define __builtin_amdgcn_exp2f(x) __builtin_exp2f(x)
 #define __builtin_amdgcn_rsqf(x) (1 / __builtin_sqrtf(x))
 #define __builtin_amdgcn_rcpf(x) (1 / (x))
