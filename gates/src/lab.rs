@@ -228,7 +228,9 @@ impl<'a> Lab<'a> {
         match (&model.revision, comparator) {
             (Some(revision), None) => command.args([&model.source, "--revision", revision]),
             (_, Some(_)) => command.arg(self.model_folder(model)?),
-            (None, None) => command.arg(Path::new(".").join(&model.source)),
+            (None, None) => {
+                command.arg(self.model_folder(model).map(|_| Path::new(".").join(&model.source))?)
+            }
         };
         // A backtrace would push a panic's message out of the log's tail.
         command.env("RUST_BACKTRACE", "0");
@@ -245,7 +247,7 @@ impl<'a> Lab<'a> {
                 hub::model_cache(source).unwrap_or_default().join("snapshots").join(revision),
                 format!("run `hf download {} --revision {revision}`", shell::quote(source)),
             ),
-            None => (Path::new(".").join(source), "put them there".into()),
+            None => (Path::new(".").join(model.folder()), "put them there".into()),
         };
         let missing =
             files.keys().filter(|name| !self.project.root.join(&folder).join(name).exists());

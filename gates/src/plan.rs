@@ -109,10 +109,20 @@ pub fn run_name(trial: &str) -> &str {
 /// Empty in a spec whose checks are all commands.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Model {
-    /// A folder, or a hub id if there is a revision.
+    /// A folder or a GGUF file, or a hub id if there is a revision.
     pub source: String,
     pub revision: Option<String>,
     pub files: BTreeMap<String, Digest>,
+}
+
+impl Model {
+    /// Where the files of a model that is not from the hub lie.
+    pub fn folder(&self) -> &str {
+        match self.source.ends_with(".gguf") {
+            true => self.source.rsplit_once('/').map_or(".", |(folder, _)| folder),
+            false => &self.source,
+        }
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

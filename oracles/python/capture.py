@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 import transformers
-from checkpoint import MODEL_FILES, fill_seeded
+from checkpoint import MODEL_FILES, fill_q4_k_m, fill_seeded
 from huggingface_hub import snapshot_download
 from safetensors.torch import save_file
 
@@ -23,17 +23,26 @@ FP8_MAX = 448
 Ids = list[int]
 
 
-def load(folder: Path, dtype: torch.dtype, device: str) -> Any:
+def pretrained(kind: Any, source: Path, **options: Any) -> Any:
+    """From a folder, or from a GGUF file, whose weights transformers dequantises."""
+    if source.is_file():
+        return kind.from_pretrained(source.parent, gguf_file=source.name, **options)
+    return kind.from_pretrained(source, **options)
+
+
+def load(source: Path, dtype: torch.dtype, device: str) -> Any:
     """Loads in `dtype`: casting a loaded model would also round its RoPE frequencies."""
-    config = transformers.AutoConfig.from_pretrained(folder)
+    config = pretrained(transformers.AutoConfig, source)
     seed = getattr(config, "proofmark_seed", None)
     if seed is None:
-        model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(device)
-    else:
-        with torch.device(device):
-            model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
-        for name, weight in model.named_parameters():
-            fill_seeded(seed, name, weight)
+        return pretrained(transformers.AutoModelForCausalLM, source, dtype=dtype).to(device).eval()
+    with torch.device(device):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
+    for name, weight in model.named_parameters():
+        if weight.dim() == 2 and getattr(config, "proofmark_quantization", None) == "q4_k_m":
+            fill_q4_k_m(seed, name, weight, config.num_hidden_layers)
+        else:
+            fill_seeded(seed, name, weight, config.model_type.startswith("qwen3_5"))
     return model.eval()
 
 
@@ -102,17 +111,17 @@ def forced_in_one_batch(model: Any, prompts: list[Ids], tokens: list[Ids]) -> li
     return [rows[index, : len(t)] for index, t in enumerate(tokens)]
 
 
-def prompt_ids(folder: Path, requests: list[dict[str, Any]]) -> list[Ids]:
+def prompt_ids(source: Path, requests: list[dict[str, Any]]) -> list[Ids]:
     if all("prompt_ids" in request for request in requests):
         return [request["prompt_ids"] for request in requests]
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    tokenizer = pretrained(transformers.AutoTokenizer, source)
     return [r.get("prompt_ids") or tokenizer(r["prompt"]).input_ids for r in requests]
 
 
-def capture(folder: Path, job: dict[str, Any]) -> dict[str, torch.Tensor]:
+def capture(source: Path, job: dict[str, Any]) -> dict[str, torch.Tensor]:
     requests, device = job["requests"], job["device"]
-    prompts = prompt_ids(folder, requests)
-    model = load(folder, torch.float32, device)
+    prompts = prompt_ids(source, requests)
+    model = load(source, torch.float32, device)
     print("running FP32", file=sys.stderr)
     truth = [greedy(model, p, r["max_tokens"]) for p, r in zip(prompts, requests, strict=True)]
     tokens = [rows.argmax(-1).tolist() for rows in truth]
@@ -137,7 +146,7 @@ def capture(folder: Path, job: dict[str, Any]) -> dict[str, torch.Tensor]:
 
     record("control-position", lambda: each(shift=1))
     record("control-slot", lambda: each(lose=True))
-    model = load(folder, torch.bfloat16, device)
+    model = load(source, torch.bfloat16, device)
     if job["fp8_cache"]:
         round_caches_to_fp8()
     for attention in ("eager", "sdpa"):
@@ -157,20 +166,19 @@ def main() -> None:
     torch.set_grad_enabled(False)
     torch.set_float32_matmul_precision("highest")
     if job["revision"] is None:
-        folder = Path(job["model"])
+        source = Path(job["model"])
     else:
         patterns = [*MODEL_FILES, "tokenizer_config.json", "special_tokens_map.json"]
-        folder = Path(
+        source = Path(
             snapshot_download(job["model"], revision=job["revision"], allow_patterns=patterns)
         )
     device, out = job["device"], Path(job["out"])
-    save_file(capture(folder, job), out / "outputs.safetensors")
+    save_file(capture(source, job), out / "outputs.safetensors")
+    files = [source] if source.is_file() else [f for it in MODEL_FILES for f in source.glob(it)]
     facts = {
         "tool": f"transformers {transformers.__version__}, torch {torch.__version__}",
         "device": "cpu" if device == "cpu" else torch.cuda.get_device_name(device),
-        "model_files": {
-            path.name: sha256(path) for pattern in MODEL_FILES for path in folder.glob(pattern)
-        },
+        "model_files": {path.name: sha256(path) for path in files},
     }
     (out / "capture.json").write_text(json.dumps(facts))
 

@@ -12,6 +12,7 @@ MODEL_FILES = [
     "model*.safetensors",
     "model.safetensors.index.json",
 ]
+TABLES = ("model.embed_tokens.weight", "lm_head.weight")
 EMBEDDING_DEVIATION = 0.02
 LOGIT_DEVIATION = 2.5
 WORD = 0xFFFFFFFF
@@ -23,19 +24,59 @@ def mix(x: torch.Tensor) -> torch.Tensor:
     return x ^ (x >> 15)
 
 
-def fill_seeded(seed: int, name: str, weight: torch.Tensor) -> None:
-    """The same function as `Seeded` in the protocol crate."""
-    width = weight.shape[-1]
-    if name == "model.norm.weight":
-        offset, scale = 2.0, LOGIT_DEVIATION / (EMBEDDING_DEVIATION * math.sqrt(width)) / 2
-    elif weight.dim() == 1:
-        offset, scale = 2.0, 0.5
-    elif name in ("model.embed_tokens.weight", "lm_head.weight"):
-        offset, scale = 0.0, EMBEDDING_DEVIATION * math.sqrt(3)
-    else:
-        offset, scale = 0.0, 1 / math.sqrt(width) * math.sqrt(3)
+def hashes(seed: int, name: str, index: torch.Tensor) -> torch.Tensor:
     key = int.from_bytes(hashlib.sha256(f"{seed}:{name}".encode()).digest()[:4], "little")
+    return mix((mix(index) + key) & WORD)
+
+
+def spread(name: str, weight: torch.Tensor, hybrid: bool) -> tuple[float, float]:
+    """Values are `(offset + u) * scale`, with `u` uniform in [-1, 1)."""
+    width = weight.shape[-1]
+    if name in TABLES:
+        return 0.0, EMBEDDING_DEVIATION * math.sqrt(3)
+    if weight.dim() > 1:
+        return 0.0, (2.0 if "conv1d" in name else 1 / math.sqrt(width)) * math.sqrt(3)
+    if name.endswith("A_log"):
+        return -0.75, 3.0
+    mean = 0.25 if "linear_attn" in name else 4.0 if hybrid and "q_norm" in name else 1.0
+    if name == "model.norm.weight":
+        mean = LOGIT_DEVIATION / (EMBEDDING_DEVIATION * math.sqrt(width))
+    from_one = hybrid and "linear_attn" not in name
+    return (2 - 2 / mean if from_one else 2.0), mean / 2
+
+
+def fill_seeded(seed: int, name: str, weight: torch.Tensor, hybrid: bool = False) -> None:
+    """The same function as `Seeded` in the protocol crate."""
+    offset, scale = spread(name, weight, hybrid)
     index = torch.arange(weight.numel(), device=weight.device)
-    uniform = (mix((mix(index) + key) & WORD) >> 8).float() / (1 << 23) - 1
+    uniform = (hashes(seed, name, index) >> 8).float() / (1 << 23) - 1
     values = (offset + uniform) * torch.tensor(scale, dtype=torch.float32, device=weight.device)
     weight.copy_(values.bfloat16().view(weight.shape))
+
+
+def has_six_bits(name: str, layers: int) -> bool:
+    """Where llama-quantize's Q4_K_M uses Q6_K, in a model with tied embeddings."""
+    if not name.endswith(("v_proj.weight", "down_proj.weight")):
+        return name in TABLES
+    layer = int(name.split(".")[2])
+    return not layers // 8 <= layer < 7 * layers // 8 or (layer - layers // 8) % 3 == 2
+
+
+def fill_q4_k_m(seed: int, name: str, weight: torch.Tensor, layers: int) -> None:
+    """The values of `Quant::seeded` in the protocol crate."""
+    scale = torch.tensor(spread(name, weight, False)[1], dtype=torch.float32, device=weight.device)
+    group = torch.arange(weight.numel() // 32, device=weight.device)[:, None]
+    column = torch.arange(32, device=weight.device)
+    words = hashes(seed, name, group * 16 + column[:8])
+    codes = words.repeat_interleave(4, 1) >> column % 4 * 8
+    own = hashes(seed, name, group * 16 + 8)
+    unit = scale * (78 + (hashes(seed, name, group // 8 * 128 + 9) & 15)).float()
+    if has_six_bits(name, layers):
+        own = own >> column // 16 * 8
+        steps = (64 + (own & 63)) * (1 - (own >> 5 & 2))
+        values = (unit * 2.0**-18).half().float() * steps * ((codes & 63) - 32)
+    else:
+        unit, steps = unit * 2.0**-15, 32 + (own & 31)
+        least = (unit * 7.5).half().float() * (steps ^ (own >> 8 & 3))
+        values = unit.half().float() * steps * (codes & 15) - least
+    weight.copy_(values.view(weight.shape))

@@ -17,7 +17,7 @@ pub struct Capture<'a> {
     pub python: &'a Path,
     /// A torch device.
     pub device: &'a str,
-    /// A folder, or a hub id if there is a revision.
+    /// A folder or a GGUF file, or a hub id if there is a revision.
     pub model: &'a str,
     pub revision: Option<&'a str>,
     /// What the files must hash to.

@@ -87,8 +87,11 @@ impl Checkpoint {
 
     fn open_folder(path: &Path, revision: Option<String>) -> Result<Self> {
         let mut folder = Folder { path: path.to_owned(), read: BTreeSet::new() };
-        let mut config =
-            Config::parse(folder.json(CONFIG)?).map_err(|why| folder.bad(CONFIG, why))?;
+        let json: serde_json::Value = folder.json(CONFIG)?;
+        if json["model_type"].as_str().is_some_and(|name| name.starts_with("qwen3_5")) {
+            return Err(Problem::lacks("qwen3.5", "give a Llama or Qwen3 model"));
+        }
+        let mut config = Config::parse(json).map_err(|why| folder.bad(CONFIG, why))?;
         if folder.has(GENERATION_CONFIG) {
             config.add_stop_tokens(folder.json(GENERATION_CONFIG)?);
         }
