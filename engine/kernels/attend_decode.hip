@@ -39,8 +39,9 @@ DEVICE Merged merge(const Float* records, u32 count, u32 dimension) {
 }
 
 KERNEL(THREADS) attend_decode(const Row* rows, const u32* tables, u32 table_width,
-                              const float* queries, const Cached* keys, const Cached* values,
-                              u16* out, u32 spread, float* partials, u32* tickets) {
+                              const float* queries, const float* gates, const Cached* keys,
+                              const Cached* values, u16* out, u32 spread, float* partials,
+                              u32* tickets) {
   SHARED Part query_parts[KEY_STEPS * TILE / 8];
   SHARED Exchange exchanges[WAVES];
   SHARED float records[WAVES][GROUP][RECORD];
@@ -58,9 +59,9 @@ KERNEL(THREADS) attend_decode(const Row* rows, const u32* tables, u32 table_widt
     if (left <= 0) return left;
     page = cache_page(tables[row.table * table_width + block], kv_head, KV_HEADS, SIZE);
 #pragma unroll
-    for (u32 at = 0; at < BLOCK_TOKENS * SIZE; at += TILE * 2 / sizeof(Cached)) {
-      prefetch_tile((const u16*)(keys + page + at));
-      prefetch_tile((const u16*)(values + page + at));
+    for (u32 at = 0; at < BLOCK_TOKENS * SIZE; at += 1024 / sizeof(Cached)) {
+      prefetch_bytes<1024>(keys + page + at);
+      prefetch_bytes<1024>(values + page + at);
     }
     return left;
   };
@@ -75,26 +76,31 @@ KERNEL(THREADS) attend_decode(const Row* rows, const u32* tables, u32 table_widt
     store_narrowed(query_tiles + tiled(i / SIZE, i % SIZE, SIZE), query);
   }
   auto store = [&](u32 i, Merged all) {
-    const float value = row.length == 0 ? 0 : all.mixed / all.mass;
+    float value = row.length == 0 ? 0 : all.mixed / all.mass;
+    value = gated(value, head_gates(gates, index, kv_head * GROUP + i / SIZE) + i % SIZE);
     out[tiled(index, kv_head * GROUP * SIZE + i, HEADS * SIZE)] = narrow(value);
   };
   float* mine = partials + u64(pair) * ((table_width + WAVES - 1) / WAVES) * GROUP * RECORD;
 
   for (u32 split = block_index() % spread; split < splits; split += spread) {
     block_sync();
-    Running running = {FLOOR, 0, {}};
-    if (left > 0)
-      attend_block<GROUP <= 8>(running, exchanges[wave()], query_tiles, keys + page, values + page,
-                               left, left);
-    left = find(split + spread);
+#pragma unroll 1
+    for (u32 slice = 0; slice < SIZE; slice += SLICE) {
+      Running running = {FLOOR, 0, {}};
+      if (left > 0)
+        attend_block<GROUP <= 8>(running, exchanges[wave()], query_tiles, keys + page,
+                                 values + page + slice * BLOCK_TOKENS, left, left);
+      if (slice + SLICE == SIZE) left = find(split + spread);
 #pragma unroll
-    for (int tile = 0; tile < VALUE_TILES; tile++)
+      for (int tile = 0; tile < VALUE_TILES; tile++)
 #pragma unroll
-      for (int e = 0; e < 8; e++)
-        if (b_row(e) < GROUP) records[wave()][b_row(e)][tile * 16 + a_row(e)] = running.mixed[tile][e];
-    if (lane() < GROUP) {
-      records[wave()][lane()][PEAK] = running.peak;
-      records[wave()][lane()][MASS] = running.mass;
+        for (int e = 0; e < 8; e++)
+          if (b_row(e) < GROUP)
+            records[wave()][b_row(e)][slice + tile * 16 + a_row(e)] = running.mixed[tile][e];
+      if (lane() < GROUP) {
+        records[wave()][lane()][PEAK] = running.peak;
+        records[wave()][lane()][MASS] = running.mass;
+      }
     }
     block_sync();
 

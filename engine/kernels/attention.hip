@@ -6,7 +6,9 @@
 
 constexpr u32 GROUP = HEADS / KV_HEADS;
 constexpr int KEY_STEPS = SIZE / 32;
-constexpr int VALUE_TILES = SIZE / 16;
+// The sums for a wide head would not fit in registers, so its values are taken in two slices.
+constexpr u32 SLICES = SIZE > 128 ? 2 : 1, SLICE = SIZE / SLICES;
+constexpr int VALUE_TILES = SLICE / 16;
 constexpr int EARLY_TILES = PARTS > 2 || FP8 ? 0 : 8;
 // Below any score, and finite, so that a query that has seen no key yet gives no NaN.
 constexpr float FLOOR = -1e30f;
@@ -22,6 +24,12 @@ struct Running {
   float peak, mass;
   Accumulator mixed[VALUE_TILES];
 };
+
+DEVICE const float* head_gates(const float* gates, u32 row, u32 head) {
+  return gates + (u64(row) * QKV_HEADS + 2 * head + 1) * SIZE;
+}
+
+DEVICE float gated(float value, const float* gate) { return GATED ? value * sigmoid(*gate) : value; }
 
 // Zeroes the columns from `count` on. What a cache block holds there may be NaN.
 DEVICE void keep_columns(Fragment& fragment, int count) {
@@ -42,6 +50,8 @@ DEVICE void attend_block(Running& running, Exchange& exchange, const u16* querie
   Accumulator scores[2] = {};
 #pragma unroll
   for (int step = 0; step < KEY_STEPS; step++) {
+    // Left to itself, the compiler loads more of a wide head than the registers hold.
+    if (SIZE > 128) keep_order();
     const Fragment query = load<FEW_ROWS>(queries + step * TILE);
 #pragma unroll
     for (int half = 0; half < 2; half++)

@@ -1,5 +1,9 @@
 // The KV cache's layout and its elements: BF16, or with FP8, E4M3 that saturates at 448.
 
+// The heads of a row of projections: its queries, each followed by its gate if they are GATED, then
+// its keys, and then its values.
+constexpr u32 QKV_HEADS = (1 + GATED) * HEADS + 2 * KV_HEADS;
+
 // One head of one cache block. Keys are tiled as tokens x dimensions, and values the other way.
 DEVICE u64 cache_page(u32 block, u32 head, u32 heads, u32 size) {
   return (u64(block) * heads + head) * BLOCK_TOKENS * size;

@@ -5,7 +5,7 @@ constexpr u32 TILE = 16 * 32;
 constexpr u32 BLOCK_TOKENS = 32;
 constexpr float LOG2_E = 1.4426950408889634f;
 
-struct Row { u32 token, position, length, slot, table; };
+struct Row { u32 token, position, length, slot, table, state; };
 struct Draw { float inverse_temperature; u32 top_k, top_p, uniform; };
 struct Output { u32 row, forced; Draw draw; };
 struct Picked { u32 top; float top_logit, mass, forced_logit; };
@@ -14,6 +14,8 @@ DEVICE u32 wave() { return thread_index() / 32; }
 DEVICE u32 smaller(u32 a, u32 b) { return b < a ? b : a; }
 DEVICE float larger(float a, float b) { return b > a ? b : a; }
 DEVICE float shuffle_xor(float x, u32 mask) { return float_of(shuffle_xor(bits_of(x), mask)); }
+DEVICE float exponential(float x) { return power_of_two(x * LOG2_E); }
+DEVICE float sigmoid(float x) { return reciprocal(1 + exponential(-x)); }
 DEVICE float widen(u16 value) { return float_of(u32(value) << 16); }
 
 // To the nearest BF16, ties to even. The carry would turn some NaNs into zero.

@@ -12,17 +12,16 @@
 
 constexpr int WAVES = K_WAVES * N_WAVES * M_WAVES;
 constexpr int THREADS = 32 * WAVES;
-constexpr int STEPS = INPUTS / 32;
 constexpr int BLOCK_ROWS = 16 * M_TILES * M_WAVES;
 // Of one row of tiles, for each of the threads that share it.
 constexpr int QUADS = (N_TILES * 2 + K_WAVES - 1) / K_WAVES;
 
-// With RESIDUAL, `out` is the residual stream and `squares` is written. `ahead` and `lead` change
-// only when memory is read.
-#define PRODUCT_ARGUMENTS                                                                        \
-  const u16 *operand, const u16 *weights, u32 rows, u32 outputs, void *out, u16 *next_operand, \
-      float *squares, const float *gain, float epsilon, u32 ahead, u32 lead
-#define PRODUCT {rows, outputs, out, next_operand, squares, gain, epsilon}
+// With PROJECT, rows of `out` lie `stride` apart. With RESIDUAL, `out` is the residual stream and
+// `squares` is written. `ahead` and `lead` change only when memory is read.
+#define PRODUCT_ARGUMENTS                                                                       \
+  const u16 *operand, const char *weights, u32 rows, u32 outputs, void *out, u16 *next_operand, \
+      float *squares, const float *gain, float epsilon, u32 stride, u32 ahead, u32 lead
+#define PRODUCT {rows, outputs, out, next_operand, squares, gain, epsilon, stride}
 
 // One wave's sums for one row of tiles. Passing through this hides the accumulator's layout.
 struct Partial { Quad of[N_TILES][16][5]; };
@@ -36,6 +35,7 @@ struct Product {
   float* squares;
   const float* gain;
   float epsilon;
+  u32 stride;
 };
 
 // The first row, and the first row of weight tiles, of a block and of a wave within it.
@@ -47,9 +47,9 @@ DEVICE Corner corner(u32 rows) {
           group / N_WAVES * M_TILES * 16, group % N_WAVES * N_TILES};
 }
 
-// A row of tiles past the end stands for the last one, and its results are dropped.
-DEVICE const u16* tile_row(const u16* matrix, u32 tile, u32 rows) {
-  return matrix + u64(smaller(tile, (rows - 1) / 16)) * STEPS * TILE;
+// As `weight_strip`.
+DEVICE const u16* operand_strip(const u16* operand, u32 tile, u32 rows) {
+  return operand + u64(smaller(tile, (rows - 1) / 16)) * STEPS * TILE;
 }
 
 // Eight lanes to a row.
@@ -97,9 +97,9 @@ DEVICE void store(Product product, Place own, Quad sum, float scale, Addend adde
     else sum.of[c] *= scale;
   }
 #if FINISH == PROJECT
-  float* target = (float*)product.out + u64(own.row) * product.outputs + own.column;
+  float* target = (float*)product.out + u64(own.row) * product.stride + own.column;
   if (!own.live) return;
-  if (product.outputs % 4 == 0) {
+  if ((product.outputs | product.stride | u64(product.out) / 4) % 4 == 0) {
     *(Quad*)target = sum;
     return;
   }
@@ -111,7 +111,7 @@ DEVICE void store(Product product, Place own, Quad sum, float scale, Addend adde
 #pragma unroll
   for (int c = 0; c < 4; c++) {
     const float gate = sum.of[c], up = shuffle_xor(gate, 2);
-    sum.of[c] = gate * reciprocal(1 + power_of_two(-gate * LOG2_E)) * up;
+    sum.of[c] = gate * sigmoid(gate) * up;
   }
   const u64 index = tiled(own.row, own.column / 16 * 8 + own.i * 4, product.outputs / 2);
   if (own.live && own.i < 2) store_narrowed((u16*)product.out + index, sum);

@@ -1,4 +1,5 @@
-// The product for few rows: tiles go straight from memory to registers, in a ring of loads.
+// The product for few rows, and for quantised weights: tiles go straight from memory to registers,
+// in a ring of loads, and are unpacked there.
 //
 // The first weights load while the kernel before this one ends, and the cache is kept `ahead`
 // turns in front of the ring. The next kernel may start `lead` turns before this one ends.
@@ -7,7 +8,7 @@
 constexpr int TURNS = (STEPS + K_WAVES - 1) / K_WAVES;
 // Larger fragments get a shorter ring, so that it takes the same registers.
 constexpr int RING = DEPTH * 2 / PARTS;
-constexpr int TURN = K_WAVES * TILE;
+constexpr int TURN = K_WAVES * TILE, TURN_BYTES = K_WAVES * TILE_BYTES;
 // So many turns come in whole rounds of the ring, with every wave's refill in range.
 constexpr int STEADY = STEPS / K_WAVES < RING ? 0 : (STEPS / K_WAVES / RING - 1) * RING;
 
@@ -18,22 +19,25 @@ KERNEL(THREADS) linear_direct(PRODUCT_ARGUMENTS) {
   const Corner at = corner(rows);
   const u32 k = wave() % K_WAVES, first_row = at.block_row + at.row;
   const u32 turns = STEPS % K_WAVES == 0 ? TURNS : (STEPS + K_WAVES - 1 - k) / K_WAVES;
-  const u16 *a[N_TILES], *b[M_TILES];
+  const char *strips[N_TILES], *a[N_TILES];
+  const u16* b[M_TILES];
 #pragma unroll
-  for (int n = 0; n < N_TILES; n++)
-    a[n] = tile_row(weights, at.block_tile + at.tile + n, outputs) + k * TILE;
+  for (int n = 0; n < N_TILES; n++) {
+    strips[n] = weight_strip(weights, at.block_tile + at.tile + n, outputs);
+    a[n] = strips[n] + k * TILE_BYTES;
+  }
 #pragma unroll
-  for (int m = 0; m < M_TILES; m++) b[m] = tile_row(operand, first_row / 16 + m, rows) + k * TILE;
+  for (int m = 0; m < M_TILES; m++)
+    b[m] = operand_strip(operand, first_row / 16 + m, rows) + k * TILE;
 
-  // These count turns from where `a` and `b` stand.
-  Fragment ring_a[RING][N_TILES], ring_b[RING][M_TILES];
-  auto fetch_weights = [&](int turn) {
+  // These count turns from `start`, where `a` and `b` stand.
+  Packed ring_a[RING][N_TILES];
+  Fragment ring_b[RING][M_TILES];
+  auto fetch_weights = [&](u32 start, int turn) {
 #pragma unroll
     for (int n = 0; n < N_TILES; n++)
-#pragma unroll
-      for (int part = 0; part < PARTS; part++)
-        ring_a[turn % RING][n].parts[part] =
-            load_once((const Part*)(a[n] + turn * TURN) + part_index(part));
+      ring_a[turn % RING][n] =
+          fetch(strips[n], a[n] + turn * TURN_BYTES, (start + turn) / (8 / K_WAVES));
   };
   auto fetch_operand = [&](int turn) {
 #pragma unroll
@@ -42,12 +46,13 @@ KERNEL(THREADS) linear_direct(PRODUCT_ARGUMENTS) {
   };
   auto prefetch = [&](int first, int turn) {
 #pragma unroll
-    for (int n = 0; n < N_TILES; n++) prefetch_tile(a[n] + first * TURN + turn * TURN);
+    for (int n = 0; n < N_TILES; n++)
+      prefetch_bytes<TILE_BYTES>(a[n] + first * TURN_BYTES + turn * TURN_BYTES);
   };
 
 #pragma unroll
   for (int turn = 0; turn < RING; turn++)
-    if (turn < turns) fetch_weights(turn);
+    if (turn < turns) fetch_weights(0, turn);
 #pragma unroll 1
   for (int turn = RING; turn < smaller(RING + ahead, turns); turn++) prefetch(turn, 0);
   if (lead > TURNS) release_next();
@@ -63,18 +68,19 @@ KERNEL(THREADS) linear_direct(PRODUCT_ARGUMENTS) {
     if (start + turn + lead == TURNS) release_next();
     if (ahead > 0 && start + turn + RING + ahead < turns) prefetch(ahead, turn + RING);
 #pragma unroll
-    for (int m = 0; m < M_TILES; m++)
+    for (int n = 0; n < N_TILES; n++) {
+      const Fragment tile = unpack(ring_a[turn % RING][n]);
 #pragma unroll
-      for (int n = 0; n < N_TILES; n++)
-        multiply<NARROW>(sums[m][n], ring_a[turn % RING][n], ring_b[turn % RING][m]);
-    if (refill) fetch_weights(turn + RING), fetch_operand(turn + RING);
+      for (int m = 0; m < M_TILES; m++) multiply<NARROW>(sums[m][n], tile, ring_b[turn % RING][m]);
+    }
+    if (refill) fetch_weights(start, turn + RING), fetch_operand(turn + RING);
   };
 #pragma unroll 1
   for (int start = 0; start < STEADY; start += RING) {
 #pragma unroll
     for (int turn = 0; turn < RING; turn++) take(start, turn, true);
 #pragma unroll
-    for (int n = 0; n < N_TILES; n++) a[n] += RING * TURN;
+    for (int n = 0; n < N_TILES; n++) a[n] += RING * TURN_BYTES;
 #pragma unroll
     for (int m = 0; m < M_TILES; m++) b[m] += RING * TURN;
   }

@@ -1,5 +1,5 @@
 // The product for many rows: a block copies each step's tiles to shared memory, DEPTH steps deep,
-// and all of its waves read them there. K_WAVES is 1.
+// and all of its waves read them there. K_WAVES is 1, and the weights are BF16.
 //
 // The next kernel may start `lead` steps before this one ends. It has no use for `ahead`.
 // Bytes: each weight once for each block of rows, and the operand once for each block of outputs.
@@ -26,8 +26,8 @@ KERNEL(THREADS) linear_staged(PRODUCT_ARGUMENTS) {
 #pragma unroll
   for (int copy = 0; copy < COPIES; copy++) {
     const u32 index = copy * THREADS + thread_index(), tile = index / TILE_PARTS;
-    const u16* row = tile < A_TILES ? tile_row(weights, at.block_tile + tile, outputs)
-                                    : tile_row(operand, at.block_row / 16 + tile - A_TILES, rows);
+    const u16* row = tile < A_TILES ? (const u16*)weight_strip(weights, at.block_tile + tile, outputs)
+                                    : operand_strip(operand, at.block_row / 16 + tile - A_TILES, rows);
     sources[copy] = (const Part*)row + index % TILE_PARTS;
   }
 

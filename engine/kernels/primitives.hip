@@ -6,8 +6,8 @@
 // long as it is the same for A and B, so each architecture takes whichever loads widest.
 //
 // A kernel may start before the one ahead of it ends, once that has called `release_next`. Until
-// it has called `await_previous` it writes nothing, and reads only what the host uploaded. Every
-// kernel of a pass calls it, so that the wait covers all earlier ones.
+// it has called `await_previous` it writes nothing, and reads nothing that its own pass writes
+// before it. Every kernel of a pass calls it, so that the wait covers all earlier ones.
 
 typedef unsigned short u16;
 typedef unsigned int u32;
@@ -31,7 +31,16 @@ DEVICE float float_of(u32 bits) { return __builtin_bit_cast(float, bits); }
 DEVICE float power_of_two(float x) { return __builtin_amdgcn_exp2f(x); }
 DEVICE float inverse_sqrt(float x) { return __builtin_amdgcn_rsqf(x); }
 DEVICE float reciprocal(float x) { return __builtin_amdgcn_rcpf(x); }
+DEVICE float binary_log(float x) { return __builtin_amdgcn_logf(x); }
+DEVICE float from_half(u16 bits) { return __builtin_bit_cast(_Float16, bits); }
+DEVICE float byte_less(u32 word, int byte, float less) { return (word >> 8 * byte & 255) - less; }
+// To the nearest BF16s, ties to even. A NaN must be the usual one.
+DEVICE u32 narrow_pair(float low, float high) {
+  const u32 a = bits_of(low), b = bits_of(high);
+  return (a + 0x7fff + (a >> 16 & 1)) >> 16 | (b + 0x7fff + (b >> 16 & 1)) & 0xffff0000;
+}
 DEVICE Part load_once(const Part* part) { return __builtin_nontemporal_load(part); }
+DEVICE u32 load_once(const u32* word) { return __builtin_nontemporal_load(word); }
 DEVICE u32 take_ticket(u32* counter) { return __atomic_fetch_add(counter, 1, __ATOMIC_RELAXED); }
 DEVICE void device_fence() { __builtin_amdgcn_fence(__ATOMIC_SEQ_CST, "agent"); }
 // The compiler moves no instruction past this.
@@ -40,7 +49,7 @@ DEVICE void keep_order() { __builtin_amdgcn_sched_barrier(0); }
 // HIP's kernels run strictly in turn, and RDNA has no instruction that prefetches vector data.
 DEVICE void release_next() {}
 DEVICE void await_previous() {}
-DEVICE void prefetch_tile(const u16*) {}
+template <int BYTES> DEVICE void prefetch_bytes(const void*) {}
 
 // A copy to shared memory waits in registers between its start and its landing.
 DEVICE Part start_copy(Part*, const Part* source) { return *source; }
@@ -119,6 +128,21 @@ DEVICE float float_of(u32 bits) { return __uint_as_float(bits); }
 DEVICE float power_of_two(float x) { return exp2f(x); }
 DEVICE float inverse_sqrt(float x) { return rsqrtf(x); }
 DEVICE float reciprocal(float x) { return __fdividef(1, x); }
+DEVICE float binary_log(float x) { return log2f(x); }
+DEVICE float from_half(u16 bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+// The byte becomes the low bits of 2^23, which is quicker than a conversion.
+DEVICE float byte_less(u32 word, int byte, float less) {
+  return __fsub_rn(float_of(__byte_perm(word, 0x4b000000, 0x7440 + byte)), 0x1p23f + less);
+}
+DEVICE u32 narrow_pair(float low, float high) {
+  u32 pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
 DEVICE u32 take_ticket(u32* counter) { return atomicAdd(counter, 1); }
 DEVICE void device_fence() { __threadfence(); }
 DEVICE void keep_order() {}
@@ -129,15 +153,15 @@ DEVICE u32 shuffle_xor(u32 value, u32 mask) { return __shfl_xor_sync(0xffffffff,
 #if __CUDA_ARCH__ >= 900
 DEVICE void release_next() { asm volatile("griddepcontrol.launch_dependents;"); }
 DEVICE void await_previous() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
-// Into the L2 cache. Whole waves call this.
-DEVICE void prefetch_tile(const u16* tile) {
-  if (lane() == 0) asm volatile("cp.async.bulk.prefetch.L2.global [%0], 1024;" ::"l"(tile));
+// Into the L2 cache. Whole waves call this, for at most 1024 bytes.
+template <int BYTES> DEVICE void prefetch_bytes(const void* start) {
+  if (lane() == 0) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "n"(BYTES));
 }
 #else
 DEVICE void release_next() {}
 DEVICE void await_previous() {}
-DEVICE void prefetch_tile(const u16* tile) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(tile + lane() * 16));
+template <int BYTES> DEVICE void prefetch_bytes(const void* start) {
+  if (lane() * 32 < BYTES) asm volatile("prefetch.global.L2 [%0];" ::"l"((const char*)start + lane() * 32));
 }
 #endif
 
@@ -147,6 +171,12 @@ DEVICE Part load_once(const Part* part) {
                : "=r"(p[0]), "=r"(p[1]), "=r"(p[2]), "=r"(p[3])
                : "l"(part));
   return p;
+}
+
+DEVICE u32 load_once(const u32* word) {
+  u32 value;
+  asm volatile("ld.global.nc.L1::no_allocate.u32 %0, [%1];" : "=r"(value) : "l"(word));
+  return value;
 }
 
 // Copies to shared memory are closed in groups, and `await_copies` leaves the last OPEN in flight.

@@ -1,11 +1,15 @@
 // The head norms, the rotary embedding and the write to the KV cache.
 //
-// One wave to each query, key or value head of each row. A lane takes dimensions `i` and
-// `i + SIZE / 2` for `i = lane, lane + 32, ...`, and sums their squares in that order.
+// One wave to each query, key or value head of each row. A lane takes pairs `lane, lane + 32, ...`
+// of its dimensions, and sums their squares in that order. The first pairs are those that turn.
 
 constexpr u32 ALL_HEADS = HEADS + 2 * KV_HEADS;
-constexpr u32 HALF = SIZE / 2;
+constexpr u32 HALF = SIZE / 2, TURNED = ROTATED / 2;
 constexpr int PAIRS = (HALF + 31) / 32;
+
+DEVICE bool turns(u32 pair) { return ROTATED == SIZE || pair < TURNED; }
+DEVICE u32 first_of(u32 pair) { return turns(pair) ? pair : pair + TURNED; }
+DEVICE u32 second_of(u32 pair) { return turns(pair) ? pair + TURNED : pair + HALF; }
 
 KERNEL(128) rope(const Row* rows, u32 count, const float* qkv, const float* gains, float epsilon,
                  const float* angles, float* queries, Cached* keys, Cached* values) {
@@ -17,22 +21,25 @@ KERNEL(128) rope(const Row* rows, u32 count, const float* qkv, const float* gain
   if (!is_query && row.slot == NONE) return;
 
   // The constants load while the product before this finishes.
-  const float* turn = angles + u64(row.position) * SIZE;
+  const float* turn = angles + u64(row.position) * ROTATED;
   float cos[PAIRS], sin[PAIRS], low_gain[PAIRS], high_gain[PAIRS];
 #pragma unroll
   for (int pair = 0; pair < PAIRS; pair++) {
-    const u32 i = smaller(pair * 32 + lane(), HALF - 1), gain = (is_query ? 0 : SIZE) + i;
-    cos[pair] = turn[i], sin[pair] = turn[HALF + i];
-    if (NORMED) low_gain[pair] = gains[gain], high_gain[pair] = gains[HALF + gain];
+    const u32 i = smaller(pair * 32 + lane(), HALF - 1);
+    const float* gain = gains + (is_query ? 0 : SIZE);
+    cos[pair] = turns(i) ? turn[i] : 1, sin[pair] = turns(i) ? turn[TURNED + i] : 0;
+    if (NORMED) low_gain[pair] = gain[first_of(i)], high_gain[pair] = gain[second_of(i)];
   }
   await_previous();
 
+  const u32 place = head + GATED * smaller(head, HEADS);
+  const float* source = qkv + (u64(index / ALL_HEADS) * QKV_HEADS + place) * SIZE;
   float low[PAIRS], high[PAIRS], squares = 0;
 #pragma unroll
   for (int pair = 0; pair < PAIRS; pair++) {
     const u32 i = pair * 32 + lane();
-    low[pair] = i < HALF ? qkv[u64(index) * SIZE + i] : 0;
-    high[pair] = i < HALF ? qkv[u64(index) * SIZE + HALF + i] : 0;
+    low[pair] = i < HALF ? source[first_of(i)] : 0;
+    high[pair] = i < HALF ? source[second_of(i)] : 0;
     squares += low[pair] * low[pair] + high[pair] * high[pair];
   }
   const float scale = inverse_rms(lane_sum<32>(squares), SIZE, epsilon);
@@ -41,12 +48,12 @@ KERNEL(128) rope(const Row* rows, u32 count, const float* qkv, const float* gain
 
 #pragma unroll
   for (int pair = 0; pair < PAIRS; pair++) {
-    const u32 i = pair * 32 + lane();
-    if (i >= HALF) continue;
+    if (pair * 32 + lane() >= HALF) continue;
+    const u32 i = first_of(pair * 32 + lane()), j = second_of(pair * 32 + lane());
     float a = low[pair], b = high[pair];
     if (is_value) {
       values[page + i * BLOCK_TOKENS + token] = to_cache(a);
-      values[page + (HALF + i) * BLOCK_TOKENS + token] = to_cache(b);
+      values[page + j * BLOCK_TOKENS + token] = to_cache(b);
       continue;
     }
     if (NORMED) a = a * scale * low_gain[pair], b = b * scale * high_gain[pair];
@@ -54,10 +61,10 @@ KERNEL(128) rope(const Row* rows, u32 count, const float* qkv, const float* gain
     if (is_query) {
       float* query = queries + (u64(index / ALL_HEADS) * HEADS + head) * SIZE;
       query[i] = first;
-      query[HALF + i] = second;
+      query[j] = second;
     } else {
       keys[page + tiled(token, i, SIZE)] = to_cache(first);
-      keys[page + tiled(token, HALF + i, SIZE)] = to_cache(second);
+      keys[page + tiled(token, j, SIZE)] = to_cache(second);
     }
   }
 }

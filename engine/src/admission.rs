@@ -39,7 +39,7 @@ impl FromStr for Allowance {
         let (architecture, family) =
             text.split_once(':').map_or((text, None), |(a, f)| (a, Some(f)));
         crate::backend::Vendor::of(architecture).map_err(|why| why.message)?;
-        let unknown = |_| "the model family must be llama or qwen3";
+        let unknown = |_| "the model family must be llama, qwen3 or qwen3.5";
         let family =
             family.map(|name| Family::from_str(name, false).map_err(unknown)).transpose()?;
         Ok(Self { architecture: architecture.into(), family })

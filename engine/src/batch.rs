@@ -6,7 +6,7 @@ use proofmark_protocol::Phase;
 use crate::ops::Buffer;
 use crate::sampler::Draw;
 
-/// Stands for "no slot" and "no forced token".
+/// Stands for "no slot", "no state" and "no forced token".
 pub const NONE: u32 = u32::MAX;
 
 #[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
@@ -20,10 +20,13 @@ pub struct Row {
     pub slot: u32,
     /// Which block table its sequence has.
     pub table: u32,
+    /// The slot of its sequence's recurrent state.
+    pub state: u32,
 }
 
 impl Row {
-    pub const PADDING: Self = Self { token: 0, position: 0, length: 0, slot: NONE, table: 0 };
+    pub const PADDING: Self =
+        Self { token: 0, position: 0, length: 0, slot: NONE, table: 0, state: NONE };
 }
 
 /// A row whose logits are wanted.

@@ -1,4 +1,5 @@
-//! The device storage of the paged KV cache. The scheduler decides who owns each block.
+//! The device storage of the paged KV cache, and of the recurrent states. The scheduler decides who
+//! owns each block and each slot.
 
 use proofmark_protocol::op::BLOCK_TOKENS;
 
@@ -6,28 +7,45 @@ use crate::Result;
 use crate::backend::{Backend, Layout, Memory, POISON};
 use crate::checkpoint::Config;
 use crate::ops::{Buffer, Kv};
+use crate::settings::Limits;
 
 pub struct Cache {
+    /// For each attention layer.
     pub layers: Vec<Kv>,
     blocks: usize,
     /// In every back end's layout, a block is contiguous.
     block_bytes: usize,
+    /// For each Gated DeltaNet layer.
+    pub states: Vec<Buffer>,
+    slots: usize,
+    state_bytes: usize,
 }
 
 impl Cache {
-    pub fn new(memory: &mut dyn Memory, config: &Config, blocks: usize) -> Result<Self> {
-        let layout = Layout::Keys(config.heads());
+    pub fn new(memory: &mut dyn Memory, config: &Config, limits: Limits) -> Result<Self> {
+        let (Limits { blocks, slots, .. }, layout) = (limits, Layout::Keys(config.heads()));
         let dtype = memory.element(layout);
         let block_bytes = BLOCK_TOKENS * layout.width() * dtype.bytes();
-        let mut buffer = || memory.allocate(blocks * block_bytes);
-        let layers = (0..config.shape.layers)
-            .map(|_| Ok(Kv { keys: buffer()?, values: buffer()?, dtype }))
-            .collect::<Result<_>>()?;
-        Ok(Self { layers, blocks, block_bytes })
+        let (mut layers, mut states, mut state_bytes) = (Vec::new(), Vec::new(), 0);
+        for delta in &config.deltas {
+            if let Some(heads) = delta {
+                state_bytes = heads.value * heads.record() * size_of::<f32>();
+                states.push(memory.allocate(slots * state_bytes)?);
+            } else {
+                let mut buffer = || memory.allocate(blocks * block_bytes);
+                layers.push(Kv { keys: buffer()?, values: buffer()?, dtype });
+            }
+        }
+        Ok(Self { layers, blocks, block_bytes, states, slots, state_bytes })
     }
 
+    /// Of the keys and values.
     pub fn bytes(&self) -> usize {
         self.buffers().count() * self.blocks * self.block_bytes
+    }
+
+    pub fn has_states(&self) -> bool {
+        !self.states.is_empty()
     }
 
     fn buffers(&self) -> impl Iterator<Item = Buffer> {
@@ -41,22 +59,40 @@ impl Cache {
         blocks.iter().flat_map(page).collect()
     }
 
-    pub fn save(&self, backend: &mut dyn Backend, blocks: &[u32]) -> Result<Vec<u8>> {
-        download(backend, &self.pages(blocks), self.block_bytes)
+    fn slot(&self, state: u32) -> Vec<Buffer> {
+        self.states.iter().map(|buffer| buffer.at(state as usize * self.state_bytes)).collect()
     }
 
-    pub fn restore(&self, backend: &mut dyn Backend, blocks: &[u32], saved: &[u8]) -> Result<()> {
-        let mut pages = self.pages(blocks).into_iter().zip(saved.chunks(self.block_bytes));
-        pages.try_for_each(|(page, bytes)| backend.upload(page, bytes))
+    pub fn save(&self, backend: &mut dyn Backend, blocks: &[u32], state: u32) -> Result<Vec<u8>> {
+        let mut saved = download(backend, &self.slot(state), self.state_bytes)?;
+        saved.append(&mut download(backend, &self.pages(blocks), self.block_bytes)?);
+        Ok(saved)
+    }
+
+    pub fn restore(
+        &self,
+        backend: &mut dyn Backend,
+        blocks: &[u32],
+        state: u32,
+        saved: &[u8],
+    ) -> Result<()> {
+        let (states, pages) = saved.split_at(self.states.len() * self.state_bytes);
+        upload(backend, &self.pages(blocks), pages, self.block_bytes)?;
+        upload(backend, &self.slot(state), states, self.state_bytes)
     }
 
     pub fn contents(&self, backend: &mut dyn Backend) -> Result<Vec<u8>> {
-        download(backend, &Vec::from_iter(self.buffers()), self.blocks * self.block_bytes)
+        let mut all =
+            download(backend, &Vec::from_iter(self.buffers()), self.blocks * self.block_bytes)?;
+        all.append(&mut download(backend, &self.states, self.slots * self.state_bytes)?);
+        Ok(all)
     }
 
     pub fn fill(&self, backend: &mut dyn Backend, byte: u8) -> Result<()> {
         let bytes = vec![byte; self.blocks * self.block_bytes];
-        self.buffers().try_for_each(|buffer| backend.upload(buffer, &bytes))
+        self.buffers().try_for_each(|buffer| backend.upload(buffer, &bytes))?;
+        let bytes = vec![byte; self.slots * self.state_bytes];
+        self.states.iter().try_for_each(|buffer| backend.upload(*buffer, &bytes))
     }
 
     /// Moves one buffer at a time through the host, so the device never holds the cache twice.
@@ -75,8 +111,18 @@ impl Cache {
 
 fn download(backend: &mut dyn Backend, sources: &[Buffer], bytes_each: usize) -> Result<Vec<u8>> {
     let mut all = vec![0; sources.len() * bytes_each];
-    for (source, bytes) in sources.iter().zip(all.chunks_mut(bytes_each)) {
+    for (source, bytes) in sources.iter().zip(all.chunks_mut(bytes_each.max(1))) {
         backend.download(*source, bytes)?;
     }
     Ok(all)
+}
+
+fn upload(
+    backend: &mut dyn Backend,
+    targets: &[Buffer],
+    all: &[u8],
+    bytes_each: usize,
+) -> Result<()> {
+    let mut parts = targets.iter().zip(all.chunks(bytes_each.max(1)));
+    parts.try_for_each(|(target, bytes)| backend.upload(*target, bytes))
 }

@@ -25,6 +25,8 @@ const CAPABILITIES: &[&str] = &[
     capability::TOKEN_STREAM,
     capability::SAMPLING,
     capability::FP8_KV,
+    capability::QWEN35,
+    capability::GGUF,
 ];
 
 pub struct Engine {
@@ -49,16 +51,15 @@ impl Engine {
     pub fn start(options: &Options) -> Result<Self> {
         let (limits, kv_dtype) = (options.limits(), options.kv_dtype()?);
         let backend = backend::open(options)?;
-        let checkpoint = Checkpoint::open(&options.model, &options.revision)?;
-        let tokenizer = checkpoint.tokenizer()?;
+        let mut checkpoint = Checkpoint::open(&options.model, &options.revision)?;
+        let tokenizer = checkpoint.tokenizer(options.tokenizer.as_deref())?;
         let use_graphs = admission::admits(
             options.graph,
             &options.graph_allow,
             &backend.device(),
             checkpoint.config.family,
         );
-        let mut runner = Runner::new(backend, &checkpoint, limits, use_graphs)?;
-        runner.sampler = options.sampler;
+        let runner = Runner::new(backend, &checkpoint, limits, use_graphs, options.sampler)?;
         let mut resolved = runner.backend.settings();
         resolved.append(&mut settings([
             ("graph", spelling(if use_graphs { Switch::On } else { Switch::Off })),
@@ -217,13 +218,13 @@ fn accept_token(
 
     let probes = probe_ids.get(position);
     if rules.digests || probes.is_some() {
-        let logits = runner.logits(output)?;
+        let logits = runner.logits(output..output + 1)?;
         if let Some(ids) = probes {
             completion.top_ids.push(picked.top);
             completion.probes.0.extend(ids.iter().map(|id| picked.logprob(logits[*id as usize])));
         }
         if rules.digests {
-            completion.digests.push(inspect::digest(bytemuck::cast_slice(&logits)));
+            completion.digests.push(inspect::digest(bytemuck::cast_slice(logits)));
             completion.batches.push([runner.live_rows, runner.extent.rows]);
         }
     }

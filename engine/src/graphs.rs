@@ -4,7 +4,7 @@
 //! are, so few graphs ever exist. Everything else that varies goes through the inputs.
 
 use crate::Result;
-use crate::backend::{Backend, Graph};
+use crate::backend::{Backend, Graph, Levers};
 use crate::batch::{Batch, Extent, Inputs};
 use crate::ops::Buffer;
 
@@ -16,6 +16,7 @@ pub fn bucket(batch: &Batch) -> Extent {
 struct Captured {
     extent: Extent,
     graph: Graph,
+    levers: Levers,
     inputs: Inputs,
 }
 
@@ -31,10 +32,10 @@ impl Graphs {
         self.0.iter().position(|captured| captured.extent == extent)
     }
 
-    pub fn insert(&mut self, graph: Graph, batch: &Batch) -> usize {
+    pub fn insert(&mut self, graph: Graph, levers: Levers, batch: &Batch) -> usize {
         let (extent, mut inputs) = (bucket(batch), Inputs::default());
         inputs.fill(batch, extent);
-        self.0.push(Captured { extent, graph, inputs });
+        self.0.push(Captured { extent, graph, levers, inputs });
         self.0.len() - 1
     }
 
@@ -49,6 +50,10 @@ impl Graphs {
         let (graph, extent) = (&mut self.0[index], bucket(batch));
         graph.inputs.fill(batch, extent);
         backend.upload(target, graph.inputs.bytes())
+    }
+
+    pub fn levers(&self, index: usize) -> Levers {
+        self.0[index].levers
     }
 
     pub fn launch(&self, backend: &mut dyn Backend, index: usize) -> Result<()> {

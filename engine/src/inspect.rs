@@ -12,14 +12,6 @@ pub fn digest(bytes: &[u8]) -> String {
 }
 
 impl Runner {
-    /// The logits behind one output of the last pass.
-    pub fn logits(&mut self, output: usize) -> Result<Vec<f32>> {
-        let mut logits = vec![0.0; self.resident.model.config.shape.vocab];
-        let row = self.resident.head.logits.at(output * size_of_val(&logits[..]));
-        self.backend.download(row, bytemuck::cast_slice_mut(&mut logits))?;
-        Ok(logits)
-    }
-
     /// Of the last pass.
     pub fn state(&mut self) -> Result<StepState> {
         let live = self.live_rows;

@@ -41,11 +41,13 @@ fn name(op: &Op) -> String {
                 Finish::Gated { .. } => "gated",
                 Finish::Residual { .. } => "residual",
             };
-            format!("{finish} {}x{}", weight.rows, weight.columns)
+            let quant = weight.quant.map(|quant| format!(" {quant:?}")).unwrap_or_default();
+            format!("{finish} {}x{}{quant}", weight.rows, weight.columns)
         }
         Op::Embed(_) => "embed".into(),
         Op::Rope(_) => "rope".into(),
         Op::Attend(_) => "attend".into(),
+        Op::Delta(_) => "delta".into(),
         Op::Gather(_) => "gather".into(),
         Op::Pick(_) => "pick".into(),
         Op::Sample(_) => "sample".into(),

@@ -5,7 +5,8 @@
 
 use bytemuck::{Pod, Zeroable};
 use proofmark_protocol::Phase;
-use proofmark_protocol::op::Heads;
+use proofmark_protocol::op::{DeltaHeads, Heads};
+use proofmark_protocol::quant::Quant;
 
 use crate::settings::Dtype;
 
@@ -28,6 +29,7 @@ pub struct Matrix {
     pub id: usize,
     pub rows: usize,
     pub columns: usize,
+    pub quant: Option<Quant>,
 }
 
 /// The residual stream with the first half of its norm applied.
@@ -55,9 +57,20 @@ pub struct Kv {
 /// What happens to the result of a product.
 #[derive(Clone, Copy, Debug)]
 pub enum Finish {
-    Project { norm: Norm, out: Buffer },
-    Gated { norm: Norm, out: Buffer },
-    Residual { gain: Buffer, stream: Stream },
+    /// Rows of `out` lie `stride` values apart.
+    Project {
+        norm: Norm,
+        out: Buffer,
+        stride: usize,
+    },
+    Gated {
+        norm: Norm,
+        out: Buffer,
+    },
+    Residual {
+        gain: Buffer,
+        stream: Stream,
+    },
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -80,11 +93,15 @@ pub struct Rope {
     pub rows: Buffer,
     pub heads: Heads,
     pub qkv: Buffer,
+    /// Whether each query head in `qkv` is followed by its gate.
+    pub gated: bool,
     /// The query gains, then the key gains.
     pub gains: Option<Buffer>,
     pub epsilon: f32,
     /// For each position, the cosines and then the sines.
     pub angles: Buffer,
+    /// The dimensions of a head that turn, from the first.
+    pub rotated: usize,
     pub queries: Buffer,
     pub kv: Kv,
 }
@@ -96,7 +113,28 @@ pub struct Attend {
     pub table_width: usize,
     pub heads: Heads,
     pub queries: Buffer,
+    /// The `qkv` of a gated [`Rope`].
+    pub gates: Option<Buffer>,
     pub kv: Kv,
+    pub out: Buffer,
+}
+
+pub fn qkv_width(heads: Heads, gated: bool) -> usize {
+    ((1 + usize::from(gated)) * heads.query + 2 * heads.kv) * heads.size
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Delta {
+    /// Those of a sequence are adjacent, and sequences are in the order of their tables.
+    pub rows: Buffer,
+    pub sequences: usize,
+    pub heads: DeltaHeads,
+    pub inputs: Buffer,
+    /// The convolution's weights, the rates, the biases and the norm's gains.
+    pub constants: Buffer,
+    pub epsilon: f32,
+    /// A record for each slot and value head.
+    pub states: Buffer,
     pub out: Buffer,
 }
 
@@ -123,6 +161,7 @@ pub enum Op {
     Linear(Linear),
     Rope(Rope),
     Attend(Attend),
+    Delta(Delta),
     Gather(Gather),
     Pick(Pick),
     /// Follows `Pick`, and replaces its choice in the rows that sample.
@@ -143,15 +182,17 @@ impl Op {
             }
             Self::Linear(Linear {
                 operand,
-                finish: Finish::Project { norm, out } | Finish::Gated { norm, out },
+                finish: Finish::Project { norm, out, .. } | Finish::Gated { norm, out },
                 ..
             }) => {
                 vec![operand, norm.squares, out]
             }
             Self::Rope(op) => vec![op.rows, op.qkv, op.queries, op.kv.keys, op.kv.values],
             Self::Attend(op) => {
-                vec![op.rows, op.tables, op.queries, op.kv.keys, op.kv.values, op.out]
+                let always = [op.rows, op.tables, op.queries, op.kv.keys, op.kv.values, op.out];
+                always.into_iter().chain(op.gates).collect()
             }
+            Self::Delta(op) => vec![op.rows, op.inputs, op.states, op.out],
             Self::Gather(op) => {
                 vec![op.outputs, op.from.operand, op.from.squares, op.operand, op.squares]
             }

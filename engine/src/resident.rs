@@ -32,13 +32,12 @@ impl Resident {
         let slots = limits.slots.next_power_of_two();
         let largest = Extent {
             rows: limits.prefill_chunk.max(slots),
-            samples: true,
             ..Extent::decode(slots, table_width(context.div_ceil(BLOCK_TOKENS)))
         };
         Ok(Self {
             model: Model::load(memory, checkpoint, context)?,
             context,
-            cache: Cache::new(memory, config, limits.blocks)?,
+            cache: Cache::new(memory, config, limits)?,
             scratch: Scratch::new(memory, config, slots.max(ROW_ALIGNMENT))?,
             head: HeadBuffers::new(memory, config, slots)?,
             inputs: memory.allocate(largest.bytes())?,
@@ -47,20 +46,24 @@ impl Resident {
     }
 
     pub fn forward(&self, phase: Phase, extent: Extent, commands: &mut Vec<Command>) {
-        let (scratch, head, cache) = (self.scratch, self.head, &self.cache.layers[..]);
+        let (scratch, head, cache) = (self.scratch, self.head, &self.cache);
         let inputs = extent.buffers(self.inputs);
         self.model.forward(&Pass { phase, extent, inputs, scratch, head, cache }, commands);
     }
 
     /// Commands that between them need every kernel that any batch could. They are not for running.
-    pub fn repertoire(&self) -> Vec<Command> {
+    pub fn repertoire(&self, samples: bool) -> Vec<Command> {
         let (mut all, mut commands) = (Vec::new(), Vec::new());
         for (phase, most) in
             [(Phase::Prefill, self.largest.rows), (Phase::Decode, self.largest.outputs)]
         {
             for rows in (0..=most.next_power_of_two().ilog2()).map(|power| most.min(1 << power)) {
                 let outputs = rows.min(self.largest.outputs);
-                self.forward(phase, Extent { rows, outputs, ..self.largest }, &mut commands);
+                self.forward(
+                    phase,
+                    Extent { rows, outputs, samples, ..self.largest },
+                    &mut commands,
+                );
                 all.append(&mut commands);
             }
         }

@@ -1,6 +1,7 @@
 //! The flags that configure an engine, and their resolved values.
 
 use std::num::NonZeroUsize;
+use std::path::PathBuf;
 
 use clap::{Args, ValueEnum};
 use proofmark_protocol::op::BLOCK_TOKENS;
@@ -11,9 +12,12 @@ use crate::admission::Allowance;
 
 #[derive(Args, Clone, Debug)]
 pub struct Options {
-    /// A Hugging Face model folder, or a hub id
+    /// A Hugging Face model folder, a GGUF file or a hub id
     #[arg(long)]
     pub model: String,
+    /// A tokenizer.json to use in place of the model's own
+    #[arg(long, value_name = "FILE")]
+    pub tokenizer: Option<PathBuf>,
     /// The hub branch, tag or commit
     #[arg(long, default_value = "main")]
     pub revision: String,

@@ -16,6 +16,8 @@ TABLES = ("model.embed_tokens.weight", "lm_head.weight")
 EMBEDDING_DEVIATION = 0.02
 LOGIT_DEVIATION = 2.5
 WORD = 0xFFFFFFFF
+# Hashing a whole embedding at once would take more memory than the model.
+PIECE = 1 << 24
 
 
 def mix(x: torch.Tensor) -> torch.Tensor:
@@ -48,10 +50,11 @@ def spread(name: str, weight: torch.Tensor, hybrid: bool) -> tuple[float, float]
 def fill_seeded(seed: int, name: str, weight: torch.Tensor, hybrid: bool = False) -> None:
     """The same function as `Seeded` in the protocol crate."""
     offset, scale = spread(name, weight, hybrid)
-    index = torch.arange(weight.numel(), device=weight.device)
-    uniform = (hashes(seed, name, index) >> 8).float() / (1 << 23) - 1
-    values = (offset + uniform) * torch.tensor(scale, dtype=torch.float32, device=weight.device)
-    weight.copy_(values.bfloat16().view(weight.shape))
+    factor = torch.tensor(scale, dtype=torch.float32, device=weight.device)
+    for number, piece in enumerate(weight.view(-1).split(PIECE)):
+        index = torch.arange(len(piece), device=weight.device) + number * PIECE
+        uniform = (hashes(seed, name, index) >> 8).float() / (1 << 23) - 1
+        piece.copy_(((offset + uniform) * factor).bfloat16())
 
 
 def has_six_bits(name: str, layers: int) -> bool:

@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 
 use crate::Digest;
+use crate::op::Hybrid;
 
 /// Flag names without their dashes, and their values.
 pub type Settings = BTreeMap<String, String>;
@@ -21,6 +22,8 @@ pub mod capability {
     pub const TOKEN_STREAM: &str = "token-stream";
     pub const SAMPLING: &str = "sampling";
     pub const FP8_KV: &str = "fp8-kv";
+    pub const QWEN35: &str = "qwen3.5";
+    pub const GGUF: &str = "gguf";
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -84,4 +87,9 @@ pub struct Shape {
     pub kv_heads: usize,
     pub head_size: usize,
     pub vocab: usize,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub hybrid: Option<Hybrid>,
+    /// Whether any matrix is.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub quantized: bool,
 }

@@ -17,9 +17,9 @@ pub mod counter {
     pub const RELAUNCHES: &str = "relaunches";
     /// Device allocations during decode steps.
     pub const STEP_ALLOCATIONS: &str = "step_allocations";
-    /// Eager passes, prefill among them, in which the launch plan chose a tiling.
+    /// Passes in which the launch plan chose a tiling.
     pub const PLANNED_PASSES: &str = "planned_passes";
-    /// Eager passes whose kernels could start before the one ahead of them ended.
+    /// Passes whose kernels could start before the one ahead of them ended.
     pub const OVERLAPPED_PASSES: &str = "overlapped_passes";
     /// Copies of logits to the host, in order to sample there.
     pub const LOGIT_READBACKS: &str = "logit_readbacks";
@@ -66,7 +66,7 @@ pub enum Action {
     /// Destroys every graph, so that each is captured again.
     DropGraphs,
     /// Submits the last pass again and does not wait, so that what follows finds work in flight.
-    /// It writes the values that are already there.
+    /// It changes nothing that a later pass reads.
     Relaunch,
 }
 
@@ -150,7 +150,7 @@ pub struct Step {
 /// Read back from the device once the step's work has completed.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct StepState {
-    /// A digest of every byte of the cache, used or not.
+    /// A digest of every byte of the cache and of the recurrent states, used or not.
     pub cache: String,
     /// A digest of the live rows' inputs and block tables.
     pub metadata: String,

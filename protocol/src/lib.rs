@@ -10,6 +10,7 @@ pub mod hub;
 mod job;
 pub mod op;
 mod problem;
+pub mod quant;
 mod seeded;
 
 use serde::{Deserialize, Serialize};

@@ -25,9 +25,12 @@ impl Seeded {
         Self { key: key(seed, name), offset: 2.0, scale: (mean / 2.0) as f32 }
     }
 
+    pub(crate) fn hash(&self, index: usize) -> u32 {
+        mix(mix(index as u32).wrapping_add(self.key))
+    }
+
     pub fn bf16(&self, index: usize) -> bf16 {
-        let hash = mix(mix(index as u32).wrapping_add(self.key));
-        let uniform = (hash >> 8) as f32 / (1 << 23) as f32 - 1.0;
+        let uniform = (self.hash(index) >> 8) as f32 / (1 << 23) as f32 - 1.0;
         bf16::from_f32((self.offset + uniform) * self.scale)
     }
 

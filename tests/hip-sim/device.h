@@ -17,6 +17,7 @@ extern char __stop_lds[] __attribute__((visibility("hidden")));
 #define __builtin_amdgcn_fence(order, scope) ((void)0)
 #define __builtin_amdgcn_sched_barrier(mask) ((void)0)
 #define __builtin_amdgcn_exp2f(x) __builtin_exp2f(x)
+#define __builtin_amdgcn_logf(x) __builtin_log2f(x)
 #define __builtin_amdgcn_rsqf(x) (1 / __builtin_sqrtf(x))
 #define __builtin_amdgcn_rcpf(x) (1 / (x))
 #define __builtin_nontemporal_load(pointer) (*(pointer))

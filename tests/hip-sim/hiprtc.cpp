@@ -57,7 +57,7 @@ int hiprtcCompileProgram(Program* program, int count, const char** options) {
                                << "\nEXPORT_MODULE(" << kernel_name(program->source) << ", \""
                                << architecture << "\")\n";
   const std::string command = "g++ -std=c++17 -O1 -w -shared -fPIC -fvisibility=hidden -nostdlib "
-                              "-fno-exceptions -fno-strict-aliasing -fno-gnu-unique " + base + ".cpp -o " +
+                              "-fno-exceptions -fno-strict-aliasing -fno-gnu-unique " + base + ".cpp -lgcc -o " +
                               base + ".so >" + base + ".log 2>&1";
   const bool built = system(command.c_str()) == 0;
   const std::string library = read(base + ".so");

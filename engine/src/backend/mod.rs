@@ -3,6 +3,7 @@
 mod cpu;
 mod element;
 mod gpu;
+mod packed;
 mod recordings;
 
 use std::time::{Duration, Instant};
@@ -63,7 +64,16 @@ impl Parts<'_> {
 
     fn matrix(&self, id: usize) -> Matrix {
         let rows = self.tensors().iter().map(|tensor| tensor.rows).sum();
-        Matrix { id, rows, columns: self.tensors()[0].columns }
+        // Parts of different types are unpacked when they load.
+        let first = &self.tensors()[0];
+        let quant =
+            first.quant().filter(|_| self.tensors().iter().all(|it| it.quant() == first.quant()));
+        Matrix { id, rows, columns: first.columns, quant }
+    }
+
+    fn rows(&self) -> Vec<packed::Row<'_>> {
+        let tensors = self.tensors().iter();
+        tensors.flat_map(|tensor| (0..tensor.rows).map(move |row| (tensor, row))).collect()
     }
 }
 
@@ -91,13 +101,15 @@ pub trait Memory {
     }
 }
 
+/// For each counter of a switch, whether a pass uses it.
+pub type Levers = [(&'static str, bool); 2];
+
 /// One device with one in-order queue.
 pub trait Backend: Memory {
     fn device(&self) -> Device;
     /// The resolved settings that belong to this back end.
     fn settings(&self) -> Settings;
-    /// For each counter of a switch, whether a pass of these commands uses it.
-    fn levers(&self, _commands: &[Command]) -> [(&'static str, bool); 2] {
+    fn levers(&self, _commands: &[Command]) -> Levers {
         [(counter::PLANNED_PASSES, false), (counter::OVERLAPPED_PASSES, false)]
     }
     /// The index of a logical element in a buffer of this layout.

@@ -1,9 +1,13 @@
 //! `config.json`. A field that would change the arithmetic is either implemented or refused.
 
+use std::num::NonZeroUsize;
+
 use proofmark_protocol::Shape;
-use proofmark_protocol::op::Heads;
+use proofmark_protocol::op::{DeltaHeads, Heads, Hybrid};
 use serde::Deserialize;
 use serde_json::{Value, json};
+
+use super::rotary::Rotary;
 
 pub const MAX_HEAD_SIZE: usize = 256;
 /// Far above any real model, and low enough that no size computation overflows.
@@ -13,15 +17,19 @@ const MAX_DIMENSION: usize = 1 << 20;
 pub enum Family {
     Llama,
     Qwen3,
+    #[value(name = "qwen3.5")]
+    Qwen35,
 }
 
 #[derive(Clone, Debug)]
 pub struct Config {
     pub family: Family,
     pub shape: Shape,
+    /// For each layer, its heads if it is a Gated DeltaNet and not attention.
+    pub deltas: Vec<Option<DeltaHeads>>,
     pub context: usize,
     pub epsilon: f32,
-    pub theta: f32,
+    pub rotary: Rotary,
     pub tied: bool,
     pub stop_tokens: Vec<u32>,
     pub seed: Option<u64>,
@@ -40,7 +48,19 @@ struct Fields {
     rms_norm_eps: f32,
     #[serde(default)]
     tie_word_embeddings: bool,
+    layer_types: Option<Vec<String>>,
+    full_attention_interval: Option<NonZeroUsize>,
     proofmark_seed: Option<u64>,
+    proofmark_quantization: Option<String>,
+}
+
+#[derive(Deserialize)]
+struct DeltaFields {
+    linear_num_key_heads: usize,
+    linear_num_value_heads: usize,
+    linear_key_head_dim: usize,
+    linear_value_head_dim: usize,
+    linear_conv_kernel_dim: usize,
 }
 
 impl Config {
@@ -48,46 +68,61 @@ impl Config {
         let family = match json["model_type"].as_str() {
             Some("llama") => Family::Llama,
             Some("qwen3") => Family::Qwen3,
+            Some("qwen3_5_text") => Family::Qwen35,
+            Some("qwen3_5") => return Self::parse_nested(json),
             _ => {
                 let found = &json["model_type"];
                 return Err(format!(
-                    "unknown architecture {found}: `model_type` must be llama or qwen3"
+                    "unknown architecture {found}: `model_type` must be llama, qwen3, qwen3_5 or qwen3_5_text"
                 ));
             }
         };
-        refuse_variants(&json)?;
+        refuse_variants(&json, family)?;
         let fields = Fields::deserialize(&json).map_err(|error| error.to_string())?;
         let heads = fields.num_attention_heads;
-        let head_size = fields.head_dim.unwrap_or(match family {
-            Family::Llama => fields.hidden_size / heads.max(1),
-            Family::Qwen3 => 128,
-        });
-        let shape = Shape {
+        let (usual_size, usual_share) = match family {
+            Family::Llama => (fields.hidden_size / heads.max(1), 1.0),
+            Family::Qwen3 => (128, 1.0),
+            Family::Qwen35 => (256, 0.25),
+        };
+        let mut shape = Shape {
             layers: fields.num_hidden_layers,
             hidden: fields.hidden_size,
             mlp: fields.intermediate_size,
             heads,
             kv_heads: fields.num_key_value_heads.unwrap_or(heads),
-            head_size,
+            head_size: fields.head_dim.unwrap_or(usual_size),
             vocab: fields.vocab_size,
+            hybrid: None,
+            quantized: fields.proofmark_quantization.is_some(),
         };
         check_shape(&shape)?;
-        let theta = ["/rope_parameters/rope_theta", "/rope_scaling/rope_theta", "/rope_theta"]
-            .iter()
-            .find_map(|path| json.pointer(path).filter(|theta| !theta.is_null()))
-            .map_or(Some(10_000.0), Value::as_f64)
-            .filter(|theta| *theta > 0.0)
-            .ok_or("`rope_theta` must be a positive number")?;
+        let rotary = Rotary::parse(&json, shape.head_size, usual_share)?;
+        let delta = (family == Family::Qwen35).then(|| delta_heads(&json)).transpose()?;
+        shape.hybrid = delta.map(|delta| Hybrid { delta, rotated: rotary.dimensions() });
         let mut config = Self {
             family,
             shape,
+            deltas: deltas(&fields, delta)?,
             context: fields.max_position_embeddings,
             epsilon: fields.rms_norm_eps,
-            theta: theta as f32,
+            rotary,
             tied: fields.tie_word_embeddings,
             stop_tokens: Vec::new(),
             seed: fields.proofmark_seed,
         };
+        config.add_stop_tokens(json);
+        Ok(config)
+    }
+
+    /// A published Qwen3.5 has its text model's config inside that of a model that also sees.
+    fn parse_nested(mut json: Value) -> Result<Self, String> {
+        refuse_variants(&json, Family::Qwen35)?;
+        let mut text = json["text_config"].take();
+        let fields = text.as_object_mut().ok_or("`text_config` is missing")?;
+        fields.insert("model_type".into(), "qwen3_5_text".into());
+        let mut config = Self::parse(text)?;
+        config.tied = json["tie_word_embeddings"].as_bool().unwrap_or(config.tied);
         config.add_stop_tokens(json);
         Ok(config)
     }
@@ -104,19 +139,65 @@ impl Config {
     }
 }
 
-fn refuse_variants(json: &Value) -> Result<(), String> {
-    let implemented = [
+fn delta_heads(json: &Value) -> Result<DeltaHeads, String> {
+    let fields = DeltaFields::deserialize(json).map_err(|error| error.to_string())?;
+    let heads = DeltaHeads {
+        key: fields.linear_num_key_heads,
+        value: fields.linear_num_value_heads,
+        key_size: fields.linear_key_head_dim,
+        value_size: fields.linear_value_head_dim,
+        taps: fields.linear_conv_kernel_dim,
+        tiled: false,
+    };
+    check_sizes([
+        ("linear_num_key_heads", heads.key, 1, 4096),
+        ("linear_num_value_heads", heads.value, heads.key, 4096),
+        ("linear_key_head_dim", heads.key_size, 32, MAX_HEAD_SIZE),
+        ("linear_value_head_dim", heads.value_size, 16, MAX_HEAD_SIZE),
+        ("linear_conv_kernel_dim", heads.taps, 2, 8),
+    ])
+    .map(|()| heads)
+}
+
+fn deltas(fields: &Fields, heads: Option<DeltaHeads>) -> Result<Vec<Option<DeltaHeads>>, String> {
+    let layers = fields.num_hidden_layers;
+    let Some(kinds) = &fields.layer_types else {
+        let interval = fields.full_attention_interval.map_or(4, NonZeroUsize::get);
+        return Ok((1..=layers).map(|layer| heads.filter(|_| layer % interval != 0)).collect());
+    };
+    if kinds.len() != layers {
+        return Err(format!("`layer_types` has {} entries for {layers} layers", kinds.len()));
+    }
+    let delta = |kind: &String| match (kind.as_str(), heads) {
+        ("full_attention", _) => Ok(None),
+        ("linear_attention", Some(_)) => Ok(heads),
+        _ => {
+            Err(format!("`layer_types` has {kind}, which is not implemented for this architecture"))
+        }
+    };
+    kinds.iter().map(delta).collect()
+}
+
+fn refuse_variants(json: &Value, family: Family) -> Result<(), String> {
+    let mut implemented = vec![
         ("hidden_act", json!("silu")),
         ("attention_bias", json!(false)),
         ("mlp_bias", json!(false)),
         ("use_sliding_window", json!(false)),
-        ("partial_rotary_factor", json!(1.0)),
         ("quantization_config", Value::Null),
-        ("rope_scaling/type", json!("default")),
-        ("rope_scaling/rope_type", json!("default")),
-        ("rope_parameters/rope_type", json!("default")),
-        ("rope_parameters/partial_rotary_factor", json!(1.0)),
+        ("proofmark_quantization", json!("q4_k_m")),
     ];
+    match family {
+        Family::Qwen35 => implemented.push(("attn_output_gate", json!(true))),
+        _ => implemented.extend(
+            [
+                "partial_rotary_factor",
+                "rope_parameters/partial_rotary_factor",
+                "rope_scaling/partial_rotary_factor",
+            ]
+            .map(|path| (path, json!(1.0))),
+        ),
+    }
     for (path, only) in implemented {
         let Some(found) = json.pointer(&format!("/{path}")) else { continue };
         let same_number = found.is_number() && found.as_f64() == only.as_f64();
@@ -125,15 +206,11 @@ fn refuse_variants(json: &Value) -> Result<(), String> {
             return Err(format!("`{name}` is {found}, and this engine implements only {only}"));
         }
     }
-    let mut layer_types = json["layer_types"].as_array().into_iter().flatten();
-    match layer_types.find(|kind| *kind != "full_attention") {
-        Some(kind) => Err(format!("`layer_types` has {kind}; only full attention is implemented")),
-        None => Ok(()),
-    }
+    Ok(())
 }
 
 fn check_shape(shape: &Shape) -> Result<(), String> {
-    let dimensions = [
+    check_sizes([
         ("num_hidden_layers", shape.layers, 1, 4096),
         ("hidden_size", shape.hidden, 16, MAX_DIMENSION),
         ("intermediate_size", shape.mlp, 16, MAX_DIMENSION),
@@ -141,8 +218,11 @@ fn check_shape(shape: &Shape) -> Result<(), String> {
         ("num_attention_heads", shape.heads, shape.kv_heads, 4096),
         ("head_dim", shape.head_size, 16, MAX_HEAD_SIZE),
         ("vocab_size", shape.vocab, 1, MAX_DIMENSION),
-    ];
-    for (name, value, step, most) in dimensions {
+    ])
+}
+
+fn check_sizes<const N: usize>(sizes: [(&str, usize, usize, usize); N]) -> Result<(), String> {
+    for (name, value, step, most) in sizes {
         if value == 0 || value > most || !value.is_multiple_of(step) {
             return Err(format!(
                 "`{name}` is {value}, and must be a positive multiple of {step}, at most {most}"
@@ -168,10 +248,10 @@ mod tests {
 
     #[test]
     fn both_spellings_of_the_rope_base_are_read() {
-        assert_eq!(parse(json!({})).unwrap().theta, 10_000.0);
-        assert_eq!(parse(json!({"rope_theta": 5e5})).unwrap().theta, 5e5);
         let nested = json!({"rope_parameters": {"rope_type": "default", "rope_theta": 1000000}});
-        assert_eq!(parse(nested).unwrap().theta, 1e6);
+        for (extra, theta) in [(json!({}), 1e4), (json!({"rope_theta": 5e5}), 5e5), (nested, 1e6)] {
+            assert_eq!(parse(extra).unwrap().rotary, Rotary::plain(theta, 32));
+        }
     }
 
     #[test]

@@ -46,7 +46,7 @@ pub fn fetch(id: &str, revision: &str) -> Result<PathBuf> {
         return Ok(snapshot);
     }
     require(INDEX)?;
-    let mut folder = Folder { path: snapshot, read: Default::default() };
+    let mut folder = Folder::at(&snapshot);
     for shard in folder.json::<Index>(INDEX)?.files().map_err(|why| folder.bad(INDEX, why))? {
         require(&shard)?;
     }

@@ -1,19 +1,28 @@
 //! A model's files: its configuration, tensors and tokenizer.
 
+mod blocks;
 mod config;
+mod gguf;
 mod hub;
+mod rotary;
+mod seeded;
 mod shards;
+mod stock;
 mod tensor;
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-use proofmark_protocol::{ModelInfo, Problem, Seeded, Shape};
+use memmap2::Mmap;
+use proofmark_protocol::{ModelInfo, Problem};
 use serde::de::DeserializeOwned;
+use serde_json::json;
 use tokenizers::Tokenizer;
 
 pub use self::config::{Config, Family, MAX_HEAD_SIZE};
-use self::shards::Shards;
+pub use self::rotary::Rotary;
+use self::stock::Stock;
 pub use self::tensor::Tensor;
 use crate::Result;
 
@@ -24,11 +33,6 @@ pub const EMBEDDING: &str = "model.embed_tokens.weight";
 pub const FINAL_NORM: &str = "model.norm.weight";
 pub const HEAD: &str = "lm_head.weight";
 
-/// A seeded model's embedding deviation, and the logit deviation that its final norm aims for.
-/// With these it neither repeats itself nor hides a fault.
-const EMBEDDING_DEVIATION: f64 = 0.02;
-const LOGIT_DEVIATION: f64 = 2.5;
-
 pub struct Checkpoint {
     pub config: Config,
     pub info: ModelInfo,
@@ -37,81 +41,81 @@ pub struct Checkpoint {
 
 enum Source {
     Seed(u64),
-    Files(Shards),
+    Safetensors(Stock),
+    Gguf(Stock, gguf::Metadata),
 }
 
 impl Checkpoint {
-    /// `model` is a folder or a hub id.
+    /// `model` is a folder, a GGUF file or a hub id.
     pub fn open(model: &str, revision: &str) -> Result<Self> {
         let path = Path::new(model);
         if path.is_dir() {
-            Self::open_folder(path, None)
-        } else if model.ends_with(".gguf") {
-            Err(Problem::lacks("gguf", "give a folder of safetensors files"))
+            Self::open_folder(Folder::at(path), None)
+        } else if path.is_file() || model.ends_with(".gguf") {
+            let mut folder = Folder::at(path.parent().unwrap_or(path));
+            let name = path.file_name().unwrap_or_default().to_string_lossy();
+            let (config, stock, metadata) =
+                gguf::open(folder.map(&name)?, path).map_err(|why| folder.bad(&name, why))?;
+            Ok(Self::new(config, Source::Gguf(stock, metadata), folder, None))
         } else if hub::is_id(model) {
-            let folder = hub::fetch(model, revision)?;
-            let commit = folder.file_name().map(|name| name.to_string_lossy().into_owned());
-            Self::open_folder(&folder, commit)
+            let snapshot = hub::fetch(model, revision)?;
+            let commit = snapshot.file_name().map(|name| name.to_string_lossy().into_owned());
+            Self::open_folder(Folder::at(&snapshot), commit)
         } else {
             Err(Problem::bad_input(format!(
-                "the model `{model}` is neither a folder nor a hub id of the form OWNER/NAME"
+                "the model `{model}` is neither a folder, a GGUF file nor a hub id of the form OWNER/NAME"
             )))
         }
     }
 
-    /// A seeded model with the dimensions of Qwen3-4B.
-    pub fn qwen3_4b_shape() -> Self {
-        let shape = Shape {
-            layers: 36,
-            hidden: 2560,
-            mlp: 9728,
-            heads: 32,
-            kv_heads: 8,
-            head_size: 128,
-            vocab: 151_936,
-        };
-        let config = Config {
-            family: Family::Qwen3,
-            shape,
-            context: 40_960,
-            epsilon: 1e-6,
-            theta: 1e6,
-            tied: true,
-            stop_tokens: Vec::new(),
-            seed: Some(0),
-        };
+    fn new(config: Config, source: Source, folder: Folder, revision: Option<String>) -> Self {
         let info =
-            ModelInfo { folder: PathBuf::new(), files: BTreeSet::new(), revision: None, shape };
-        Self { config, info, source: Source::Seed(0) }
+            ModelInfo { folder: folder.path, files: folder.read, revision, shape: config.shape };
+        Self { config, info, source }
     }
 
-    fn open_folder(path: &Path, revision: Option<String>) -> Result<Self> {
-        let mut folder = Folder { path: path.to_owned(), read: BTreeSet::new() };
-        let json: serde_json::Value = folder.json(CONFIG)?;
-        if json["model_type"].as_str().is_some_and(|name| name.starts_with("qwen3_5")) {
-            return Err(Problem::lacks("qwen3.5", "give a Llama or Qwen3 model"));
-        }
-        let mut config = Config::parse(json).map_err(|why| folder.bad(CONFIG, why))?;
+    /// A seeded model with the dimensions of Qwen3-4B.
+    pub fn qwen3_4b_shape() -> Self {
+        let config = Config::parse(json!({
+            "model_type": "qwen3", "num_hidden_layers": 36, "hidden_size": 2560,
+            "intermediate_size": 9728, "num_attention_heads": 32, "num_key_value_heads": 8,
+            "vocab_size": 151_936, "max_position_embeddings": 40_960, "rms_norm_eps": 1e-6,
+            "tie_word_embeddings": true,
+        }));
+        Self::new(config.expect("it is valid"), Source::Seed(0), Folder::at(Path::new("")), None)
+    }
+
+    fn open_folder(mut folder: Folder, revision: Option<String>) -> Result<Self> {
+        let mut config =
+            Config::parse(folder.json(CONFIG)?).map_err(|why| folder.bad(CONFIG, why))?;
         if folder.has(GENERATION_CONFIG) {
             config.add_stop_tokens(folder.json(GENERATION_CONFIG)?);
         }
         let source = match config.seed {
             Some(seed) => Source::Seed(seed),
-            None => Source::Files(Shards::open(&mut folder)?),
+            None => Source::Safetensors(shards::open(&mut folder)?),
         };
-        if folder.has(TOKENIZER) {
-            folder.read.insert(TOKENIZER.into());
-        }
-        let info =
-            ModelInfo { folder: folder.path, files: folder.read, revision, shape: config.shape };
-        Ok(Self { config, info, source })
+        Ok(Self::new(config, source, folder, revision))
     }
 
-    pub fn tokenizer(&self) -> Result<Option<Tokenizer>> {
-        if !self.info.files.contains(TOKENIZER) {
-            return Ok(None);
-        }
-        let path = self.info.folder.join(TOKENIZER);
+    /// The `given` one, or else the model's own. Its file is added to those that were read.
+    pub fn tokenizer(&mut self, given: Option<&Path>) -> Result<Option<Tokenizer>> {
+        let name = match (given, &self.source) {
+            (Some(path), _) => {
+                let file = if path.is_dir() { path.join(TOKENIZER) } else { path.into() };
+                std::path::absolute(&file).unwrap_or(file)
+            }
+            (None, Source::Gguf(stock, metadata)) => {
+                return gguf::tokenizer(metadata).map_err(|why| {
+                    let advice = "give its tokenizer.json with --tokenizer";
+                    Problem::bad_input(format!("{}: {why}; {advice}", stock.path.display()))
+                });
+            }
+            (None, _) if self.info.folder.join(TOKENIZER).exists() => TOKENIZER.into(),
+            (None, _) => return Ok(None),
+        };
+        let path = self.info.folder.join(&name);
+        self.info.files.insert(name.to_string_lossy().into());
         let bad = |error| Problem::bad_input(format!("{}: {error}", path.display()));
         let mut tokenizer = Tokenizer::from_file(&path).map_err(bad)?;
         // A tokenizer saved during training may still cut or pad what it encodes.
@@ -119,32 +123,30 @@ impl Checkpoint {
         Ok(Some(tokenizer))
     }
 
-    pub fn matrix(&self, name: &str, rows: usize, columns: usize) -> Result<Tensor> {
+    pub fn tensor(&self, name: &str, shape: &[usize]) -> Result<Tensor> {
         match &self.source {
-            Source::Files(shards) => shards.tensor(name, &[rows, columns]),
-            Source::Seed(seed) => {
-                let deviation = match name {
-                    EMBEDDING | HEAD => EMBEDDING_DEVIATION,
-                    _ => 1.0 / (columns as f64).sqrt(),
-                };
-                Ok(Tensor::seeded(Seeded::centred(*seed, name, deviation), rows, columns))
-            }
+            Source::Safetensors(stock) | Source::Gguf(stock, _) => stock.tensor(name, shape),
+            Source::Seed(seed) => seeded::tensor(&self.config, *seed, name, shape),
         }
     }
 
-    /// The weights of a norm.
+    /// llama.cpp's converter has already done what `gains` and `rates` do.
+    fn is_converted(&self) -> bool {
+        matches!(self.source, Source::Gguf(..))
+    }
+
+    /// What a norm multiplies by.
     pub fn gains(&self, name: &str, width: usize) -> Result<Vec<f32>> {
-        let tensor = match &self.source {
-            Source::Files(shards) => shards.tensor(name, &[width])?,
-            Source::Seed(seed) => {
-                let mean = match name {
-                    FINAL_NORM => LOGIT_DEVIATION / (EMBEDDING_DEVIATION * (width as f64).sqrt()),
-                    _ => 1.0,
-                };
-                Tensor::seeded(Seeded::positive(*seed, name, mean), 1, width)
-            }
-        };
-        Ok((0..width).map(|index| tensor.value(index)).collect())
+        let stored = self.tensor(name, &[width])?.values();
+        let from_one = self.config.family == Family::Qwen35 && !name.contains("linear_attn");
+        let adds_one = from_one && !self.is_converted();
+        Ok(if adds_one { stored.iter().map(|gain| 1.0 + gain).collect() } else { stored })
+    }
+
+    /// The logarithm of each delta head's decay over one unit of time.
+    pub fn rates(&self, name: &str, heads: usize) -> Result<Vec<f32>> {
+        let stored = self.tensor(name, &[heads])?.values();
+        Ok(if self.is_converted() { stored } else { stored.iter().map(|log| -log.exp()).collect() })
     }
 }
 
@@ -155,6 +157,10 @@ struct Folder {
 }
 
 impl Folder {
+    fn at(path: &Path) -> Self {
+        Self { path: path.into(), read: BTreeSet::new() }
+    }
+
     fn has(&self, name: &str) -> bool {
         self.path.join(name).exists()
     }
@@ -166,6 +172,13 @@ impl Folder {
     fn open(&mut self, name: &str) -> Result<std::fs::File> {
         self.read.insert(name.into());
         std::fs::File::open(self.path.join(name)).map_err(|error| self.bad(name, error))
+    }
+
+    fn map(&mut self, name: &str) -> Result<Arc<Mmap>> {
+        let file = self.open(name)?;
+        // SAFETY: the map is read-only. As with any mapped checkpoint, the file must not be
+        // rewritten while the engine runs.
+        unsafe { Mmap::map(&file) }.map(Arc::new).map_err(|why| self.bad(name, why))
     }
 
     fn json<T: DeserializeOwned>(&mut self, name: &str) -> Result<T> {

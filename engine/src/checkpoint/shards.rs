@@ -1,16 +1,13 @@
 //! Memory-mapped safetensors files, single or sharded.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::path::{Component, Path, PathBuf};
-use std::sync::Arc;
+use std::path::{Component, Path};
 
-use memmap2::Mmap;
-use proofmark_protocol::Problem;
-use safetensors::tensor::TensorInfo;
 use safetensors::{Dtype, SafeTensors};
 use serde::Deserialize;
 
 use super::Folder;
+use super::stock::{Entry, Stock};
 use super::tensor::{Stored, Tensor};
 use crate::Result;
 
@@ -34,66 +31,37 @@ impl Index {
     }
 }
 
-pub struct Shards {
-    folder: PathBuf,
-    entries: HashMap<String, Entry>,
-}
-
-struct Entry {
-    file: String,
-    map: Arc<Mmap>,
-    data_start: usize,
-    info: TensorInfo,
-}
-
-impl Shards {
-    pub(super) fn open(folder: &mut Folder) -> Result<Self> {
-        let files = if !folder.has(SINGLE) && folder.has(INDEX) {
-            folder.json::<Index>(INDEX)?.files().map_err(|why| folder.bad(INDEX, why))?
-        } else {
-            BTreeSet::from([SINGLE.to_owned()])
-        };
-        let mut entries = HashMap::new();
-        for file in files {
-            let handle = folder.open(&file)?;
-            // SAFETY: the map is read-only. As with any mapped checkpoint, the file must not be
-            // rewritten while the engine runs.
-            let map =
-                Arc::new(unsafe { Mmap::map(&handle) }.map_err(|why| folder.bad(&file, why))?);
-            let (header_bytes, metadata) = SafeTensors::read_metadata(&map).map_err(|why| {
-                folder
-                    .bad(&file, format!("not a whole safetensors file ({why}); download it again"))
-            })?;
-            for (name, info) in metadata.tensors() {
-                let (map, data_start) = (map.clone(), size_of::<u64>() + header_bytes);
-                let entry = Entry { file: file.clone(), map, data_start, info: info.clone() };
-                if let Some(twin) = entries.insert(name.clone(), entry) {
-                    return Err(folder.bad(&file, format!("`{name}` is also in {}", twin.file)));
-                }
+pub(super) fn open(folder: &mut Folder) -> Result<Stock> {
+    let files = if !folder.has(SINGLE) && folder.has(INDEX) {
+        folder.json::<Index>(INDEX)?.files().map_err(|why| folder.bad(INDEX, why))?
+    } else {
+        BTreeSet::from([SINGLE.to_owned()])
+    };
+    let mut entries = HashMap::new();
+    for file in files {
+        let map = folder.map(&file)?;
+        let (header_bytes, metadata) = SafeTensors::read_metadata(&map).map_err(|why| {
+            folder.bad(&file, format!("not a whole safetensors file ({why}); download it again"))
+        })?;
+        for (name, info) in metadata.tensors() {
+            let stored = match info.dtype {
+                Dtype::BF16 => Ok(Stored::Bf16),
+                Dtype::F16 => Ok(Stored::F16),
+                Dtype::F32 => Ok(Stored::F32),
+                other => Err(format!("has type {other:?}, not BF16, F16 or F32")),
+            };
+            let start = size_of::<u64>() + header_bytes + info.data_offsets.0;
+            let tensor =
+                stored.map(|stored| Tensor::mapped(map.clone(), start, stored, &info.shape));
+            // A model that also sees keeps its text model one level down.
+            let key = name.replacen("model.language_model.", "model.", 1);
+            let entry =
+                Entry { file: folder.path.join(&file), name, shape: info.shape.clone(), tensor };
+            if let Some(twin) = entries.insert(key, entry) {
+                return Err(folder
+                    .bad(&file, format!("`{}` is also in {}", twin.name, twin.file.display())));
             }
         }
-        Ok(Self { folder: folder.path.clone(), entries })
     }
-
-    pub fn tensor(&self, name: &str, shape: &[usize]) -> Result<Tensor> {
-        let entry = self.entries.get(name).ok_or_else(|| {
-            Problem::bad_input(format!("{}: the tensor `{name}` is missing", self.folder.display()))
-        })?;
-        let bad = |why: String| {
-            let path = self.folder.join(&entry.file);
-            Problem::bad_input(format!("{}: the tensor `{name}` {why}", path.display()))
-        };
-        if entry.info.shape != shape {
-            let found = &entry.info.shape;
-            return Err(bad(format!("has shape {found:?}, but config.json implies {shape:?}")));
-        }
-        let stored = match entry.info.dtype {
-            Dtype::BF16 => Stored::Bf16,
-            Dtype::F16 => Stored::F16,
-            Dtype::F32 => Stored::F32,
-            other => return Err(bad(format!("has type {other:?}, not BF16, F16 or F32"))),
-        };
-        let start = entry.data_start + entry.info.data_offsets.0;
-        Ok(Tensor::mapped(entry.map.clone(), start, stored, shape))
-    }
+    Ok(Stock { path: folder.path.clone(), entries })
 }

@@ -5,12 +5,18 @@ use std::sync::Arc;
 use half::{bf16, f16};
 use memmap2::{Mmap, UncheckedAdvice};
 use proofmark_protocol::Seeded;
+use proofmark_protocol::quant::{GROUP, Group, Quant};
+
+use super::blocks;
 
 #[derive(Clone)]
 pub struct Tensor {
     pub rows: usize,
     pub columns: usize,
+    stored: Stored,
     data: Data,
+    /// The size of a head, if the file has the rows of its two halves in turn.
+    interleaved: Option<usize>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -18,37 +24,89 @@ pub enum Stored {
     Bf16,
     F16,
     F32,
+    Quantized(Quant),
 }
 
 #[derive(Clone)]
 enum Data {
-    Mapped { map: Arc<Mmap>, start: usize, stored: Stored },
+    Mapped { map: Arc<Mmap>, start: usize },
     Seeded(Seeded),
 }
 
+impl Stored {
+    pub fn row_bytes(self, columns: usize) -> usize {
+        match self {
+            Self::Bf16 | Self::F16 => 2 * columns,
+            Self::F32 => 4 * columns,
+            Self::Quantized(quant) => columns / quant.block() * blocks::bytes(quant),
+        }
+    }
+}
+
 impl Tensor {
-    pub fn seeded(seeded: Seeded, rows: usize, columns: usize) -> Self {
-        Self { rows, columns, data: Data::Seeded(seeded) }
+    pub fn seeded(seeded: Seeded, quant: Option<Quant>, rows: usize, columns: usize) -> Self {
+        let stored = quant.map_or(Stored::Bf16, Stored::Quantized);
+        Self { rows, columns, stored, data: Data::Seeded(seeded), interleaved: None }
     }
 
     pub(super) fn mapped(map: Arc<Mmap>, start: usize, stored: Stored, shape: &[usize]) -> Self {
-        let columns = shape[shape.len() - 1];
-        let rows = shape.iter().product::<usize>() / columns;
-        Self { rows, columns, data: Data::Mapped { map, start, stored } }
+        let (&columns, outer) = shape.split_last().unwrap_or((&1, &[]));
+        let rows = outer.iter().fold(1usize, |rows, size| rows.saturating_mul(*size));
+        Self { rows, columns, stored, data: Data::Mapped { map, start }, interleaved: None }
     }
 
-    pub fn value(&self, index: usize) -> f32 {
+    pub(super) fn interleaved(self, head_size: usize) -> Self {
+        Self { interleaved: Some(head_size), ..self }
+    }
+
+    pub fn quant(&self) -> Option<Quant> {
+        if let Stored::Quantized(quant) = self.stored { Some(quant) } else { None }
+    }
+
+    /// From the row to the end of the file.
+    fn bytes<'a>(&self, file: &'a [u8], row: usize) -> &'a [u8] {
+        let stored = |size| row - row % size + row % (size / 2) * 2 + row % size / (size / 2);
+        &file[self.interleaved.map_or(row, stored) * self.stored.row_bytes(self.columns)..]
+    }
+
+    /// Of a tensor of type `quant`.
+    pub fn group(&self, quant: Quant, row: usize, index: usize) -> Group {
         match &self.data {
-            Data::Seeded(seeded) => seeded.value(index),
-            Data::Mapped { map, start, stored } => {
-                let bytes = &map[*start..];
+            Data::Seeded(seeded) => quant.seeded(*seeded, row * self.columns / GROUP + index),
+            Data::Mapped { map, start } => {
+                blocks::group(quant, self.bytes(&map[*start..], row), index)
+            }
+        }
+    }
+
+    pub fn read_row(&self, row: usize, out: &mut [f32]) {
+        fn widen<const N: usize>(out: &mut [f32], bytes: &[u8], value: impl Fn([u8; N]) -> f32) {
+            out.iter_mut().zip(bytes.as_chunks().0).for_each(|(out, bytes)| *out = value(*bytes));
+        }
+        match (&self.data, self.stored) {
+            (_, Stored::Quantized(quant)) => {
+                for (index, out) in out.as_chunks_mut().0.iter_mut().enumerate() {
+                    *out = quant.values(&self.group(quant, row, index));
+                }
+            }
+            (Data::Seeded(seeded), _) => {
+                (row * self.columns..).zip(out).for_each(|(index, out)| *out = seeded.value(index))
+            }
+            (Data::Mapped { map, start }, stored) => {
+                let bytes = self.bytes(&map[*start..], row);
                 match stored {
-                    Stored::Bf16 => bf16::from_le_bytes(bytes.as_chunks().0[index]).to_f32(),
-                    Stored::F16 => f16::from_le_bytes(bytes.as_chunks().0[index]).to_f32(),
-                    Stored::F32 => f32::from_le_bytes(bytes.as_chunks().0[index]),
+                    Stored::Bf16 => widen(out, bytes, |bytes| bf16::from_le_bytes(bytes).to_f32()),
+                    Stored::F16 => widen(out, bytes, |bytes| f16::from_le_bytes(bytes).to_f32()),
+                    _ => widen(out, bytes, f32::from_le_bytes),
                 }
             }
         }
+    }
+
+    pub fn values(&self) -> Vec<f32> {
+        let mut values = vec![0.0; self.rows * self.columns];
+        (0..).zip(values.chunks_mut(self.columns)).for_each(|(row, out)| self.read_row(row, out));
+        values
     }
 
     /// Takes the file's pages out of this process's memory. They come back if they are read again.
@@ -59,23 +117,24 @@ impl Tensor {
         }
     }
 
+    /// If a device can compute its values.
     pub fn seed(&self) -> Option<Seeded> {
         match self.data {
-            Data::Seeded(seeded) => Some(seeded),
-            Data::Mapped { .. } => None,
+            Data::Seeded(seeded) if self.fits_bf16() => Some(seeded),
+            _ => None,
         }
     }
 
     /// Whether storing it as BF16 loses nothing.
     pub fn fits_bf16(&self) -> bool {
-        matches!(self.data, Data::Seeded(_) | Data::Mapped { stored: Stored::Bf16, .. })
+        self.stored == Stored::Bf16
     }
 
-    /// The mapping and offset of BF16 data that is aligned for use in place.
-    pub fn mapped_bf16(&self) -> Option<(&Arc<Mmap>, usize)> {
+    /// From its start to the end of its file, if that is BF16 in row order.
+    pub fn mapped_bf16(&self) -> Option<&[u8]> {
         match &self.data {
-            Data::Mapped { map, start, stored: Stored::Bf16 } if start % 2 == 0 => {
-                Some((map, *start))
+            Data::Mapped { map, start } if self.fits_bf16() && self.interleaved.is_none() => {
+                Some(&map[*start..])
             }
             _ => None,
         }

@@ -26,7 +26,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
             "{phase:?} of {rows} rows: from {before_us:.0} to {after_us:.0} us, in {candidates} trials"
         ))?;
         choices.iter().try_for_each(|(product, tiling)| {
-            let note = if product.falls_back_to(*tiling) { " (the fallback)" } else { "" };
+            let note = if product.fallback() == *tiling { " (the fallback)" } else { "" };
             print_line(&format!("  {product}: {tiling}{note}"))
         })
     })

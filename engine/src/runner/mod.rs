@@ -8,7 +8,7 @@ use std::ops::Range;
 
 use proofmark_protocol::{Phase, counter};
 
-use crate::backend::Backend;
+use crate::backend::{Backend, Levers};
 use crate::batch::{Batch, Extent, Inputs};
 use crate::checkpoint::Checkpoint;
 use crate::graphs::{Graphs, bucket};
@@ -47,8 +47,8 @@ pub struct Runner {
     pub backend: Box<dyn Backend>,
     pub resident: Resident,
     use_graphs: bool,
-    pub sampler: Sampler,
-    /// Where the host samples from.
+    sampler: Sampler,
+    /// The rows that were read back, each in its place.
     logits: Vec<f32>,
     graphs: Graphs,
     /// Scratch that was outgrown while graphs used it.
@@ -73,15 +73,16 @@ impl Runner {
         checkpoint: &Checkpoint,
         limits: Limits,
         use_graphs: bool,
+        sampler: Sampler,
     ) -> Result<Self> {
         backend.self_test(use_graphs)?;
         let resident = Resident::load(backend.as_mut(), checkpoint, limits)?;
-        backend.prepare(&resident.repertoire())?;
+        backend.prepare(&resident.repertoire(sampler == Sampler::Device))?;
         Ok(Self {
             backend,
             resident,
             use_graphs,
-            sampler: Sampler::Device,
+            sampler,
             logits: Vec::new(),
             graphs: Graphs::default(),
             outgrown: Vec::new(),
@@ -108,9 +109,9 @@ impl Runner {
         self.backend
             .download(self.resident.head.picks, bytemuck::cast_slice_mut(&mut self.picks))?;
         if self.extent.samples && self.sampler == Sampler::Host {
-            self.logits.resize(batch.outputs.len() * self.resident.model.config.shape.vocab, 0.0);
             self.read_logits(0..batch.outputs.len())?;
-            sampler::sample(&batch.outputs, &self.logits, &mut self.picks);
+            let read = batch.outputs.len() * self.resident.model.config.shape.vocab;
+            sampler::sample(&batch.outputs, &self.logits[..read], &mut self.picks);
         }
         if batch.phase == Phase::Decode {
             (allocations..self.backend.allocations())
@@ -120,11 +121,19 @@ impl Runner {
     }
 
     fn read_logits(&mut self, rows: Range<usize>) -> Result<()> {
-        let vocab = self.resident.model.config.shape.vocab;
-        let source = self.resident.head.logits.at(rows.start * vocab * size_of::<f32>());
         self.count(counter::LOGIT_READBACKS);
-        let target = &mut self.logits[rows.start * vocab..rows.end * vocab];
-        self.backend.download(source, bytemuck::cast_slice_mut(target))
+        self.logits(rows).map(drop)
+    }
+
+    /// Those behind some outputs of the last pass.
+    pub fn logits(&mut self, rows: Range<usize>) -> Result<&[f32]> {
+        let [start, end] =
+            [rows.start, rows.end].map(|row| row * self.resident.model.config.shape.vocab);
+        self.logits.resize(end.max(self.logits.len()), 0.0);
+        let (source, target) = (self.resident.head.logits, &mut self.logits[start..end]);
+        self.backend
+            .download(source.at(start * size_of::<f32>()), bytemuck::cast_slice_mut(target))?;
+        Ok(target)
     }
 
     fn build(&mut self, phase: Phase) {
@@ -144,9 +153,7 @@ impl Runner {
             Phase::Prefill => counter::PREFILL_PASSES,
             Phase::Decode => counter::EAGER_STEPS,
         });
-        for (counter, used) in self.backend.levers(&self.commands) {
-            *self.counters.entry(counter).or_default() += u64::from(used);
-        }
+        self.count_levers(self.backend.levers(&self.commands));
         let Some(times) = &mut self.kernel_times else { return self.submit(Route::Eager) };
         for (command, elapsed) in self.commands.iter().zip(self.backend.time(&self.commands)?) {
             times.add(batch.phase, command, elapsed);
@@ -163,13 +170,15 @@ impl Runner {
         };
         self.graphs.refresh(self.backend.as_mut(), index, batch, self.resident.inputs)?;
         self.count(counter::GRAPH_REPLAYS);
+        self.count_levers(self.graphs.levers(index));
         self.submit(Route::Graph(index))
     }
 
     fn capture(&mut self, batch: &Batch) -> Result<usize> {
         self.build(Phase::Decode);
         self.count(counter::GRAPH_CAPTURES);
-        Ok(self.graphs.insert(self.backend.capture(&self.commands)?, batch))
+        let levers = self.backend.levers(&self.commands);
+        Ok(self.graphs.insert(self.backend.capture(&self.commands)?, levers, batch))
     }
 
     fn submit(&mut self, route: Route) -> Result<()> {
@@ -183,6 +192,11 @@ impl Runner {
     pub fn relaunch(&mut self) -> Result<()> {
         let Some(route) = self.last_route else { return Ok(()) };
         self.count(counter::RELAUNCHES);
+        // A cache row can be written twice, but a state would advance twice. So no row is live.
+        if self.resident.cache.has_states() {
+            self.inputs.fill(&Batch::default(), self.extent);
+            self.backend.upload(self.resident.inputs, self.inputs.bytes())?;
+        }
         self.submit(route)
     }
 
@@ -216,6 +230,10 @@ impl Runner {
         *self.counters.entry(counter).or_default() += 1;
     }
 
+    fn count_levers(&mut self, levers: Levers) {
+        levers.into_iter().filter(|(_, used)| *used).for_each(|(counter, _)| self.count(counter));
+    }
+
     /// The counts since this was last called.
     pub fn take_counters(&mut self) -> BTreeMap<String, u64> {
         self.counters.insert(counter::CACHE_BYTES, self.resident.cache.bytes() as u64);
@@ -227,12 +245,12 @@ impl Runner {
 }
 
 impl Swap for Runner {
-    fn save(&mut self, blocks: &[u32]) -> Result<Vec<u8>> {
+    fn save(&mut self, blocks: &[u32], state: u32) -> Result<Vec<u8>> {
         self.count(counter::PREEMPTIONS);
-        self.resident.cache.save(self.backend.as_mut(), blocks)
+        self.resident.cache.save(self.backend.as_mut(), blocks, state)
     }
 
-    fn restore(&mut self, blocks: &[u32], saved: &[u8]) -> Result<()> {
-        self.resident.cache.restore(self.backend.as_mut(), blocks, saved)
+    fn restore(&mut self, blocks: &[u32], state: u32, saved: &[u8]) -> Result<()> {
+        self.resident.cache.restore(self.backend.as_mut(), blocks, state, saved)
     }
 }

@@ -38,6 +38,7 @@ fn runner(use_graphs: bool) -> Runner {
         &checkpoint,
         options.limits(),
         use_graphs,
+        options.sampler,
     )
     .unwrap();
     runner.resident.cache.fill(runner.backend.as_mut(), POISON).unwrap();
@@ -48,7 +49,14 @@ fn runner(use_graphs: bool) -> Runner {
 fn decode(runner: &mut Runner, tokens: &[u32]) -> Vec<u32> {
     let mut batch = Batch { phase: Phase::Decode, table_width: 4, ..Batch::default() };
     for (row, &token) in (0..).zip(tokens) {
-        batch.rows.push(Row { token, position: 0, length: 1, slot: 32 * row, table: row });
+        batch.rows.push(Row {
+            token,
+            position: 0,
+            length: 1,
+            slot: 32 * row,
+            table: row,
+            state: row,
+        });
         batch.outputs.push(Output::greedy(row));
         batch.tables.extend([row, 0, 0, 0]);
     }
@@ -93,8 +101,8 @@ fn saved_blocks_come_back_in_their_new_places() {
     let mut runner = runner(false);
     assert_eq!(contents(&mut runner), vec![POISON; BUFFERS * BLOCKS * BLOCK_BYTES]);
     decode(&mut runner, &[1, 2, 3]);
-    let (before, saved) = (contents(&mut runner), runner.save(&[2, 0]).unwrap());
-    runner.restore(&[0, 1], &saved).unwrap();
+    let (before, saved) = (contents(&mut runner), runner.save(&[2, 0], 0).unwrap());
+    runner.restore(&[0, 1], 0, &saved).unwrap();
     let moved = before
         .chunks(BLOCKS * BLOCK_BYTES)
         .flat_map(|buffer| [2, 0, 2].map(|block| &buffer[block * BLOCK_BYTES..][..BLOCK_BYTES]));

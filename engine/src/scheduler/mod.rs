@@ -20,10 +20,10 @@ use crate::settings::Limits;
 /// Tables are a power of two wide, and at least this, so that their width rarely changes.
 const MIN_TABLE_WIDTH: usize = 4;
 
-/// Moves cache blocks to the host and back.
+/// Moves a sequence's cache blocks and recurrent state to the host and back.
 pub trait Swap {
-    fn save(&mut self, blocks: &[u32]) -> Result<Vec<u8>>;
-    fn restore(&mut self, blocks: &[u32], saved: &[u8]) -> Result<()>;
+    fn save(&mut self, blocks: &[u32], state: u32) -> Result<Vec<u8>>;
+    fn restore(&mut self, blocks: &[u32], state: u32, saved: &[u8]) -> Result<()>;
 }
 
 pub struct Sequence<T> {
@@ -36,6 +36,8 @@ pub struct Sequence<T> {
     /// Tokens whose keys and values are in the cache, or in the pass being run.
     cached: usize,
     blocks: Vec<u32>,
+    /// Its slot, while it is running.
+    state: u32,
     saved: Option<Vec<u8>>,
 }
 
@@ -52,6 +54,7 @@ impl<T> Sequence<T> {
             payload,
             cached: 0,
             blocks,
+            state: NONE,
             saved: None,
         }
     }
@@ -81,6 +84,7 @@ pub struct Scheduler<T> {
     /// Oldest first.
     pub running: Vec<Sequence<T>>,
     free: Vec<u32>,
+    vacant_slots: Vec<u32>,
     /// The running sequences in the batch, with how many rows each has.
     members: Vec<(usize, usize)>,
     /// For each output of the batch, its index in `running`.
@@ -95,6 +99,7 @@ impl<T> Scheduler<T> {
             waiting: VecDeque::new(),
             running: Vec::new(),
             free: (0..limits.blocks as u32).rev().collect(),
+            vacant_slots: (0..limits.slots as u32).rev().collect(),
             members: Vec::new(),
             producers: Vec::new(),
             batch: Batch { phase: Phase::Decode, ..Batch::default() },
@@ -113,6 +118,7 @@ impl<T> Scheduler<T> {
     pub fn retire(&mut self, index: usize) -> Sequence<T> {
         let mut sequence = self.running.remove(index);
         self.free.append(&mut sequence.blocks);
+        self.vacant_slots.push(sequence.state);
         sequence
     }
 
@@ -147,7 +153,8 @@ impl<T> Scheduler<T> {
         while self.running.iter().map(Sequence::missing_blocks).sum::<usize>() > self.free.len() {
             let youngest = self.running.len() - 1;
             let victim = &mut self.running[youngest];
-            victim.saved = Some(swap.save(&victim.blocks[..victim.cached.div_ceil(BLOCK_TOKENS)])?);
+            let written = &victim.blocks[..victim.cached.div_ceil(BLOCK_TOKENS)];
+            victim.saved = Some(swap.save(written, victim.state)?);
             let victim = self.retire(youngest);
             self.waiting.push_front(victim);
         }
@@ -156,13 +163,14 @@ impl<T> Scheduler<T> {
     }
 
     fn admit(&mut self, swap: &mut impl Swap) -> Result<()> {
-        while self.running.len() < self.limits.slots
-            && self.waiting.front().is_some_and(|next| next.missing_blocks() <= self.free.len())
+        while self.waiting.front().is_some_and(|next| next.missing_blocks() <= self.free.len())
+            && let Some(slot) = self.vacant_slots.pop()
             && let Some(mut sequence) = self.waiting.pop_front()
         {
+            sequence.state = slot;
             sequence.grow(&mut self.free);
             if let Some(saved) = sequence.saved.take() {
-                swap.restore(&sequence.blocks, &saved)?;
+                swap.restore(&sequence.blocks, slot, &saved)?;
             }
             self.running.push(sequence);
         }
@@ -201,6 +209,7 @@ impl<T> Scheduler<T> {
                     length: position as u32 + 1,
                     slot: (block * BLOCK_TOKENS + position % BLOCK_TOKENS) as u32,
                     table: table as u32,
+                    state: sequence.state,
                 });
             }
             batch.tables.extend(&sequence.blocks);

@@ -14,13 +14,13 @@ const CHUNK: usize = 24;
 struct Cache(Vec<u32>, usize);
 
 impl Swap for Cache {
-    fn save(&mut self, blocks: &[u32]) -> Result<Vec<u8>> {
+    fn save(&mut self, blocks: &[u32], _state: u32) -> Result<Vec<u8>> {
         self.1 += 1;
         let page = |block: &u32| &self.0[*block as usize * BLOCK_TOKENS..][..BLOCK_TOKENS];
         Ok(blocks.iter().flat_map(page).flat_map(|token| token.to_le_bytes()).collect())
     }
 
-    fn restore(&mut self, blocks: &[u32], saved: &[u8]) -> Result<()> {
+    fn restore(&mut self, blocks: &[u32], _state: u32, saved: &[u8]) -> Result<()> {
         for (index, word) in saved.as_chunks().0.iter().enumerate() {
             self.0[blocks[index / BLOCK_TOKENS] as usize * BLOCK_TOKENS + index % BLOCK_TOKENS] =
                 u32::from_le_bytes(*word);
@@ -74,6 +74,10 @@ impl World {
             Vec::from_iter(0..(self.cache.0.len() / BLOCK_TOKENS) as u32),
             "each block has one owner"
         );
+        let held = self.scheduler.running.iter().map(|sequence| &sequence.state);
+        let mut slots: Vec<u32> = held.chain(&self.scheduler.vacant_slots).copied().collect();
+        slots.sort_unstable();
+        assert_eq!(slots, Vec::from_iter(0..self.slots as u32), "each slot has one owner");
         assert_eq!(self.scheduler.live(), self.unfinished.len());
     }
 

@@ -9,7 +9,7 @@ use super::{State, cache_index};
 use crate::backend::Element;
 use crate::batch::Row;
 use crate::checkpoint::MAX_HEAD_SIZE;
-use crate::ops::Attend;
+use crate::ops::{Attend, qkv_width};
 
 pub fn attend<K: Element>(state: &State, op: &Attend, count: usize) {
     let (heads, size, precision) = (op.heads, op.heads.size, state.precision);
@@ -18,6 +18,8 @@ pub fn attend<K: Element>(state: &State, op: &Attend, count: usize) {
     let queries: &[f32] = &state.arena.read(op.queries);
     let keys: &[K] = &state.arena.read(op.kv.keys);
     let values: &[K] = &state.arena.read(op.kv.values);
+    let gates = op.gates.map(|gates| state.arena.read::<f32>(gates));
+    let gates = gates.as_deref();
     let out = &mut state.arena.write::<f32>(op.out)[..count * heads.query * size];
     let scale = 1.0 / (size as f32).sqrt();
 
@@ -52,6 +54,14 @@ pub fn attend<K: Element>(state: &State, op: &Attend, count: usize) {
                         0 => mix::<K, 64>(mixed, decay, scores, values),
                         _ => mix::<K, 16>(mixed, decay, scores, values),
                     }
+                }
+                if let Some(gates) = gates {
+                    let at = index / heads.query * qkv_width(heads, true)
+                        + (index % heads.query * 2 + 1) * size;
+                    mixed
+                        .iter_mut()
+                        .zip(&gates[at..])
+                        .for_each(|(mixed, gate)| *mixed /= 1.0 + exp(-gate));
                 }
                 store_operand(out, precision, |i| if length == 0 { 0.0 } else { mixed[i] / mass });
             },

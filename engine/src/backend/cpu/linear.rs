@@ -36,12 +36,12 @@ fn finish(state: &State, op: &Linear, first: usize, count: usize) {
     let (products, precision, simd) = (&state.products[..], state.precision, state.simd);
     let product = |row: usize, panel: usize| -> &Outputs { &products[panel * count + row] };
     match op.finish {
-        Finish::Project { norm, out } => {
+        Finish::Project { norm, out, stride } => {
             let scales = row_scales(state, norm, inputs, first, count);
             let mut out = state.arena.write::<f32>(out);
-            let out = &mut out[first * outputs..][..count * outputs];
-            out.par_chunks_mut(outputs).enumerate().for_each(|(row, out)| {
-                for (panel, out) in out.chunks_mut(PANEL).enumerate() {
+            let out = &mut out[first * stride..][..(count - 1) * stride + outputs];
+            out.par_chunks_mut(stride).enumerate().for_each(|(row, out)| {
+                for (panel, out) in out[..outputs].chunks_mut(PANEL).enumerate() {
                     let sums = product(row, panel);
                     out.iter_mut().zip(sums).for_each(|(out, sum)| *out = sum * scales[row]);
                 }

@@ -6,12 +6,14 @@
 mod arena;
 mod attention;
 mod crew;
+mod delta;
 mod linear;
 mod panel;
 mod pick;
 mod rope;
 mod simd;
 mod stream;
+mod unpack;
 mod weights;
 
 use std::num::NonZeroUsize;
@@ -80,6 +82,7 @@ impl State {
             (Op::Attend(op), Dtype::F32) => attention::attend::<f32>(self, op, command.rows),
             (Op::Rope(op), Dtype::Fp8) => rope::rope::<u8>(self, op, command),
             (Op::Attend(op), Dtype::Fp8) => attention::attend::<u8>(self, op, command.rows),
+            (Op::Delta(op), _) => delta::delta(self, op, command.rows),
             (Op::Sample(op), _) => pick::sample(self, op, command.rows),
             (Op::Gather(op), _) => stream::gather(self, op, command.rows),
             (Op::Pick(op), _) => pick::pick(self, op, command.rows),
@@ -104,7 +107,7 @@ impl Memory for Cpu {
 
     fn load_matrix(&mut self, parts: Parts) -> Result<Matrix> {
         let precision = self.state.precision;
-        let weights = self.pool.install(|| Weights::load(parts.tensors(), precision))?;
+        let weights = self.pool.install(|| Weights::load(parts, precision))?;
         self.state.matrices.push(weights);
         Ok(parts.matrix(self.state.matrices.len() - 1))
     }

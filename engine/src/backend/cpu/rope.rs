@@ -5,10 +5,11 @@ use super::{State, cache_index, simd};
 use crate::backend::Element;
 use crate::batch::{NONE, Row};
 use crate::checkpoint::MAX_HEAD_SIZE;
-use crate::ops::{Command, Rope};
+use crate::ops::{Command, Rope, qkv_width};
 
 pub fn rope<K: Element>(state: &State, op: &Rope, command: &Command) {
     let (heads, size) = (op.heads, op.heads.size);
+    let spacing = 1 + usize::from(op.gated);
     let rows = state.arena.read::<Row>(op.rows);
     let qkv = state.arena.read::<f32>(op.qkv);
     let angles = state.arena.read::<f32>(op.angles);
@@ -20,11 +21,11 @@ pub fn rope<K: Element>(state: &State, op: &Rope, command: &Command) {
 
     for (index, row) in rows[..command.rows].iter().enumerate() {
         let position = row.position as usize;
-        let angles = &angles[position * size..][..size];
-        let source = |head| &qkv[(index * (heads.query + 2 * heads.kv) + head) * size..][..size];
+        let angles = &angles[position * op.rotated..][..op.rotated];
+        let source = |head| &qkv[index * qkv_width(heads, op.gated) + head * size..][..size];
         for head in 0..heads.query {
             let out = &mut queries[(index * heads.query + head) * size..][..size];
-            rotate(source(head), gain(0), op.epsilon, angles, out);
+            rotate(source(spacing * head), gain(0), op.epsilon, angles, out);
         }
         if row.slot == NONE {
             continue;
@@ -32,20 +33,22 @@ pub fn rope<K: Element>(state: &State, op: &Rope, command: &Command) {
         for head in 0..heads.kv {
             let at = cache_index(heads, row.slot as usize, head);
             rotate(
-                source(heads.query + head),
+                source(spacing * heads.query + head),
                 gain(1),
                 op.epsilon,
                 angles,
                 &mut keys[at..][..size],
             );
-            for (out, value) in values[at..].iter_mut().zip(source(heads.query + heads.kv + head)) {
+            for (out, value) in
+                values[at..].iter_mut().zip(source(spacing * heads.query + heads.kv + head))
+            {
                 *out = K::from_f32(*value);
             }
         }
     }
 }
 
-/// Dimension `i` pairs with `i + size / 2`, as in transformers.
+/// Dimension `i` pairs with `i + angles.len() / 2`, as in transformers.
 fn rotate<O: Element>(
     x: &[f32],
     gain: Option<&[f32]>,
@@ -53,7 +56,7 @@ fn rotate<O: Element>(
     angles: &[f32],
     out: &mut [O],
 ) {
-    let (half, mut normed) = (x.len() / 2, [0.0; MAX_HEAD_SIZE]);
+    let (half, mut normed) = (angles.len() / 2, [0.0; MAX_HEAD_SIZE]);
     let x = gain.map_or(x, |gain| {
         let scale = inverse_rms(simd::sum(x, |value| value * value), x.len(), epsilon);
         for (normed, (x, gain)) in normed.iter_mut().zip(x.iter().zip(gain)) {
@@ -68,4 +71,5 @@ fn rotate<O: Element>(
         first[i] = O::from_f32(a[i] * cos[i] - b[i] * sin[i]);
         second[i] = O::from_f32(b[i] * cos[i] + a[i] * sin[i]);
     }
+    out.iter_mut().zip(x).skip(2 * half).for_each(|(out, x)| *out = O::from_f32(*x));
 }

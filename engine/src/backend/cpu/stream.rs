@@ -3,7 +3,7 @@
 use proofmark_protocol::op::SQUARE_GROUP;
 
 use super::State;
-use super::panel::{Outputs, PANEL};
+use super::panel::Outputs;
 use super::simd;
 use crate::backend::Element;
 use crate::batch::{Output, Row};
@@ -49,7 +49,7 @@ pub fn embed(state: &State, op: &Embed, rows: usize) {
     let table = &state.matrices[op.table.id];
     for (index, row) in state.arena.read::<Row>(op.rows)[..rows].iter().enumerate() {
         finish_row(state, op.stream, op.gain, op.table.columns, index, |panel, _| {
-            std::array::from_fn(|i| table.value(row.token as usize, panel * PANEL + i))
+            table.values(row.token as usize, panel)
         });
     }
 }

@@ -1,87 +1,156 @@
-//! A matrix in host memory, as panels.
+//! A matrix in host memory, as panels. A quantised one is unpacked as it is multiplied.
+
+use std::cell::RefCell;
 
 use memmap2::{Advice, MmapMut};
+use proofmark_protocol::quant::GROUP;
 use rayon::prelude::*;
 
 use super::arena::map_anonymous;
 use super::panel::{self, Outputs, PANEL, place};
 use super::simd::Simd;
+use super::unpack::{self, Tile};
 use crate::Result;
-use crate::backend::Element;
+use crate::backend::packed::{Row, Strip};
+use crate::backend::{Element, Parts};
 use crate::checkpoint::Tensor;
 use crate::settings::Dtype;
 
 const MOST_TASK_PANELS: usize = 16;
 /// Panels that are copied before the checkpoint's own pages are let go.
 const LOAD_PANELS: usize = 256;
+/// Panels that are unpacked at once: enough to keep the adders busy, and few enough for the cache.
+const UNPACKED_PANELS: usize = 2;
+
+thread_local!(static UNPACKED: RefCell<Vec<f32>> = const { RefCell::new(Vec::new()) });
 
 /// Tensors, one above the other. The last panel is padded with zeros.
 pub struct Weights {
     map: MmapMut,
+    /// What a panel holds, or is unpacked to.
     dtype: Dtype,
+    strip: Option<Strip>,
     columns: usize,
 }
 
 impl Weights {
-    pub fn load(tensors: &[Tensor], precision: Dtype) -> Result<Self> {
+    pub fn load(parts: Parts, precision: Dtype) -> Result<Self> {
+        let (tensors, shape, rows) = (parts.tensors(), parts.matrix(0), parts.rows());
         let dtype = if tensors.iter().all(Tensor::fits_bf16) { Dtype::Bf16 } else { precision };
-        let rows: usize = tensors.iter().map(|tensor| tensor.rows).sum();
-        let columns = tensors[0].columns;
-        let mut map = map_anonymous(rows.next_multiple_of(PANEL) * columns * dtype.bytes())?;
+        let (columns, strip) = (shape.columns, shape.quant.map(|it| Strip::new(it, shape.columns)));
+        let size = strip.map_or(PANEL * columns * dtype.bytes(), |strip| 4 * strip.words());
+        let mut map = map_anonymous(rows.len().div_ceil(PANEL) * size)?;
         // Only the speed depends on whether the system has huge pages.
         _ = map.advise(Advice::HugePage);
-        match dtype {
-            Dtype::Bf16 => pack::<u16>(tensors, bytemuck::cast_slice_mut(&mut map)),
-            _ => pack::<f32>(tensors, bytemuck::cast_slice_mut(&mut map)),
+        let pack = |(panel, rows): (&mut [u8], &[Row])| match (strip, dtype) {
+            (Some(strip), _) => strip.pack(
+                rows,
+                |row, word, _| word * PANEL + place(row),
+                bytemuck::cast_slice_mut(panel),
+            ),
+            (None, Dtype::Bf16) => pack::<u16>(rows, bytemuck::cast_slice_mut(panel)),
+            (None, _) => pack::<f32>(rows, bytemuck::cast_slice_mut(panel)),
+        };
+        for (panels, rows) in
+            map.chunks_mut(LOAD_PANELS * size).zip(rows.chunks(LOAD_PANELS * PANEL))
+        {
+            panels.par_chunks_mut(size).zip(rows.par_chunks(PANEL)).for_each(pack);
+            tensors.iter().for_each(Tensor::release);
         }
-        Ok(Self { map, dtype, columns })
+        Ok(Self { map, dtype, strip, columns })
     }
 
-    fn elements<W: Element>(&self) -> &[W] {
-        bytemuck::cast_slice(&self.map)
+    /// `count` panels from the `first`, each of `size` elements.
+    fn panels<W: bytemuck::Pod>(&self, first: usize, count: usize, size: usize) -> &[W] {
+        &bytemuck::cast_slice(&self.map)[first * size..][..count * size]
     }
 
-    pub fn value(&self, row: usize, column: usize) -> f32 {
-        let index = (row / PANEL * self.columns + column) * PANEL + place(row % PANEL);
+    /// A row's values from column `PANEL * part` on.
+    pub fn values(&self, row: usize, part: usize) -> Outputs {
         match self.dtype {
-            Dtype::Bf16 => self.elements::<u16>()[index].to_f32(),
-            _ => self.elements::<f32>()[index],
+            Dtype::Bf16 => self.values_as::<u16>(row, part * PANEL),
+            _ => self.values_as::<f32>(row, part * PANEL),
         }
+    }
+
+    fn values_as<W: Element>(&self, row: usize, column: usize) -> Outputs {
+        let mut tile: Tile<W> = bytemuck::Zeroable::zeroed();
+        let columns: &[[W; PANEL]] = match self.strip {
+            Some(strip) => {
+                let words = self.panels(row / PANEL, 1, strip.words());
+                unpack::tile(strip, words, column / GROUP, &mut tile);
+                &tile[column % GROUP..]
+            }
+            None => &self.panels(row / PANEL, 1, self.columns)[column..],
+        };
+        std::array::from_fn(|i| columns[i][place(row % PANEL)].to_f32())
     }
 
     /// `out[p * rows + r]` becomes panel `p` times operand row `r`.
     pub fn multiply(&self, simd: Simd, operand: &[f32], out: &mut [Outputs]) {
-        let (columns, rows) = (self.columns, operand.len() / self.columns);
+        let columns = self.columns;
+        match self.dtype {
+            Dtype::Bf16 => self.share(simd, operand, out, |panels, out| {
+                panel::bf16(simd, panels, operand, columns, out)
+            }),
+            _ => self.share(simd, operand, out, |panels, out| {
+                panel::portable::<f32>(panels, operand, columns, out)
+            }),
+        }
+    }
+
+    /// Shares the panels out among the threads.
+    fn share<W: Element>(
+        &self,
+        simd: Simd,
+        operand: &[f32],
+        out: &mut [Outputs],
+        multiply: impl Fn(&[W], &mut [Outputs]) + Sync,
+    ) {
+        let (size, rows) = (PANEL * self.columns, operand.len() / self.columns);
         // As many tasks for each thread, since a small product is over before any can be stolen.
         let panels = out.len() / rows;
         let tasks =
             panels.div_ceil(MOST_TASK_PANELS).next_multiple_of(rayon::current_num_threads());
         let each = panels.div_ceil(tasks);
         out.par_chunks_mut(each * rows).enumerate().for_each(|(task, out)| {
-            let [first, count] = [task * each, out.len() / rows].map(|n| n * PANEL * columns);
-            let own = first..first + count;
-            match self.dtype {
-                Dtype::Bf16 => panel::bf16(simd, &self.elements()[own], operand, columns, out),
-                _ => panel::portable::<f32>(&self.elements()[own], operand, columns, out),
-            }
+            let (first, count) = (task * each, out.len() / rows);
+            let Some(strip) = self.strip else {
+                return multiply(self.panels(first, count, size), out);
+            };
+            let packed = self.panels::<u32>(first, count, strip.words());
+            UNPACKED.with_borrow_mut(|space| {
+                space.resize(space.len().max(UNPACKED_PANELS * size), 0.0);
+                let few = packed.chunks(UNPACKED_PANELS * strip.words());
+                for (packed, out) in few.zip(out.chunks_mut(UNPACKED_PANELS * rows)) {
+                    let panels = &mut bytemuck::cast_slice_mut(space)[..out.len() / rows * size];
+                    unpack_all(simd, strip, packed, bytemuck::cast_slice_mut::<W, Tile<W>>(panels));
+                    multiply(panels, out);
+                }
+            });
         });
     }
 }
 
-fn pack<W: Element>(tensors: &[Tensor], target: &mut [W]) {
-    let size = PANEL * tensors[0].columns;
-    let rows = tensors.iter().flat_map(|tensor| (0..tensor.rows).map(move |row| (tensor, row)));
-    let rows = Vec::from_iter(rows);
-    for (target, rows) in
-        target.chunks_mut(LOAD_PANELS * size).zip(rows.chunks(LOAD_PANELS * PANEL))
-    {
-        target.par_chunks_mut(size).zip(rows.par_chunks(PANEL)).for_each(|(panel, rows)| {
-            for (index, (tensor, row)) in rows.iter().enumerate() {
-                for (column, out) in panel.chunks_exact_mut(PANEL).enumerate() {
-                    out[place(index)] = W::from_f32(tensor.value(row * tensor.columns + column));
+fn unpack_all<W: Element>(simd: Simd, strip: Strip, packed: &[u32], tiles: &mut [Tile<W>]) {
+    simd.run(
+        #[inline(always)]
+        || {
+            for (words, tiles) in packed.chunks(strip.words()).zip(tiles.chunks_mut(strip.tiles)) {
+                for (index, tile) in tiles.iter_mut().enumerate() {
+                    unpack::tile(strip, words, index, tile);
                 }
             }
-        });
-        tensors.iter().for_each(Tensor::release);
+        },
+    )
+}
+
+fn pack<W: Element>(rows: &[Row], panel: &mut [[W; PANEL]]) {
+    let mut values = vec![0.0; panel.len()];
+    for (index, (tensor, row)) in rows.iter().enumerate() {
+        tensor.read_row(*row, &mut values);
+        for (column, value) in panel.iter_mut().zip(&values) {
+            column[place(index)] = W::from_f32(*value);
+        }
     }
 }

@@ -2,7 +2,9 @@
 
 use std::fmt;
 
-const MAX_DEFINES: usize = 9;
+use crate::ops::Matrix;
+
+const MAX_DEFINES: usize = 11;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Entry {
@@ -13,6 +15,7 @@ pub enum Entry {
     Rope,
     AttendPrefill,
     AttendDecode,
+    Delta,
     Gather,
     Pick,
     Sample,
@@ -27,25 +30,37 @@ pub struct Kernel {
 
 impl Kernel {
     pub fn new<const N: usize>(entry: Entry, defines: [(&'static str, usize); N]) -> Self {
-        const { assert!(N <= MAX_DEFINES) };
-        Self { entry, defines: std::array::from_fn(|index| defines.get(index).copied()) }
+        Self { entry, defines: [None; MAX_DEFINES] }.with(defines)
+    }
+
+    pub fn with<const N: usize>(mut self, defines: [(&'static str, usize); N]) -> Self {
+        let taken = self.defines.iter().flatten().count();
+        self.defines[taken..][..N].copy_from_slice(&defines.map(Some));
+        self
+    }
+
+    /// With what `weights.hip` needs to read this matrix.
+    pub fn reading(self, matrix: Matrix) -> Self {
+        let (bits, is_k) = matrix.quant.map_or((16, false), |quant| (quant.bits(), quant.is_k()));
+        self.with([("INPUTS", matrix.columns), ("BITS", bits), ("K_TYPE", is_k.into())])
     }
 
     /// The function's name, and the files that follow the common ones.
     fn parts(&self) -> (&'static str, Vec<&'static str>) {
         let linear = || include_str!("../../../kernels/linear.hip");
+        let weights = || include_str!("../../../kernels/weights.hip");
         let cache = || include_str!("../../../kernels/cache.hip");
         let attention = || include_str!("../../../kernels/attention.hip");
         match self.entry {
             Entry::Pack => ("pack", vec![include_str!("../../../kernels/pack.hip")]),
-            Entry::Embed => ("embed", vec![include_str!("../../../kernels/embed.hip")]),
+            Entry::Embed => ("embed", vec![weights(), include_str!("../../../kernels/embed.hip")]),
             Entry::LinearDirect => (
                 "linear_direct",
-                vec![linear(), include_str!("../../../kernels/linear_direct.hip")],
+                vec![weights(), linear(), include_str!("../../../kernels/linear_direct.hip")],
             ),
             Entry::LinearStaged => (
                 "linear_staged",
-                vec![linear(), include_str!("../../../kernels/linear_staged.hip")],
+                vec![weights(), linear(), include_str!("../../../kernels/linear_staged.hip")],
             ),
             Entry::Rope => ("rope", vec![cache(), include_str!("../../../kernels/rope.hip")]),
             Entry::AttendPrefill => (
@@ -56,6 +71,7 @@ impl Kernel {
                 "attend_decode",
                 vec![cache(), attention(), include_str!("../../../kernels/attend_decode.hip")],
             ),
+            Entry::Delta => ("delta", vec![include_str!("../../../kernels/delta.hip")]),
             Entry::Gather => ("gather", vec![include_str!("../../../kernels/gather.hip")]),
             Entry::Pick => ("pick", vec![include_str!("../../../kernels/pick.hip")]),
             Entry::Sample => ("sample", vec![include_str!("../../../kernels/sample.hip")]),

@@ -11,14 +11,14 @@ use super::queue::MAX_ARGUMENTS;
 use super::tiling::Tiling;
 use crate::Result;
 use crate::ops::{
-    Attend, Buffer, Command, Finish, Kv, Linear, Matrix, Norm, Op, Pick, Rope, Stream,
+    Attend, Buffer, Command, Delta, Finish, Kv, Linear, Matrix, Norm, Op, Pick, Rope, Stream,
 };
 use crate::settings::Dtype;
 
-/// A matrix is padded to whole tiles.
-pub const MATRIX_ROW_ALIGNMENT: usize = 16;
 /// Decode attention aims for this many thread blocks, which fills the largest device.
 const ATTENTION_BLOCKS: usize = 512;
+/// The widest head that `attention.hip` takes in one slice.
+const SLICE: usize = 128;
 /// `SLICE` in `pick.hip`.
 const PICK_SLICE: usize = 4096;
 
@@ -90,22 +90,25 @@ impl Launch {
 
 pub fn of(command: &Command, plan: &Plan) -> Launch {
     let rows = command.rows;
-    let per_row = |entry, threads| Launch::new(Kernel::new(entry, []), rows, threads);
     match command.op {
-        Op::Embed(op) => (per_row(Entry::Embed, 256).with(op.rows).with(op.table))
-            .with(op.table.columns)
-            .with_stream(op.stream, op.gain),
+        Op::Embed(op) => {
+            let launch = Launch::new(Kernel::new(Entry::Embed, []).reading(op.table), rows, 256);
+            launch.with(op.rows).with(op.table).with_stream(op.stream, op.gain)
+        }
         Op::Linear(op) => {
             let product = Product::of(command).expect("it is a product");
             linear(&op, command.phase, rows, plan.tiling(product))
         }
         Op::Rope(op) => rope(&op, command.phase, rows),
         Op::Attend(op) => attend(&op, command.phase, rows),
-        Op::Gather(op) => (per_row(Entry::Gather, 256).with(op.outputs).with(op.width))
-            .with(op.from.operand)
-            .with(op.from.squares)
-            .with(op.operand)
-            .with(op.squares),
+        Op::Gather(op) => {
+            (Launch::new(Kernel::new(Entry::Gather, []), rows, 256).with(op.outputs).with(op.width))
+                .with(op.from.operand)
+                .with(op.from.squares)
+                .with(op.operand)
+                .with(op.squares)
+        }
+        Op::Delta(op) => delta(&op, command.phase, rows),
         Op::Pick(op) => pick(&op, rows),
         Op::Sample(op) => sample(&op, rows),
     }
@@ -128,14 +131,17 @@ pub fn check(command: &Command) -> Result<()> {
         Op::Attend(Attend { heads, .. }) if heads.query > 16 * heads.kv => {
             unfit(&format!("at most 16 query heads to a KV head, not {}", heads.query / heads.kv))
         }
+        Op::Attend(Attend { heads, .. }) if heads.size > SLICE && heads.size % 64 != 0 => {
+            unfit(&format!("heads wider than {SLICE} to be multiples of 64, not {}", heads.size))
+        }
         Op::Attend(Attend { heads, .. }) => check_width(heads.size),
         _ => Ok(()),
     }
 }
 
-fn linear(op: &Linear, phase: Phase, rows: usize, tiling: Tiling) -> Launch {
+pub fn linear(op: &Linear, phase: Phase, rows: usize, tiling: Tiling) -> Launch {
     let start = |finish| {
-        let kernel = tiling.kernel(phase, rows, op.weight.columns, finish);
+        let kernel = tiling.kernel(phase, rows, finish).reading(op.weight);
         let [block_outputs, block_rows] = tiling.block();
         let blocks = rows.div_ceil(block_rows) * op.weight.rows.div_ceil(block_outputs);
         let launch = Launch::new(kernel, blocks, tiling.threads(phase));
@@ -145,15 +151,15 @@ fn linear(op: &Linear, phase: Phase, rows: usize, tiling: Tiling) -> Launch {
         let launch = start(finish).with(out).with(Argument::Null).with(norm.squares);
         launch.with(Argument::Null).with(norm.epsilon)
     };
-    let launch = match op.finish {
-        Finish::Project { norm, out } => normed(0, norm, out),
-        Finish::Gated { norm, out } => normed(1, norm, out),
-        Finish::Residual { gain, stream } => start(2).with_stream(stream, gain).with(0.0),
+    let (launch, stride) = match op.finish {
+        Finish::Project { norm, out, stride } => (normed(0, norm, out), stride),
+        Finish::Gated { norm, out } => (normed(1, norm, out), 0),
+        Finish::Residual { gain, stream } => (start(2).with_stream(stream, gain).with(0.0), 0),
     };
-    launch.with(usize::from(tiling.ahead)).with(usize::from(tiling.lead))
+    launch.with(stride).with(usize::from(tiling.ahead)).with(usize::from(tiling.lead))
 }
 
-fn head_kernel(entry: Entry, heads: Heads, kv: Kv, own: [(&'static str, usize); 2]) -> Kernel {
+fn head_kernel(entry: Entry, phase: Phase, heads: Heads, kv: Kv, gated: bool) -> Kernel {
     Kernel::new(
         entry,
         [
@@ -161,23 +167,15 @@ fn head_kernel(entry: Entry, heads: Heads, kv: Kv, own: [(&'static str, usize); 
             ("KV_HEADS", heads.kv),
             ("SIZE", heads.size),
             ("FP8", (kv.dtype == Dtype::Fp8).into()),
-            own[0],
-            own[1],
+            ("GATED", gated.into()),
+            ("DECODE", usize::from(phase == Phase::Decode)),
         ],
     )
 }
 
-fn decode_define(phase: Phase) -> (&'static str, usize) {
-    ("DECODE", usize::from(phase == Phase::Decode))
-}
-
 fn rope(op: &Rope, phase: Phase, rows: usize) -> Launch {
-    let kernel = head_kernel(
-        Entry::Rope,
-        op.heads,
-        op.kv,
-        [decode_define(phase), ("NORMED", op.gains.is_some().into())],
-    );
+    let kernel = head_kernel(Entry::Rope, phase, op.heads, op.kv, op.gated)
+        .with([("NORMED", op.gains.is_some().into()), ("ROTATED", op.rotated)]);
     let blocks = (rows * (op.heads.query + 2 * op.heads.kv)).div_ceil(4);
     (Launch::new(kernel, blocks, 128).with(op.rows).with(rows).with(op.qkv))
         .with(op.gains.map_or(Argument::Null, Argument::Buffer))
@@ -191,15 +189,18 @@ fn rope(op: &Rope, phase: Phase, rows: usize) -> Launch {
 fn attend(op: &Attend, phase: Phase, rows: usize) -> Launch {
     let (heads, group) = (op.heads, op.heads.query / op.heads.kv);
     let start = |entry, waves, blocks| {
-        let kernel = head_kernel(entry, heads, op.kv, [decode_define(phase), ("WAVES", waves)]);
+        let kernel =
+            head_kernel(entry, phase, heads, op.kv, op.gates.is_some()).with([("WAVES", waves)]);
         (Launch::new(kernel, blocks, 32 * waves).with(op.rows).with(op.tables).with(op.table_width))
             .with(op.queries)
+            .with(op.gates.map_or(Argument::Null, Argument::Buffer))
             .with(op.kv.keys)
             .with(op.kv.values)
             .with(op.out)
     };
     if phase == Phase::Prefill {
-        return start(Entry::AttendPrefill, 4, rows.div_ceil(16 / group * 4) * heads.kv).with(rows);
+        let blocks = rows.div_ceil(16 / group * 4) * heads.kv * heads.size.div_ceil(SLICE);
+        return start(Entry::AttendPrefill, 4, blocks).with(rows);
     }
     // As many as fit in 48 KiB of shared memory. This fixes the length of a split.
     let waves = (4096 / (group * heads.size).max(4 * heads.size)).clamp(1, 8);
@@ -210,6 +211,23 @@ fn attend(op: &Attend, phase: Phase, rows: usize) -> Launch {
         workspace_bytes: [pairs * splits * group * (heads.size + 2) * 4, pairs * 4],
         ..launch.with(spread).with(Argument::Partials).with(Argument::Tickets)
     }
+}
+
+fn delta(op: &Delta, phase: Phase, rows: usize) -> Launch {
+    let heads = op.heads;
+    // As many rows as fit in 24 KiB of shared memory.
+    let chunk = if phase == Phase::Decode { 1 } else { (6144 / heads.head_channels()).min(16) };
+    let sizes =
+        [("KEY_SIZE", heads.key_size), ("VALUE_SIZE", heads.value_size), ("TAPS", heads.taps)];
+    let kernel = Kernel::new(Entry::Delta, sizes).with([("CHUNK", chunk)]);
+    let launch = Launch::new(kernel, op.sequences * heads.value, 2 * heads.value_size);
+    (launch.with(op.rows).with(rows).with(heads.key).with(heads.value))
+        .with(if heads.tiled { 1 } else { heads.value / heads.key })
+        .with(op.inputs)
+        .with(op.constants)
+        .with(op.epsilon)
+        .with(op.states)
+        .with(op.out)
 }
 
 fn pick(op: &Pick, rows: usize) -> Launch {

@@ -14,6 +14,7 @@ mod survey;
 mod tiling;
 mod tune;
 mod vendor;
+mod weights;
 
 use std::collections::{BTreeSet, HashMap};
 use std::rc::Rc;
@@ -25,16 +26,15 @@ use rayon::prelude::*;
 
 use self::compiler::Compiler;
 use self::kernel::Kernel;
-use self::launch::{Argument, Launch, MATRIX_ROW_ALIGNMENT, PackSource};
+use self::launch::{Argument, Launch};
 use self::plan::Plan;
 use self::queue::{Allocation, Executable, Function, Queue, Staging};
 pub use self::survey::survey;
 pub use self::tune::{Search, Tuned};
 pub use self::vendor::Vendor;
 use super::recordings::Recordings;
-use super::{Backend, Element, Graph, Layout, Memory, Parts};
+use super::{Backend, Graph, Layout, Levers, Memory, Parts};
 use crate::Result;
-use crate::checkpoint::Tensor;
 use crate::ops::{Buffer, Command, Matrix};
 use crate::settings::{Dtype, Options, Switch, settings};
 
@@ -137,40 +137,6 @@ impl Gpu {
             .iter()
             .try_for_each(|command| self.submit(&launch::of(command, &self.plan), self.overlap))
     }
-
-    fn pack(
-        &mut self,
-        matrix: Matrix,
-        tensor: &Tensor,
-        target: usize,
-        stride: usize,
-    ) -> Result<()> {
-        let run = |gpu: &mut Self, rows, source| {
-            let launch = launch::pack(matrix, rows, target, stride, source);
-            gpu.load_kernels([launch.kernel].into_iter())?;
-            gpu.submit(&launch, false)
-        };
-        if let Some(seeded) = tensor.seed() {
-            return run(self, 0..tensor.rows, PackSource::Seeded(seeded));
-        }
-        let (buffer, step) = (self.allocate(STAGING_BYTES)?, STAGING_BYTES / 2 / tensor.columns);
-        for first in (0..tensor.rows).step_by(step) {
-            let rows = first..tensor.rows.min(first + step);
-            let indices = rows.start * tensor.columns..rows.end * tensor.columns;
-            match tensor.mapped_bf16() {
-                Some((map, start)) => {
-                    self.upload(buffer, &map[start..][2 * indices.start..2 * indices.end])?
-                }
-                None => {
-                    let values: Vec<u16> =
-                        indices.into_par_iter().map(|i| u16::from_f32(tensor.value(i))).collect();
-                    self.upload(buffer, bytemuck::cast_slice(&values))?;
-                }
-            }
-            run(self, rows, PackSource::Rows(buffer))?;
-        }
-        self.free(buffer)
-    }
 }
 
 fn allocation(allocations: &[Option<Allocation>], id: usize) -> &Allocation {
@@ -201,16 +167,7 @@ impl Memory for Gpu {
     }
 
     fn load_matrix(&mut self, parts: Parts) -> Result<Matrix> {
-        let shape = parts.matrix(0);
-        launch::check_width(shape.columns)?;
-        let bytes = shape.rows.next_multiple_of(MATRIX_ROW_ALIGNMENT) * shape.columns * 2;
-        let (matrix, mut target) = (parts.matrix(self.allocate(bytes)?.id), 0);
-        for tensor in parts.tensors() {
-            let (stride, advance) =
-                if matches!(parts, Parts::Gated(_)) { (16, 8) } else { (8, tensor.rows) };
-            self.pack(matrix, tensor, target, stride)?;
-            target += advance;
-        }
+        let matrix = weights::load(self, parts)?;
         // A product reads its weights without waiting for the kernels before it.
         self.queue.wait().map(|()| matrix)
     }
@@ -236,7 +193,7 @@ impl Backend for Gpu {
         ])
     }
 
-    fn levers(&self, commands: &[Command]) -> [(&'static str, bool); 2] {
+    fn levers(&self, commands: &[Command]) -> Levers {
         let planned = commands.iter().any(|command| self.plan.covers(command));
         [(counter::PLANNED_PASSES, planned), (counter::OVERLAPPED_PASSES, self.overlap)]
     }

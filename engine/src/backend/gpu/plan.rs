@@ -5,6 +5,7 @@ use std::fmt;
 use std::io::{ErrorKind, Write};
 use std::path::{Path, PathBuf};
 
+use proofmark_protocol::quant::Quant;
 use proofmark_protocol::{Digest, Phase, Problem, hub};
 use serde::{Deserialize, Serialize};
 
@@ -19,6 +20,8 @@ const SHIPPED: [(&str, &str); 1] = [("sm_90", include_str!("../../../plans/sm_90
 #[serde(rename_all = "lowercase")]
 enum Weights {
     Bf16,
+    #[serde(untagged)]
+    Quantized(Quant),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -40,18 +43,25 @@ impl Product {
     pub fn of(&Command { phase, rows, op }: &Command) -> Option<Self> {
         let Op::Linear(op) = op else { return None };
         let (outputs, inputs) = (op.weight.rows, op.weight.columns);
-        Some(Self { phase, rows: bucket(phase, rows), outputs, inputs, weights: Weights::Bf16 })
+        let weights = op.weight.quant.map_or(Weights::Bf16, Weights::Quantized);
+        Some(Self { phase, rows: bucket(phase, rows), outputs, inputs, weights })
     }
 
-    pub fn falls_back_to(self, tiling: Tiling) -> bool {
-        tiling == Tiling::fallback(self.phase, self.rows)
+    pub fn fallback(self) -> Tiling {
+        Tiling::fallback(self.phase, self.rows, self.weights != Weights::Bf16)
+    }
+
+    /// Quantised weights are unpacked in registers, so they are never staged.
+    pub fn can_take(self, tiling: Tiling) -> bool {
+        !tiling.staged || self.weights == Weights::Bf16
     }
 }
 
 impl fmt::Display for Product {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { phase, rows, outputs, inputs, .. } = self;
-        write!(f, "{phase:?} of {rows} rows, {outputs} x {inputs}")
+        let Self { phase, rows, outputs, inputs, weights } = self;
+        write!(f, "{phase:?} of {rows} rows, {outputs} x {inputs}")?;
+        if let Weights::Quantized(quant) = weights { write!(f, " {quant:?}") } else { Ok(()) }
     }
 }
 
@@ -137,6 +147,11 @@ impl Plan {
             if !product.rows.is_power_of_two() || product.rows < bucket(product.phase, 1) {
                 return Err(format!("line {number}: {} rows is no bucket", product.rows));
             }
+            if !product.can_take(tiling) {
+                return Err(format!(
+                    "line {number}: the tiling is staged, which is for BF16 weights"
+                ));
+            }
             tiling
                 .check(product.phase, &self.architecture)
                 .map_err(|why| format!("line {number}: the tiling {why}"))?;
@@ -167,8 +182,7 @@ impl Plan {
     }
 
     pub fn tiling(&self, product: Product) -> Tiling {
-        let fallback = Tiling::fallback(product.phase, product.rows);
-        self.tilings.get(&product).copied().unwrap_or(fallback)
+        self.tilings.get(&product).copied().unwrap_or(product.fallback())
     }
 }
 

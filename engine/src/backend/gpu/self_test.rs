@@ -15,12 +15,14 @@ const BOUND: f32 = 1e-3;
 
 pub fn run(gpu: &mut Gpu, with_graph: bool) -> Result<()> {
     let weights = Seeded::centred(0, "weights", 0.2);
-    let weight = gpu.load_matrix(Parts::Stacked(&[Tensor::seeded(weights, ROWS, COLUMNS)]))?;
+    let weight =
+        gpu.load_matrix(Parts::Stacked(&[Tensor::seeded(weights, None, ROWS, COLUMNS)]))?;
     let operand = gpu.allocate_rows(Layout::Operand(COLUMNS), ROWS)?;
     // Squares that make the norm's scale 1.
     let norm = Norm { squares: gpu.constant(&[16.0; ROWS * 2])?, epsilon: 0.0 };
     let out = gpu.allocate(ROWS * ROWS * size_of::<f32>())?;
-    let op = Op::Linear(Linear { operand, weight, finish: Finish::Project { norm, out } });
+    let op =
+        Op::Linear(Linear { operand, weight, finish: Finish::Project { norm, out, stride: ROWS } });
     let commands = [Command { phase: Phase::Prefill, rows: ROWS, op }];
     gpu.prepare(&commands)?;
 

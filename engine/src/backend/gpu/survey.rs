@@ -60,12 +60,14 @@ pub fn survey(architecture: &str, checkpoint: &Checkpoint, limits: Limits) -> Re
     let compiler = Compiler::open(architecture)?;
     let mut commands = Vec::new();
     for kv_dtype in [Dtype::Bf16, Dtype::Fp8] {
-        commands.extend(Resident::load(&mut NoMemory(kv_dtype), checkpoint, limits)?.repertoire());
+        commands
+            .extend(Resident::load(&mut NoMemory(kv_dtype), checkpoint, limits)?.repertoire(true));
     }
     commands.iter().try_for_each(launch::check)?;
     let sources = [PackSource::Seeded(Seeded::centred(0, "", 1.0)), PackSource::Rows(NOWHERE)];
-    let packs = sources
-        .map(|source| launch::pack(Matrix { id: 0, rows: 1, columns: 32 }, 0..1, 0, 8, source));
+    let packs = sources.map(|source| {
+        launch::pack(Matrix { id: 0, rows: 1, columns: 32, quant: None }, 0..1, 0, 8, source)
+    });
     let plan = Plan::shipped(architecture);
     let launches = commands.iter().map(|command| launch::of(command, &plan)).chain(packs);
     let launches: BTreeMap<Kernel, Launch> =

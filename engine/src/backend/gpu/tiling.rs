@@ -31,7 +31,7 @@ pub struct Tiling {
 /// `waves`, `tiles` and `depth`.
 type Shape = ([u8; 2], [u8; 2], u8);
 
-const DIRECT: [Shape; 14] = [
+const DIRECT: [Shape; 18] = [
     ([1, 1], [1, 1], 4),
     ([2, 1], [1, 1], 4),
     ([1, 1], [2, 1], 2),
@@ -46,6 +46,10 @@ const DIRECT: [Shape; 14] = [
     ([1, 1], [3, 2], 2),
     ([1, 1], [4, 2], 2),
     ([1, 1], [2, 4], 2),
+    ([2, 1], [1, 4], 3),
+    ([2, 1], [2, 4], 2),
+    ([2, 1], [1, 8], 2),
+    ([2, 1], [2, 8], 2),
 ];
 
 const STAGED: [Shape; 22] = [
@@ -89,8 +93,12 @@ pub fn k_waves(phase: Phase) -> usize {
 
 impl Tiling {
     /// What serves where the plan is silent. It fits every target's registers.
-    pub fn fallback(phase: Phase, rows: usize) -> Self {
+    pub fn fallback(phase: Phase, rows: usize, quantized: bool) -> Self {
         let (staged, (waves, tiles, depth), ahead) = match (phase, rows) {
+            (Phase::Decode, ..=16) if quantized => (false, ([1, 1], [1, 1], 5), 16),
+            (Phase::Decode, _) if quantized => (false, ([1, 1], [2, 2], 3), 0),
+            (Phase::Prefill, ..=32) if quantized => (false, ([1, 1], [1, 1], 4), 16),
+            (Phase::Prefill, _) if quantized => (false, ([4, 1], [1, 4], 2), 0),
             (Phase::Decode, ..=16) => (false, ([1, 1], [1, 1], 4), 0),
             (Phase::Decode, _) => (false, ([1, 1], [2, 2], 4), 0),
             (Phase::Prefill, ..=32) => (false, ([1, 1], [1, 1], 6), 8),
@@ -164,9 +172,8 @@ impl Tiling {
         faults.into_iter().find(|(found, _)| *found).map_or(Ok(()), |(_, why)| Err(why))
     }
 
-    pub fn kernel(self, phase: Phase, rows: usize, inputs: usize, finish: usize) -> Kernel {
+    pub fn kernel(self, phase: Phase, rows: usize, finish: usize) -> Kernel {
         let defines = [
-            ("INPUTS", inputs),
             ("FINISH", finish),
             ("K_WAVES", k_waves(phase)),
             ("N_WAVES", self.waves[0].into()),
@@ -199,7 +206,13 @@ mod tests {
     fn every_fallback_and_every_listed_shape_can_be_launched() {
         for phase in [Phase::Prefill, Phase::Decode] {
             for rows in [1, 16, 17, 33, 8192] {
-                assert_eq!(Tiling::fallback(phase, rows).check(phase, "sm_80"), Ok(()));
+                for quantized in [false, true] {
+                    let tiling = Tiling::fallback(phase, rows, quantized);
+                    assert_eq!(
+                        (tiling.check(phase, "sm_80"), quantized && tiling.staged),
+                        (Ok(()), false)
+                    );
+                }
             }
         }
         let lists = [(false, Phase::Decode, &DIRECT[..]), (true, Phase::Prefill, &STAGED)];

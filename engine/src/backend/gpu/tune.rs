@@ -16,7 +16,7 @@ use crate::backend::{Backend, Memory};
 use crate::batch::{Batch, Inputs, Output, Row};
 use crate::checkpoint::Checkpoint;
 use crate::model::Scratch;
-use crate::ops::{Command, Picked};
+use crate::ops::{Command, Op, Picked};
 use crate::resident::Resident;
 use crate::settings::Options;
 use crate::{Result, admission};
@@ -126,7 +126,9 @@ fn batch(phase: Phase, count: usize, resident: &Resident, blocks: usize) -> Resu
         let slot = (table * table_width * BLOCK_TOKENS + position) as u32;
         let token = (index % resident.model.config.shape.vocab) as u32;
         let (position, table) = (position as u32, table as u32);
-        Row { token, position, length: position + 1, slot, table }
+        // At position 0 a recurrent state starts afresh, so that every run gives the same logits.
+        let (length, position) = (position + 1, if sequences == count { 0 } else { position });
+        Row { token, position, length, slot, table, state: table }
     };
     let output = |row| Output::greedy(row as u32);
     Ok(Batch {
@@ -208,17 +210,19 @@ impl Pass<'_> {
     ) -> Vec<(Product, Tiling)> {
         let mut trials = Vec::new();
         for (&product, command) in products {
-            let held = self.gpu.plan.tiling(product);
-            for tiling in held.neighbours(
-                field,
-                product.phase,
-                product.rows,
-                &self.gpu.queue.device.architecture,
-            ) {
-                self.gpu.plan.tilings.insert(product, tiling);
-                trials.push((product, tiling, launch::of(command, &self.gpu.plan).kernel));
-            }
-            self.gpu.plan.tilings.insert(product, held);
+            let Op::Linear(op) = &command.op else { continue };
+            let (held, architecture) =
+                (self.gpu.plan.tiling(product), &self.gpu.queue.device.architecture);
+            let near = held.neighbours(field, product.phase, product.rows, architecture);
+            trials.extend(near.into_iter().filter(|tiling| product.can_take(*tiling)).map(
+                |tiling| {
+                    (
+                        product,
+                        tiling,
+                        launch::linear(op, product.phase, command.rows, tiling).kernel,
+                    )
+                },
+            ));
         }
         let failed = self.gpu.load_kernels(trials.iter().map(|trial| trial.2)).is_err();
         trials.retain(|trial| {

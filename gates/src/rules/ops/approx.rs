@@ -2,7 +2,7 @@
 //!
 //! Bounds follow from the number formats and the lengths of sums. None is measured or tuned.
 
-use std::ops::{Add, Mul, Neg};
+use std::ops::{Add, Mul, Neg, Sub};
 
 /// One F32 step. Matrix units may truncate, so this is a whole unit in the last place.
 pub const UNIT: f64 = f32::EPSILON as f64;
@@ -50,6 +50,10 @@ impl Approx {
         self.loosen(2.0 * UNIT).map(f64::exp)
     }
 
+    pub fn sigmoid(self) -> Self {
+        (Self::exact(1.0) + (-self).exp()).map(f64::recip)
+    }
+
     /// In any order.
     pub fn sum(terms: impl IntoIterator<Item = Self>) -> Self {
         let (mut value, mut error, mut magnitude, mut count) = (0.0, 0.0, 0.0, 0.0);
@@ -62,7 +66,7 @@ impl Approx {
         Self { value, error: error + count * UNIT * (magnitude + error) }
     }
 
-    /// Products of BF16 values are exact in F32.
+    /// A product of BF16 values is exact in F32, and the sum's bound covers any other's rounding.
     pub fn dot(a: &[f32], b: &[f32]) -> Self {
         Self::sum(a.iter().zip(b).map(|(a, b)| Self::exact(f64::from(*a) * f64::from(*b))))
     }
@@ -72,10 +76,19 @@ fn fp8_step(value: f64) -> f64 {
     (value.abs().log2().floor().max(-6.0) - 3.0).exp2()
 }
 
+/// The nearest BF16, for a finite value.
+pub fn bf16(value: f32) -> f32 {
+    let step = (f64::from(value).abs().log2().floor().max(-126.0) - 7.0).exp2();
+    nearest(value, step)
+}
+
+fn nearest(value: f32, step: f64) -> f32 {
+    ((f64::from(value) / step).round_ties_even() * step) as f32
+}
+
 /// The nearest E4M3 value, for one within its range.
 pub fn fp8(value: f32) -> f32 {
-    let step = fp8_step(value.into());
-    ((f64::from(value) / step).round_ties_even() * step) as f32
+    nearest(value, fp8_step(value.into()))
 }
 
 impl Add for Approx {
@@ -100,5 +113,13 @@ impl Neg for Approx {
 
     fn neg(self) -> Self {
         Self { value: -self.value, ..self }
+    }
+}
+
+impl Sub for Approx {
+    type Output = Self;
+
+    fn sub(self, other: Self) -> Self {
+        self.add(-other)
     }
 }

@@ -3,11 +3,23 @@
 //! Most sets have a small shape, where bounds are tight, and row counts on both sides of every tile
 //! size. The others have the model's own inner dimensions, which choose its kernels.
 
-use proofmark_protocol::op::{BLOCK_TOKENS, Call, Heads, Operation, Product, Row};
+use proofmark_protocol::op::{
+    BLOCK_TOKENS, Call, DeltaHeads, Heads, Hybrid, Operation, Product, Row,
+};
+use proofmark_protocol::quant::Quant;
 use proofmark_protocol::{Phase, Seeded, Shape};
 
-const SMALL: Shape =
-    Shape { layers: 1, hidden: 96, mlp: 64, heads: 6, kv_heads: 2, head_size: 32, vocab: 9001 };
+const SMALL: Shape = Shape {
+    layers: 1,
+    hidden: 96,
+    mlp: 64,
+    heads: 6,
+    kv_heads: 2,
+    head_size: 32,
+    vocab: 9001,
+    hybrid: None,
+    quantized: false,
+};
 /// Heads that fill a whole wave, and share no KV head.
 const WIDE_HEADS: Shape = Shape { heads: 3, kv_heads: 3, head_size: 128, ..SMALL };
 const EPSILON: f32 = 1e-6;
@@ -24,6 +36,7 @@ pub fn kind(call: &Call) -> &'static str {
         Operation::Residual { .. } => "residual",
         Operation::Rope { .. } => "rope",
         Operation::Attend { .. } => "attend",
+        Operation::Delta { .. } => "delta",
         Operation::Gather { .. } => "gather",
         Operation::Pick { .. } => "pick",
     }
@@ -69,7 +82,79 @@ pub fn op_cases(model: &Shape) -> Vec<Call> {
     let far = alone((rows, tables), |op| matches!(op, Operation::Rope { .. }));
     // More KV splits than decode attention merges at once.
     let long = alone(place(&[(5300, 1)]), |op| matches!(op, Operation::Attend { .. }));
-    calls.chain(far).chain(long).collect()
+    // Heads that a GPU takes in two slices.
+    let widest = Shape { heads: 2, kv_heads: 1, head_size: 256, hybrid: model.hybrid, ..SMALL };
+    let widest = [Phase::Decode, Phase::Prefill].into_iter().flat_map(|phase| {
+        let attends = operations(&widest, phase, 3, 1)
+            .into_iter()
+            .filter(|op| matches!(op, Operation::Attend { .. }));
+        attends.map(move |operation| call(phase, 3, operation))
+    });
+    let hybrid = model.hybrid.into_iter().flat_map(hybrid_cases);
+    let quantized = Quant::ALL.into_iter().filter(|_| model.quantized);
+    let quantized = quantized.flat_map(|quant| quantized_cases(model, quant));
+    calls.chain(far).chain(long).chain(widest).chain(hybrid).chain(quantized).collect()
+}
+
+fn call(phase: Phase, count: u32, operation: Operation) -> Call {
+    let (rows, tables) = batch(phase, count);
+    Call { phase, rows, tables, operation }
+}
+
+/// With few heads, which the kernel takes as arguments. Decode has padding and a new sequence, and
+/// prefill a new sequence and one that goes on for more rows than a kernel stages at once.
+fn hybrid_cases(Hybrid { delta, .. }: Hybrid) -> [Call; 3] {
+    [(Phase::Decode, 4, false), (Phase::Decode, 2, true), (Phase::Prefill, 28, false)].map(
+        |(phase, count, tiled)| {
+            let centred = |name, deviation| Seeded::centred(count.into(), name, deviation);
+            let positive = |name, mean| Seeded::positive(count.into(), name, mean);
+            // One case has inputs so small that the epsilons matter. The rates make a state decay
+            // faster than the bound on its error grows.
+            let size = if tiled { 1e-3 } else { 1.0 };
+            let constants = [
+                centred("taps", 0.5),
+                positive("rates", -0.5),
+                positive("biases", 1.0),
+                positive("gains", 1.0),
+            ];
+            let (inputs, states) = (centred("inputs", size), centred("states", size));
+            let heads = DeltaHeads { key: 2, value: 4, tiled, ..delta };
+            let mut call = call(
+                phase,
+                count,
+                Operation::Delta { heads, inputs, constants, states, epsilon: EPSILON },
+            );
+            // The first slot stays unused.
+            call.rows.iter_mut().for_each(|row| row.state = row.slot.map(|_| 4 - row.table));
+            call
+        },
+    )
+}
+
+/// The model's own inner dimensions where they are whole blocks, and three blocks.
+fn quantized_cases(model: &Shape, quant: Quant) -> Vec<Call> {
+    let whole = |width: usize| width.next_multiple_of(quant.block());
+    let own = Shape { hidden: whole(model.hidden), mlp: whole(model.mlp), ..SMALL };
+    let three = Shape { hidden: 3 * quant.block(), ..SMALL };
+    let pick = |shape, phase, count, which: &'static [usize]| {
+        let all = operations(&shape, phase, count, 1);
+        which.iter().map(move |index| {
+            let mut operation = all[*index].clone();
+            match &mut operation {
+                Operation::Embed { quant: own, .. } => *own = Some(quant),
+                Operation::Project { product, .. }
+                | Operation::Gated { product, .. }
+                | Operation::Residual { product, .. } => product.quant = Some(quant),
+                _ => {}
+            }
+            call(phase, count, operation)
+        })
+    };
+    // By their places in `operations`: the embedding, and the three finishes of a product.
+    pick(own, Phase::Decode, 2, &[0, 2, 3])
+        .chain(pick(three, Phase::Decode, 17, &[1]))
+        .chain(pick(three, Phase::Prefill, 35, &[1]))
+        .collect()
 }
 
 fn batch(phase: Phase, count: u32) -> (Vec<Row>, Vec<Vec<u32>>) {
@@ -107,7 +192,7 @@ fn place(spans: &[(u32, u32)]) -> (Vec<Row>, Vec<Vec<u32>>) {
                 tables[table as usize][(position / block) as usize] * block + position % block,
             );
             let token = (rows.len() as u32 * 7 + 3) % 50;
-            rows.push(Row { token, position, length: position + 1, slot, table });
+            rows.push(Row { token, position, length: position + 1, slot, table, state: None });
         }
     }
     (rows, tables)
@@ -123,6 +208,7 @@ fn operations(shape: &Shape, phase: Phase, count: u32, seed: u64) -> Vec<Operati
         outputs,
         operand: centred("operand", size),
         weight: centred("weight", 1.0 / (inputs as f64).sqrt()),
+        quant: None,
     };
     let (squares, gain, epsilon) =
         (positive("squares", 16.0 * size * size), positive("gain", 1.0), EPSILON);
@@ -131,8 +217,10 @@ fn operations(shape: &Shape, phase: Phase, count: u32, seed: u64) -> Vec<Operati
     let (qkv, gains) = (centred("qkv", size), Some([gain, positive("key gain", 1.0)]));
     let (queries, keys, values) =
         (centred("queries", 2.0), centred("keys", 1.0), centred("values", 1.0));
+    let hybrid = shape.hybrid.map(|hybrid| hybrid.rotated);
+    let gates = hybrid.map(|_| centred("gates", 2.0));
     let mut operations = vec![
-        Operation::Embed { vocab: 50, width, table: residual, gain },
+        Operation::Embed { vocab: 50, width, table: residual, gain, quant: None },
         Operation::Project { product: product(width, OUTPUTS - 9), squares, epsilon },
         Operation::Gated {
             product: product(width, OUTPUTS),
@@ -142,9 +230,9 @@ fn operations(shape: &Shape, phase: Phase, count: u32, seed: u64) -> Vec<Operati
         },
         Operation::Residual { product: product(shape.mlp, OUTPUTS), residual, gain },
         Operation::Residual { product: product(heads.query * heads.size, OUTPUTS), residual, gain },
-        Operation::Rope { heads, qkv, gains, theta: 1e6, epsilon },
-        Operation::Rope { heads, qkv, gains: None, theta: 1e4, epsilon },
-        Operation::Attend { heads, queries, keys, values },
+        Operation::Rope { heads, qkv, gains, theta: 1e6, epsilon, hybrid },
+        Operation::Rope { heads, qkv, gains: None, theta: 1e4, epsilon, hybrid: None },
+        Operation::Attend { heads, queries, keys, values, gates },
     ];
     if phase == Phase::Decode {
         let sources = (0..count).rev().step_by(2).collect();

@@ -2,6 +2,7 @@
 
 mod approx;
 mod cases;
+mod delta;
 mod reference;
 
 use proofmark_protocol::op::{Call, Output, Outputs};

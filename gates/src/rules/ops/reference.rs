@@ -4,12 +4,14 @@ use std::collections::BTreeMap;
 
 use proofmark_protocol::Seeded;
 use proofmark_protocol::op::{BLOCK_TOKENS, Call, Heads, Operation, Product, Row, SQUARE_GROUP};
+use proofmark_protocol::quant::{GROUP, Quant};
 
-use super::approx::{Approx, UNIT, fp8};
+use super::approx::{Approx, UNIT, bf16, fp8};
+use super::delta;
 
 /// The rows of one output that must be written. All others must not be.
 pub type Expected = BTreeMap<usize, Vec<Approx>>;
-type Results = Vec<(&'static str, Expected)>;
+pub type Results = Vec<(&'static str, Expected)>;
 type Matrix = Vec<Vec<Approx>>;
 
 /// What the engine's settings allow it to round: to BF16, or its cache to FP8.
@@ -24,8 +26,21 @@ fn row_of(seeded: Seeded, row: usize, width: usize) -> Vec<f32> {
     (0..width).map(|column| seeded.value(row * width + column)).collect()
 }
 
-fn exact_row(seeded: Seeded, row: usize, width: usize) -> Vec<Approx> {
+pub fn exact_row(seeded: Seeded, row: usize, width: usize) -> Vec<Approx> {
     row_of(seeded, row, width).into_iter().map(Approx::exact).collect()
+}
+
+fn weight_row(
+    seeded: Seeded,
+    quant: Option<Quant>,
+    row: usize,
+    width: usize,
+    rounding: Rounding,
+) -> Vec<f32> {
+    let Some(quant) = quant else { return row_of(seeded, row, width) };
+    let groups = (row * width / GROUP..).take(width / GROUP);
+    let values = groups.flat_map(|index| quant.values(&quant.seeded(seeded, index)));
+    values.map(|value| if rounding.operands { bf16(value) } else { value }).collect()
 }
 
 fn dense(rows: impl IntoIterator<Item = Vec<Approx>>) -> Expected {
@@ -40,32 +55,49 @@ fn pairwise(a: Matrix, b: Matrix, combine: impl Fn(Approx, Approx) -> Approx) ->
 pub fn evaluate(call: &Call, rounding: Rounding) -> Results {
     let count = call.rows.len();
     match call.operation {
-        Operation::Embed { width, table, gain, .. } => {
-            let rows = call.rows.iter().map(|row| exact_row(table, row.token as usize, width));
+        Operation::Embed { width, table, gain, quant, .. } => {
+            let rows = call
+                .rows
+                .iter()
+                .map(|row| weight_row(table, quant, row.token as usize, width, rounding));
+            let rows = rows.map(|row| row.into_iter().map(Approx::exact).collect());
             stream(rows.collect(), gain, rounding)
         }
         Operation::Project { product, squares, epsilon } => {
-            vec![("out", dense(normed(product, count, squares, epsilon)))]
+            vec![("out", dense(normed(product, count, squares, epsilon, rounding)))]
         }
         Operation::Gated { product, up, squares, epsilon } => {
-            let gates = normed(product, count, squares, epsilon);
-            let ups = normed(Product { weight: up, ..product }, count, squares, epsilon);
+            let gates = normed(product, count, squares, epsilon, rounding);
+            let ups = normed(Product { weight: up, ..product }, count, squares, epsilon, rounding);
             let activated = pairwise(gates, ups, |gate, up| {
-                let sigmoid = (Approx::exact(1.0) + (-gate).exp()).map(f64::recip);
-                (gate * sigmoid * up).rounded(rounding.operands)
+                (gate * gate.sigmoid() * up).rounded(rounding.operands)
             });
             vec![("operand", dense(activated))]
         }
         Operation::Residual { product, residual, gain } => {
             let before = (0..count).map(|row| exact_row(residual, row, product.outputs)).collect();
-            stream(pairwise(before, multiply(product, count), |a, b| a + b), gain, rounding)
+            stream(
+                pairwise(before, multiply(product, count, rounding), |a, b| a + b),
+                gain,
+                rounding,
+            )
         }
-        Operation::Rope { heads, qkv, gains, theta, epsilon } => {
-            rope(&call.rows, heads, qkv, gains, theta, epsilon, rounding)
+        Operation::Rope { heads, qkv, gains, theta, epsilon, hybrid } => {
+            rope(&call.rows, heads, qkv, gains, (theta, hybrid), epsilon, rounding)
         }
-        Operation::Attend { heads, queries, keys, values } => {
-            let rows =
-                (0..count).map(|row| attend(call, row, heads, [queries, keys, values], rounding));
+        Operation::Delta { heads, inputs, constants, states, epsilon } => {
+            delta::evaluate(&call.rows, heads, [inputs, states], constants, epsilon, rounding)
+        }
+        Operation::Attend { heads, queries, keys, values, gates } => {
+            let rows = (0..count).map(|row| {
+                let mut mixed = attend(call, row, heads, [queries, keys, values], rounding);
+                if let Some(gates) = gates {
+                    let all = exact_row(gates, row, 2 * (heads.query + heads.kv) * heads.size);
+                    let gates = all.chunks(heads.size).skip(1).step_by(2).flatten();
+                    mixed.iter_mut().zip(gates).for_each(|(x, gate)| *x = *x * gate.sigmoid());
+                }
+                mixed.iter().map(|x| x.rounded(rounding.operands)).collect()
+            });
             vec![("operand", dense(rows))]
         }
         Operation::Gather { width, operand, squares, ref sources } => {
@@ -95,18 +127,19 @@ fn stream(residual: Matrix, gain: Seeded, rounding: Rounding) -> Results {
     vec![("squares", dense(squares)), ("operand", dense(operand)), ("residual", dense(residual))]
 }
 
-fn sum_of_squares(values: &[Approx]) -> Approx {
+pub fn sum_of_squares(values: &[Approx]) -> Approx {
     Approx::sum(values.iter().map(|value| *value * *value))
 }
 
-fn inverse_rms(sum_of_squares: Approx, count: usize, epsilon: f32) -> Approx {
+pub fn inverse_rms(sum_of_squares: Approx, count: usize, epsilon: f32) -> Approx {
     let mean = sum_of_squares * Approx::exact(count as f64).map(f64::recip);
     (mean + Approx::exact(epsilon)).map(|x| 1.0 / x.sqrt())
 }
 
-fn multiply(product: Product, count: usize) -> Matrix {
-    let weights: Vec<_> =
-        (0..product.outputs).map(|n| row_of(product.weight, n, product.inputs)).collect();
+fn multiply(product: Product, count: usize, rounding: Rounding) -> Matrix {
+    let weights: Vec<_> = (0..product.outputs)
+        .map(|n| weight_row(product.weight, product.quant, n, product.inputs, rounding))
+        .collect();
     let row = |row| {
         let operand = row_of(product.operand, row, product.inputs);
         weights.iter().map(|weight| Approx::dot(&operand, weight)).collect()
@@ -114,12 +147,18 @@ fn multiply(product: Product, count: usize) -> Matrix {
     (0..count).map(row).collect()
 }
 
-fn normed(product: Product, count: usize, squares: Seeded, epsilon: f32) -> Matrix {
+fn normed(
+    product: Product,
+    count: usize,
+    squares: Seeded,
+    epsilon: f32,
+    rounding: Rounding,
+) -> Matrix {
     let scales = (0..count).map(|row| {
         let total = Approx::sum(exact_row(squares, row, product.inputs / SQUARE_GROUP));
         vec![inverse_rms(total, product.inputs, epsilon); product.outputs]
     });
-    pairwise(multiply(product, count), scales.collect(), |product, scale| product * scale)
+    pairwise(multiply(product, count, rounding), scales.collect(), |product, scale| product * scale)
 }
 
 fn rope(
@@ -127,19 +166,21 @@ fn rope(
     heads: Heads,
     qkv: Seeded,
     gains: Option<[Seeded; 2]>,
-    theta: f32,
+    (theta, hybrid): (f32, Option<usize>),
     epsilon: f32,
     rounding: Rounding,
 ) -> Results {
     let [mut queries, mut keys, mut values] = [(); 3].map(|()| Expected::new());
     for (index, row) in rows.iter().enumerate() {
-        let all = exact_row(qkv, index, (heads.query + 2 * heads.kv) * heads.size);
-        let (query, rest) = all.split_at(heads.query * heads.size);
+        let (spacing, turned) = hybrid.map_or((1, heads.size), |turned| (2, turned));
+        let all = exact_row(qkv, index, (spacing * heads.query + 2 * heads.kv) * heads.size);
+        let (query, rest) = all.split_at(spacing * heads.query * heads.size);
+        let query = &Vec::from_iter(query.chunks(heads.size).step_by(spacing).flatten().copied());
         let (key, value) = rest.split_at(heads.kv * heads.size);
         let rotated = |x: &[Approx], which: usize| -> Vec<Approx> {
             let gain = gains.map(|gains| gains[which]);
             x.chunks(heads.size)
-                .flat_map(|head| rotate(head, gain, row.position, theta, epsilon))
+                .flat_map(|head| rotate(head, gain, row.position, theta, turned, epsilon))
                 .collect()
         };
         queries.insert(index, rotated(query, 0));
@@ -160,9 +201,10 @@ fn rotate(
     gain: Option<Seeded>,
     position: u32,
     theta: f32,
+    turned: usize,
     epsilon: f32,
 ) -> Vec<Approx> {
-    let (half, scale) = (head.len() / 2, inverse_rms(sum_of_squares(head), head.len(), epsilon));
+    let (half, scale) = (turned / 2, inverse_rms(sum_of_squares(head), head.len(), epsilon));
     let x = |i: usize| gain.map_or(head[i], |gain| head[i] * scale * Approx::exact(gain.value(i)));
     let rotated = |i: usize| {
         // The angle is an F32 product, of a frequency that is itself an F32 power.
@@ -172,7 +214,7 @@ fn rotate(
             .map(|value| Approx { value, error: angle.error + UNIT });
         x(i) * cos + if i < half { -x(i + half) * sin } else { x(i - half) * sin }
     };
-    (0..head.len()).map(rotated).collect()
+    (0..turned).map(rotated).chain((turned..head.len()).map(x)).collect()
 }
 
 fn attend(
@@ -215,7 +257,7 @@ fn attend(
                 let terms = weights.iter().zip(&values).map(|(weight, value)| {
                     weight.rounded(rounding.operands) * Approx::exact(value[dimension])
                 });
-                (Approx::sum(terms) * normaliser).rounded(rounding.operands)
+                Approx::sum(terms) * normaliser
             }));
         }
     }

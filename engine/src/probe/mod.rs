@@ -1,36 +1,32 @@
 //! Runs one fused operation on seeded inputs, for the verifier's `ops` rule.
 //!
-//! The operation goes through the same `Backend::run` as a model's. Its outputs start as NaN and
-//! lie between guards, so a missing write and a stray one both show.
+//! The operation goes through the same `Backend::run` as a model's.
+
+mod bench;
 
 use std::collections::HashSet;
 
 use proofmark_protocol::op::{
-    BLOCK_TOKENS, Call, Heads, Operation, Output, Outputs, Product, SQUARE_GROUP,
+    BLOCK_TOKENS, Call, DeltaHeads, Heads, Operation, Outputs, Product, SQUARE_GROUP,
 };
 use proofmark_protocol::{Floats, Problem, Seeded};
 
+use self::bench::{Bench, INPUT_POISON};
 use crate::Result;
-use crate::backend::{Backend, Element, Layout, POISON, Parts, ROW_ALIGNMENT};
+use crate::backend::{Backend, Layout, POISON, Parts};
 use crate::batch::{self, Batch, InputBuffers, Inputs, NONE};
-use crate::checkpoint::Tensor;
-use crate::model::angles;
+use crate::checkpoint::{Rotary, Tensor};
 use crate::ops::{
-    Attend, Buffer, Command, Embed, Finish, Gather, Kv, Linear, Matrix, Norm, Op, Pick, Picked,
-    Rope, Stream,
+    Attend, Buffer, Command, Delta, Embed, Finish, Gather, Kv, Linear, Norm, Op, Pick, Picked,
+    Rope, Stream, qkv_width,
 };
 use crate::scheduler::table_width;
-use crate::settings::Dtype;
-
-/// Around inputs, another NaN: a result computed from it then differs from an untouched output.
-const INPUT_POISON: [u8; 2] = [0xff, 0x7f];
-const GUARD_BYTES: usize = 4096;
 
 pub fn run(backend: &mut dyn Backend, call: &Call) -> Result<Outputs> {
     if call.rows.is_empty() || call.tables.is_empty() {
         return Err(Problem::bad_input("an operation needs at least one row and one block table"));
     }
-    let mut bench = Bench { backend, call, allocations: Vec::new(), watched: Vec::new() };
+    let mut bench = Bench::new(backend, call);
     let (rows, op) = bench.set_up()?;
     let commands = [Command { phase: call.phase, rows, op }];
     bench.backend.prepare(&commands)?;
@@ -43,29 +39,7 @@ pub fn run(backend: &mut dyn Backend, call: &Call) -> Result<Outputs> {
             *row = vec![picked.top as f32, logprobs[0], logprobs[1]];
         }
     }
-    bench.allocations.into_iter().try_for_each(|buffer| bench.backend.free(buffer))?;
-    Ok(outputs)
-}
-
-struct Bench<'a> {
-    backend: &'a mut dyn Backend,
-    call: &'a Call,
-    allocations: Vec<Buffer>,
-    watched: Vec<(&'static str, Held)>,
-}
-
-/// A buffer between its guards.
-#[derive(Clone, Copy)]
-struct Held {
-    start: Buffer,
-    layout: Layout,
-    rows: usize,
-}
-
-impl Held {
-    fn buffer(self) -> Buffer {
-        self.start.at(GUARD_BYTES)
-    }
+    bench.free().map(|()| outputs)
 }
 
 impl Bench<'_> {
@@ -73,16 +47,18 @@ impl Bench<'_> {
         let (inputs, table_width) = self.upload_rows()?;
         let (rows, outputs, mut count) = (inputs.rows, inputs.outputs, self.call.rows.len());
         let op = match self.call.operation {
-            Operation::Embed { vocab, width, table, gain } => Op::Embed(Embed {
+            Operation::Embed { vocab, width, table, gain, quant } => Op::Embed(Embed {
                 rows,
-                table: self.matrix(table, vocab, width)?,
+                table: self
+                    .backend
+                    .load_matrix(Parts::Stacked(&[Tensor::seeded(table, quant, vocab, width)]))?,
                 gain: self.input(Layout::Plain(width), 1, gain)?,
                 stream: self.stream(width, None)?,
             }),
             Operation::Project { product, squares, epsilon } => {
                 let norm = self.norm(product, squares, epsilon)?;
                 let out = self.output("out", Layout::Plain(product.outputs), count)?;
-                self.linear(product, None, Finish::Project { norm, out })?
+                self.linear(product, None, Finish::Project { norm, out, stride: product.outputs })?
             }
             Operation::Gated { product, up, squares, epsilon } => {
                 let norm = self.norm(product, squares, epsilon)?;
@@ -94,10 +70,16 @@ impl Bench<'_> {
                 let stream = self.stream(product.outputs, Some(residual))?;
                 self.linear(product, None, Finish::Residual { gain, stream })?
             }
-            Operation::Rope { heads, qkv, gains, theta, epsilon } => {
-                self.rope(rows, heads, qkv, gains, theta, epsilon)?
+            Operation::Rope { heads, qkv, gains, theta, epsilon, hybrid } => {
+                let rotary = Rotary::plain(theta, hybrid.unwrap_or(heads.size));
+                self.rope(rows, heads, (qkv, hybrid.is_some()), gains, rotary, epsilon)?
             }
-            Operation::Attend { heads, queries, keys, values } => {
+            Operation::Delta { heads, inputs, constants, states, epsilon } => {
+                self.delta(rows, heads, [inputs, states], constants, epsilon)?
+            }
+            Operation::Attend { heads, queries, keys, values, gates } => {
+                let qkv = Layout::Plain(qkv_width(heads, true));
+                let gates = gates.map(|gates| self.input(qkv, count, gates)).transpose()?;
                 let width = heads.query * heads.size;
                 let kv = Kv {
                     keys: self.cache(Layout::Keys(heads), keys)?,
@@ -112,6 +94,7 @@ impl Bench<'_> {
                     table_width,
                     heads,
                     queries,
+                    gates,
                     kv,
                     out,
                 })
@@ -142,8 +125,8 @@ impl Bench<'_> {
         let mut batch = Batch { table_width, ..Batch::default() };
         for (index, row) in call.rows.iter().enumerate() {
             let (token, position, length, table) = (row.token, row.position, row.length, row.table);
-            let slot = row.slot.unwrap_or(NONE);
-            batch.rows.push(batch::Row { token, position, length, slot, table });
+            let [slot, state] = [row.slot, row.state].map(|slot| slot.unwrap_or(NONE));
+            batch.rows.push(batch::Row { token, position, length, slot, table, state });
             batch
                 .outputs
                 .push(batch::Output { forced: token, ..batch::Output::greedy(index as u32) });
@@ -158,53 +141,6 @@ impl Bench<'_> {
         let mut inputs = Inputs::default();
         inputs.fill(&batch, batch.extent());
         Ok((batch.extent().buffers(self.upload(inputs.bytes())?), table_width))
-    }
-
-    fn upload(&mut self, bytes: &[u8]) -> Result<Buffer> {
-        let buffer = self.backend.allocate(bytes.len())?;
-        self.allocations.push(buffer);
-        self.backend.upload(buffer, bytes)?;
-        Ok(buffer)
-    }
-
-    /// A poisoned buffer, with seeded values in the rows that `filled` yields.
-    fn hold(
-        &mut self,
-        layout: Layout,
-        rows: usize,
-        poison: [u8; 2],
-        filled: impl IntoIterator<Item = (usize, Seeded)>,
-    ) -> Result<Held> {
-        let mut image = poison.repeat(self.backend.bytes(layout, rows) / 2 + GUARD_BYTES);
-        let body = &mut image[GUARD_BYTES..];
-        for (row, seeded) in filled {
-            for column in 0..layout.width() {
-                let index = self.backend.index(layout, row, column);
-                let value = seeded.value(row * layout.width() + column);
-                match self.backend.element(layout) {
-                    Dtype::Fp8 => body[index] = u8::from_f32(value),
-                    Dtype::F32 => body.as_chunks_mut().0[index] = value.to_le_bytes(),
-                    Dtype::Bf16 => {
-                        body.as_chunks_mut().0[index] = u16::from_f32(value).to_le_bytes()
-                    }
-                }
-            }
-        }
-        Ok(Held { start: self.upload(&image)?, layout, rows })
-    }
-
-    fn input(&mut self, layout: Layout, rows: usize, seeded: Seeded) -> Result<Buffer> {
-        Ok(self.hold(layout, rows, INPUT_POISON, (0..rows).map(|row| (row, seeded)))?.buffer())
-    }
-
-    fn watch(&mut self, name: &'static str, held: Held) -> Buffer {
-        self.watched.push((name, held));
-        held.buffer()
-    }
-
-    fn output(&mut self, name: &'static str, layout: Layout, rows: usize) -> Result<Buffer> {
-        let held = self.hold(layout, rows, [POISON; 2], [])?;
-        Ok(self.watch(name, held))
     }
 
     fn cache_rows(&self) -> usize {
@@ -240,18 +176,12 @@ impl Bench<'_> {
         Ok(Norm { squares: self.input(layout, self.call.rows.len(), squares)?, epsilon })
     }
 
-    fn matrix(&mut self, seeded: Seeded, rows: usize, columns: usize) -> Result<Matrix> {
-        self.backend.load_matrix(Parts::Stacked(&[Tensor::seeded(seeded, rows, columns)]))
-    }
-
     fn linear(&mut self, product: Product, up: Option<Seeded>, finish: Finish) -> Result<Op> {
-        let Product { inputs, outputs, operand, weight } = product;
+        let Product { inputs, outputs, operand, weight, quant } = product;
+        let tensor = |seeded| Tensor::seeded(seeded, quant, outputs, inputs);
         let weight = match up {
-            None => self.matrix(weight, outputs, inputs)?,
-            Some(up) => {
-                let pair = [weight, up].map(|seeded| Tensor::seeded(seeded, outputs, inputs));
-                self.backend.load_matrix(Parts::Gated(&pair))?
-            }
+            None => self.backend.load_matrix(Parts::Stacked(&[tensor(weight)]))?,
+            Some(up) => self.backend.load_matrix(Parts::Gated(&[weight, up].map(tensor)))?,
         };
         let operand = self.input(Layout::Operand(inputs), self.call.rows.len(), operand)?;
         Ok(Op::Linear(Linear { operand, weight, finish }))
@@ -261,29 +191,24 @@ impl Bench<'_> {
         &mut self,
         rows: Buffer,
         heads: Heads,
-        qkv: Seeded,
+        (qkv, gated): (Seeded, bool),
         gains: Option<[Seeded; 2]>,
-        theta: f32,
+        rotary: Rotary,
         epsilon: f32,
     ) -> Result<Op> {
         let count = self.call.rows.len();
         let last = self.call.rows.iter().map(|row| row.position as usize).max().unwrap_or(0);
-        let gains = gains.map(|pair| {
-            let values = pair.iter().flat_map(|gain| (0..heads.size).map(|i| gain.value(i)));
-            self.upload(bytemuck::cast_slice(&values.collect::<Vec<f32>>()))
-        });
+        let gains = gains.map(|pair| self.constants(pair.map(|gain| (gain, heads.size))));
         Ok(Op::Rope(Rope {
             rows,
             heads,
-            qkv: self.input(
-                Layout::Plain((heads.query + 2 * heads.kv) * heads.size),
-                count,
-                qkv,
-            )?,
+            qkv: self.input(Layout::Plain(qkv_width(heads, gated)), count, qkv)?,
+            gated,
             gains: gains.transpose()?,
             epsilon,
             // Spare positions, so that reading the wrong one gives a wrong value and no crash.
-            angles: self.upload(bytemuck::cast_slice(&angles(theta, heads.size, last + 8)))?,
+            angles: self.upload(bytemuck::cast_slice(&rotary.table(last + 8)))?,
+            rotated: rotary.dimensions(),
             queries: self.output("queries", Layout::Plain(heads.query * heads.size), count)?,
             kv: Kv {
                 keys: self.output("keys", Layout::Keys(heads), self.cache_rows())?,
@@ -293,32 +218,39 @@ impl Bench<'_> {
         }))
     }
 
-    fn read_outputs(&mut self) -> Result<Outputs> {
-        let mut outputs = Outputs::new();
-        for &(name, Held { start, layout, rows }) in &self.watched {
-            let mut image = vec![0; self.backend.bytes(layout, rows) + 2 * GUARD_BYTES];
-            self.backend.download(start, &mut image)?;
-            let (before, rest) = image.split_at(GUARD_BYTES);
-            let (body, after) = rest.split_at(rest.len() - GUARD_BYTES);
-            let guard_damage = before.iter().chain(after).filter(|byte| **byte != POISON).count();
-            let mut output = Output { guard_damage, ..Output::default() };
-            let dtype = self.backend.element(layout);
-            for row in 0..rows.next_multiple_of(ROW_ALIGNMENT) {
-                let elements = (0..layout.width()).map(|column| {
-                    &body[self.backend.index(layout, row, column) * dtype.bytes()..]
-                        [..dtype.bytes()]
-                });
-                if elements.clone().flatten().any(|byte| *byte != POISON) {
-                    let values = elements.map(|bytes| match dtype {
-                        Dtype::Fp8 => bytes[0].to_f32(),
-                        Dtype::F32 => bytemuck::pod_read_unaligned(bytes),
-                        Dtype::Bf16 => bytemuck::pod_read_unaligned::<u16>(bytes).to_f32(),
-                    });
-                    output.rows.insert(row, Floats(values.collect()));
-                }
-            }
-            outputs.insert(name.into(), output);
-        }
-        Ok(outputs)
+    fn delta(
+        &mut self,
+        rows: Buffer,
+        heads: DeltaHeads,
+        [inputs, states]: [Seeded; 2],
+        constants: [Seeded; 4],
+        epsilon: f32,
+    ) -> Result<Op> {
+        let call = self.call;
+        let sizes = [heads.channels() * heads.taps, heads.value, heads.value, heads.value_size];
+        let firsts = call.rows.chunk_by(|a, b| a.state == b.state).map(|rows| rows[0]);
+        let slots = firsts.filter(|row| row.position > 0).filter_map(|row| row.state);
+        let records = slots.flat_map(|slot| (slot as usize * heads.value..).take(heads.value));
+        let slots = call.rows.iter().filter_map(|row| row.state).max().unwrap_or(0) as usize + 1;
+        let layout = Layout::Plain(heads.record());
+        let held =
+            self.hold(layout, slots * heads.value, [POISON; 2], records.map(|at| (at, states)))?;
+        Ok(Op::Delta(Delta {
+            rows,
+            sequences: call.tables.len(),
+            heads,
+            inputs: self.input(Layout::Plain(heads.inputs()), call.rows.len(), inputs)?,
+            constants: self.constants(constants.into_iter().zip(sizes))?,
+            epsilon,
+            states: self.watch("states", held),
+            out: self.output("operand", Layout::Operand(heads.outputs()), call.rows.len())?,
+        }))
+    }
+
+    /// So many values of each, one after the other.
+    fn constants(&mut self, parts: impl IntoIterator<Item = (Seeded, usize)>) -> Result<Buffer> {
+        let values =
+            parts.into_iter().flat_map(|(seeded, size)| (0..size).map(move |i| seeded.value(i)));
+        self.upload(bytemuck::cast_slice(&values.collect::<Vec<f32>>()))
     }
 }

@@ -1,0 +1,178 @@
+// The Gated DeltaNet: a short convolution, the delta rule, and the gated norm of its result.
+//
+// Tiling: a block takes one value head of one sequence, CHUNK rows at a time, with the head's record
+// in registers. Eight lanes share four columns of the state, each with an eighth of its rows. Every
+// value head keeps its own window on the query and key that it shares, so no two blocks meet.
+// Order: a lane's rows of the state in turn, and then the eight lanes pairwise.
+// Bytes: each record is read once and written once.
+
+constexpr u32 THREADS = 2 * VALUE_SIZE;
+constexpr u32 CHANNELS = 2 * KEY_SIZE + VALUE_SIZE;
+constexpr int OWN_CHANNELS = (CHANNELS + THREADS - 1) / THREADS;
+constexpr int OWN_KEYS = KEY_SIZE / 8;
+constexpr u32 WINDOW = KEY_SIZE * VALUE_SIZE, RECORD = WINDOW + (TAPS - 1) * CHANNELS;
+constexpr float UNIT_EPSILON = 1e-6f;
+
+// One row: its query, key and value, of which the result replaces the last.
+struct Staged { alignas(16) float channels[CHANNELS]; float decay, strength; };
+
+DEVICE u32 first_row(const Row* rows, u32 count, u32 table) {
+  if (CHUNK == 1) return table;
+  u32 low = 0;
+  for (u32 high = count; low < high;) {
+    const u32 middle = (low + high) / 2;
+    if (rows[middle].table < table) low = middle + 1;
+    else high = middle;
+  }
+  return low;
+}
+
+template <u32 SIZE>
+DEVICE float own_squares(const float* vector) {
+  float squares = 0;
+#pragma unroll
+  for (u32 i = 0; i < SIZE; i += 32)
+    if (i + lane() < SIZE) squares += vector[i + lane()] * vector[i + lane()];
+  return squares;
+}
+
+DEVICE void normalise(float* vector, float length) {
+  const float squares = own_squares<KEY_SIZE>(vector);
+  const float scale = length * inverse_sqrt(lane_sum<32>(squares) + UNIT_EPSILON);
+#pragma unroll
+  for (u32 i = 0; i < KEY_SIZE; i += 32) vector[i + lane()] *= scale;
+}
+
+// The row of the state that is this lane's `index`th.
+DEVICE u32 key_index(int index) { return index / 4 * 32 + lane() % 8 * 4 + index % 4; }
+
+DEVICE void advance(Quad (&state)[OWN_KEYS], Staged& row, u32 column) {
+  Quad* value = (Quad*)(row.channels + 2 * KEY_SIZE + column);
+  Quad change = *value, recalled = {}, result = {};
+  const float decay = row.decay, strength = row.strength;
+#pragma unroll
+  for (int k = 0; k < OWN_KEYS; k++)
+#pragma unroll
+    for (int c = 0; c < 4; c++) recalled.of[c] += state[k].of[c] * row.channels[KEY_SIZE + key_index(k)];
+#pragma unroll
+  for (int c = 0; c < 4; c++)
+    change.of[c] = (change.of[c] - lane_sum<8>(recalled.of[c]) * decay) * strength;
+#pragma unroll
+  for (int k = 0; k < OWN_KEYS; k++)
+#pragma unroll
+    for (int c = 0; c < 4; c++) {
+      state[k].of[c] = state[k].of[c] * decay + row.channels[KEY_SIZE + key_index(k)] * change.of[c];
+      result.of[c] += state[k].of[c] * row.channels[key_index(k)];
+    }
+#pragma unroll
+  for (int c = 0; c < 4; c++) result.of[c] = lane_sum<8>(result.of[c]);
+  if (lane() % 8 == 0) *value = result;
+}
+
+// `sharing` adjacent value heads have the same key head.
+KERNEL(THREADS) delta(const Row* rows, u32 count, u32 key_heads, u32 heads, u32 sharing,
+                      const float* inputs, const float* constants, float epsilon, float* states,
+                      u16* out) {
+  SHARED Staged staged[CHUNK];
+  const u32 head = block_index() % heads, sequence = block_index() / heads;
+  const u32 first = first_row(rows, count, sequence), end = first_row(rows, count, sequence + 1);
+  release_next();
+  if (first == end) return;
+  const u32 keys = key_heads * KEY_SIZE, outputs = heads * VALUE_SIZE, channels = 2 * keys + outputs;
+  const u32 width = channels + outputs + 2 * heads, column = thread_index() / 8 * 4;
+  const Row head_row = rows[first];
+  const u32 slot = head_row.state;
+  if (slot == NONE) {
+    await_previous();
+    for (u32 row = first; row < end && lane() % 8 == 0; row++)
+      store_narrowed(out + tiled(row, head * VALUE_SIZE + column, outputs), {});
+    return;
+  }
+
+  // The record and the constants load while the product before this finishes.
+  float* record = states + (u64(slot) * heads + head) * RECORD;
+  const bool fresh = head_row.position == 0;
+  Quad state[OWN_KEYS] = {};
+#pragma unroll
+  for (int k = 0; k < OWN_KEYS; k++)
+    if (!fresh) state[k] = *(const Quad*)(record + key_index(k) * VALUE_SIZE + column);
+  u32 sources[OWN_CHANNELS];
+  float taps[OWN_CHANNELS][TAPS], window[OWN_CHANNELS][TAPS - 1];
+#pragma unroll
+  for (int own = 0; own < OWN_CHANNELS; own++) {
+    const u32 channel = smaller(own * THREADS + thread_index(), CHANNELS - 1);
+    const u32 in_keys = channel / KEY_SIZE * keys + head / sharing % key_heads * KEY_SIZE + channel % KEY_SIZE;
+    sources[own] = channel < 2 * KEY_SIZE ? in_keys : 2 * (keys - KEY_SIZE) + head * VALUE_SIZE + channel;
+#pragma unroll
+    for (int tap = 0; tap < TAPS; tap++) {
+      taps[own][tap] = constants[sources[own] * TAPS + tap];
+      if (tap + 1 < TAPS) window[own][tap] = fresh ? 0 : record[WINDOW + tap * CHANNELS + channel];
+    }
+  }
+  const float* scalars = constants + channels * TAPS;
+  const float rate = scalars[head], bias = scalars[heads + head];
+  await_previous();
+
+  for (u32 start = first; start < end; start += CHUNK) {
+    const u32 length = smaller(CHUNK, end - start);
+    const float* chunk = inputs + u64(start) * width;
+    if (start > first) block_sync();
+    if (thread_index() < length) {
+      const float* own = chunk + thread_index() * width + channels + outputs + head;
+      const float time = own[heads] + bias;
+      const float softplus = time > 20 ? time : binary_log(1 + exponential(time)) * (1 / LOG2_E);
+      staged[thread_index()].decay = exponential(rate * softplus);
+      staged[thread_index()].strength = sigmoid(own[0]);
+    }
+#pragma unroll
+    for (int own = 0; own < OWN_CHANNELS; own++) {
+      const u32 channel = own * THREADS + thread_index();
+      float column_inputs[CHUNK];
+#pragma unroll
+      for (u32 row = 0; row < CHUNK; row++)
+        column_inputs[row] = chunk[smaller(row, length - 1) * width + sources[own]];
+#pragma unroll
+      for (u32 row = 0; row < CHUNK; row++) {
+        if (row >= length || channel >= CHANNELS) continue;
+        const float input = column_inputs[row];
+        float sum = input * taps[own][TAPS - 1];
+#pragma unroll
+        for (int tap = 0; tap + 1 < TAPS; tap++) {
+          sum += window[own][tap] * taps[own][tap];
+          window[own][tap] = tap + 2 < TAPS ? window[own][tap + 1] : input;
+        }
+        staged[row].channels[channel] = sum * sigmoid(sum);
+      }
+    }
+    block_sync();
+    for (u32 item = wave(); item < 2 * length; item += THREADS / 32)
+      normalise(staged[item / 2].channels + item % 2 * KEY_SIZE, item % 2 ? 1 : inverse_sqrt(KEY_SIZE));
+    block_sync();
+
+    // The recurrence.
+#pragma unroll 1
+    for (u32 row = 0; row < length; row++) advance(state, staged[row], column);
+    block_sync();
+
+    for (u32 row = wave(); row < length; row += THREADS / 32) {
+      const float* result = staged[row].channels + 2 * KEY_SIZE;
+      const float scale = inverse_rms(lane_sum<32>(own_squares<VALUE_SIZE>(result)), VALUE_SIZE, epsilon);
+#pragma unroll
+      for (u32 base = 0; base < VALUE_SIZE; base += 32) {
+        const u32 i = base + lane(), at = head * VALUE_SIZE + i;
+        if (i >= VALUE_SIZE) continue;
+        const float gate = chunk[row * width + channels + at], gain = scalars[2 * heads + i];
+        out[tiled(start + row, at, outputs)] = narrow(result[i] * scale * gain * (gate * sigmoid(gate)));
+      }
+    }
+  }
+
+#pragma unroll
+  for (int k = 0; k < OWN_KEYS; k++) *(Quad*)(record + key_index(k) * VALUE_SIZE + column) = state[k];
+#pragma unroll
+  for (int own = 0; own < OWN_CHANNELS; own++)
+#pragma unroll
+    for (int tap = 0; tap + 1 < TAPS; tap++)
+      if (own * THREADS + thread_index() < CHANNELS)
+        record[WINDOW + tap * CHANNELS + own * THREADS + thread_index()] = window[own][tap];
+}

@@ -1,0 +1,89 @@
+//! Brings a matrix to the device, in the arrangement that `weights.hip` reads.
+
+use rayon::prelude::*;
+
+use super::launch::{self, PackSource};
+use super::{Gpu, STAGING_BYTES};
+use crate::Result;
+use crate::backend::packed::{STRIP_ROWS, Strip};
+use crate::backend::{Backend, Element, Memory, Parts};
+use crate::checkpoint::Tensor;
+use crate::ops::Matrix;
+
+/// A gated product's strip holds so many gate rows, and then their up rows.
+const RUN: usize = STRIP_ROWS / 2;
+
+pub fn load(gpu: &mut Gpu, parts: Parts) -> Result<Matrix> {
+    let shape = parts.matrix(0);
+    launch::check_width(shape.columns)?;
+    if let Some(quant) = shape.quant {
+        return load_packed(gpu, parts, Strip::new(quant, shape.columns));
+    }
+    let bytes = shape.rows.next_multiple_of(STRIP_ROWS) * shape.columns * 2;
+    let (matrix, mut target) = (parts.matrix(gpu.allocate(bytes)?.id), 0);
+    for tensor in parts.tensors() {
+        let (stride, advance) =
+            if matches!(parts, Parts::Gated(_)) { (STRIP_ROWS, RUN) } else { (RUN, tensor.rows) };
+        tile(gpu, matrix, tensor, target, stride)?;
+        target += advance;
+    }
+    Ok(matrix)
+}
+
+fn load_packed(gpu: &mut Gpu, parts: Parts, strip: Strip) -> Result<Matrix> {
+    let mut rows = parts.rows();
+    if matches!(parts, Parts::Gated(_)) {
+        rows.sort_by_key(|(_, row)| row / RUN);
+    }
+    let strip_bytes = 4 * strip.words();
+    let buffer = gpu.allocate(rows.len().div_ceil(STRIP_ROWS) * strip_bytes)?;
+    let (at_once, mut words) = (STAGING_BYTES.div_ceil(strip_bytes), Vec::new());
+    for (index, rows) in rows.chunks(at_once * STRIP_ROWS).enumerate() {
+        words.resize(rows.len().div_ceil(STRIP_ROWS) * strip.words(), 0);
+        let strips = words.par_chunks_mut(strip.words()).zip(rows.par_chunks(STRIP_ROWS));
+        strips.for_each(|(out, rows)| strip.pack(rows, |row, word, words| row * words + word, out));
+        gpu.upload(buffer.at(index * at_once * strip_bytes), bytemuck::cast_slice(&words))?;
+    }
+    parts.tensors().iter().for_each(Tensor::release);
+    Ok(parts.matrix(buffer.id))
+}
+
+/// Has the device write a tensor as BF16 tiles.
+fn tile(
+    gpu: &mut Gpu,
+    matrix: Matrix,
+    tensor: &Tensor,
+    target: usize,
+    stride: usize,
+) -> Result<()> {
+    let run = |gpu: &mut Gpu, rows, source| {
+        let launch = launch::pack(matrix, rows, target, stride, source);
+        gpu.load_kernels([launch.kernel].into_iter())?;
+        gpu.submit(&launch, false)
+    };
+    if let Some(seeded) = tensor.seed() {
+        return run(gpu, 0..tensor.rows, PackSource::Seeded(seeded));
+    }
+    let narrowed = |row| {
+        let mut values = vec![0.0; tensor.columns];
+        tensor.read_row(row, &mut values);
+        values.into_iter().map(u16::from_f32)
+    };
+    let (buffer, row_bytes) = (gpu.allocate(STAGING_BYTES)?, 2 * tensor.columns);
+    for first in (0..tensor.rows).step_by(STAGING_BYTES / row_bytes) {
+        let rows = first..tensor.rows.min(first + STAGING_BYTES / row_bytes);
+        match tensor.mapped_bf16() {
+            Some(bytes) => {
+                gpu.upload(buffer, &bytes[rows.start * row_bytes..rows.end * row_bytes])?
+            }
+            None => {
+                let values: Vec<u16> =
+                    rows.clone().into_par_iter().flat_map_iter(narrowed).collect();
+                gpu.upload(buffer, bytemuck::cast_slice(&values))?;
+            }
+        }
+        run(gpu, rows, PackSource::Rows(buffer))?;
+    }
+    tensor.release();
+    gpu.free(buffer)
+}

@@ -1,0 +1,114 @@
+//! A GGUF file's metadata, as the `config.json` that it was converted from.
+
+use serde_json::{Value, json};
+
+use super::Metadata;
+use super::header::Header;
+use crate::checkpoint::Config;
+
+/// A field of `config.json`, its key below the architecture's name, and whether all files have it.
+const FIELDS: [(&str, &str, bool); 16] = [
+    ("num_hidden_layers", "block_count", true),
+    ("max_position_embeddings", "context_length", true),
+    ("hidden_size", "embedding_length", true),
+    ("intermediate_size", "feed_forward_length", true),
+    ("num_attention_heads", "attention.head_count", true),
+    ("rms_norm_eps", "attention.layer_norm_rms_epsilon", true),
+    ("num_key_value_heads", "attention.head_count_kv", false),
+    ("head_dim", "attention.key_length", false),
+    ("rope_theta", "rope.freq_base", false),
+    ("original_max_position_embeddings", "rope.scaling.original_context_length", false),
+    ("full_attention_interval", "full_attention_interval", false),
+    ("linear_conv_kernel_dim", "ssm.conv_kernel", false),
+    ("linear_key_head_dim", "ssm.state_size", false),
+    ("linear_num_key_heads", "ssm.group_count", false),
+    ("linear_num_value_heads", "ssm.time_step_rank", false),
+    ("layer_types", "attention.recurrent_layers", false),
+];
+/// Keys that would change the arithmetic.
+const REFUSED: [&str; 7] = [
+    "expert_count",
+    "attention.sliding_window",
+    "attention.scale",
+    "rope.scale_linear",
+    "rope.scaling.attn_factor",
+    "rope.scaling.yarn_ext_factor",
+    "rope.scaling.yarn_log_multiplier",
+];
+/// The file names one end of text, and these models may have been trained to use another.
+const ENDS: [&str; 4] = ["<|endoftext|>", "<|im_end|>", "<|end_of_text|>", "<|eot_id|>"];
+
+pub fn read(Header { metadata, tensors }: &Header) -> Result<Config, String> {
+    let architecture =
+        metadata.get("general.architecture").and_then(Value::as_str).unwrap_or_default();
+    let model_type = match architecture {
+        "llama" | "qwen3" => architecture,
+        "qwen35" => "qwen3_5_text",
+        _ => {
+            return Err(format!(
+                "its architecture is `{architecture}`, not llama, qwen3 or qwen35"
+            ));
+        }
+    };
+    let own = |key: &str| metadata.get(&format!("{architecture}.{key}"));
+    let count = |key: &str| own(key).and_then(Value::as_u64);
+    if let Some(key) = REFUSED.iter().find(|key| own(key).is_some_and(|value| value != 0)) {
+        return Err(format!(
+            "it sets `{architecture}.{key}`, which this engine does not implement"
+        ));
+    }
+    let shape = |name: &str| tensors.iter().find(|it| it.name == name).map(|it| &it.shape);
+    let vocab = shape("token_embd.weight").and_then(|shape| shape.first());
+    let mut json = json!({
+        "model_type": model_type,
+        "vocab_size": vocab.ok_or("the tensor `token_embd.weight` is missing")?,
+        "tie_word_embeddings": shape("output.weight").is_none(),
+        "eos_token_id": stop_tokens(metadata),
+        "linear_value_head_dim": count("ssm.inner_size").zip(count("ssm.time_step_rank"))
+            .and_then(|(all, heads)| all.checked_div(heads)),
+        "rope_scaling": own("rope.scaling.type").filter(|kind| *kind != "none").map(|kind| json!({
+            "type": kind,
+            "factor": own("rope.scaling.factor"),
+            "attention_factor": own("rope.scaling.yarn_attn_factor"),
+            "beta_fast": own("rope.scaling.yarn_beta_fast"),
+            "beta_slow": own("rope.scaling.yarn_beta_slow"),
+        })),
+    });
+    for (field, key, required) in FIELDS {
+        match own(key) {
+            Some(value) => json[field] = value.clone(),
+            None if required => return Err(format!("`{architecture}.{key}` is missing")),
+            None => {}
+        }
+    }
+    if let Some((rotated, size)) = count("rope.dimension_count").zip(count("attention.key_length"))
+    {
+        json["partial_rotary_factor"] = (rotated as f64 / size as f64).into();
+    }
+    // Layers that predict further tokens come last, and plain decoding does not use them.
+    let extra = count("nextn_predict_layers").unwrap_or(0);
+    let layers = count("block_count").unwrap_or(0).saturating_sub(extra);
+    json["num_hidden_layers"] = layers.into();
+    if let Some(recurrent) = json["layer_types"].as_array() {
+        let kind = |it: &Value| if it == true { "linear_attention" } else { "full_attention" };
+        json["layer_types"] = recurrent.iter().take(layers as usize).map(kind).collect();
+    }
+    let mut config = Config::parse(json)?;
+    let hybrid = config.shape.hybrid.iter_mut().map(|hybrid| &mut hybrid.delta);
+    for heads in config.deltas.iter_mut().flatten().chain(hybrid) {
+        heads.tiled = heads.value / heads.key > 1;
+    }
+    Ok(config)
+}
+
+fn stop_tokens(metadata: &Metadata) -> Vec<Value> {
+    let named = ["eos", "eot", "eom"].map(|name| format!("tokenizer.ggml.{name}_token_id"));
+    let tokens =
+        metadata.get("tokenizer.ggml.tokens").and_then(Value::as_array).into_iter().flatten();
+    let ends = tokens.zip(0..).filter(|(token, _)| ENDS.iter().any(|end| token == &end));
+    named
+        .iter()
+        .filter_map(|key| metadata.get(key).cloned())
+        .chain(ends.map(|(_, id)| id.into()))
+        .collect()
+}

@@ -1,0 +1,137 @@
+//! The rotary embedding's frequencies, as transformers derives them.
+
+use std::f64::consts::TAU;
+
+use serde::Deserialize;
+use serde_json::Value;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Rotary {
+    /// One for each pair of rotated dimensions.
+    pub frequencies: Vec<f32>,
+    amplitude: f32,
+}
+
+#[derive(Deserialize)]
+struct Llama3 {
+    factor: f64,
+    low_freq_factor: f64,
+    high_freq_factor: f64,
+}
+
+#[derive(Deserialize)]
+struct Yarn {
+    factor: Option<f64>,
+    attention_factor: Option<f64>,
+    beta_fast: Option<f64>,
+    beta_slow: Option<f64>,
+    mscale: Option<f64>,
+    mscale_all_dim: Option<f64>,
+    truncate: Option<bool>,
+}
+
+impl Rotary {
+    pub fn plain(theta: f32, dimensions: usize) -> Self {
+        let frequency = |pair| 1.0 / theta.powf((2 * pair) as f32 / dimensions as f32);
+        Self { frequencies: (0..dimensions / 2).map(frequency).collect(), amplitude: 1.0 }
+    }
+
+    /// `usual_share` of a head is rotated, unless the config says.
+    pub fn parse(config: &Value, head_size: usize, usual_share: f64) -> Result<Self, String> {
+        // Versions of transformers keep these fields in three places.
+        let section =
+            if config["rope_scaling"].is_null() { "rope_parameters" } else { "rope_scaling" };
+        let places = [&config[section], &config["rope_parameters"], config];
+        let field = |name: &str| places.iter().map(|place| &place[name]).find(|it| !it.is_null());
+        let number = |name: &str, usual: f64| {
+            let found = field(name).map_or(Some(usual), Value::as_f64).filter(|it| *it > 0.0);
+            found.ok_or(format!("`{name}` must be a positive number"))
+        };
+        let (theta, share) =
+            (number("rope_theta", 1e4)?, number("partial_rotary_factor", usual_share)?);
+        let dimensions = (head_size as f64 * share) as usize;
+        if dimensions == 0 || dimensions > head_size || dimensions % 2 == 1 {
+            return Err(format!(
+                "`partial_rotary_factor` turns {dimensions} of {head_size} dimensions"
+            ));
+        }
+        let context = number("max_position_embeddings", 1.0)?;
+        let original = number("original_max_position_embeddings", context)?;
+        let (plain, given) = (Self::plain(theta as f32, dimensions), &config[section]);
+        let key = if given["rope_type"].is_null() { "type" } else { "rope_type" };
+        let rotary = match &given[key] {
+            kind if kind.is_null() || kind == "default" => Ok(plain),
+            kind if kind == "llama3" => {
+                Llama3::deserialize(given).map(|it| it.scale(plain, original))
+            }
+            kind if kind == "yarn" => {
+                Yarn::deserialize(given).map(|it| it.scale(plain, theta, original, context))
+            }
+            kind => {
+                return Err(format!(
+                    "`{section}.{key}` is {kind}, and this engine implements only default, llama3 and yarn"
+                ));
+            }
+        };
+        let rotary = rotary.map_err(|why| format!("`{section}`: {why}"))?;
+        let sound = rotary
+            .frequencies
+            .iter()
+            .chain([&rotary.amplitude])
+            .all(|it| it.is_finite() && *it > 0.0);
+        sound.then_some(rotary).ok_or(format!("the factors of `{section}` must be positive"))
+    }
+
+    pub fn dimensions(&self) -> usize {
+        2 * self.frequencies.len()
+    }
+
+    /// Moves each frequency by its `share` of the way to being `factor` times lower.
+    fn slow(mut self, factor: f64, share: impl Fn(usize, f64) -> f64) -> Self {
+        for (pair, frequency) in self.frequencies.iter_mut().enumerate() {
+            let share = share(pair, f64::from(*frequency)).clamp(0.0, 1.0);
+            *frequency = (f64::from(*frequency) * (1.0 - share + share / factor)) as f32;
+        }
+        self
+    }
+
+    /// For each position, the cosines and then the sines. The angles are F32 products.
+    pub fn table(&self, positions: usize) -> Vec<f32> {
+        let mut table = Vec::with_capacity(positions * self.dimensions());
+        for position in 0..positions {
+            let angles = self.frequencies.iter().map(|frequency| position as f32 * frequency);
+            let turns = angles.clone().map(f32::cos).chain(angles.map(f32::sin));
+            table.extend(turns.map(|turn| turn * self.amplitude));
+        }
+        table
+    }
+}
+
+impl Llama3 {
+    fn scale(self, plain: Rotary, original: f64) -> Rotary {
+        let (low, high) = (self.low_freq_factor, self.high_freq_factor);
+        plain.slow(self.factor, |_, frequency| (high - original * frequency / TAU) / (high - low))
+    }
+}
+
+impl Yarn {
+    fn scale(self, plain: Rotary, theta: f64, original: f64, context: f64) -> Rotary {
+        let (factor, dimensions) =
+            (self.factor.unwrap_or(context / original), plain.dimensions() as f64);
+        let set = |field: Option<f64>| field.filter(|value| *value != 0.0);
+        // The pair that turns so often within the original context.
+        let pair = |turns: f64| dimensions * (original / (turns * TAU)).ln() / (2.0 * theta.ln());
+        let (mut low, mut high) =
+            (pair(set(self.beta_fast).unwrap_or(32.0)), pair(set(self.beta_slow).unwrap_or(1.0)));
+        if self.truncate != Some(false) {
+            (low, high) = (low.floor(), high.ceil());
+        }
+        let (low, high) = (low.max(0.0), high.min(dimensions - 1.0));
+        let width = if high == low { 0.001 } else { high - low };
+        let gain = |weight: f64| 1.0 + 0.1 * weight * factor.max(1.0).ln();
+        let weights = set(self.mscale).zip(set(self.mscale_all_dim));
+        let usual = weights.map_or(gain(1.0), |(own, all)| gain(own) / gain(all));
+        let amplitude = self.attention_factor.unwrap_or(usual) as f32;
+        Rotary { amplitude, ..plain.slow(factor, |pair, _| (pair as f64 - low) / width) }
+    }
+}

@@ -1,0 +1,47 @@
+//! The tensors that a model's files hold, under the names that transformers gives them.
+
+use std::collections::HashMap;
+use std::path::PathBuf;
+
+use proofmark_protocol::Problem;
+
+use super::Tensor;
+use crate::Result;
+
+pub struct Stock {
+    /// The folder, or the one file.
+    pub path: PathBuf,
+    pub entries: HashMap<String, Entry>,
+}
+
+pub struct Entry {
+    pub file: PathBuf,
+    /// Its name there.
+    pub name: String,
+    pub shape: Vec<usize>,
+    /// Or why it cannot be read, which matters only if it is wanted.
+    pub tensor: std::result::Result<Tensor, String>,
+}
+
+impl Stock {
+    /// Dimensions of size 1 do not count.
+    pub fn tensor(&self, name: &str, shape: &[usize]) -> Result<Tensor> {
+        let entry = self.entries.get(name).ok_or_else(|| {
+            Problem::bad_input(format!("{}: the tensor `{name}` is missing", self.path.display()))
+        })?;
+        let bad = |why: String| {
+            Problem::bad_input(format!(
+                "{}: the tensor `{}` {why}",
+                entry.file.display(),
+                entry.name
+            ))
+        };
+        let (found, counts) = (&entry.shape, |size: &&usize| **size != 1);
+        if !found.iter().filter(counts).eq(shape.iter().filter(counts))
+            || found.last() != shape.last()
+        {
+            return Err(bad(format!("has shape {found:?}, but the config implies {shape:?}")));
+        }
+        entry.tensor.clone().map_err(bad)
+    }
+}

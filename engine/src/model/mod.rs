@@ -1,0 +1,128 @@
+//! Llama, Qwen3 and Qwen3.5, written once as a list of fused operations.
+
+mod buffers;
+mod weights;
+
+use proofmark_protocol::Phase;
+
+pub use self::buffers::{HeadBuffers, Scratch};
+use self::weights::Mixer;
+pub use self::weights::Model;
+use crate::batch::{Extent, InputBuffers};
+use crate::cache::Cache;
+use crate::ops::{Attend, Command, Delta, Embed, Finish, Gather, Linear, Norm, Op, Pick, Rope};
+
+/// Everything besides the weights that one forward pass touches.
+pub struct Pass<'a> {
+    pub phase: Phase,
+    pub extent: Extent,
+    pub inputs: InputBuffers,
+    pub scratch: Scratch,
+    pub head: HeadBuffers,
+    pub cache: &'a Cache,
+}
+
+impl Model {
+    /// Replaces `commands` with those of one forward pass.
+    pub fn forward(&self, pass: &Pass, commands: &mut Vec<Command>) {
+        let Scratch { stream, projected, mixed, activated, .. } = pass.scratch;
+        let norm = Norm { squares: stream.squares, epsilon: self.config.epsilon };
+        let linear = |operand, weight, finish| Op::Linear(Linear { operand, weight, finish });
+
+        commands.clear();
+        let mut push =
+            |op| commands.push(Command { phase: pass.phase, rows: pass.extent.rows, op });
+        let rows = pass.inputs.rows;
+        push(Op::Embed(Embed { rows, table: self.embedding, gain: self.first_gain, stream }));
+        for layer in &self.layers {
+            let (stride, mut column) = (layer.input.iter().map(|weight| weight.rows).sum(), 0);
+            for &weight in &layer.input {
+                let out = projected.at(column * size_of::<f32>());
+                push(linear(stream.operand, weight, Finish::Project { norm, out, stride }));
+                column += weight.rows;
+            }
+            self.mix(layer.mixer, pass, &mut push);
+            push(linear(mixed, layer.output, Finish::Residual { gain: layer.mlp_gain, stream }));
+            push(linear(stream.operand, layer.gate_up, Finish::Gated { norm, out: activated }));
+            push(linear(activated, layer.down, Finish::Residual { gain: layer.next_gain, stream }));
+        }
+        if pass.extent.outputs > 0 {
+            // The head has at most a row for each sequence, so it takes the decode kernels.
+            let (phase, rows) = (Phase::Decode, pass.extent.outputs);
+            self.choose(pass, &mut |op| commands.push(Command { phase, rows, op }));
+        }
+    }
+
+    /// From `projected` to `mixed`: the one part of a layer in which a row sees those before it.
+    fn mix(&self, mixer: Mixer, pass: &Pass, push: &mut impl FnMut(Op)) {
+        let Scratch { projected, queries, mixed: out, .. } = pass.scratch;
+        let (InputBuffers { rows, tables, .. }, epsilon) = (pass.inputs, self.config.epsilon);
+        match mixer {
+            Mixer::Attention { index, gains } => {
+                let (heads, kv, angles) =
+                    (self.config.heads(), pass.cache.layers[index], self.angles);
+                let (rotated, gated) =
+                    (self.config.rotary.dimensions(), self.config.shape.hybrid.is_some());
+                let (qkv, table_width) = (projected, pass.extent.table_width);
+                push(Op::Rope(Rope {
+                    rows,
+                    heads,
+                    qkv,
+                    gated,
+                    gains,
+                    epsilon,
+                    angles,
+                    rotated,
+                    queries,
+                    kv,
+                }));
+                let gates = gated.then_some(qkv);
+                push(Op::Attend(Attend {
+                    rows,
+                    tables,
+                    table_width,
+                    heads,
+                    queries,
+                    gates,
+                    kv,
+                    out,
+                }));
+            }
+            Mixer::Delta { index, heads, constants } => {
+                let (sequences, states) = (pass.extent.tables, pass.cache.states[index]);
+                let inputs = projected;
+                push(Op::Delta(Delta {
+                    rows,
+                    sequences,
+                    heads,
+                    inputs,
+                    constants,
+                    epsilon,
+                    states,
+                    out,
+                }));
+            }
+        }
+    }
+
+    /// From the stream to a token for each output.
+    fn choose(&self, pass: &Pass, push: &mut impl FnMut(Op)) {
+        let (outputs, shape, from) = (pass.inputs.outputs, self.config.shape, pass.scratch.stream);
+        let HeadBuffers { operand, squares, logits, picks } = pass.head;
+        let (operand, squares) = match pass.phase {
+            Phase::Decode => (from.operand, from.squares),
+            Phase::Prefill => {
+                push(Op::Gather(Gather { outputs, width: shape.hidden, from, operand, squares }));
+                (operand, squares)
+            }
+        };
+        let norm = Norm { squares, epsilon: self.config.epsilon };
+        let finish = Finish::Project { norm, out: logits, stride: shape.vocab };
+        push(Op::Linear(Linear { operand, weight: self.head, finish }));
+        let pick = Pick { outputs, vocab: shape.vocab, logits, picks };
+        push(Op::Pick(pick));
+        if pass.extent.samples {
+            push(Op::Sample(pick));
+        }
+    }
+}

@@ -1,0 +1,159 @@
+//! A model's weights, from its checkpoint to a back end's memory.
+
+use proofmark_protocol::op::DeltaHeads;
+
+use crate::Result;
+use crate::backend::{Memory, Parts};
+use crate::checkpoint::{Checkpoint, Config, EMBEDDING, FINAL_NORM, Family, HEAD, Tensor};
+use crate::ops::{Buffer, Matrix};
+
+pub struct Model {
+    pub config: Config,
+    pub(super) embedding: Matrix,
+    pub(super) first_gain: Buffer,
+    pub(super) layers: Vec<Layer>,
+    pub(super) head: Matrix,
+    pub(super) angles: Buffer,
+}
+
+pub(super) struct Layer {
+    /// The mixer's projections, one above the other. Neighbours of one type share a matrix.
+    pub input: Vec<Matrix>,
+    pub mixer: Mixer,
+    pub output: Matrix,
+    pub mlp_gain: Buffer,
+    pub gate_up: Matrix,
+    pub down: Matrix,
+    /// The weights of the norm that follows this layer, which its last product applies.
+    pub next_gain: Buffer,
+}
+
+/// `index` counts the layers of the same kind.
+#[derive(Clone, Copy)]
+pub(super) enum Mixer {
+    Attention { index: usize, gains: Option<Buffer> },
+    Delta { index: usize, heads: DeltaHeads, constants: Buffer },
+}
+
+impl Model {
+    pub fn load(memory: &mut dyn Memory, checkpoint: &Checkpoint, context: usize) -> Result<Self> {
+        let config = checkpoint.config.clone();
+        let shape = config.shape;
+        let mut table = |name| {
+            memory.load_matrix(Parts::Stacked(&[
+                checkpoint.tensor(name, &[shape.vocab, shape.hidden])?
+            ]))
+        };
+        let embedding = table(EMBEDDING)?;
+        let head = if config.tied { embedding } else { table(HEAD)? };
+        Ok(Self {
+            embedding,
+            head,
+            first_gain: memory.constant(&checkpoint.gains(&input_norm(0), shape.hidden)?)?,
+            layers: (0..shape.layers)
+                .map(|layer| Loader { checkpoint, layer }.layer(memory))
+                .collect::<Result<_>>()?,
+            angles: memory.constant(&config.rotary.table(context))?,
+            config,
+        })
+    }
+}
+
+fn input_norm(layer: usize) -> String {
+    format!("model.layers.{layer}.input_layernorm.weight")
+}
+
+struct Loader<'a> {
+    checkpoint: &'a Checkpoint,
+    layer: usize,
+}
+
+/// A mixer, with its input and output projections.
+type Projected = (Vec<Tensor>, Mixer, Tensor);
+
+impl Loader<'_> {
+    fn name(&self, part: &str) -> String {
+        format!("model.layers.{}.{part}", self.layer)
+    }
+
+    fn matrix(&self, part: &str, rows: usize, columns: usize) -> Result<Tensor> {
+        self.checkpoint.tensor(&(self.name(part) + ".weight"), &[rows, columns])
+    }
+
+    fn gains(&self, part: &str, width: usize) -> Result<Vec<f32>> {
+        self.checkpoint.gains(&(self.name(part) + ".weight"), width)
+    }
+
+    fn projections(&self, parts: &[(&str, usize)]) -> Result<Vec<Tensor>> {
+        let hidden = self.checkpoint.config.shape.hidden;
+        parts.iter().map(|&(part, rows)| self.matrix(part, rows, hidden)).collect()
+    }
+
+    fn layer(&self, memory: &mut dyn Memory) -> Result<Layer> {
+        let Config { shape, deltas, .. } = &self.checkpoint.config;
+        let (hidden, mlp, own) = (shape.hidden, shape.mlp, deltas[self.layer]);
+        let index = deltas[..self.layer].iter().filter(|other| **other == own).count();
+        let (input, mixer, output) = match own {
+            Some(heads) => self.delta(memory, index, heads)?,
+            None => self.attention(memory, index)?,
+        };
+        let gate_up =
+            [self.matrix("mlp.gate_proj", mlp, hidden)?, self.matrix("mlp.up_proj", mlp, hidden)?];
+        let down = self.matrix("mlp.down_proj", hidden, mlp)?;
+        let next = self.layer + 1;
+        let next_norm = if next == shape.layers { FINAL_NORM.into() } else { input_norm(next) };
+        let runs = input.chunk_by(|a, b| a.quant() == b.quant());
+        Ok(Layer {
+            input: runs
+                .map(|run| memory.load_matrix(Parts::Stacked(run)))
+                .collect::<Result<_>>()?,
+            mixer,
+            output: memory.load_matrix(Parts::Stacked(&[output]))?,
+            mlp_gain: memory.constant(&self.gains("post_attention_layernorm", hidden)?)?,
+            gate_up: memory.load_matrix(Parts::Gated(&gate_up))?,
+            down: memory.load_matrix(Parts::Stacked(&[down]))?,
+            next_gain: memory.constant(&self.checkpoint.gains(&next_norm, hidden)?)?,
+        })
+    }
+
+    fn attention(&self, memory: &mut dyn Memory, index: usize) -> Result<Projected> {
+        let Config { shape, family, .. } = self.checkpoint.config;
+        let size = shape.head_size;
+        let gains = match family {
+            Family::Llama => None,
+            Family::Qwen3 | Family::Qwen35 => {
+                let both =
+                    [self.gains("self_attn.q_norm", size)?, self.gains("self_attn.k_norm", size)?];
+                Some(memory.constant(&both.concat())?)
+            }
+        };
+        let (queries, keys) = (shape.heads * size, shape.kv_heads * size);
+        let input = self.projections(&[
+            ("self_attn.q_proj", if shape.hybrid.is_some() { 2 * queries } else { queries }),
+            ("self_attn.k_proj", keys),
+            ("self_attn.v_proj", keys),
+        ])?;
+        let output = self.matrix("self_attn.o_proj", shape.hidden, queries)?;
+        Ok((input, Mixer::Attention { index, gains }, output))
+    }
+
+    fn delta(&self, memory: &mut dyn Memory, index: usize, heads: DeltaHeads) -> Result<Projected> {
+        let checkpoint = self.checkpoint;
+        let input = self.projections(&[
+            ("linear_attn.in_proj_qkv", heads.channels()),
+            ("linear_attn.in_proj_z", heads.outputs()),
+            ("linear_attn.in_proj_b", heads.value),
+            ("linear_attn.in_proj_a", heads.value),
+        ])?;
+        let constants = [
+            self.matrix("linear_attn.conv1d", heads.channels(), heads.taps)?.values(),
+            checkpoint.rates(&self.name("linear_attn.A_log"), heads.value)?,
+            checkpoint.tensor(&self.name("linear_attn.dt_bias"), &[heads.value])?.values(),
+            self.gains("linear_attn.norm", heads.value_size)?,
+        ];
+        let constants = memory.constant(&constants.concat())?;
+        let output =
+            self.matrix("linear_attn.out_proj", checkpoint.config.shape.hidden, heads.outputs())?;
+        Ok((input, Mixer::Delta { index, heads, constants }, output))
+    }
+}
