@@ -56,14 +56,13 @@ DEVICE u64 tiled(u32 row, u32 column, u32 width) {
 }
 
 // With `FEW_ROWS`, rows 8 to 15 of the tile may be left out, and so may their results. Those from
-// `rows` on are always left out.
+// `rows` on are never read, and their results mean nothing.
 template <bool FEW_ROWS = false>
 DEVICE Fragment load(const u16* tile, u32 rows = 16) {
   Fragment fragment = {};
 #pragma unroll
   for (int part = 0; part < (FEW_ROWS ? NARROW_PARTS : PARTS); part++)
-    if (rows >= 16 || part_index(part) / 4 < rows)
-      fragment.parts[part] = ((const Part*)tile)[part_index(part)];
+    fragment.parts[part] = ((const Part*)tile)[part_index(part) / 4 < rows ? part_index(part) : 0];
   return fragment;
 }
 

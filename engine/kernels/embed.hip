@@ -6,7 +6,7 @@ KERNEL(256) embed(const Row* rows, const char* table, float* residual, u16* oper
   const u32 row = block_index(), token = rows[row].token;
   const char* strip = table + u64(token / 16) * STRIP_BYTES;
   release_next();
-#pragma unroll 5
+#pragma unroll 10
   for (u32 step = wave(); step < STEPS; step += 8) {
     const Fragment tile = unpack(fetch(strip, strip + step * TILE_BYTES, step / 8));
 #pragma unroll
@@ -20,7 +20,7 @@ KERNEL(256) embed(const Row* rows, const char* table, float* residual, u16* oper
     const u32 own = start + lane() * 4, column = smaller(own, INPUTS - 4);
     Quad value;
 #pragma unroll
-    for (int i = 0; i < 4; i++) value.of[i] = widen(((const u16*)values)[column + i]);
+    for (int i = 0; i < 4; i++) value.of[i] = widen(((const u16*)values)[column + i]) / WEIGHT_UNIT;
     write_stream({residual, operand, squares}, own < INPUTS, row, column, INPUTS, value,
                  load_gain(gain, column));
   }

@@ -134,7 +134,8 @@ DEVICE void finish(Product product, Corner at, const Accumulator (&sums)[M_TILES
     for (int n = 0; n < N_TILES; n++)
 #pragma unroll
       for (int e = 0; e < 8; e++)
-        partials[wave()].of[n][b_row(e)][a_row(e) / 4].of[a_row(e) % 4] = sums[m][n][e];
+        partials[wave()].of[n][b_row(e)][a_row(e) / 4].of[a_row(e) % 4] =
+            sums[m][n][e] / WEIGHT_UNIT;
     block_sync();
 
 #pragma unroll

@@ -53,8 +53,15 @@ KERNEL(THREADS) linear_direct(PRODUCT_ARGUMENTS) {
 #pragma unroll
   for (int turn = 0; turn < RING; turn++)
     if (turn < turns) fetch_weights(0, turn);
+#if BITS == 16
 #pragma unroll 1
   for (int turn = RING; turn < smaller(RING + ahead, turns); turn++) prefetch(turn, 0);
+#else
+  // Unpacking leaves no time to ask tile by tile, so any `ahead` fetches whole strips.
+#pragma unroll
+  for (int n = 0; n < N_TILES; n++)
+    if (ahead > 0 && k == 0) prefetch_bytes<STRIP_BYTES>(strips[n]);
+#endif
   if (lead > TURNS) release_next();
   await_previous();
 #pragma unroll
@@ -66,7 +73,7 @@ KERNEL(THREADS) linear_direct(PRODUCT_ARGUMENTS) {
   Accumulator sums[M_TILES][N_TILES] = {};
   auto take = [&](int start, int turn, bool refill) {
     if (start + turn + lead == TURNS) release_next();
-    if (ahead > 0 && start + turn + RING + ahead < turns) prefetch(ahead, turn + RING);
+    if (BITS == 16 && ahead > 0 && start + turn + RING + ahead < turns) prefetch(ahead, turn + RING);
 #pragma unroll
     for (int n = 0; n < N_TILES; n++) {
       const Fragment tile = unpack(ring_a[turn % RING][n]);

@@ -33,7 +33,9 @@ DEVICE float inverse_sqrt(float x) { return __builtin_amdgcn_rsqf(x); }
 DEVICE float reciprocal(float x) { return __builtin_amdgcn_rcpf(x); }
 DEVICE float binary_log(float x) { return __builtin_amdgcn_logf(x); }
 DEVICE float from_half(u16 bits) { return __builtin_bit_cast(_Float16, bits); }
-DEVICE float byte_less(u32 word, int byte, float less) { return (word >> 8 * byte & 255) - less; }
+DEVICE float byte_times(u32 word, int byte, float factor) { return (word >> 8 * byte & 255) * factor; }
+constexpr float CODE_UNIT = 1, STEP_UNIT = 1;
+DEVICE float byte_code(u32 word, int byte) { return word >> 8 * byte & 255; }
 // To the nearest BF16s, ties to even. A NaN must be the usual one.
 DEVICE u32 narrow_pair(float low, float high) {
   const u32 a = bits_of(low), b = bits_of(high);
@@ -135,9 +137,12 @@ DEVICE float from_half(u16 bits) {
   return value;
 }
 // The byte becomes the low bits of 2^23, which is quicker than a conversion.
-DEVICE float byte_less(u32 word, int byte, float less) {
-  return __fsub_rn(float_of(__byte_perm(word, 0x4b000000, 0x7440 + byte)), 0x1p23f + less);
+DEVICE float byte_times(u32 word, int byte, float factor) {
+  return __fmaf_rn(float_of(__byte_perm(word, 0x4b000000, 0x7440 + byte)), factor, -0x1p23f * factor);
 }
+// Quicker still, a byte alone is a subnormal. A step in the other unit brings it back into range.
+constexpr float CODE_UNIT = 0x1p-149f, STEP_UNIT = 0x1p100f;
+DEVICE float byte_code(u32 word, int byte) { return float_of(__byte_perm(word, 0, 0x4440 + byte)); }
 DEVICE u32 narrow_pair(float low, float high) {
   u32 pair;
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
@@ -153,7 +158,7 @@ DEVICE u32 shuffle_xor(u32 value, u32 mask) { return __shfl_xor_sync(0xffffffff,
 #if __CUDA_ARCH__ >= 900
 DEVICE void release_next() { asm volatile("griddepcontrol.launch_dependents;"); }
 DEVICE void await_previous() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
-// Into the L2 cache. Whole waves call this, for at most 1024 bytes.
+// Into the L2 cache. Whole waves call this.
 template <int BYTES> DEVICE void prefetch_bytes(const void* start) {
   if (lane() == 0) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "n"(BYTES));
 }
@@ -161,7 +166,8 @@ template <int BYTES> DEVICE void prefetch_bytes(const void* start) {
 DEVICE void release_next() {}
 DEVICE void await_previous() {}
 template <int BYTES> DEVICE void prefetch_bytes(const void* start) {
-  if (lane() * 32 < BYTES) asm volatile("prefetch.global.L2 [%0];" ::"l"((const char*)start + lane() * 32));
+  for (u32 at = lane() * 32; at < BYTES; at += 1024)
+    asm volatile("prefetch.global.L2 [%0];" ::"l"((const char*)start + at));
 }
 #endif
 

@@ -1,11 +1,13 @@
 // A matrix of INPUTS columns, in strips of 16 rows, and how a lane gets its share of one tile.
 //
-// With 16 BITS a tile is BF16. Otherwise it is as `packed.rs` describes, row by row in each plane.
-// Unpacking gives each weight's exact value, and rounds that to the nearest BF16.
+// With 16 BITS a tile is BF16. Otherwise it is as `packed.rs` describes. A plane of four words
+// a row goes row by row, and in the others each word of row `r` lies beside that of row `r + 8`.
+// Unpacking gives each weight's exact value in WEIGHT_UNITs, and rounds that to the nearest BF16.
 
 constexpr int STEPS = INPUTS / 32;
 constexpr u32 TILE_BYTES = BITS == 16 ? 2 * TILE : 64 * BITS + 32;
 constexpr u32 STRIP_BYTES = STEPS * TILE_BYTES + (K_TYPE ? STEPS / 8 * 64 : 0);
+constexpr float WEIGHT_UNIT = BITS == 16 ? 1 : CODE_UNIT * STEP_UNIT;
 
 // A strip past the end stands for the last one, and its results are dropped.
 DEVICE const char* weight_strip(const char* matrix, u32 strip, u32 rows) {
@@ -31,20 +33,24 @@ DEVICE Fragment unpack(const Packed& packed) { return packed; }
 constexpr int HIGH = BITS - 4;
 constexpr bool HAS_MINIMUM = K_TYPE && BITS < 6;
 struct Packed { u32 low[PARTS], high[PARTS], own[PARTS], scales[PARTS]; };
+struct alignas(8) Twins { u32 of[2]; };
 
 // The tile lies in this block of 256 columns of its strip.
 DEVICE Packed fetch(const char* strip, const char* tile, u32 block) {
-  const u32 *low = (const u32*)tile, *high = low + 64;
-  const u32* blocks = (const u32*)(strip + STEPS * TILE_BYTES);
+  const u32 *low = (const u32*)tile, *high = low + 64, *own = high + 16 * HIGH;
+  const Twins* blocks = (const Twins*)(strip + STEPS * TILE_BYTES) + block * 8;
   Packed packed = {};
 #pragma unroll
   for (int part = 0; part < PARTS; part++) {
-    const u32 row = part_index(part) / 4, quarter = part_index(part) % 4;
-    packed.low[part] = load_once(low + part_index(part));
-    if (HIGH > 0) packed.high[part] = high[row * HIGH + quarter * HIGH / 4];
-    packed.own[part] = ((const u16*)(high + 16 * HIGH))[row];
-    if (K_TYPE) packed.scales[part] = blocks[block * 16 + row];
+    const u32 index = part_index(part), row = index / 4 % 8, twin = index / 32;
+    if (HIGH == 4) packed.high[part] = high[index];
+    else if (HIGH > 0) packed.high[part] = ((const Twins*)high)[row * HIGH + index % 4 * HIGH / 4].of[twin];
+    packed.own[part] = own[row];
+    if (K_TYPE) packed.scales[part] = blocks[row].of[twin];
   }
+  // Apart from the loads above, so that the compiler can merge those.
+#pragma unroll
+  for (int part = 0; part < PARTS; part++) packed.low[part] = load_once(low + part_index(part));
   return packed;
 }
 
@@ -52,10 +58,14 @@ DEVICE Fragment unpack(const Packed& packed) {
   Fragment fragment;
 #pragma unroll
   for (int part = 0; part < PARTS; part++) {
-    const u32 quarter = part_index(part) % 4, own = packed.own[part], both = packed.scales[part];
-    float step = from_half(K_TYPE ? both : own), least = 0;
-    if (HAS_MINIMUM) step *= byte_less(own, 0, 0), least = from_half(both >> 16) * byte_less(own, 1, 0);
-    else if (K_TYPE) step *= byte_less((own >> quarter / 2 * 8) ^ 128, 0, 128);
+    const u32 quarter = part_index(part) % 4, first = part_index(part) / 32 * 2;
+    const u32 own = packed.own[part], both = packed.scales[part];
+    float step = from_half(K_TYPE ? both : own >> first * 8);
+    if (HAS_MINIMUM) step *= byte_times(own, first, STEP_UNIT);
+    else if (K_TYPE) step *= byte_times(own ^ 0x80808080, first + quarter / 2, STEP_UNIT) - 128 * STEP_UNIT;
+    else step *= STEP_UNIT;
+    const float least = HAS_MINIMUM ? from_half(both >> 16) * byte_times(own, first + 1, WEIGHT_UNIT)
+                                    : step * ((1 << (BITS - 1)) * CODE_UNIT);
 #pragma unroll
     for (int odd = 0; odd < 2; odd++) {
       const u32 high = packed.high[part] >> (quarter * 2 + odd) * HIGH % 8;
@@ -66,7 +76,7 @@ DEVICE Fragment unpack(const Packed& packed) {
         float values[2];
 #pragma unroll
         for (int i = 0; i < 2; i++) {
-          const float code = byte_less(codes, 2 * pair + i, HAS_MINIMUM ? 0 : 1 << (BITS - 1));
+          const float code = byte_code(codes, 2 * pair + i);
           values[i] = code * step - least;
         }
         fragment.parts[part][2 * odd + pair] = narrow_pair(values[0], values[1]);

@@ -10,7 +10,8 @@ use crate::checkpoint::Family;
 use crate::settings::{Switch, spelling};
 
 /// Where the graph gates have passed on a physical device.
-const PROVEN: &[(&str, Family)] = &[("sm_90", Family::Llama), ("sm_90", Family::Qwen3)];
+const PROVEN: &[(&str, Family)] =
+    &[("sm_90", Family::Llama), ("sm_90", Family::Qwen3), ("sm_90", Family::Qwen35)];
 
 /// An operator's addition to that list: `ARCH`, or `ARCH:FAMILY`.
 #[derive(Clone, Debug)]

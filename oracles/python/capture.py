@@ -146,6 +146,7 @@ def capture(source: Path, job: dict[str, Any]) -> dict[str, torch.Tensor]:
 
     record("control-position", lambda: each(shift=1))
     record("control-slot", lambda: each(lose=True))
+    model = None  # So that its memory serves the next one.
     model = load(source, torch.bfloat16, device)
     if job["fp8_cache"]:
         round_caches_to_fp8()

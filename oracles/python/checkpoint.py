@@ -68,18 +68,18 @@ def has_six_bits(name: str, layers: int) -> bool:
 def fill_q4_k_m(seed: int, name: str, weight: torch.Tensor, layers: int) -> None:
     """The values of `Quant::seeded` in the protocol crate."""
     scale = torch.tensor(spread(name, weight, False)[1], dtype=torch.float32, device=weight.device)
-    group = torch.arange(weight.numel() // 32, device=weight.device)[:, None]
     column = torch.arange(32, device=weight.device)
-    words = hashes(seed, name, group * 16 + column[:8])
-    codes = words.repeat_interleave(4, 1) >> column % 4 * 8
-    own = hashes(seed, name, group * 16 + 8)
-    unit = scale * (78 + (hashes(seed, name, group // 8 * 128 + 9) & 15)).float()
-    if has_six_bits(name, layers):
-        own = own >> column // 16 * 8
-        steps = (64 + (own & 63)) * (1 - (own >> 5 & 2))
-        values = (unit * 2.0**-18).half().float() * steps * ((codes & 63) - 32)
-    else:
-        unit, steps = unit * 2.0**-15, 32 + (own & 31)
-        least = (unit * 7.5).half().float() * (steps ^ (own >> 8 & 3))
-        values = unit.half().float() * steps * (codes & 15) - least
-    weight.copy_(values.view(weight.shape))
+    for number, piece in enumerate(weight.view(-1, 32).split(PIECE // 32)):
+        group = torch.arange(len(piece), device=weight.device)[:, None] + number * PIECE // 32
+        words = hashes(seed, name, group * 16 + column[:8])
+        codes = words.repeat_interleave(4, 1) >> column % 4 * 8
+        own = hashes(seed, name, group * 16 + 8)
+        unit = scale * (78 + (hashes(seed, name, group // 8 * 128 + 9) & 15)).float()
+        if has_six_bits(name, layers):
+            own = own >> column // 16 * 8
+            steps = (64 + (own & 63)) * (1 - (own >> 5 & 2))
+            piece.copy_((unit * 2.0**-18).half().float() * steps * ((codes & 63) - 32))
+        else:
+            unit, steps = unit * 2.0**-15, 32 + (own & 31)
+            least = (unit * 7.5).half().float() * (steps ^ (own >> 8 & 3))
+            piece.copy_(unit.half().float() * steps * (codes & 15) - least)

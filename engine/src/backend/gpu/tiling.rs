@@ -95,7 +95,7 @@ impl Tiling {
     /// What serves where the plan is silent. It fits every target's registers.
     pub fn fallback(phase: Phase, rows: usize, quantized: bool) -> Self {
         let (staged, (waves, tiles, depth), ahead) = match (phase, rows) {
-            (Phase::Decode, ..=16) if quantized => (false, ([1, 1], [1, 1], 5), 16),
+            (Phase::Decode, ..=16) if quantized => (false, ([1, 1], [1, 1], 4), 2),
             (Phase::Decode, _) if quantized => (false, ([1, 1], [2, 2], 3), 0),
             (Phase::Prefill, ..=32) if quantized => (false, ([1, 1], [1, 1], 4), 16),
             (Phase::Prefill, _) if quantized => (false, ([4, 1], [1, 4], 2), 0),

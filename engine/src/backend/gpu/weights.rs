@@ -5,7 +5,7 @@ use rayon::prelude::*;
 use super::launch::{self, PackSource};
 use super::{Gpu, STAGING_BYTES};
 use crate::Result;
-use crate::backend::packed::{STRIP_ROWS, Strip};
+use crate::backend::packed::{LOW_WORDS, STRIP_ROWS, Strip};
 use crate::backend::{Backend, Element, Memory, Parts};
 use crate::checkpoint::Tensor;
 use crate::ops::Matrix;
@@ -30,6 +30,11 @@ pub fn load(gpu: &mut Gpu, parts: Parts) -> Result<Matrix> {
     Ok(matrix)
 }
 
+/// Every architecture then loads a lane's share of a plane in few, wide parts.
+fn place(row: usize, word: usize, words: usize) -> usize {
+    if words == LOW_WORDS { row * words + word } else { (row % 8 * words + word) * 2 + row / 8 }
+}
+
 fn load_packed(gpu: &mut Gpu, parts: Parts, strip: Strip) -> Result<Matrix> {
     let mut rows = parts.rows();
     if matches!(parts, Parts::Gated(_)) {
@@ -41,7 +46,7 @@ fn load_packed(gpu: &mut Gpu, parts: Parts, strip: Strip) -> Result<Matrix> {
     for (index, rows) in rows.chunks(at_once * STRIP_ROWS).enumerate() {
         words.resize(rows.len().div_ceil(STRIP_ROWS) * strip.words(), 0);
         let strips = words.par_chunks_mut(strip.words()).zip(rows.par_chunks(STRIP_ROWS));
-        strips.for_each(|(out, rows)| strip.pack(rows, |row, word, words| row * words + word, out));
+        strips.for_each(|(out, rows)| strip.pack(rows, place, out));
         gpu.upload(buffer.at(index * at_once * strip_bytes), bytemuck::cast_slice(&words))?;
     }
     parts.tensors().iter().for_each(Tensor::release);
