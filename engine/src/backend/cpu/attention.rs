@@ -1,14 +1,14 @@
-//! Attention over the paged cache, one block at a time with a running softmax.
+//! Attention over the paged cache, one block at a time with a running softmax. A block is widened
+//! once for all the queries that share its KV head.
 
 use proofmark_protocol::op::BLOCK_TOKENS;
 use rayon::prelude::*;
 
-use super::simd::{self, exp, sum_lanes};
+use super::simd::{self, exp, prefetch};
 use super::stream::store_operand;
-use super::{State, cache_index};
+use super::{State, cache_index, with_space};
 use crate::backend::Element;
 use crate::batch::Row;
-use crate::checkpoint::MAX_HEAD_SIZE;
 use crate::ops::{Attend, qkv_width};
 
 pub fn attend<K: Element>(state: &State, op: &Attend, count: usize) {
@@ -21,57 +21,91 @@ pub fn attend<K: Element>(state: &State, op: &Attend, count: usize) {
     let gates = op.gates.map(|gates| state.arena.read::<f32>(gates));
     let gates = gates.as_deref();
     let out = &mut state.arena.write::<f32>(op.out)[..count * heads.query * size];
-    let scale = 1.0 / (size as f32).sqrt();
 
-    let simd = state.simd;
-    out.par_chunks_mut(size).enumerate().for_each(|(index, out)| {
-        simd.run(
-            #[inline(always)]
-            || {
-                let row = rows[index / heads.query];
-                let kv_head = index % heads.query / (heads.query / heads.kv);
-                let table = &tables[row.table as usize * op.table_width..][..op.table_width];
-                let query = &queries[index * size..][..size];
-                let length = row.length as usize;
-
-                let mut mixed = [0.0f32; MAX_HEAD_SIZE];
-                let (mixed, mut peak, mut mass) = (&mut mixed[..size], f32::NEG_INFINITY, 0.0);
-                for (start, block) in (0..length).step_by(BLOCK_TOKENS).zip(table) {
-                    let at = cache_index(heads, *block as usize * BLOCK_TOKENS, kv_head);
-                    let mut scores = [0.0f32; BLOCK_TOKENS];
-                    let scores = &mut scores[..BLOCK_TOKENS.min(length - start)];
-                    for (score, key) in scores.iter_mut().zip(keys[at..].chunks(size)) {
-                        *score = dot(query, key) * scale;
+    let (simd, group, page) = (state.simd, heads.query / heads.kv, BLOCK_TOKENS * size);
+    out.par_chunks_mut(group * size).enumerate().for_each(|(index, out)| {
+        let (row, kv_head) = (rows[index / heads.kv], index % heads.kv);
+        let table = &tables[row.table as usize * op.table_width..][..op.table_width];
+        let (queries, length) =
+            (&queries[index * group * size..][..group * size], row.length as usize);
+        let blocks = table[..length.div_ceil(BLOCK_TOKENS)].iter();
+        let pages = blocks.map(|block| cache_index(heads, *block as usize * BLOCK_TOKENS, kv_head));
+        with_space(2 * page + group * (size + 2), |space| {
+            simd.run(
+                #[inline(always)]
+                || {
+                    let (wide, records) = space.split_at_mut(2 * page);
+                    for record in records.chunks_exact_mut(size + 2) {
+                        record.fill(0.0);
+                        record[size] = f32::NEG_INFINITY;
                     }
-                    let new_peak = scores.iter().fold(peak, |peak, score| peak.max(*score));
-                    let decay = exp(peak - new_peak);
-                    for score in scores.iter_mut() {
-                        *score = exp(*score - new_peak);
+                    let mut ahead = pages.clone().skip(1);
+                    for (at, start) in pages.zip((0..).step_by(BLOCK_TOKENS)) {
+                        let used = BLOCK_TOKENS.min(length - start) * size;
+                        let (wide_keys, wide_values) = wide[..2 * used].split_at_mut(used);
+                        widen(wide_keys, &keys[at..]);
+                        widen(wide_values, &values[at..]);
+                        let next = ahead.next();
+                        let each =
+                            queries.chunks_exact(size).zip(records.chunks_exact_mut(size + 2));
+                        for (turn, (query, record)) in each.enumerate() {
+                            if let Some((next, cache)) = next.zip([keys, values].get(turn)) {
+                                prefetch(&cache[next..][..page]);
+                            }
+                            take_block(query, wide_keys, wide_values, record);
+                        }
                     }
-                    (peak, mass) = (new_peak, mass * decay + simd::sum(scores, |weight| weight));
-                    let values = &values[at..][..scores.len() * size];
-                    match size % 64 {
-                        0 => mix::<K, 64>(mixed, decay, scores, values),
-                        _ => mix::<K, 16>(mixed, decay, scores, values),
+                    let each = out.chunks_exact_mut(size).zip(records.chunks_exact_mut(size + 2));
+                    for (head, (out, record)) in (kv_head * group..).zip(each) {
+                        let (mass, mixed) = (record[size + 1], &mut record[..size]);
+                        if let Some(gates) = gates {
+                            let at =
+                                index / heads.kv * qkv_width(heads, true) + (2 * head + 1) * size;
+                            let gates = mixed.iter_mut().zip(&gates[at..]);
+                            gates.for_each(|(mixed, gate)| *mixed /= 1.0 + exp(-gate));
+                        }
+                        store_operand(out, precision, |i| {
+                            if length == 0 { 0.0 } else { mixed[i] / mass }
+                        });
                     }
-                }
-                if let Some(gates) = gates {
-                    let at = index / heads.query * qkv_width(heads, true)
-                        + (index % heads.query * 2 + 1) * size;
-                    mixed
-                        .iter_mut()
-                        .zip(&gates[at..])
-                        .for_each(|(mixed, gate)| *mixed /= 1.0 + exp(-gate));
-                }
-                store_operand(out, precision, |i| if length == 0 { 0.0 } else { mixed[i] / mass });
-            },
-        )
+                },
+            )
+        })
     });
+}
+
+#[inline(always)]
+fn widen<K: Element>(target: &mut [f32], source: &[K]) {
+    target.iter_mut().zip(source).for_each(|(target, source)| *target = source.to_f32());
+}
+
+/// A `record` is a query's mixed values so far, then its peak and its mass.
+#[inline(always)]
+fn take_block(query: &[f32], keys: &[f32], values: &[f32], record: &mut [f32]) {
+    let size = query.len();
+    let (mixed, [peak, mass]) = record.split_last_chunk_mut().expect("it has both");
+    let (scale, count) = (1.0 / (size as f32).sqrt(), keys.len() / size);
+    let mut lanes = [[0.0; 8]; BLOCK_TOKENS];
+    for (lanes, key) in lanes.iter_mut().zip(keys.chunks_exact(size)) {
+        *lanes = if size % 64 == 0 { dot::<64>(query, key) } else { dot::<16>(query, key) };
+    }
+    let mut scores = simd::sum_each(&lanes);
+    for (token, score) in scores.iter_mut().enumerate() {
+        *score = if token < count { *score * scale } else { f32::NEG_INFINITY };
+    }
+    let new_peak = scores.iter().fold(*peak, |peak, score| peak.max(*score));
+    let decay = exp(*peak - new_peak);
+    scores.iter_mut().for_each(|score| *score = exp(*score - new_peak));
+    (*peak, *mass) = (new_peak, *mass * decay + simd::sum(&scores, |weight| weight));
+    match size % 64 {
+        0 => mix::<64>(mixed, decay, &scores, values),
+        _ => mix::<16>(mixed, decay, &scores, values),
+    }
 }
 
 /// Adds the weighted values, `N` dimensions at a time so that their sums stay in registers.
 #[inline(always)]
-fn mix<K: Element, const N: usize>(mixed: &mut [f32], decay: f32, weights: &[f32], values: &[K]) {
+fn mix<const N: usize>(mixed: &mut [f32], decay: f32, weights: &[f32], values: &[f32]) {
     let size = mixed.len();
     for (part, mixed) in mixed.as_chunks_mut::<N>().0.iter_mut().enumerate() {
         let mut sums = *mixed;
@@ -79,20 +113,21 @@ fn mix<K: Element, const N: usize>(mixed: &mut [f32], decay: f32, weights: &[f32
         for (weight, value) in weights.iter().zip(values.chunks_exact(size)) {
             let value = &value.as_chunks::<N>().0[part];
             for i in 0..N {
-                sums[i] += weight * value[i].to_f32();
+                sums[i] += weight * value[i];
             }
         }
         *mixed = sums;
     }
 }
 
+/// Eight partial sums, from `N` dimensions at a time.
 #[inline(always)]
-fn dot<K: Element>(query: &[f32], key: &[K]) -> f32 {
+fn dot<const N: usize>(query: &[f32], key: &[f32]) -> [f32; 8] {
     let mut lanes = [0.0; 16];
-    for (q, k) in query.as_chunks::<16>().0.iter().zip(key.as_chunks::<16>().0) {
-        for lane in 0..16 {
-            lanes[lane] += q[lane] * k[lane].to_f32();
+    for (q, k) in query.as_chunks::<N>().0.iter().zip(key.as_chunks::<N>().0) {
+        for (q, k) in q.as_chunks::<16>().0.iter().zip(k.as_chunks::<16>().0) {
+            (0..16).for_each(|lane| lanes[lane] += q[lane] * k[lane]);
         }
     }
-    sum_lanes(std::array::from_fn(|lane| lanes[lane] + lanes[8 + lane]))
+    std::array::from_fn(|lane| lanes[lane] + lanes[8 + lane])
 }

@@ -6,7 +6,7 @@ use rayon::prelude::*;
 use super::State;
 use super::panel::{Outputs, PANEL};
 use super::simd::exp;
-use super::stream::{finish_row, store_operand};
+use super::stream::{finish_rows, store_operand};
 use crate::ops::{Finish, Linear, Norm};
 
 /// Operand rows in one pass over the weights: few enough to stay in the L2 cache.
@@ -74,12 +74,17 @@ fn finish(state: &State, op: &Linear, first: usize, count: usize) {
             });
         }
         Finish::Residual { gain, stream } => {
-            for row in 0..count {
-                finish_row(state, stream, gain, outputs, first + row, |panel, residual| {
+            finish_rows(
+                state,
+                stream,
+                gain,
+                outputs,
+                first..first + count,
+                |row, panel, residual| {
                     let sums = product(row, panel);
                     std::array::from_fn(|i| residual[i] + sums[i])
-                });
-            }
+                },
+            );
         }
     }
 }

@@ -16,6 +16,7 @@ mod stream;
 mod unpack;
 mod weights;
 
+use std::cell::RefCell;
 use std::num::NonZeroUsize;
 
 use proofmark_protocol::op::{BLOCK_TOKENS, Heads};
@@ -88,6 +89,17 @@ impl State {
             (Op::Pick(op), _) => pick::pick(self, op, command.rows),
         }
     }
+}
+
+/// Lends so many values of this thread's own, which hold whatever was left in them.
+fn with_space<T>(length: usize, work: impl FnOnce(&mut [f32]) -> T) -> T {
+    thread_local!(static SPACE: RefCell<Vec<f32>> = const { RefCell::new(Vec::new()) });
+    SPACE.with_borrow_mut(|space| {
+        space.resize(space.len().max(length + 16), 0.0);
+        // No vector then straddles two cache lines.
+        let skip = space.as_ptr().align_offset(64).min(16);
+        work(&mut space[skip..][..length])
+    })
 }
 
 /// Where one head of one cache row starts. A block is `[head][token][dimension]`.

@@ -19,36 +19,49 @@ pub fn rope<K: Element>(state: &State, op: &Rope, command: &Command) {
     let mut keys = state.arena.write::<K>(op.kv.keys);
     let mut values = state.arena.write::<K>(op.kv.values);
 
-    for (index, row) in rows[..command.rows].iter().enumerate() {
-        let position = row.position as usize;
-        let angles = &angles[position * op.rotated..][..op.rotated];
-        let source = |head| &qkv[index * qkv_width(heads, op.gated) + head * size..][..size];
-        for head in 0..heads.query {
-            let out = &mut queries[(index * heads.query + head) * size..][..size];
-            rotate(source(spacing * head), gain(0), op.epsilon, angles, out);
-        }
-        if row.slot == NONE {
-            continue;
-        }
-        for head in 0..heads.kv {
-            let at = cache_index(heads, row.slot as usize, head);
-            rotate(
-                source(spacing * heads.query + head),
-                gain(1),
-                op.epsilon,
-                angles,
-                &mut keys[at..][..size],
-            );
-            for (out, value) in
-                values[at..].iter_mut().zip(source(spacing * heads.query + heads.kv + head))
-            {
-                *out = K::from_f32(*value);
-            }
+    let rows = &rows[..command.rows];
+    for row in rows.iter().filter(|row| row.slot != NONE) {
+        for at in (0..heads.kv).map(|head| cache_index(heads, row.slot as usize, head)) {
+            [&keys, &values].iter().for_each(|cache| simd::prefetch(&cache[at..][..size]));
         }
     }
+    state.simd.run(
+        #[inline(always)]
+        || {
+            for (index, row) in rows.iter().enumerate() {
+                let position = row.position as usize;
+                let angles = &angles[position * op.rotated..][..op.rotated];
+                let source =
+                    |head| &qkv[index * qkv_width(heads, op.gated) + head * size..][..size];
+                for head in 0..heads.query {
+                    let out = &mut queries[(index * heads.query + head) * size..][..size];
+                    rotate(source(spacing * head), gain(0), op.epsilon, angles, out);
+                }
+                if row.slot == NONE {
+                    continue;
+                }
+                for head in 0..heads.kv {
+                    let at = cache_index(heads, row.slot as usize, head);
+                    rotate(
+                        source(spacing * heads.query + head),
+                        gain(1),
+                        op.epsilon,
+                        angles,
+                        &mut keys[at..][..size],
+                    );
+                    for (out, value) in
+                        values[at..].iter_mut().zip(source(spacing * heads.query + heads.kv + head))
+                    {
+                        *out = K::from_f32(*value);
+                    }
+                }
+            }
+        },
+    );
 }
 
 /// Dimension `i` pairs with `i + angles.len() / 2`, as in transformers.
+#[inline(always)]
 fn rotate<O: Element>(
     x: &[f32],
     gain: Option<&[f32]>,
@@ -56,13 +69,14 @@ fn rotate<O: Element>(
     angles: &[f32],
     out: &mut [O],
 ) {
-    let (half, mut normed) = (angles.len() / 2, [0.0; MAX_HEAD_SIZE]);
+    let (half, mut normed) = (angles.len() / 2, None);
     let x = gain.map_or(x, |gain| {
+        let normed = normed.insert([0.0; MAX_HEAD_SIZE]);
         let scale = inverse_rms(simd::sum(x, |value| value * value), x.len(), epsilon);
         for (normed, (x, gain)) in normed.iter_mut().zip(x.iter().zip(gain)) {
             *normed = x * scale * gain;
         }
-        &normed
+        normed
     });
     let ([a, b], [cos, sin]) =
         ([&x[..half], &x[half..][..half]], [&angles[..half], &angles[half..][..half]]);

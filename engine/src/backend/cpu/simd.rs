@@ -71,14 +71,29 @@ pub fn sum(values: &[f32], term: impl Fn(f32) -> f32) -> f32 {
         (0..8).for_each(|lane| lanes[lane] += term(group[lane]));
     }
     lanes.iter_mut().zip(rest).for_each(|(lane, value)| *lane += term(*value));
-    sum_lanes(lanes)
+    sum_each(&[lanes])[0]
 }
 
+/// The pairwise sum of each set of lanes.
 #[inline(always)]
-pub fn sum_lanes(lanes: [f32; 8]) -> f32 {
+pub fn sum_each<const N: usize>(lanes: &[[f32; 8]; N]) -> [f32; N] {
+    let mut sums = [0.0; N];
     // Seeing this tree, the compiler would keep the loop that fills the lanes two wide.
-    let l = std::hint::black_box(lanes);
-    ((l[0] + l[4]) + (l[2] + l[6])) + ((l[1] + l[5]) + (l[3] + l[7]))
+    for (sum, l) in sums.iter_mut().zip(std::hint::black_box(lanes)) {
+        *sum = ((l[0] + l[4]) + (l[2] + l[6])) + ((l[1] + l[5]) + (l[3] + l[7]));
+    }
+    sums
+}
+
+/// Asks for these values to be brought into the cache.
+#[inline(always)]
+pub fn prefetch<T>(values: &[T]) {
+    #[cfg(target_arch = "x86_64")]
+    for line in values.chunks(64 / size_of::<T>()) {
+        use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
+        // SAFETY: every x86-64 processor has SSE.
+        unsafe { _mm_prefetch::<_MM_HINT_T1>(line.as_ptr().cast()) };
+    }
 }
 
 #[cfg(test)]

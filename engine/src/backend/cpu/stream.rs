@@ -1,6 +1,9 @@
 //! Operations that write the residual stream.
 
+use std::ops::Range;
+
 use proofmark_protocol::op::SQUARE_GROUP;
+use rayon::prelude::*;
 
 use super::State;
 use super::panel::Outputs;
@@ -20,38 +23,46 @@ pub fn store_operand(out: &mut [f32], precision: Dtype, value: impl Fn(usize) ->
     }
 }
 
-/// Updates one row of the residual a panel at a time, and derives its operand and its squares.
-pub fn finish_row(
+/// Updates rows of the residual a panel at a time, and derives their operands and their squares.
+pub fn finish_rows(
     state: &State,
     stream: Stream,
     gain: Buffer,
     width: usize,
-    row: usize,
-    update: impl Fn(usize, Outputs) -> Outputs,
+    rows: Range<usize>,
+    update: impl Fn(usize, usize, Outputs) -> Outputs + Sync,
 ) {
-    let mut residual = state.arena.write::<f32>(stream.residual);
-    let residual = &mut residual[row * width..][..width];
-    for (panel, values) in residual.as_chunks_mut().0.iter_mut().enumerate() {
-        *values = update(panel, *values);
-    }
+    let (simd, precision, groups) = (state.simd, state.precision, width / SQUARE_GROUP);
     let gain = &state.arena.read::<f32>(gain)[..width];
-    let mut operand = state.arena.write::<f32>(stream.operand);
-    let operand = &mut operand[row * width..][..width];
-    store_operand(operand, state.precision, |column| residual[column] * gain[column]);
-    let mut squares = state.arena.write::<f32>(stream.squares);
-    let squares = &mut squares[row * width / SQUARE_GROUP..];
-    for (group, sum) in residual.chunks(SQUARE_GROUP).zip(squares) {
-        *sum = simd::sum(group, |value| value * value);
-    }
+    let mut buffers =
+        [stream.residual, stream.operand, stream.squares].map(|it| state.arena.write::<f32>(it));
+    let [residual, operand, squares] = &mut buffers;
+    let each = residual[rows.start * width..rows.end * width]
+        .par_chunks_mut(width)
+        .zip(operand[rows.start * width..].par_chunks_mut(width))
+        .zip(squares[rows.start * groups..].par_chunks_mut(groups));
+    each.enumerate().for_each(|(row, ((residual, operand), squares))| {
+        simd.run(
+            #[inline(always)]
+            || {
+                for (panel, values) in residual.as_chunks_mut().0.iter_mut().enumerate() {
+                    *values = update(row, panel, *values);
+                }
+                store_operand(operand, precision, |column| residual[column] * gain[column]);
+                for (group, sum) in residual.as_chunks::<SQUARE_GROUP>().0.iter().zip(squares) {
+                    *sum = simd::sum(group, |value| value * value);
+                }
+            },
+        )
+    });
 }
 
 pub fn embed(state: &State, op: &Embed, rows: usize) {
     let table = &state.matrices[op.table.id];
-    for (index, row) in state.arena.read::<Row>(op.rows)[..rows].iter().enumerate() {
-        finish_row(state, op.stream, op.gain, op.table.columns, index, |panel, _| {
-            table.values(row.token as usize, panel)
-        });
-    }
+    let tokens: &[Row] = &state.arena.read(op.rows);
+    finish_rows(state, op.stream, op.gain, op.table.columns, 0..rows, |row, panel, _| {
+        table.values(tokens[row].token as usize, panel)
+    });
 }
 
 pub fn gather(state: &State, op: &Gather, rows: usize) {

@@ -1,7 +1,5 @@
 //! A matrix in host memory, as panels. A quantised one is unpacked as it is multiplied.
 
-use std::cell::RefCell;
-
 use memmap2::{Advice, MmapMut};
 use proofmark_protocol::quant::GROUP;
 use rayon::prelude::*;
@@ -10,6 +8,7 @@ use super::arena::map_anonymous;
 use super::panel::{self, Outputs, PANEL, place};
 use super::simd::Simd;
 use super::unpack::{self, Tile};
+use super::with_space;
 use crate::Result;
 use crate::backend::packed::{Row, Strip};
 use crate::backend::{Element, Parts};
@@ -21,8 +20,6 @@ const MOST_TASK_PANELS: usize = 16;
 const LOAD_PANELS: usize = 256;
 /// Panels that are unpacked at once: enough to keep the adders busy, and few enough for the cache.
 const UNPACKED_PANELS: usize = 2;
-
-thread_local!(static UNPACKED: RefCell<Vec<f32>> = const { RefCell::new(Vec::new()) });
 
 /// Tensors, one above the other. The last panel is padded with zeros.
 pub struct Weights {
@@ -119,8 +116,7 @@ impl Weights {
                 return multiply(self.panels(first, count, size), out);
             };
             let packed = self.panels::<u32>(first, count, strip.words());
-            UNPACKED.with_borrow_mut(|space| {
-                space.resize(space.len().max(UNPACKED_PANELS * size), 0.0);
+            with_space(UNPACKED_PANELS * size, |space| {
                 let few = packed.chunks(UNPACKED_PANELS * strip.words());
                 for (packed, out) in few.zip(out.chunks_mut(UNPACKED_PANELS * rows)) {
                     let panels = &mut bytemuck::cast_slice_mut(space)[..out.len() / rows * size];
