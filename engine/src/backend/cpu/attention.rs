@@ -87,7 +87,8 @@ fn take_block(query: &[f32], keys: &[f32], values: &[f32], record: &mut [f32]) {
     let (scale, count) = (1.0 / (size as f32).sqrt(), keys.len() / size);
     let mut lanes = [[0.0; 8]; BLOCK_TOKENS];
     for (lanes, key) in lanes.iter_mut().zip(keys.chunks_exact(size)) {
-        *lanes = if size % 64 == 0 { dot::<64>(query, key) } else { dot::<16>(query, key) };
+        *lanes =
+            if size.is_multiple_of(64) { dot::<64>(query, key) } else { dot::<16>(query, key) };
     }
     let mut scores = simd::sum_each(&lanes);
     for (token, score) in scores.iter_mut().enumerate() {

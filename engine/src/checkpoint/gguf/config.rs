@@ -105,7 +105,8 @@ fn stop_tokens(metadata: &Metadata) -> Vec<Value> {
     let named = ["eos", "eot", "eom"].map(|name| format!("tokenizer.ggml.{name}_token_id"));
     let tokens =
         metadata.get("tokenizer.ggml.tokens").and_then(Value::as_array).into_iter().flatten();
-    let ends = tokens.zip(0..).filter(|(token, _)| ENDS.iter().any(|end| token == &end));
+    let ends =
+        tokens.zip(0..).filter(|(token, _)| token.as_str().is_some_and(|it| ENDS.contains(&it)));
     named
         .iter()
         .filter_map(|key| metadata.get(key).cloned())

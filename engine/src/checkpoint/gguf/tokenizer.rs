@@ -74,7 +74,6 @@ fn byte_level(fields: &Fields) -> Result<(Value, bool), String> {
     let merges: Vec<&str> = fields.require("merges")?;
     let json = json!({
         "model": { "type": "BPE", "merges": merges, "ignore_merges": is_llama },
-        "normalizer": name.contains("qwen").then(|| json!({ "type": "NFC" })),
         "pre_tokenizer": { "type": "Sequence", "pretokenizers": steps },
         "decoder": bytes(true),
     });
