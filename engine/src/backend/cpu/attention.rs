@@ -28,7 +28,7 @@ pub fn attend<K: Element>(state: &State, op: &Attend, count: usize) {
         let table = &tables[row.table as usize * op.table_width..][..op.table_width];
         let (queries, length) =
             (&queries[index * group * size..][..group * size], row.length as usize);
-        let blocks = table[..length.div_ceil(BLOCK_TOKENS)].iter();
+        let blocks = table.iter().take(length.div_ceil(BLOCK_TOKENS));
         let pages = blocks.map(|block| cache_index(heads, *block as usize * BLOCK_TOKENS, kv_head));
         with_space(2 * page + group * (size + 2), |space| {
             simd.run(
