@@ -3,6 +3,7 @@
 Each of its vocabulary files gets one layer of zeros, so that the engine will run it.
 """
 
+import hashlib
 import json
 import os
 import subprocess
@@ -13,6 +14,8 @@ import gguf
 import numpy as np
 
 MODELS = Path("target/engines/source/models")
+# Writing the models takes a minute, so they stay until this file or llama.cpp changes.
+KEPT = MODELS / hashlib.sha256(Path(__file__).read_bytes()).hexdigest()
 WIDTH = 16
 SIZES = {"block_count": 1, "context_length": 1024, "attention.head_count": 1}
 MATRICES = ["attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down"]
@@ -38,8 +41,11 @@ def write_model(vocabulary: Path, path: Path) -> None:
 
 
 def check(name: str, first: list[int], folder: Path) -> int:
-    vocabulary, model = MODELS / f"ggml-vocab-{name}.gguf", folder / "model.gguf"
-    write_model(vocabulary, model)
+    vocabulary, model = MODELS / f"ggml-vocab-{name}.gguf", KEPT / f"{name}.gguf"
+    if not model.exists():
+        KEPT.mkdir(exist_ok=True)
+        write_model(vocabulary, model.with_suffix(".part"))
+        model.with_suffix(".part").rename(model)
     texts = Path(f"{vocabulary}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")
     lines = Path(f"{vocabulary}.out").read_text().splitlines()
     cases = [(t, [*map(int, ids.split())]) for t, ids in zip(texts, lines, strict=False) if t]

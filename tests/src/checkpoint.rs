@@ -1,4 +1,4 @@
-//! The seeded Llama of `specs/models`, written out as safetensors files that tests can damage.
+//! Small models, written out as safetensors files that tests can damage.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -59,6 +59,49 @@ impl Checkpoint {
                     &[rows, columns],
                     1.0 / (columns as f64).sqrt(),
                 );
+            }
+        }
+        Self { config, tensors }
+    }
+
+    /// A Qwen3.5 with one layer of each kind, as transformers saves a text model.
+    pub fn qwen35() -> Self {
+        let config = json!({
+            "model_type": "qwen3_5_text", "num_hidden_layers": 2, "hidden_size": 32,
+            "layer_types": ["linear_attention", "full_attention"], "intermediate_size": 32,
+            "num_attention_heads": 1, "head_dim": 32, "linear_conv_kernel_dim": 4,
+            "linear_num_key_heads": 1, "linear_num_value_heads": 2, "linear_key_head_dim": 32,
+            "linear_value_head_dim": 16, "vocab_size": 32, "max_position_embeddings": 64,
+            "rms_norm_eps": 1e-6, "tie_word_embeddings": true,
+        });
+        let groups: [(&[usize], &str); 8] = [
+            (
+                &[32, 32],
+                "embed_tokens 0.linear_attn.in_proj_z 0.linear_attn.out_proj \
+                0.mlp.gate_proj 0.mlp.up_proj 0.mlp.down_proj 1.mlp.gate_proj 1.mlp.up_proj \
+                1.mlp.down_proj 1.self_attn.k_proj 1.self_attn.v_proj 1.self_attn.o_proj",
+            ),
+            (
+                &[32],
+                "norm 0.input_layernorm 0.post_attention_layernorm 1.input_layernorm \
+                1.post_attention_layernorm 1.self_attn.q_norm 1.self_attn.k_norm",
+            ),
+            (&[64, 32], "1.self_attn.q_proj"),
+            (&[96, 32], "0.linear_attn.in_proj_qkv"),
+            (&[96, 1, 4], "0.linear_attn.conv1d"),
+            (&[2, 32], "0.linear_attn.in_proj_a 0.linear_attn.in_proj_b"),
+            (&[2], "0.linear_attn.A_log 0.linear_attn.dt_bias"),
+            (&[16], "0.linear_attn.norm"),
+        ];
+        let mut tensors = BTreeMap::new();
+        for (shape, parts) in groups {
+            for part in parts.split(' ') {
+                let layers = if part.contains('.') { "layers." } else { "" };
+                let name =
+                    format!("model.{layers}{part}{}", if shape == [2] { "" } else { ".weight" });
+                let seeded = Seeded::centred(1, &name, 0.3);
+                let values = (0..shape.iter().product()).map(|index| seeded.value(index)).collect();
+                tensors.insert(name, (shape.to_vec(), values));
             }
         }
         Self { config, tensors }

@@ -9,6 +9,7 @@ mod evidence;
 mod faulty;
 mod generate;
 mod hub;
+mod layouts;
 mod mutate;
 mod observing;
 mod protocol;
