@@ -228,9 +228,7 @@ impl<'a> Lab<'a> {
         match (&model.revision, comparator) {
             (Some(revision), None) => command.args([&model.source, "--revision", revision]),
             (_, Some(_)) => command.arg(self.model_folder(model)?),
-            (None, None) => {
-                command.arg(self.model_folder(model).map(|_| Path::new(".").join(&model.source))?)
-            }
+            (None, None) => command.arg(Path::new(".").join(&model.source)),
         };
         // A backtrace would push a panic's message out of the log's tail.
         command.env("RUST_BACKTRACE", "0");

@@ -40,7 +40,8 @@ impl Stock {
         if !found.iter().filter(counts).eq(shape.iter().filter(counts))
             || found.last() != shape.last()
         {
-            return Err(bad(format!("has shape {found:?}, but the config implies {shape:?}")));
+            let config = if entry.file == self.path { "the metadata" } else { super::CONFIG };
+            return Err(bad(format!("has shape {found:?}, but {config} implies {shape:?}")));
         }
         entry.tensor.clone().map_err(bad)
     }

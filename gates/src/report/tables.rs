@@ -96,8 +96,9 @@ pub fn figures(assessment: &Assessment) -> Vec<Table> {
                 Witness::EngineSteps => ("engine decode steps", 0),
                 Witness::ClientOverlap => ("client-side overlap, seconds", 2),
             };
-            let bins =
-                f.occupancy.histogram.iter().rev().map(|(live, n)| format!("{live}: {n:.digits$}"));
+            // A level that would print as zero is one that the clients only passed through.
+            let held = f.occupancy.histogram.iter().rev().filter(|(_, n)| **n >= 0.005);
+            let bins = held.map(|(live, n)| format!("{live}: {n:.digits$}"));
             let ends = format!("{:.digits$}, {:.digits$}", f.occupancy.refill, f.occupancy.tail);
             [witness.into(), Vec::from_iter(bins).join(", "), ends]
         }),

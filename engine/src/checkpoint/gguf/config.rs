@@ -7,7 +7,7 @@ use super::header::Header;
 use crate::checkpoint::Config;
 
 /// A field of `config.json`, its key below the architecture's name, and whether all files have it.
-const FIELDS: [(&str, &str, bool); 16] = [
+const FIELDS: [(&str, &str, bool); 15] = [
     ("num_hidden_layers", "block_count", true),
     ("max_position_embeddings", "context_length", true),
     ("hidden_size", "embedding_length", true),
@@ -15,7 +15,6 @@ const FIELDS: [(&str, &str, bool); 16] = [
     ("num_attention_heads", "attention.head_count", true),
     ("rms_norm_eps", "attention.layer_norm_rms_epsilon", true),
     ("num_key_value_heads", "attention.head_count_kv", false),
-    ("head_dim", "attention.key_length", false),
     ("rope_theta", "rope.freq_base", false),
     ("original_max_position_embeddings", "rope.scaling.original_context_length", false),
     ("full_attention_interval", "full_attention_interval", false),
@@ -81,8 +80,10 @@ pub fn read(Header { metadata, tensors }: &Header) -> Result<Config, String> {
             None => {}
         }
     }
-    if let Some((rotated, size)) = count("rope.dimension_count").zip(count("attention.key_length"))
-    {
+    let usual_size = || count("embedding_length")?.checked_div(count("attention.head_count")?);
+    let head_size = count("attention.key_length").or_else(usual_size);
+    json["head_dim"] = head_size.into();
+    if let Some((rotated, size)) = count("rope.dimension_count").zip(head_size) {
         json["partial_rotary_factor"] = (rotated as f64 / size as f64).into();
     }
     // Layers that predict further tokens come last, and plain decoding does not use them.
