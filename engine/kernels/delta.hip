@@ -101,7 +101,8 @@ KERNEL(THREADS) delta(const Row* rows, u32 count, u32 key_heads, u32 heads, u32 
 #pragma unroll
   for (int own = 0; own < OWN_CHANNELS; own++) {
     const u32 channel = smaller(own * THREADS + thread_index(), CHANNELS - 1);
-    const u32 in_keys = channel / KEY_SIZE * keys + head / sharing % key_heads * KEY_SIZE + channel % KEY_SIZE;
+    const u32 in_keys =
+        channel / KEY_SIZE * keys + head / sharing % key_heads * KEY_SIZE + channel % KEY_SIZE;
     sources[own] = channel < 2 * KEY_SIZE ? in_keys : 2 * (keys - KEY_SIZE) + head * VALUE_SIZE + channel;
 #pragma unroll
     for (int tap = 0; tap < TAPS; tap++) {

@@ -63,7 +63,7 @@ impl Checkpoint {
             Self::open_folder(Folder::at(&snapshot), commit)
         } else {
             Err(Problem::bad_input(format!(
-                "the model `{model}` is neither a folder, a GGUF file nor a hub id of the form OWNER/NAME"
+                "the model `{model}` is neither a folder nor a hub id of the form OWNER/NAME, nor a GGUF file"
             )))
         }
     }
