@@ -5,6 +5,7 @@ use std::path::Path;
 use std::{fmt, str::FromStr};
 
 use anyhow::{Context, Result, bail, ensure};
+use proofmark_protocol::input;
 use serde::{Deserialize, Serialize};
 
 use crate::files;
@@ -117,7 +118,7 @@ pub fn current_mhz(levels: &str) -> Option<f64> {
 
 /// A file of JSON lines, all from one boot.
 pub fn read(path: &Path) -> Result<Vec<Sample>> {
-    let (text, mut boots) = (files::read_text(path)?, BTreeSet::new());
+    let (text, mut boots) = (files::read_data(path)?, BTreeSet::new());
     let mut sample = |text: &str| {
         let line: Line = serde_json::from_str(text)?;
         boots.extend(line.boot_id);
@@ -128,8 +129,7 @@ pub fn read(path: &Path) -> Result<Vec<Sample>> {
         let timestamp = seconds(line.timestamp.to_string().trim_matches('"'))?;
         Ok(Sample { timestamp, busy_percent: line.busy_percent, sclk_mhz, ..Sample::default() })
     };
-    let lines = text.lines().zip(1..).filter(|(line, _)| !line.trim().is_empty());
-    lines
+    input::filled_lines(&text)
         .map(|(line, at)| sample(line).with_context(|| format!("{}:{at}", path.display())))
         .collect()
 }

@@ -5,6 +5,7 @@ use std::io::Write;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use proofmark_protocol::input;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -21,15 +22,22 @@ pub fn check_format(format: u32) -> Result<()> {
     Ok(())
 }
 
-/// Without a byte-order mark.
 pub fn read_text(path: &Path) -> Result<String> {
-    let text =
-        fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
-    Ok(text.trim_start_matches('\u{feff}').into())
+    input::text(path, input::DOCUMENT_BYTES).with_context(|| cannot_read(path))
+}
+
+/// Text that a program wrote, which may be far longer.
+pub fn read_data(path: &Path) -> Result<String> {
+    input::text(path, input::DATA_BYTES).with_context(|| cannot_read(path))
+}
+
+fn cannot_read(path: &Path) -> String {
+    format!("cannot read {}", path.display())
 }
 
 pub fn read_toml<T: DeserializeOwned>(path: &Path) -> Result<T> {
-    let text = read_text(path)?;
+    // A line end inside a string is the same, however the file was saved.
+    let text = read_text(path)?.replace("\r\n", "\n");
     let parse = || {
         check_format(toml::from_str::<Versioned>(&text)?.format)?;
         anyhow::Ok(toml::from_str(&text)?)
@@ -38,7 +46,7 @@ pub fn read_toml<T: DeserializeOwned>(path: &Path) -> Result<T> {
 }
 
 pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
-    let text = read_text(path)?;
+    let text = read_data(path)?;
     let parse = || {
         check_format(serde_json::from_str::<Versioned>(&text)?.format)?;
         anyhow::Ok(serde_json::from_str(&text)?)

@@ -23,6 +23,8 @@ mod metrics;
 mod mutate;
 mod plan;
 mod process;
+mod programs;
+mod progress;
 mod project;
 mod receipt;
 mod red;

@@ -58,6 +58,8 @@ pub enum Adapter {
     Pytorch,
     /// The command speaks the protocol itself.
     Protocol,
+    /// An installed `proofmark-engine`, which takes every setting and fetches its own model.
+    Proofmark,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -137,6 +139,9 @@ pub struct Trial {
     /// A comparator, or else the project's own engine.
     #[serde(default)]
     pub engine: Option<String>,
+    /// Whether the project's own engine is asked through its HTTP server.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub served: bool,
     pub settings: Settings,
     pub work: Work,
     #[serde(default)]
@@ -189,12 +194,18 @@ pub struct Load {
 
 impl Trial {
     pub fn new(settings: Settings, work: Work) -> Self {
-        Self { engine: None, settings, work, environment: BTreeMap::new(), expect: BTreeMap::new() }
+        let (environment, expect) = Default::default();
+        Self { engine: None, served: false, settings, work, environment, expect }
+    }
+
+    /// The project's own engine over the protocol, which must account for every step.
+    pub fn is_direct(&self) -> bool {
+        self.engine.is_none() && !self.served
     }
 
     pub fn starts_as(&self, other: &Self) -> bool {
-        (&self.engine, &self.settings, &self.environment)
-            == (&other.engine, &other.settings, &other.environment)
+        (&self.engine, self.served, &self.settings, &self.environment)
+            == (&other.engine, other.served, &other.settings, &other.environment)
     }
 
     pub fn load(&self) -> Option<&Load> {
@@ -234,6 +245,7 @@ pub enum Rule {
 #[serde(rename_all = "snake_case")]
 pub enum Compare {
     Tokens,
+    Logprobs,
     Logits,
     State,
 }

@@ -5,13 +5,14 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use proofmark_mutations::Catalogue;
-use proofmark_protocol::{Digest, Problem, list_files};
+use proofmark_protocol::{Digest, Problem, hub, list_files};
 use serde::{Deserialize, Serialize};
 
 use crate::builds::{Binary, MutantBuilds};
-use crate::files;
 use crate::git::Git;
+use crate::plan::Model;
 use crate::spec::suggest;
+use crate::{files, shell};
 
 pub const CONFIG: &str = "proofmark.toml";
 pub const BUNDLE: &str = "bundle.json";
@@ -30,6 +31,9 @@ pub struct Config {
     pub suites: BTreeMap<String, Vec<String>>,
     #[serde(default)]
     pub runtimes: BTreeMap<String, Runtime>,
+    /// Folders that are not committed, and the commands that make them.
+    #[serde(default)]
+    supplies: BTreeMap<String, String>,
 }
 
 /// A stand-in for a back end's libraries.
@@ -76,8 +80,13 @@ impl Project {
     /// Looks in the working directory and above it.
     pub fn find() -> Result<Self> {
         let here = std::env::current_dir()?.canonicalize()?;
-        let root = (here.ancestors().find(|folder| folder.join(CONFIG).exists()))
-            .with_context(|| format!("there is no {CONFIG} in {} or above it", here.display()))?;
+        let root =
+            (here.ancestors().find(|folder| folder.join(CONFIG).exists())).with_context(|| {
+                format!(
+                    "there is no {CONFIG} in {} or above it: `proofmark init` writes one",
+                    here.display()
+                )
+            })?;
         Self::open(root)
     }
 
@@ -163,6 +172,36 @@ impl Project {
         let advice = format!("there is no engine at {binary}: run `{}`", build.join(" "));
         ensure!(self.root.join(binary).is_file(), Problem::absent(advice));
         Ok(Binary { path: binary.clone(), build: Digest::of_tree(&self.root, inputs)? })
+    }
+
+    /// From the root. Fails as absent unless every pinned file is there.
+    pub fn model_folder(&self, model: &Model) -> Result<PathBuf, Problem> {
+        let Model { source, revision, files } = model;
+        let (folder, remedy) = match revision {
+            Some(revision) => (
+                hub::model_cache(source).unwrap_or_default().join("snapshots").join(revision),
+                format!("run `hf download {} --revision {revision}`", shell::quote(source)),
+            ),
+            None => (
+                Path::new(".").join(model.folder()),
+                self.supplier(source).map_or("put them there".into(), |it| format!("run `{it}`")),
+            ),
+        };
+        let missing = files.keys().filter(|name| !self.root.join(&folder).join(name).exists());
+        match &Vec::from_iter(missing.map(String::as_str))[..] {
+            [] => Ok(folder),
+            names => Err(Problem::absent(format!(
+                "the model {source} lacks {}: {remedy}",
+                names.join(", ")
+            ))),
+        }
+    }
+
+    /// The command that makes this path.
+    pub fn supplier(&self, path: &str) -> Option<&String> {
+        let mut supplies = self.config.supplies.iter();
+        supplies
+            .find_map(|(folder, command)| Path::new(path).starts_with(folder).then_some(command))
     }
 
     /// Why work on these files and the engine's cannot earn a receipt, if it cannot.

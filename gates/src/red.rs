@@ -57,6 +57,9 @@ pub fn inputs(judge: &Judge, claim: &Claim) -> Digest {
             Work::Command(script) => {
                 Some(json!([name, script.run, script.passes, script.fails, script.files]))
             }
+            _ if trial.served => {
+                Some(json!([name, trial.settings, load, trial.environment, trial.expect, "served"]))
+            }
             _ if trial.engine.is_some() => {
                 Some(json!([name, trial.settings, load, trial.environment, plan.comparator(trial)]))
             }

@@ -10,6 +10,7 @@ use proofmark_protocol::{Digest, Problem, list_files};
 
 use crate::builds::Binary;
 use crate::files;
+use crate::progress::Heartbeat;
 use crate::project::{CONFIG, Config, Project};
 
 /// The binary, or the compiler's complaint.
@@ -112,6 +113,7 @@ fn copy_with_times(source: PathBuf, target: PathBuf) -> Result<()> {
 
 pub fn run_build(build: &[String], tree: &Path) -> Result<Result<(), String>> {
     let (program, arguments) = build.split_first().context("a build command is empty")?;
+    let _heartbeat = Heartbeat::start(format!("running `{}`", build.join(" ")));
     let mut command = Command::new(program);
     command.args(arguments).current_dir(tree).env("CARGO_TARGET_DIR", tree.join("target"));
     let output = (command.stdin(Stdio::null()).output())

@@ -1,7 +1,7 @@
 //! A running engine, spoken to over the protocol.
 
 use std::collections::VecDeque;
-use std::io::{BufRead, BufReader, Read, Write};
+use std::io::{BufReader, Read, Write};
 use std::process::Stdio;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::sync::{Arc, Mutex};
@@ -9,13 +9,12 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use proofmark_protocol::op::{Call, Outputs};
-use proofmark_protocol::{Command, Hello, Job, Problem, Reply, VERSION, exit};
+use proofmark_protocol::{Command, Hello, Job, Problem, Reply, VERSION, exit, input};
 
 use crate::evidence::{JobAnswer, Stop};
 use crate::process::{Group, wait_until};
 use crate::timeline::{Arrival, Event, Timeline};
 
-const MAX_LINE_BYTES: u64 = 1 << 30;
 const LOG_LINES: usize = 8;
 /// How long a closed pipe may take to turn into an exit status and a complete log.
 const GRACE: Duration = Duration::from_secs(5);
@@ -37,13 +36,20 @@ struct Log {
     tail: VecDeque<String>,
 }
 
+/// A line that cannot be read becomes an error, and is the last.
 fn lines(pipe: impl Read) -> impl Iterator<Item = String> {
-    let mut reader = BufReader::new(pipe);
-    std::iter::from_fn(move || {
-        let mut line = Vec::new();
-        let count = reader.by_ref().take(MAX_LINE_BYTES).read_until(b'\n', &mut line).ok()?;
-        (count > 0).then(|| String::from_utf8_lossy(&line).trim_end().to_owned())
+    let (mut lines, mut broken) = (input::lines(BufReader::new(pipe)), false);
+    std::iter::from_fn(move || match (!broken).then(|| lines.next())?? {
+        Ok(line) => Some(String::from_utf8_lossy(&line).trim_end().to_owned()),
+        Err(why) => {
+            broken = true;
+            serde_json::to_string(&Reply::Error(breach(why))).ok()
+        }
     })
+}
+
+fn breach(why: impl std::fmt::Display) -> Problem {
+    Problem::failed(format!("it broke the protocol: {why}"))
 }
 
 impl Session {
@@ -170,9 +176,7 @@ impl Session {
         match serde_json::from_str(&line) {
             Ok(Reply::Error(problem)) => Err(Stop::Reported(problem)),
             Ok(reply) => Ok((arrived, reply)),
-            Err(why) => {
-                Err(Stop::Reported(Problem::failed(format!("it broke the protocol: {why}"))))
-            }
+            Err(why) => Err(Stop::Reported(breach(why))),
         }
     }
 

@@ -1,12 +1,11 @@
 //! The fault catalogue: a folder of TOML files.
 
 use std::collections::BTreeMap;
-use std::fs;
 use std::ops::Range;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use proofmark_protocol::{Digest, list_files};
+use proofmark_protocol::{Digest, input, list_files};
 use serde::{Deserialize, Serialize};
 
 const FORMAT: u32 = 1;
@@ -49,8 +48,10 @@ impl Catalogue {
     pub fn load(root: &Path, folder: &str) -> Result<Self> {
         let mut mutants = BTreeMap::new();
         for name in list_files(root, &[folder])?.iter().filter(|name| name.ends_with(".toml")) {
-            let text = fs::read_to_string(root.join(name)).with_context(|| name.clone())?;
-            let file: File = toml::from_str(&text).with_context(|| name.clone())?;
+            let text = input::text(&root.join(name), input::DOCUMENT_BYTES)
+                .with_context(|| name.clone())?;
+            let file: File =
+                toml::from_str(&text.replace("\r\n", "\n")).with_context(|| name.clone())?;
             ensure!(
                 file.format == FORMAT,
                 "{name}: format {} needs a newer Proofmark",

@@ -1,11 +1,11 @@
 //! How far a run lies from the FP32 oracle, and how far the oracle's own BF16 runs allow.
 
 use std::collections::BTreeMap;
+use std::fmt;
 use std::path::{Path, PathBuf};
-use std::{fmt, fs};
 
 use anyhow::{Context, Result, ensure};
-use proofmark_protocol::Digest;
+use proofmark_protocol::{Digest, input};
 use serde::{Deserialize, Serialize};
 
 use crate::pin::{Pin, Rerun, TOP, Truth};
@@ -176,7 +176,8 @@ impl Ratified {
     /// `None` if the pin has not been ratified.
     pub fn load(pin_folder: &Path, pin: &Pin) -> Result<Option<Self>> {
         let path = Self::path(pin_folder, pin);
-        let read = || anyhow::Ok(serde_json::from_slice(&fs::read(&path)?)?);
+        let read =
+            || anyhow::Ok(serde_json::from_str(&input::text(&path, input::DOCUMENT_BYTES)?)?);
         path.exists().then(read).transpose().with_context(|| path.display().to_string())
     }
 }

@@ -1,12 +1,11 @@
 //! A pin: what the oracle said about one model and one workload.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs;
 use std::ops::Range;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use proofmark_protocol::{Digest, Floats};
+use proofmark_protocol::{Digest, Floats, input};
 use safetensors::{Dtype, SafeTensors};
 use serde::{Deserialize, Serialize};
 
@@ -79,10 +78,10 @@ impl Pin {
     }
 
     pub(crate) fn read(folder: &Path) -> Result<Self> {
-        let text = fs::read(folder.join(MANIFEST)).context(MANIFEST)?;
+        let text = input::bytes(&folder.join(MANIFEST), input::DOCUMENT_BYTES).context(MANIFEST)?;
         let manifest: Manifest = serde_json::from_slice(&text).context(MANIFEST)?;
         ensure!(manifest.format == FORMAT, "format {} needs a newer Proofmark", manifest.format);
-        let bytes = fs::read(folder.join(OUTPUTS)).context(OUTPUTS)?;
+        let bytes = input::bytes(&folder.join(OUTPUTS), input::DATA_BYTES).context(OUTPUTS)?;
         ensure!(Digest::of(&bytes) == manifest.outputs, "{OUTPUTS} was changed after its capture");
         let file = Tensors(SafeTensors::deserialize(&bytes).context(OUTPUTS)?);
 

@@ -24,6 +24,7 @@ pub mod capability {
     pub const FP8_KV: &str = "fp8-kv";
     pub const QWEN35: &str = "qwen3.5";
     pub const GGUF: &str = "gguf";
+    pub const SERVE: &str = "serve";
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

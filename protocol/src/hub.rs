@@ -15,9 +15,12 @@ pub fn user_cache() -> Option<PathBuf> {
     folder_in("XDG_CACHE_HOME").or_else(|| Some(std::env::home_dir()?.join(".cache")))
 }
 
-/// The model's folder in the cache that the hub's own clients use. `None` without a home folder.
-pub fn model_cache(id: &str) -> Option<PathBuf> {
+/// The cache that the hub's own clients use. `None` without a home folder.
+pub fn cache() -> Option<PathBuf> {
     let home = || folder_in("HF_HOME").or_else(|| Some(user_cache()?.join("huggingface")));
-    let cache = folder_in("HF_HUB_CACHE").or_else(|| Some(home()?.join("hub")))?;
-    Some(cache.join(format!("models--{}", id.replace('/', "--"))))
+    folder_in("HF_HUB_CACHE").or_else(|| Some(home()?.join("hub")))
+}
+
+pub fn model_cache(id: &str) -> Option<PathBuf> {
+    Some(cache()?.join(format!("models--{}", id.replace('/', "--"))))
 }

@@ -7,6 +7,7 @@ mod digest;
 mod floats;
 mod handshake;
 pub mod hub;
+pub mod input;
 mod job;
 pub mod op;
 mod problem;

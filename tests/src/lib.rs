@@ -2,6 +2,7 @@
 
 pub mod checkpoint;
 pub mod project;
+pub mod server;
 
 use std::ffi::OsStr;
 use std::io::Write;

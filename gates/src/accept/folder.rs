@@ -4,13 +4,14 @@
 //! writer dies or the disk fills, each listed file is whole under one of its two names.
 
 use std::fs::{self, File};
-use std::io::{self, BufReader, BufWriter, Write};
+use std::io::{self, BufWriter, Write};
 use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use flate2::Compression;
 use flate2::read::GzDecoder;
 use flate2::write::GzEncoder;
+use proofmark_protocol::input::{self, DATA_BYTES};
 use proofmark_protocol::{Digest, Problem, list_files};
 use serde::{Deserialize, Serialize};
 
@@ -69,12 +70,15 @@ impl Folder {
             Problem::failed(format!("in {}, {}", path.display(), faults.join("; ")))
         );
         for name in folder.manifest.records() {
-            let file = BufReader::new(File::open(folder.locate(name))?);
-            let record = match name.ends_with(".gz") {
-                true => serde_json::from_reader(BufReader::new(GzDecoder::new(file))),
-                false => serde_json::from_reader(file),
+            let read = || {
+                let mut bytes = input::bytes(&folder.locate(name), DATA_BYTES)?;
+                if name.ends_with(".gz") {
+                    bytes = input::drain(GzDecoder::new(&bytes[..]), DATA_BYTES)?;
+                }
+                anyhow::Ok(serde_json::from_slice(&bytes)?)
             };
-            folder.records.push(record.with_context(|| path.join(name).display().to_string())?);
+            let record = read().with_context(|| path.join(name).display().to_string())?;
+            folder.records.push(record);
         }
         Ok(folder)
     }

@@ -10,7 +10,7 @@ use crate::lab::Lab;
 use crate::plan::{Acceptance, Model, Rule};
 use crate::rules::{self, Finding};
 use crate::verdict::Status;
-use crate::{adapters, gather};
+use crate::{gather, programs};
 
 pub fn links(lab: &Lab, accept: &Acceptance, unit: Result<&Unit, &Problem>) -> Result<Vec<Link>> {
     let (project, plan) = (lab.project, &lab.plan);
@@ -23,7 +23,7 @@ pub fn links(lab: &Lab, accept: &Acceptance, unit: Result<&Unit, &Problem>) -> R
     for (name, other) in &plan.comparators {
         let pins = other.revision.iter().chain(&other.version).map(String::as_str);
         let (program, pin) = (&other.command[0], Vec::from_iter(pins).join(", "));
-        links.push(match adapters::is_installed(&project.root, program) {
+        links.push(match programs::find(&project.root, program).is_some() {
             true => {
                 Link::pass("comparator", format!("`{program}` is there, and must report {pin}"))
             }
@@ -78,7 +78,7 @@ fn device(lab: &Lab, accept: &Acceptance, unit: Result<&Unit, &Problem>) -> Link
 }
 
 fn model_files(lab: &Lab, model: &Model) -> Result<Link> {
-    let found = match lab.model_folder(model) {
+    let found = match lab.project.model_folder(model) {
         Ok(folder) => lab.hash(&folder, model.files.keys())?,
         Err(problem) => return Ok(Link::pending("model", &problem.message)),
     };

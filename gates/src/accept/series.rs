@@ -16,7 +16,7 @@ use crate::lab::Lab;
 use crate::plan::{Acceptance, run_name};
 use crate::project::stem;
 use crate::trace::{self, Trace};
-use crate::{adapters, gather, shell};
+use crate::{gather, programs, shell};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -46,7 +46,7 @@ pub fn accept(
         .with_context(|| format!("{} has no [accept] table", lab.plan.spec))?;
     let absent =
         Problem::absent(format!("--profile needs {}, which comes with ROCm", leg::PROFILER));
-    ensure!(!options.profile || adapters::is_installed(&lab.project.root, leg::PROFILER), absent);
+    ensure!(!options.profile || programs::find(&lab.project.root, leg::PROFILER).is_some(), absent);
     let lease = match Unit::find(&lab.plan.backend, device.unwrap_or(0)) {
         Ok(unit) => Ok(Lease::take(unit, Duration::from_secs(options.wait))?),
         Err(problem) => Err(problem),

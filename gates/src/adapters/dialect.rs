@@ -1,11 +1,10 @@
-//! How each server is started and asked, and how it answers. No IO.
+//! How each server is asked, and how it answers. No IO.
 //!
-//! OpenAI's completions carry no token ids. vLLM adds them to that route, while SGLang and
-//! llama.cpp document them on a route of their own.
-
-use std::path::PathBuf;
+//! OpenAI's completions carry no token ids. vLLM and Proofmark add them to that route, while SGLang
+//! and llama.cpp document them on a route of their own.
 
 use proofmark_oracles::TOP;
+use proofmark_protocol::Request;
 use serde_json::{Value, json};
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -13,37 +12,17 @@ pub enum Profile {
     Vllm,
     Sglang,
     LlamaCpp,
+    Proofmark,
 }
 
-/// What the server is asked to have.
-#[derive(clap::Args)]
-pub struct Wanted {
-    #[arg(long)]
-    pub backend: String,
-    #[arg(long)]
-    pub model: PathBuf,
-    #[arg(long)]
-    pub slots: Option<u64>,
-    #[arg(long)]
-    pub kv_tokens: Option<u64>,
-    #[arg(long)]
-    pub threads: Option<u64>,
-}
-
-/// What it says that it has.
-pub struct Facts {
-    pub version: String,
-    pub model: PathBuf,
-    pub graphs: bool,
-    pub slots: Option<u64>,
-    pub kv_tokens: Option<u64>,
-}
-
+#[derive(Default)]
 pub struct Ask<'a> {
     pub prompt: &'a [u32],
     pub max_tokens: usize,
     pub ignore_eos: bool,
     pub probed: bool,
+    /// A request that draws its tokens. Only Proofmark's server is given one.
+    pub sampled: Option<&'a Request>,
     /// Which of the client's concurrent connections this is.
     pub lane: usize,
     /// Whether the lane's last request was this prompt, less its last token.
@@ -57,6 +36,8 @@ pub struct Ask<'a> {
 pub struct Heard {
     pub ids: Vec<u32>,
     pub text: String,
+    /// Of those ids, if the server gives them apart.
+    pub logprobs: Vec<f32>,
     /// For each position, the likeliest tokens and their log-probabilities.
     pub tops: Vec<Vec<(u32, f32)>>,
     /// As the server echoes them, or at least counts them.
@@ -66,6 +47,21 @@ pub struct Heard {
     pub output_tokens: Option<u64>,
     /// Once the reply is whole: whether a stop token ended it.
     pub stopped: Option<bool>,
+}
+
+impl Heard {
+    /// Whether a stop token ended the reply, if it is a whole one to this prompt.
+    pub fn ending(&self, prompt: &[u32]) -> Result<bool, String> {
+        let stopped = self.stopped.ok_or("the reply was cut off")?;
+        let (counted, sent) = (self.prompt_tokens == Some(prompt.len() as u64), self.ids.len());
+        if !self.prompt_ids.as_ref().map_or(counted, |echo| echo == prompt) {
+            return Err("the server changed the prompt".into());
+        }
+        match self.output_tokens.filter(|made| *made != sent as u64) {
+            Some(made) => Err(format!("the server made {made} tokens, and sent the ids of {sent}")),
+            None => Ok(stopped),
+        }
+    }
 }
 
 pub fn ids(list: &Value) -> Option<Vec<u32>> {
@@ -81,112 +77,27 @@ fn entry(id: Option<u64>, logprob: &Value) -> Option<(u32, f32)> {
 }
 
 impl Profile {
-    pub fn name(self) -> &'static str {
-        ["vllm", "sglang", "llama.cpp"][self as usize]
-    }
-
-    /// BF16 weights and cache, and no prefix cache. `model` is a folder, or a GGUF file.
-    pub fn flags(self, model: &str, wanted: &Wanted) -> Vec<String> {
-        let layers = if wanted.backend == "cpu" { "0 --device none" } else { "999" };
-        let (before, fixed, sizes) = match self {
-            Self::Vllm => (
-                None,
-                "--dtype bfloat16 --no-enable-prefix-caching --generation-config vllm".into(),
-                [Some("--max-num-seqs"), Some("--max-model-len"), None],
-            ),
-            Self::Sglang => (
-                Some("--model-path"),
-                "--dtype bfloat16 --disable-radix-cache".into(),
-                [Some("--max-running-requests"), Some("--max-total-tokens"), None],
-            ),
-            Self::LlamaCpp => (
-                Some("--model"),
-                format!("--cache-ram 0 --n-gpu-layers {layers}"),
-                [Some("--parallel"), Some("--ctx-size"), Some("--threads")],
-            ),
-        };
-        let sizes = sizes.into_iter().zip([wanted.slots, wanted.kv_tokens, wanted.threads]);
-        let sizes = sizes.filter_map(|(flag, size)| Some([flag?.into(), size?.to_string()]));
-        let words = before.into_iter().chain([model]).chain(fixed.split(' ')).map(String::from);
-        words.chain(sizes.flatten()).collect()
-    }
-
-    /// vLLM shows its resolved configuration only in this mode.
-    pub fn environment(self) -> Option<(&'static str, &'static str)> {
-        (self == Self::Vllm).then_some(("VLLM_SERVER_DEV_MODE", "1"))
-    }
-
-    /// The routes whose answers [`Self::facts`] reads.
-    pub fn fact_routes(self) -> &'static [&'static str] {
-        match self {
-            Self::Vllm => &["/version", "/server_info?config_format=json"],
-            Self::Sglang => &["/server_info"],
-            Self::LlamaCpp => &["/props"],
-        }
-    }
-
-    pub fn facts(self, answers: &[Value], is_set: impl Fn(&str) -> bool) -> Option<Facts> {
-        let text = |value: &Value| value.as_str().map(String::from);
-        let product = |a: &Value, b: &Value| Some(a.as_u64()? * b.as_u64()?);
-        let info = answers.last()?;
-        Some(match self {
-            Self::Vllm => {
-                let (config, none) = (&info["vllm_config"], [json!(0), json!("NONE"), Value::Null]);
-                let (model, cache) = (&config["model_config"], &config["cache_config"]);
-                Facts {
-                    version: text(&answers[0]["version"])?,
-                    model: text(&model["model"])?.into(),
-                    graphs: !model["enforce_eager"].as_bool()?
-                        && !none.contains(&config["compilation_config"]["cudagraph_mode"]),
-                    slots: config["scheduler_config"]["max_num_seqs"].as_u64(),
-                    kv_tokens: product(&cache["num_gpu_blocks"], &cache["block_size"]),
-                }
-            }
-            Self::Sglang => Facts {
-                version: text(&info["version"])?,
-                model: text(&info["model_path"])?.into(),
-                graphs: !info["disable_cuda_graph"].as_bool()?
-                    && info["disable_decode_cuda_graph"] != true
-                    && info["cuda_graph_config"]["decode"]["backend"] != "disabled",
-                slots: info["max_running_requests"].as_u64(),
-                kv_tokens: info["max_total_num_tokens"].as_u64(),
-            },
-            Self::LlamaCpp => Facts {
-                version: text(&info["build_info"])?,
-                model: text(&info["model_path"])?.into(),
-                graphs: !is_set("GGML_CUDA_DISABLE_GRAPHS") && !is_set("LLAMA_GRAPH_REUSE_DISABLE"),
-                slots: info["total_slots"].as_u64(),
-                kv_tokens: product(
-                    &info["total_slots"],
-                    &info["default_generation_settings"]["n_ctx"],
-                ),
-            },
-        })
-    }
-
     /// The body for `/tokenize`.
     pub fn tokenize(self, text: &str) -> Value {
         match self {
-            Self::Vllm | Self::Sglang => json!({"prompt": text, "add_special_tokens": true}),
+            Self::Vllm | Self::Sglang | Self::Proofmark => {
+                json!({"prompt": text, "add_special_tokens": true})
+            }
             Self::LlamaCpp => json!({"content": text, "add_special": true}),
         }
     }
 
-    /// llama.cpp's `ignore_eos` masks the stop tokens, which changes the output. So it is left to
-    /// stop, and is then asked to go on from its slot's cache.
-    pub fn stops_regardless(self) -> bool {
-        self == Self::LlamaCpp
-    }
-
-    /// llama.cpp's stream leaves out every token that ends within a character. So it is asked for
-    /// the first token, which shows when that came, and then for all the others.
+    /// llama.cpp is asked in parts. Its stream leaves out every token that ends within a character,
+    /// so it is asked for the first token, which shows when that came, and then for the others. Its
+    /// `ignore_eos` masks the stop tokens, so it is left to stop, and is then asked to go on.
     pub fn streams(self) -> bool {
         self != Self::LlamaCpp
     }
 
-    /// The route and the body of a greedy request.
+    /// The route and the body of a request.
     pub fn request(self, ask: &Ask) -> (&'static str, Value) {
-        let Ask { prompt, max_tokens, ignore_eos, probed, lane, continued, steered } = *ask;
+        let Ask { prompt, max_tokens, ignore_eos, probed, sampled, lane, continued, steered } =
+            *ask;
         let top = if probed { TOP } else { 0 };
         match self {
             Self::Vllm => (
@@ -197,6 +108,16 @@ impl Profile {
                     "logprobs": probed.then_some(top), "return_tokens_as_token_ids": probed,
                 }),
             ),
+            Self::Proofmark => {
+                let (route, mut body) = Self::Vllm.request(ask);
+                (body["logprobs"], body["return_tokens_as_token_ids"]) = (top.into(), true.into());
+                body["stream_options"] = json!({"include_usage": true});
+                if let Some(Request { temperature, top_k, top_p, seed, .. }) = sampled {
+                    (body["temperature"], body["top_k"]) = (json!(temperature), json!(top_k));
+                    (body["top_p"], body["seed"]) = (json!(top_p), json!(seed));
+                }
+                (route, body)
+            }
             Self::Sglang => (
                 "/generate",
                 json!({
@@ -231,6 +152,12 @@ impl Profile {
                 }));
                 let reason = choice["finish_reason"].as_str();
                 heard.stopped = heard.stopped.or(reason.map(|reason| reason != "length"));
+            }
+            Self::Proofmark => {
+                Self::Vllm.hear(event, heard);
+                let logprobs = items(&event["choices"][0]["logprobs"]["token_logprobs"]);
+                heard.logprobs.extend(logprobs.filter_map(|it| Some(it.as_f64()? as f32)));
+                heard.output_tokens = event["usage"]["completion_tokens"].as_u64();
             }
             Self::Sglang => {
                 // Events hold either all of the output so far or only what is new.

@@ -2,10 +2,10 @@
 
 use std::io::{BufRead, BufReader};
 use std::net::{Ipv4Addr, TcpListener};
-use std::process::{Command, Stdio};
+use std::process::{Command, ExitStatus, Stdio};
 use std::time::Duration;
 
-use proofmark_protocol::Problem;
+use proofmark_protocol::{Problem, input};
 use serde_json::Value;
 
 use crate::process::{Group, wait_until};
@@ -72,7 +72,7 @@ impl Server {
         body: &Value,
         mut receive: impl FnMut(Value) -> Result<(), Problem>,
     ) -> Result<(), Problem> {
-        for line in self.send(route, Some(body))?.split(b'\n') {
+        for line in input::lines(self.send(route, Some(body))?) {
             let line = line.map_err(|why| failed(route, why))?;
             let line = String::from_utf8_lossy(&line);
             let data = line.strip_prefix("data:").map(str::trim).filter(|data| *data != "[DONE]");
@@ -86,15 +86,19 @@ impl Server {
         Ok(())
     }
 
-    pub fn stop(mut self) -> Result<(), Problem> {
+    pub fn stop(mut self) -> Result<ExitStatus, Problem> {
         if let Ok(Some(status)) = self.group.child.try_wait() {
             return Err(Problem::failed(format!("the server ended early, with {status}")));
         }
         self.group.terminate();
         wait_until(SHUTDOWN, || self.group.has_exited());
-        let left =
-            |names| Err(Problem::failed(format!("the server left processes behind: {names}")));
-        self.group.survivors().map_or(Ok(()), left)
+        match (self.group.survivors(), self.group.child.try_wait()) {
+            (None, Ok(Some(status))) => Ok(status),
+            (names, _) => Err(Problem::failed(format!(
+                "the server left processes behind: {}",
+                names.unwrap_or_default()
+            ))),
+        }
     }
 }
 

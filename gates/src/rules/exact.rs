@@ -52,13 +52,18 @@ pub fn check(
         guard(compare != Compare::State || all_states, || {
             format!("`{name}` lacks the state of some steps")
         })?;
-        guard(compare == Compare::Tokens || all_digested, || {
+        let scored = answer.completions.iter().all(|c| c.logprobs.len() == c.output_ids.len());
+        guard(compare != Compare::Logprobs || scored, || {
+            format!("`{name}` lacks log-probabilities")
+        })?;
+        guard(compare < Compare::Logits || all_digested, || {
             format!("`{name}` lacks logit digests")
         })?;
     }
     let positions: usize = first.completions.iter().map(|c| c.output_ids.len()).sum();
     let what = match compare {
         Compare::Tokens => "tokens",
+        Compare::Logprobs => "log-probability bits",
         Compare::Logits => "logit bits",
         Compare::State => "logit, cache and input bits",
     };
@@ -84,7 +89,7 @@ fn divergence(compare: Compare, a: &Completion, b: &Completion) -> Option<(Asser
     }
     let at =
         first_difference(&a.digests, &b.digests).or(first_difference(&a.logprobs, &b.logprobs));
-    let at = at.filter(|_| compare >= Compare::Logits)?;
+    let at = at.filter(|_| compare >= Compare::Logprobs)?;
     Some((Assertion::LogitsDiffer, format!("the logits differ at position {at}")))
 }
 

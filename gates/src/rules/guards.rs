@@ -4,7 +4,7 @@ use proofmark_protocol::{FinishReason, Hello, ProblemKind, Request, counter};
 
 use super::{Cause, Checked, Finding, expected, guard};
 use crate::evidence::{Identity, JobAnswer, Series, Stop};
-use crate::plan::{Comparator, Load, Plan, Trial};
+use crate::plan::{Adapter, Comparator, Load, Plan, Trial};
 use crate::workload::Workload;
 
 /// A graph that is only captured, or replayed once, has not shown that it reads new inputs.
@@ -89,6 +89,9 @@ pub fn identity(plan: &Plan, name: &str, series: &Series, found: &Identity) -> C
         })?;
     }
     if let Some(comparator) = comparator {
+        guard(comparator.adapter != Adapter::Proofmark || hello.build != series.build, || {
+            format!("`{name}` was built from this project's source, so mutants must check it")
+        })?;
         return as_pinned(name, comparator, hello, &series.backend);
     }
     let architecture = &hello.device.architecture;
@@ -167,7 +170,7 @@ pub fn complete(asked: &Asked, hello: &Hello, answer: &JobAnswer) -> Checked<()>
         return Err(Finding::Broken(Cause::Guard, format!("`{name}`: {what}")));
     }
     let (summary, steps) = (&answer.summary, &answer.summary.steps);
-    let stepless = trial.engine.is_some() && steps.is_empty();
+    let stepless = !trial.is_direct() && steps.is_empty();
     let peak = steps.iter().map(|step| step.live).max().unwrap_or(0);
     guard(stepless || peak == concurrency, || {
         format!("`{name}` asked for concurrency {concurrency}, and its widest step had {peak}")

@@ -19,6 +19,8 @@ impl Compiler<'_> {
                 let run = self.declared("run", arm, spanned.span(), &self.spec.runs)?;
                 let what = format!("the arm `{arm}` is another engine");
                 require(run.engine.is_none(), &what, "compare engines in [accept]")?;
+                let what = format!("the arm `{arm}` is served, so no counter shows its switch");
+                require(!run.served, &what, "time it in [accept]")?;
                 for (backend, claims) in claims {
                     let what = format!("on {backend}, no claim ties the arm `{arm}` to an oracle");
                     let help =

@@ -8,7 +8,7 @@ use proofmark_protocol::{Digest, list_files};
 
 use super::source::{self, Check};
 use super::{Compiler, is_commit, spanned};
-use crate::plan::{Claim, Compare, Kill, Load, Rule, Script, Symptom, Trial, Work};
+use crate::plan::{Adapter, Claim, Compare, Kill, Load, Rule, Script, Symptom, Trial, Work};
 
 impl<'a> Compiler<'a> {
     /// The claims of each back end in the scope.
@@ -238,15 +238,27 @@ impl<'a> Compiler<'a> {
             &what,
             &format!("use 1 to {count}"),
         )?;
+        let mut foreign = false;
         if let Some(name) = &run.engine {
-            self.declared("comparator", name.get_ref(), name.span(), &self.comparators)?;
+            let other = self.declared("comparator", name.get_ref(), name.span(), &self.comparators);
+            foreign = other?.adapter != Adapter::Proofmark;
+            let what = "`served` is for the project's own engine";
+            self.require(!run.served, name.span(), what, "remove it: the adapter decides")?;
         }
         let (free, state) =
             (matches!(rule, Rule::Prefix { .. }), rule == Rule::Exact(Compare::State));
+        let over_http = free || matches!(rule, Rule::Exact(Compare::Tokens | Compare::Logprobs));
+        self.require(
+            over_http || !run.served,
+            run.workload.span(),
+            "a served run cannot be forced, and shows no logits or counters",
+            "use the prefix rule, or compare `tokens` or `logprobs`",
+        )?;
         let work = Work::Job(Load { workload, concurrency, oracle: oracle.cloned(), free, state });
         Ok(Trial {
             engine: run.engine.as_ref().map(|name| name.get_ref().clone()),
-            settings: self.settings(spanned(&run.settings), run.engine.is_some())?,
+            served: run.served,
+            settings: self.settings(spanned(&run.settings), foreign)?,
             work,
             environment: run.environment.clone(),
             expect: run.expect.clone(),

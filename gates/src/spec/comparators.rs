@@ -8,6 +8,7 @@ use proofmark_protocol::hub::is_commit;
 
 use super::{Compiler, source};
 use crate::plan::{Adapter, Comparator, Rule};
+use crate::programs;
 use crate::verdict::Corruption;
 
 impl Compiler<'_> {
@@ -26,13 +27,14 @@ impl Compiler<'_> {
                 let help = "set `graphs = true`: a ratio over a slowed engine means nothing";
                 return Err(refuse("runs eager", help));
             }
-            let help = "set `adapter` to vllm, sglang, llama.cpp, pytorch or protocol";
+            let help = "set `adapter` to vllm, sglang, llama.cpp, pytorch, proofmark or protocol";
             let adapter = adapter.ok_or_else(|| refuse("has no adapter", help))?;
             let usual = match adapter {
                 Adapter::Vllm => &["vllm", "serve"][..],
                 Adapter::Sglang => &["python3", "-m", "sglang.launch_server"],
                 Adapter::LlamaCpp => &["llama-server"],
                 Adapter::Pytorch => &["python3"],
+                Adapter::Proofmark => &[programs::ENGINE],
                 Adapter::Protocol => &[],
             };
             let command = command.clone().unwrap_or(usual.iter().map(|&w| w.into()).collect());

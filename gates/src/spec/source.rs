@@ -117,6 +117,8 @@ pub enum Ratios {
 #[serde(deny_unknown_fields)]
 pub struct Run {
     pub engine: Option<Name>,
+    #[serde(default)]
+    pub served: bool,
     pub workload: Name,
     pub concurrency: Spanned<usize>,
     #[serde(default)]

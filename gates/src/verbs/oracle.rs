@@ -9,6 +9,7 @@ use proofmark_protocol::Problem;
 
 use super::Format;
 use crate::plan::Plan;
+use crate::progress::Heartbeat;
 use crate::project::Project;
 use crate::verdict::Status;
 use crate::{files, spec, table};
@@ -98,6 +99,7 @@ fn capture(
         fp8_cache,
         command: format!("{command} --torch-device {}", arguments.torch_device),
     };
+    let _heartbeat = Heartbeat::start(format!("capturing `{name}`"));
     capture.run(&project.root.join(&oracle.pin))
 }
 

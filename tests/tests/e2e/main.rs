@@ -2,6 +2,7 @@
 
 mod accept;
 mod adapters;
+mod batch;
 mod campaign;
 mod chain;
 mod docs;
@@ -15,4 +16,7 @@ mod observing;
 mod protocol;
 mod refusals;
 mod sampling;
+mod saved;
+mod serve_answers;
+mod serve_lifetime;
 mod toy;

@@ -1,5 +1,9 @@
 //! Runs a plan's trials on a binary, and records what happens. It judges nothing itself.
 
+mod launch;
+mod targets;
+mod work;
+
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -8,68 +12,19 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
 use proofmark_mutations::{ACTIVE_VARIABLE, FIRED_VARIABLE};
-use proofmark_oracles::{Pin, Ratified, TOP};
-use proofmark_protocol::{Digest, Hello, Job, Problem, capability, hub};
+use proofmark_oracles::{Pin, Ratified};
+use proofmark_protocol::{Digest, Hello, Problem};
 
+pub use self::targets::{Placement, Targets};
 use crate::builds::Binary;
-use crate::command::{self, ENGINE_VARIABLE};
-use crate::evidence::{Answer, Identity, Observation, Oracles, Pinned, Series, Stop};
-use crate::plan::{Claim, Load, Model, Plan, Rule, Trial, Work};
+use crate::evidence::{Identity, Observation, Oracles, Pinned, Series, Stop};
+use crate::plan::{Claim, Plan, Rule, Trial, Work};
+use crate::progress::Heartbeat;
 use crate::project::Project;
 use crate::receipt::{Binding, binding};
-use crate::rules::{Finding, Judge, op_cases};
+use crate::rules::{Finding, Judge};
 use crate::session::Session;
-use crate::workload::Workload;
-use crate::{adapters, scratch, shell};
-
-/// Flags that say where to run, and are no part of a spec.
-#[derive(clap::Args, Clone, Default)]
-pub struct Placement {
-    /// The back end [default: the first in each spec's scope]
-    #[arg(long, value_parser = ["cpu", "hip", "cuda"])]
-    pub backend: Option<String>,
-    /// Which GPU
-    #[arg(long)]
-    pub device: Option<u16>,
-    /// Run on a stand-in runtime of proofmark.toml, such as a simulator
-    #[arg(long, conflicts_with = "backend")]
-    pub runtime: Option<String>,
-}
-
-impl Placement {
-    pub fn flags(&self) -> String {
-        let flags = [
-            ("backend", self.backend.clone()),
-            ("device", self.device.map(|device| device.to_string())),
-            ("runtime", self.runtime.clone()),
-        ];
-        flags
-            .iter()
-            .filter_map(|(name, value)| {
-                Some(format!(" --{name} {}", shell::quote(value.as_ref()?)))
-            })
-            .collect()
-    }
-}
-
-/// Which specs to run, and where.
-#[derive(clap::Args)]
-pub struct Targets {
-    /// Spec files, or their names [default: the `default` suite]
-    specs: Vec<String>,
-    /// A suite of proofmark.toml
-    #[arg(long)]
-    suite: Option<String>,
-    #[command(flatten)]
-    pub placement: Placement,
-}
-
-impl Targets {
-    pub fn open<'a>(&self, project: &'a Project) -> Result<Vec<Lab<'a>>> {
-        let specs = project.select(&self.specs, self.suite.as_deref())?;
-        specs.iter().map(|spec| Lab::open(project, spec, &self.placement)).collect()
-    }
-}
+use crate::{command, scratch};
 
 /// A binary, and the mutant to switch on in it.
 #[derive(Clone, Copy)]
@@ -176,6 +131,7 @@ impl<'a> Lab<'a> {
     pub fn observe(&self, name: &str, subject: Subject, series: &mut Series) -> Result<()> {
         let (trial, folder) = (&self.plan.trials[name], tempfile::tempdir()?);
         let marker = folder.path().join("fired");
+        let _heartbeat = Heartbeat::start(format!("running `{name}`"));
         let run = |mut command: Command| {
             command
                 .env(ACTIVE_VARIABLE, subject.mutant.unwrap_or_default())
@@ -207,57 +163,6 @@ impl<'a> Lab<'a> {
         Duration::from_secs(self.plan.timeout_s)
     }
 
-    pub fn command(&self, trial: &Trial, binary: &Binary) -> Result<Command> {
-        let (root, model) = (&self.project.root, self.plan.model_of(trial));
-        if let Work::Command(script) = &trial.work {
-            let mut command = Command::new(&script.run[0]);
-            command.envs(&self.environment);
-            command
-                .args(&script.run[1..])
-                .current_dir(root)
-                .env(ENGINE_VARIABLE, root.join(&binary.path));
-            return Ok(command);
-        }
-        let comparator = self.plan.comparator(trial);
-        let mut command = match comparator {
-            Some(comparator) => adapters::command(self.project, comparator)?,
-            None => Command::new(root.join(&binary.path)),
-        };
-        command.envs(&trial.environment).envs(&self.environment).current_dir(root);
-        command.args(["protocol", "--backend", &self.plan.backend, "--model"]);
-        match (&model.revision, comparator) {
-            (Some(revision), None) => command.args([&model.source, "--revision", revision]),
-            (_, Some(_)) => command.arg(self.model_folder(model)?),
-            (None, None) => command.arg(Path::new(".").join(&model.source)),
-        };
-        // A backtrace would push a panic's message out of the log's tail.
-        command.env("RUST_BACKTRACE", "0");
-        command.args(self.device.map(|device| format!("--device={device}")));
-        command.args(trial.settings.iter().map(|(name, value)| format!("--{name}={value}")));
-        Ok(command)
-    }
-
-    /// From the root. Fails as absent unless every pinned file is there.
-    pub fn model_folder(&self, model: &Model) -> Result<PathBuf, Problem> {
-        let Model { source, revision, files } = model;
-        let (folder, remedy) = match revision {
-            Some(revision) => (
-                hub::model_cache(source).unwrap_or_default().join("snapshots").join(revision),
-                format!("run `hf download {} --revision {revision}`", shell::quote(source)),
-            ),
-            None => (Path::new(".").join(model.folder()), "put them there".into()),
-        };
-        let missing =
-            files.keys().filter(|name| !self.project.root.join(&folder).join(name).exists());
-        match &Vec::from_iter(missing.map(String::as_str))[..] {
-            [] => Ok(folder),
-            names => Err(Problem::absent(format!(
-                "the model {source} lacks {}: {remedy}",
-                names.join(", ")
-            ))),
-        }
-    }
-
     /// The files' digests. `folder` is from the root.
     pub fn hash<'n>(
         &self,
@@ -273,6 +178,7 @@ impl<'a> Lab<'a> {
             })?;
             let key = (path, metadata.len(), metadata.modified()?);
             if !digests.contains_key(&key) {
+                let _heartbeat = Heartbeat::start(format!("hashing {name}"));
                 digests.insert(key.clone(), Digest::of_file(&key.0)?);
             }
             found.insert(name.clone(), digests[&key].clone());
@@ -283,59 +189,5 @@ impl<'a> Lab<'a> {
     pub fn identify(&self, trial: &Trial, hello: Hello) -> Result<Identity> {
         let model_files = self.hash(&hello.model.folder, &hello.model.files)?;
         Ok(Identity { hello, model_files, engine: trial.engine.clone() })
-    }
-
-    fn work(&self, session: &mut Session, trial: &Trial, hello: &Hello) -> Result<Answer, Stop> {
-        let job = trial.load().map(|load| self.observed_job(load, trial, hello));
-        let asks = |asked: fn(&Job) -> bool| job.as_ref().is_some_and(asked);
-        for (asked, needed) in [
-            (job.is_none(), capability::OPS),
-            (asks(|job| job.digests), capability::LOGIT_DIGESTS),
-            (asks(|job| job.requests[0].forced_ids.is_some()), capability::TEACHER_FORCING),
-            (asks(|job| job.state), capability::STEP_STATE),
-            (asks(|job| !job.events.is_empty()), capability::EVENTS),
-        ] {
-            if asked && !hello.capabilities.contains(needed) {
-                return Err(Stop::Reported(Problem::lacks(
-                    needed,
-                    "its handshake does not list it",
-                )));
-            }
-        }
-        let answer = match job {
-            Some(job) => Answer::Job(session.run(&job)?.0),
-            None => {
-                let cases = op_cases(&hello.model.shape).into_iter();
-                Answer::Ops(
-                    cases
-                        .map(|call| session.op(&call).map(|out| (call, out)))
-                        .collect::<Result<_, _>>()?,
-                )
-            }
-        };
-        session.close()?;
-        Ok(answer)
-    }
-
-    /// The job as a user would send it.
-    pub fn plain_job(&self, load: &Load) -> Job {
-        let Workload { requests, events, .. } = self.plan.workloads[&load.workload].clone();
-        Job { requests, events, concurrency: load.concurrency, ignore_eos: true, ..Job::default() }
-    }
-
-    fn observed_job(&self, load: &Load, trial: &Trial, hello: &Hello) -> Job {
-        let mut job = self.plain_job(load);
-        let Some(oracle) = &load.oracle else {
-            let digests =
-                trial.engine.is_none() || hello.capabilities.contains(capability::LOGIT_DIGESTS);
-            return Job { digests, state: load.state, ..job };
-        };
-        let truth = &self.oracles[oracle].pin.truth;
-        let mut probes = truth.top_ids.chunks(TOP).map(<[u32]>::to_vec);
-        for (request, sequence) in job.requests.iter_mut().zip(&truth.sequences) {
-            request.forced_ids = (!load.free).then(|| sequence.output_ids.clone());
-            request.probe_ids = probes.by_ref().take(sequence.output_ids.len()).collect();
-        }
-        job
     }
 }

@@ -1,0 +1,124 @@
+//! How each foreign server is started, and how it describes itself. No IO.
+
+use std::path::PathBuf;
+
+use serde_json::{Value, json};
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Foreign {
+    Vllm,
+    Sglang,
+    LlamaCpp,
+}
+
+/// What the server is asked to have.
+#[derive(clap::Parser)]
+#[command(no_binary_name = true)]
+pub struct Wanted {
+    #[arg(long)]
+    pub backend: String,
+    #[arg(long, default_value_t = 0)]
+    pub device: u16,
+    #[arg(long)]
+    pub model: PathBuf,
+    #[arg(long)]
+    pub slots: Option<u64>,
+    #[arg(long)]
+    pub kv_tokens: Option<u64>,
+    #[arg(long)]
+    pub threads: Option<u64>,
+}
+
+/// What it says that it has.
+pub struct Facts {
+    pub version: String,
+    pub model: PathBuf,
+    pub graphs: bool,
+    pub slots: Option<u64>,
+    pub kv_tokens: Option<u64>,
+}
+
+impl Foreign {
+    pub fn name(self) -> &'static str {
+        ["vllm", "sglang", "llama.cpp"][self as usize]
+    }
+
+    /// BF16 weights and cache, and no prefix cache. `model` is a folder, or a GGUF file.
+    pub fn flags(self, model: &str, wanted: &Wanted) -> Vec<String> {
+        let layers = if wanted.backend == "cpu" { "0 --device none" } else { "999" };
+        let (before, fixed, sizes) = match self {
+            Self::Vllm => (
+                None,
+                "--dtype bfloat16 --no-enable-prefix-caching --generation-config vllm".into(),
+                [Some("--max-num-seqs"), Some("--max-model-len"), None],
+            ),
+            Self::Sglang => (
+                Some("--model-path"),
+                "--dtype bfloat16 --disable-radix-cache".into(),
+                [Some("--max-running-requests"), Some("--max-total-tokens"), None],
+            ),
+            Self::LlamaCpp => (
+                Some("--model"),
+                format!("--cache-ram 0 --n-gpu-layers {layers}"),
+                [Some("--parallel"), Some("--ctx-size"), Some("--threads")],
+            ),
+        };
+        let sizes = sizes.into_iter().zip([wanted.slots, wanted.kv_tokens, wanted.threads]);
+        let sizes = sizes.filter_map(|(flag, size)| Some([flag?.into(), size?.to_string()]));
+        let words = before.into_iter().chain([model]).chain(fixed.split(' ')).map(String::from);
+        words.chain(sizes.flatten()).collect()
+    }
+
+    /// vLLM shows its resolved configuration only in this mode.
+    pub fn environment(self) -> Option<(&'static str, &'static str)> {
+        (self == Self::Vllm).then_some(("VLLM_SERVER_DEV_MODE", "1"))
+    }
+
+    /// The routes whose answers [`Self::facts`] reads.
+    pub fn fact_routes(self) -> &'static [&'static str] {
+        match self {
+            Self::Vllm => &["/version", "/server_info?config_format=json"],
+            Self::Sglang => &["/server_info"],
+            Self::LlamaCpp => &["/props"],
+        }
+    }
+
+    pub fn facts(self, answers: &[Value], is_set: impl Fn(&str) -> bool) -> Option<Facts> {
+        let text = |value: &Value| value.as_str().map(String::from);
+        let product = |a: &Value, b: &Value| Some(a.as_u64()? * b.as_u64()?);
+        let info = answers.last()?;
+        Some(match self {
+            Self::Vllm => {
+                let (config, none) = (&info["vllm_config"], [json!(0), json!("NONE"), Value::Null]);
+                let (model, cache) = (&config["model_config"], &config["cache_config"]);
+                Facts {
+                    version: text(&answers[0]["version"])?,
+                    model: text(&model["model"])?.into(),
+                    graphs: !model["enforce_eager"].as_bool()?
+                        && !none.contains(&config["compilation_config"]["cudagraph_mode"]),
+                    slots: config["scheduler_config"]["max_num_seqs"].as_u64(),
+                    kv_tokens: product(&cache["num_gpu_blocks"], &cache["block_size"]),
+                }
+            }
+            Self::Sglang => Facts {
+                version: text(&info["version"])?,
+                model: text(&info["model_path"])?.into(),
+                graphs: !info["disable_cuda_graph"].as_bool()?
+                    && info["disable_decode_cuda_graph"] != true
+                    && info["cuda_graph_config"]["decode"]["backend"] != "disabled",
+                slots: info["max_running_requests"].as_u64(),
+                kv_tokens: info["max_total_num_tokens"].as_u64(),
+            },
+            Self::LlamaCpp => Facts {
+                version: text(&info["build_info"])?,
+                model: text(&info["model_path"])?.into(),
+                graphs: !is_set("GGML_CUDA_DISABLE_GRAPHS") && !is_set("LLAMA_GRAPH_REUSE_DISABLE"),
+                slots: info["total_slots"].as_u64(),
+                kv_tokens: product(
+                    &info["total_slots"],
+                    &info["default_generation_settings"]["n_ctx"],
+                ),
+            },
+        })
+    }
+}

@@ -1,0 +1,183 @@
+//! What `proofmark-engine serve` answers.
+
+use std::fs;
+
+use proofmark_tests::server::{
+    CHAT, COMPLETE, END, START, Server, answered, byte_model, json_of, token_ids,
+};
+use serde_json::{Value, json};
+
+fn with(mut body: Value, more: Value) -> Value {
+    body.as_object_mut().unwrap().extend(more.as_object().unwrap().clone());
+    body
+}
+
+/// Nearly random bytes.
+fn noisy(more: Value) -> Value {
+    let body = json!({
+        "model": "tiny", "prompt": "abc", "max_tokens": 600, "temperature": 3, "seed": 1,
+        "return_token_ids": true,
+    });
+    with(body, more)
+}
+
+fn text(chunks: &[Value]) -> String {
+    chunks.iter().filter_map(|chunk| chunk["choices"][0]["text"].as_str()).collect()
+}
+
+fn spelled(ids: &[u64]) -> String {
+    let bytes = Vec::from_iter(ids.iter().filter_map(|id| u8::try_from(*id).ok()));
+    String::from_utf8_lossy(&bytes).into()
+}
+
+#[test]
+fn a_character_split_across_tokens_streams_whole() {
+    let server = Server::start("");
+    let chunks = Vec::from_iter(server.stream(COMPLETE, noisy(json!({}))));
+    let (ids, whole) = (token_ids(&chunks), [server.post(COMPLETE, &noisy(json!({})))]);
+    assert!(spelled(&ids).chars().any(|c| !c.is_ascii() && c != char::REPLACEMENT_CHARACTER));
+    assert_eq!(text(&chunks), spelled(&ids), "a character was split");
+    assert_eq!((text(&whole), token_ids(&whole)), (spelled(&ids), ids));
+}
+
+#[test]
+fn a_stop_string_ends_the_text_before_any_of_it_is_sent() {
+    let server = Server::start("");
+    let ids = token_ids(&[server.post(COMPLETE, &noisy(json!({})))]);
+    let at = 20 + ids[20..].windows(3).position(|ids| ids.iter().all(|id| *id < 128)).unwrap();
+    let stop = spelled(&ids[at..at + 3]);
+    let body =
+        noisy(json!({"stop": ["never so", stop], "stream_options": {"include_usage": true}}));
+    let (chunks, whole) =
+        (Vec::from_iter(server.stream(COMPLETE, body.clone())), server.post(COMPLETE, &body));
+    assert_eq!(text(&chunks), spelled(&ids[..at]), "a wrong stop");
+    assert_eq!(whole["choices"][0]["text"], spelled(&ids[..at]), "a wrong stop");
+    assert_eq!(whole["choices"][0]["finish_reason"], "stop");
+    let usage = json!({"prompt_tokens": 4, "completion_tokens": at + 3, "total_tokens": at + 7});
+    assert_eq!([&whole["usage"], &chunks.last().unwrap()["usage"]], [&usage; 2]);
+
+    // What only began a stop string is text after all.
+    let short = [server.post(COMPLETE, &with(body, json!({"max_tokens": at + 2})))];
+    assert_eq!(text(&short), spelled(&ids[..at + 2]), "a wrong stop");
+    assert_eq!(short[0]["choices"][0]["finish_reason"], "length");
+}
+
+#[test]
+fn a_chat_goes_through_the_checkpoints_template_and_ends_at_its_end_token() {
+    let parts = json!([{"type": "text", "text": "{{ 1 }}"}, {"type": "text", "text": "<b>"}]);
+    let body = json!({
+        "messages": [{"role": "developer", "content": "hi"}, {"role": "user", "content": parts}],
+        "max_completion_tokens": 3000, "temperature": 9, "seed": 1, "return_token_ids": true,
+    });
+    let prompt = |server: &Server, more| {
+        let answer =
+            server.post(CHAT, &with(with(body.clone(), more), json!({"max_completion_tokens": 1})));
+        serde_json::from_value::<Vec<u64>>(answer["prompt_token_ids"].clone()).unwrap()
+    };
+    let server = Server::start("");
+    let ids = |text: &str| Vec::from_iter([START].into_iter().chain(text.bytes().map(u64::from)));
+    let turns = "SYSTEM: hi\nUSER: {{ 1 }}\n<b>\n";
+    assert_eq!(prompt(&server, json!({})), ids(&format!("{turns}>")), "a wrong chat");
+    let cued = prompt(&server, json!({"chat_template_kwargs": {"cue": "?"}}));
+    assert_eq!(cued, ids(&format!("{turns}?")), "a wrong chat");
+
+    let (whole, chunks) =
+        ([server.post(CHAT, &body)], Vec::from_iter(server.stream(CHAT, body.clone())));
+    assert_eq!(token_ids(&whole).last(), Some(&END), "a wrong chat");
+    let deltas = chunks.iter().filter_map(|chunk| chunk["choices"][0]["delta"]["content"].as_str());
+    let message = json!({"role": "assistant", "content": String::from_iter(deltas)});
+    assert_eq!(whole[0]["choices"][0]["message"], message);
+    assert_eq!(chunks[0]["choices"][0]["delta"]["role"], "assistant");
+    let going_on = server.post(CHAT, &with(body.clone(), json!({"ignore_eos": true})));
+    assert_eq!(going_on["usage"]["completion_tokens"], 3000);
+
+    let newer = byte_model();
+    fs::write(newer.path().join("chat_template.jinja"), "{{ bos_token }}x\r\ny\r\n").unwrap();
+    assert_eq!(prompt(&Server::on(newer, ""), json!({})), ids("x\ny"), "a wrong chat");
+}
+
+#[test]
+fn each_prompt_and_repeat_is_a_choice_with_its_own_log_probabilities() {
+    let server = Server::start("");
+    let ask =
+        |more| server.post(COMPLETE, &with(noisy(json!({"max_tokens": 9, "logprobs": 3})), more));
+    let all = ask(json!({"prompt": [[1, 2], [3]], "n": 2}));
+    let alone =
+        |prompt: Value, seed| ask(json!({"prompt": prompt, "seed": seed}))["choices"][0].take();
+    for (index, choice) in [alone(json!([1, 2]), 1), alone(json!([1, 2]), 2), alone(json!([3]), 1)]
+        .into_iter()
+        .enumerate()
+    {
+        assert_eq!(all["choices"][index], with(choice, json!({"index": index})));
+    }
+    assert_eq!(
+        all["usage"],
+        json!({"prompt_tokens": 3, "completion_tokens": 36, "total_tokens": 39})
+    );
+
+    let messages = json!([{"role": "user", "content": "hi"}]);
+    let body = json!({
+        "messages": messages, "max_tokens": 40, "temperature": 0, "logprobs": true,
+        "top_logprobs": 2, "ignore_eos": true, "return_token_ids": true,
+    });
+    let chat = [server.post(CHAT, &body)];
+    let listed = chat[0]["choices"][0]["logprobs"]["content"].as_array().unwrap();
+    assert_eq!(listed.len(), 40);
+    for (entry, id) in listed.iter().zip(token_ids(&chat)).filter(|(_, id)| *id < START) {
+        let top = &entry["top_logprobs"];
+        assert_eq!((&entry["bytes"], &top[0]["bytes"]), (&json!([id]), &json!([id])));
+        assert!(
+            entry["logprob"] == top[0]["logprob"]
+                && top[1]["logprob"].as_f64() <= top[0]["logprob"].as_f64()
+        );
+    }
+}
+
+#[test]
+fn a_bad_request_is_told_why_and_harms_no_other() {
+    let server = Server::start("");
+    let expected = token_ids(&[server.post(COMPLETE, &noisy(json!({"max_tokens": 3000})))]);
+    let beside = server.stream(COMPLETE, noisy(json!({"max_tokens": 3000})));
+    let said =
+        |role: &str, content: Value| json!({"messages": [{"role": role, "content": content}]});
+    let refusals = [
+        (COMPLETE, json!({}), 400, "`prompt` is missing"),
+        (COMPLETE, json!({"prompt": []}), 400, "prompt is empty"),
+        (COMPLETE, json!({"prompt": [258]}), 400, "outside the vocabulary"),
+        (COMPLETE, json!({"prompt": [-1]}), 400, "`prompt`"),
+        (COMPLETE, noisy(json!({"max_tokens": 1 << 20})), 400, "context"),
+        (COMPLETE, noisy(json!({"max_tokens": 0})), 400, "no tokens"),
+        (COMPLETE, noisy(json!({"temperature": "hot"})), 400, "`temperature`"),
+        (COMPLETE, noisy(json!({"top_p": 2})), 400, "`top_p`"),
+        (COMPLETE, noisy(json!({"logprobs": 21})), 400, "at most 20"),
+        (COMPLETE, noisy(json!({"n": 100_000})), 400, "choices"),
+        (COMPLETE, noisy(json!({"stop": ""})), 400, "stop string"),
+        (COMPLETE, noisy(json!({"presence_penalty": 0.5})), 400, "`presence_penalty` is not"),
+        (COMPLETE, noisy(json!({"max_token": 1})), 400, "unknown field `max_token`"),
+        (COMPLETE, noisy(json!({"model": "other"})), 404, "serves `tiny`"),
+        (CHAT, json!({"messages": []}), 400, "`messages`"),
+        (CHAT, said("nobody", json!("x")), 400, "who is that"),
+        (CHAT, said("user", json!([{"type": "image_url"}])), 400, "only text"),
+        ("/v1/embeddings", json!({}), 404, "/v1/embeddings"),
+        ("/health", json!({}), 405, "POST"),
+    ];
+    for (route, body, status, cause) in refusals {
+        let response = server.send(route, &body);
+        let (found, error) = (response.status(), json_of(response)["error"].take());
+        assert!(
+            found == status && error["message"].as_str().unwrap().contains(cause),
+            "{body}: {found} {error}"
+        );
+    }
+    for (body, status) in
+        [("{".into(), 400), ("[".repeat(99_999), 400), (" ".repeat((16 << 20) + 1), 413)]
+    {
+        let response = answered(server.request("POST", COMPLETE).send_string(&body));
+        assert!(response.status() == status && json_of(response)["error"]["message"].is_string());
+    }
+    server.post(
+        COMPLETE,
+        &noisy(json!({"presence_penalty": 0, "logit_bias": {}, "user": "u", "stop": null})),
+    );
+    assert_eq!(token_ids(&Vec::from_iter(beside)), expected);
+}

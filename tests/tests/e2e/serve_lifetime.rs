@@ -1,0 +1,123 @@
+//! Whom `proofmark-engine serve` lets in, and how its requests and its process end.
+
+use std::io::Write;
+use std::net::TcpStream;
+
+use proofmark_tests::checkpoint::Checkpoint;
+use proofmark_tests::server::{
+    CHAT, COMPLETE, ENDLESS, Server, answered, events, eventually, json_of, token_ids,
+};
+use proofmark_tests::{engine, run};
+use safetensors::Dtype;
+use serde_json::{Value, json};
+
+fn streamed(max_tokens: usize) -> Value {
+    json!({"prompt": [1], "max_tokens": max_tokens, "stream": true, "return_token_ids": true})
+}
+
+/// A client that asks for an endless answer, and leaves when it is dropped.
+fn occupy(server: &Server, stream: bool) -> TcpStream {
+    let body = json!({"prompt": [1], "max_tokens": ENDLESS, "stream": stream}).to_string();
+    let mut client = TcpStream::connect(&server.address).unwrap();
+    write!(client, "POST {COMPLETE} HTTP/1.1\r\nContent-Length: {}\r\n\r\n{body}", body.len())
+        .unwrap();
+    client
+}
+
+#[test]
+fn a_client_that_disconnects_frees_its_slot_or_its_place_in_the_queue() {
+    let server = Server::start("--slots 1 --queue 1");
+    for stream in [true, false] {
+        let running = occupy(&server, stream);
+        assert!(server.reaches(1, 0));
+        let waiting = occupy(&server, stream);
+        assert!(server.reaches(1, 1));
+        drop(waiting);
+        assert!(server.reaches(1, 0), "a departed client is still served");
+        drop(running);
+        assert!(server.reaches(0, 0), "a departed client is still served");
+    }
+}
+
+#[test]
+fn a_full_queue_answers_429_until_there_is_room() {
+    let server = Server::start("--slots 1 --queue 1");
+    let running = occupy(&server, false);
+    assert!(server.reaches(1, 0));
+    let waiting = server.send(COMPLETE, &streamed(7));
+    let refused = server.send(COMPLETE, &streamed(7));
+    assert_eq!((refused.status(), refused.header("retry-after")), (429, Some("1")), "no bound");
+    drop(running);
+    assert_eq!(token_ids(&Vec::from_iter(events(waiting))).len(), 7);
+    assert_eq!(server.send(COMPLETE, &streamed(7)).status(), 200);
+}
+
+#[test]
+fn sigterm_refuses_new_clients_and_finishes_those_that_wait() {
+    let mut server = Server::start("--slots 1");
+    let running = occupy(&server, false);
+    assert!(server.reaches(1, 0));
+    let waiting = server.send(COMPLETE, &streamed(50));
+    server.terminate();
+    assert!(eventually(|| TcpStream::connect(&server.address).is_err()));
+    drop(running);
+    assert_eq!(token_ids(&Vec::from_iter(events(waiting))).len(), 50, "it did not drain");
+    assert!(server.child.wait().unwrap().success());
+}
+
+#[test]
+fn a_second_signal_stops_it_at_once_as_a_failure() {
+    let mut server = Server::start("");
+    let _running = occupy(&server, false);
+    assert!(server.reaches(1, 0));
+    server.terminate();
+    assert!(eventually(|| TcpStream::connect(&server.address).is_err()));
+    server.terminate();
+    assert_eq!(server.child.wait().unwrap().code(), Some(1));
+}
+
+#[test]
+fn it_listens_on_loopback_and_a_key_guards_all_but_its_health() {
+    let (open, guarded) = (Server::start(""), Server::start("--api-key sesame"));
+    assert!(open.address.starts_with("127.0.0.1:"));
+    let status = |server: &Server, route, header, value| {
+        answered(server.request("GET", route).set(header, value).call()).status()
+    };
+    for route in ["/v1/models", "/info", COMPLETE, CHAT, "/tokenize"] {
+        for wrong in ["", "Bearer ", "Bearer sesam", "Bearer sesame2", "sesame"] {
+            assert_eq!(
+                status(&guarded, route, "Authorization", wrong),
+                401,
+                "it let a stranger in"
+            );
+        }
+    }
+    assert_eq!(status(&guarded, "/v1/models", "Authorization", "Bearer sesame"), 200);
+    assert_eq!(status(&guarded, "/health", "Authorization", ""), 200);
+    assert_eq!(
+        status(&open, "/v1/models", "Origin", "http://page.invalid"),
+        403,
+        "it let a stranger in"
+    );
+    let models = json_of(answered(open.request("GET", "/v1/models").call()));
+    assert_eq!(models["data"][0]["id"], "tiny");
+
+    let taken = format!("--port={}", open.address.rsplit(':').next().unwrap());
+    run(engine().args(["serve", "--model=.", &taken]), "").exits(2).says("another --port");
+    run(engine().args(["serve", "--model=.", "--api-key="]), "").exits(2).says("--api-key");
+}
+
+#[test]
+fn a_request_that_meets_nan_gets_an_error_and_the_server_goes_on() {
+    let mut checkpoint = Checkpoint::llama();
+    checkpoint.tensors.get_mut("model.embed_tokens.weight").unwrap().1[0] = f32::NAN;
+    let server = Server::on(checkpoint.save(Dtype::BF16, 1), "");
+    let (sound, poisoned) = (json!({"prompt": [1], "temperature": 0}), json!({"prompt": [0]}));
+    let before = token_ids(&[server.post(COMPLETE, &sound)]);
+    assert_eq!(server.send(COMPLETE, &poisoned).status(), 500);
+    let last = server.stream(COMPLETE, poisoned).last().unwrap();
+    assert!(last["error"]["message"].as_str().unwrap().contains("NaN"));
+    assert_eq!((before.len(), token_ids(&[server.post(COMPLETE, &sound)])), (16, before));
+    let chat = server.send(CHAT, &json!({"messages": [{"role": "user", "content": "x"}]}));
+    assert!(json_of(chat)["error"]["message"].as_str().unwrap().contains("no chat template"));
+}
