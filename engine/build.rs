@@ -7,7 +7,7 @@ use proofmark_protocol::Digest;
 /// The same list as `engine.inputs` in `proofmark.toml`.
 const WORKSPACE_INPUTS: &[&str] = &["Cargo.toml", "Cargo.lock", "engine", "protocol"];
 /// A packaged crate has no workspace around it.
-const PACKAGE_INPUTS: &[&str] = &["Cargo.toml", "build.rs", "kernels", "src"];
+const PACKAGE_INPUTS: &[&str] = &["Cargo.toml", "build.rs", "kernels", "plans", "src"];
 
 fn main() -> std::io::Result<()> {
     let (root, inputs) = if Path::new("../protocol/Cargo.toml").exists() {

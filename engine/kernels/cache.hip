@@ -20,7 +20,7 @@ DEVICE Cached to_cache(float value) {
   const u32 bits = bits_of(magnitude);
   const u32 normal = ((bits + 0x7ffff + (bits >> 20 & 1)) >> 20) - (120 << 3);
   const u32 code = magnitude < 1.f / 64 ? bits_of(magnitude + 16384) & 15 : normal;
-  return value != value ? 0x7f : code | bits_of(value) >> 24 & 0x80;
+  return bits_of(absolute) >= 0x7f800000 ? 0x7f : code | bits_of(value) >> 24 & 0x80;
 }
 
 // As BF16, which holds every E4M3 value. The product moves the exponent's bias, subnormals included.

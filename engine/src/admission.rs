@@ -53,3 +53,36 @@ impl fmt::Display for Allowance {
         self.family.map_or(Ok(()), |family| write!(f, ":{}", spelling(family)))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn admission_follows_the_flag_the_list_and_the_family() {
+        use Switch::{Auto, Off, On};
+        for (choice, allowed, architecture, admitted) in [
+            (Auto, "gfx1200", "gfx1151", false),
+            (Auto, "gfx1151", "gfx1151", true),
+            (Auto, "gfx1151:qwen3", "gfx1151", true),
+            (Auto, "gfx1151:llama", "gfx1151", false),
+            (Auto, "gfx1200", "sm_90", true),
+            (On, "gfx1200", "gfx1151", true),
+            (Off, "sm_90", "sm_90", false),
+        ] {
+            let device = Device {
+                site: Site::Physical,
+                name: String::new(),
+                architecture: architecture.into(),
+            };
+            let allowance: Allowance = allowed.parse().unwrap();
+            assert_eq!(allowance.to_string(), allowed);
+            assert_eq!(
+                admits(choice, &[allowance], &device, Family::Qwen3),
+                admitted,
+                "{choice:?} {allowed}"
+            );
+        }
+        assert!(["gfx906", "gfx1151:mamba"].iter().all(|text| text.parse::<Allowance>().is_err()));
+    }
+}

@@ -1,8 +1,8 @@
 //! The Proofmark inference engine. Its interface is the `proofmark-engine` command line.
 //!
-//! A request goes from `cli` to `engine`, which repeats three things: the `scheduler` prepares a
-//! `batch`, the `runner` has a `backend` execute the `model`'s `ops` on it, and the picked tokens
-//! go back to the scheduler.
+//! A request goes from a `job` or from `serve` to `engine`, which repeats three things: the
+//! `scheduler` prepares a `batch`, the `runner` has a `backend` execute the `model`'s `ops` on it,
+//! and the picked tokens go back to the scheduler.
 
 mod admission;
 mod backend;
@@ -12,17 +12,21 @@ mod checkpoint;
 mod cli;
 mod engine;
 mod files;
+mod footprint;
 mod graphs;
 mod inspect;
+mod job;
 mod kernel_times;
 mod model;
 mod ops;
 mod probe;
+mod progress;
 mod request;
 mod resident;
 mod runner;
 mod sampler;
 mod scheduler;
+mod serve;
 mod settings;
 
 pub use cli::main;

@@ -8,12 +8,34 @@ use crate::sampler::Sampling;
 use crate::scheduler::Sequence;
 
 pub const DEFAULT_MAX_TOKENS: usize = 128;
+/// Far above what any text averages. A longer prompt is refused without the cost of tokenizing it.
+const MOST_BYTES_PER_TOKEN: usize = 64;
+
+pub type Accepted = Sequence<Progress>;
+/// Or what is wrong with the request.
+type Checked<T> = std::result::Result<T, String>;
+
+/// What applies to each of a request's tokens.
+#[derive(Clone, Copy, Default)]
+pub struct Rules {
+    pub ignore_eos: bool,
+    pub digests: bool,
+    /// How many of the likeliest tokens to list.
+    pub likeliest: usize,
+}
 
 /// What the engine keeps beside a sequence's tokens.
 pub struct Progress {
     pub max_tokens: usize,
     pub probe_ids: Vec<Vec<u32>>,
+    pub rules: Rules,
     pub completion: Completion,
+}
+
+impl Progress {
+    pub fn wants_logits(&self) -> bool {
+        self.rules.digests || self.rules.likeliest > 0 || !self.probe_ids.is_empty()
+    }
 }
 
 pub struct Intake {
@@ -24,55 +46,51 @@ pub struct Intake {
 }
 
 impl Intake {
-    pub fn accept(&self, index: usize, request: Request) -> Result<Sequence<Progress>> {
-        let bad = |why: String| Problem::bad_input(format!("request {index}: {why}"));
-        let sampling = Sampling::of(&request).map_err(bad)?;
-        let prompt = self.prompt_ids(request.prompt, request.prompt_ids).map_err(bad)?;
+    pub fn accept(&self, index: usize, request: Request, rules: Rules) -> Checked<Accepted> {
+        let sampling = Sampling::of(&request)?;
+        let prompt = match (request.prompt, request.prompt_ids) {
+            (None, Some(ids)) => ids,
+            (Some(text), None) => self.encode(&text, true)?,
+            _ => return Err("give exactly one of `prompt` and `prompt_ids`".into()),
+        };
+        if prompt.is_empty() {
+            return Err("the prompt is empty".into());
+        }
         let forced_count = request.forced_ids.as_ref().map(Vec::len);
         let max_tokens = request.max_tokens.or(forced_count).unwrap_or(DEFAULT_MAX_TOKENS);
         let max_tokens = max_tokens.min(forced_count.unwrap_or(usize::MAX));
         if max_tokens == 0 {
-            return Err(bad(
-                "it asks for no tokens: `max_tokens` is 0 or `forced_ids` is empty".into()
-            ));
+            return Err("it asks for no tokens: `max_tokens` is 0 or `forced_ids` is empty".into());
         }
         let forced = request.forced_ids.unwrap_or_default();
         let mut ids = prompt.iter().chain(&forced).chain(request.probe_ids.iter().flatten());
         if let Some(id) = ids.find(|id| **id as usize >= self.vocab) {
-            return Err(bad(format!(
-                "the token id {id} is outside the vocabulary of {}",
-                self.vocab
-            )));
+            return Err(format!("the token id {id} is outside the vocabulary of {}", self.vocab));
         }
-        self.check_length(prompt.len(), max_tokens).map_err(bad)?;
+        self.check_length(prompt.len(), max_tokens)?;
         let completion =
             Completion { index, logprobs: Vec::with_capacity(max_tokens), ..Completion::default() };
-        let progress = Progress { max_tokens, probe_ids: request.probe_ids, completion };
+        let progress = Progress { max_tokens, probe_ids: request.probe_ids, rules, completion };
         let mut sequence = Sequence::new(prompt, max_tokens, forced, progress);
         sequence.sampling = sampling;
         Ok(sequence)
     }
 
-    fn prompt_ids(
-        &self,
-        text: Option<String>,
-        ids: Option<Vec<u32>>,
-    ) -> std::result::Result<Vec<u32>, String> {
-        let ids = match (text, ids, &self.tokenizer) {
-            (None, Some(ids), _) => ids,
-            (Some(text), None, Some(tokenizer)) => {
-                let encoded = tokenizer.encode(text, true);
-                encoded.map_err(|error| format!("cannot tokenize it: {error}"))?.get_ids().to_vec()
-            }
-            (Some(_), None, None) => {
-                return Err("the model has no tokenizer.json, so give `prompt_ids`".into());
-            }
-            _ => return Err("give exactly one of `prompt` and `prompt_ids`".into()),
-        };
-        if ids.is_empty() { Err("the prompt is empty".into()) } else { Ok(ids) }
+    /// `framed` adds the tokenizer's own tokens around the text, such as its start token.
+    pub fn encode(&self, text: &str, framed: bool) -> Checked<Vec<u32>> {
+        let missing = "the model has no tokenizer.json, so give `prompt_ids`";
+        let tokenizer = self.tokenizer.as_ref().ok_or(missing)?;
+        if text.len() / MOST_BYTES_PER_TOKEN > self.context {
+            let (bytes, context) = (text.len(), self.context);
+            return Err(format!(
+                "a prompt of {bytes} bytes exceeds the context of {context} tokens"
+            ));
+        }
+        let encoded = tokenizer.encode_fast(text, framed);
+        Ok(encoded.map_err(|error| format!("cannot tokenize it: {error}"))?.get_ids().to_vec())
     }
 
-    fn check_length(&self, prompt: usize, output: usize) -> std::result::Result<(), String> {
+    fn check_length(&self, prompt: usize, output: usize) -> Checked<()> {
         let total = prompt.saturating_add(output);
         let wanted = format!("{prompt} prompt tokens and {output} output tokens");
         if total > self.model_context {

@@ -121,6 +121,18 @@ pub fn sample(outputs: &[Output], logits: &[f32], picks: &mut [Picked]) {
     });
 }
 
+/// The ids and the values of the `count` largest logits, from the top. A tie goes to the lower id.
+pub fn largest(logits: &[f32], count: usize) -> Vec<(u32, f32)> {
+    let mut kept: Vec<(u32, f32)> = Vec::with_capacity(count + 1);
+    for (id, &logit) in (0..).zip(logits) {
+        if kept.len() < count || kept.last().is_some_and(|last| logit > last.1) {
+            kept.insert(kept.partition_point(|other| other.1 >= logit), (id, logit));
+            kept.truncate(count);
+        }
+    }
+    kept
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -32,7 +32,7 @@ pub const VERSION: u32 = 1;
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Command {
-    /// Answered by a `FirstToken` and a `Completion` for each request, then `Done`.
+    /// Answered by a `Completion` for each request, after any `FirstToken` of it, then `Done`.
     Run(Job),
     /// Answered by `Op`.
     Op(op::Call),

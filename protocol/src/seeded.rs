@@ -1,6 +1,6 @@
 //! Tensors that are a pure function of a seed, a name and an index.
 //!
-//! The oracle's capture script and the `seed` kernel compute the same function.
+//! The oracle's capture script and the `pack` kernel compute the same function.
 
 use half::bf16;
 use serde::{Deserialize, Serialize};

@@ -32,7 +32,7 @@ impl Element for u16 {
     }
 }
 
-/// The bits of an E4M3, which saturates at 448 and has no infinity.
+/// The bits of an E4M3, which saturates at 448. Infinity becomes NaN, so that it still shows.
 impl Element for u8 {
     #[inline(always)]
     fn from_f32(value: f32) -> Self {
@@ -45,7 +45,7 @@ impl Element for u8 {
                 (rounded >> 20) - (120 << 3)
             }
         };
-        if value.is_nan() { 0x7f } else { (code | value.to_bits() >> 24 & 0x80) as u8 }
+        if value.is_finite() { (code | value.to_bits() >> 24 & 0x80) as u8 } else { 0x7f }
     }
 
     #[inline(always)]
@@ -73,7 +73,7 @@ mod tests {
             let values = [code.to_f32(), middle * 0.999_999, middle, middle * 1.000_001];
             assert_eq!(values.map(u8::from_f32), [code, code, code + code % 2, code + 1]);
         }
-        assert_eq!([1e9, f32::NEG_INFINITY].map(u8::from_f32), [0x7e, 0xfe]);
+        assert_eq!([1e9, -1e9, f32::INFINITY].map(u8::from_f32), [0x7e, 0xfe, 0x7f]);
         assert!(
             u8::from_f32(f32::NAN).to_f32().is_nan() && crate::backend::POISON.to_f32().is_nan()
         );

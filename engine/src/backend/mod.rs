@@ -11,9 +11,10 @@ use std::time::{Duration, Instant};
 use proofmark_protocol::op::Heads;
 use proofmark_protocol::{Device, Problem, Settings, counter};
 
+pub use self::cpu::host;
 pub use self::element::Element;
 use self::gpu::Gpu;
-pub use self::gpu::{Search, Tuned, Vendor, survey};
+pub use self::gpu::{Search, Tuned, Vendor, compiler_version, devices, survey};
 pub use self::recordings::Graph;
 use crate::Result;
 use crate::checkpoint::Tensor;
@@ -24,6 +25,8 @@ use crate::settings::{BackendChoice, Dtype, Options, Switch};
 pub const ROW_ALIGNMENT: usize = 64;
 /// In every byte, this is NaN as F32 and as BF16.
 pub const POISON: u8 = 0xff;
+/// What to do when an allocation fails.
+const SHRINK: &str = "lower --kv-tokens or --slots, or use a smaller model";
 
 /// What a buffer holds. The back end chooses the element type and the order.
 #[derive(Clone, Copy, Debug)]
@@ -62,7 +65,7 @@ impl Parts<'_> {
         }
     }
 
-    fn matrix(&self, id: usize) -> Matrix {
+    pub fn matrix(&self, id: usize) -> Matrix {
         let rows = self.tensors().iter().map(|tensor| tensor.rows).sum();
         // Parts of different types are unpacked when they load.
         let first = &self.tensors()[0];
@@ -112,6 +115,10 @@ pub trait Backend: Memory {
     fn levers(&self, _commands: &[Command]) -> Levers {
         [(counter::PLANNED_PASSES, false), (counter::OVERLAPPED_PASSES, false)]
     }
+    /// How many bytes are free, if an allocation that is too large would not say so itself.
+    fn room(&self) -> Option<usize> {
+        None
+    }
     /// The index of a logical element in a buffer of this layout.
     fn index(&self, layout: Layout, row: usize, column: usize) -> usize;
     /// Waits for all earlier work.
@@ -120,6 +127,8 @@ pub trait Backend: Memory {
     fn allocations(&self) -> usize;
     /// Waits for any work that might still use the buffer, and refuses if a graph does.
     fn free(&mut self, buffer: Buffer) -> Result<()>;
+    /// It must be the one that was loaded last.
+    fn free_matrix(&mut self, matrix: Matrix);
     /// Compiles and allocates whatever these commands will need.
     fn prepare(&mut self, commands: &[Command]) -> Result<()>;
     fn run(&mut self, commands: &[Command]) -> Result<()>;

@@ -5,9 +5,10 @@ use std::num::NonZeroUsize;
 use proofmark_protocol::Shape;
 use proofmark_protocol::op::{DeltaHeads, Heads, Hybrid};
 use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use super::rotary::Rotary;
+use super::variants;
 
 pub const MAX_HEAD_SIZE: usize = 256;
 /// Far above any real model, and low enough that no size computation overflows.
@@ -77,8 +78,8 @@ impl Config {
                 ));
             }
         };
-        refuse_variants(&json, family)?;
-        let fields = Fields::deserialize(&json).map_err(|error| error.to_string())?;
+        variants::refuse(&json, family)?;
+        let fields = fields::<Fields>(&json)?;
         let heads = fields.num_attention_heads;
         let (usual_size, usual_share) = match family {
             Family::Llama => (fields.hidden_size / heads.max(1), 1.0),
@@ -104,34 +105,40 @@ impl Config {
             family,
             shape,
             deltas: deltas(&fields, delta)?,
-            context: fields.max_position_embeddings,
+            context: variants::narrow_context(&json, family, fields.max_position_embeddings),
             epsilon: fields.rms_norm_eps,
             rotary,
             tied: fields.tie_word_embeddings,
             stop_tokens: Vec::new(),
             seed: fields.proofmark_seed,
         };
-        config.add_stop_tokens(json);
-        Ok(config)
+        if !(config.epsilon.is_finite() && config.epsilon >= 0.0) {
+            return Err("`rms_norm_eps` must be a number from 0 up".into());
+        }
+        config.add_stop_tokens(&json).map(|()| config)
     }
 
     /// A published Qwen3.5 has its text model's config inside that of a model that also sees.
     fn parse_nested(mut json: Value) -> Result<Self, String> {
-        refuse_variants(&json, Family::Qwen35)?;
+        variants::refuse(&json, Family::Qwen35)?;
         let mut text = json["text_config"].take();
         let fields = text.as_object_mut().ok_or("`text_config` is missing")?;
         fields.insert("model_type".into(), "qwen3_5_text".into());
         let mut config = Self::parse(text)?;
         config.tied = json["tie_word_embeddings"].as_bool().unwrap_or(config.tied);
-        config.add_stop_tokens(json);
-        Ok(config)
+        config.add_stop_tokens(&json).map(|()| config)
     }
 
     /// Either config file may give `eos_token_id`, as a number or a list.
-    pub fn add_stop_tokens(&mut self, json: Value) {
+    pub fn add_stop_tokens(&mut self, json: &Value) -> Result<(), String> {
         let field = &json["eos_token_id"];
         let ids = field.as_array().map_or(std::slice::from_ref(field), Vec::as_slice);
-        self.stop_tokens.extend(ids.iter().filter_map(|id| u32::try_from(id.as_u64()?).ok()));
+        for id in ids.iter().filter(|id| !id.is_null()) {
+            let id = id.as_i64().ok_or("`eos_token_id` must be a token id, or a list of them")?;
+            // Some tools write -1 for none.
+            self.stop_tokens.extend(u32::try_from(id));
+        }
+        Ok(())
     }
 
     pub fn heads(&self) -> Heads {
@@ -139,8 +146,13 @@ impl Config {
     }
 }
 
+/// An error names its field.
+fn fields<'a, T: Deserialize<'a>>(json: &'a Value) -> Result<T, String> {
+    serde_path_to_error::deserialize(json).map_err(|error| error.to_string())
+}
+
 fn delta_heads(json: &Value) -> Result<DeltaHeads, String> {
-    let fields = DeltaFields::deserialize(json).map_err(|error| error.to_string())?;
+    let fields = fields::<DeltaFields>(json)?;
     let heads = DeltaHeads {
         key: fields.linear_num_key_heads,
         value: fields.linear_num_value_heads,
@@ -178,37 +190,6 @@ fn deltas(fields: &Fields, heads: Option<DeltaHeads>) -> Result<Vec<Option<Delta
     kinds.iter().map(delta).collect()
 }
 
-fn refuse_variants(json: &Value, family: Family) -> Result<(), String> {
-    let mut implemented = vec![
-        ("hidden_act", json!("silu")),
-        ("attention_bias", json!(false)),
-        ("mlp_bias", json!(false)),
-        ("use_sliding_window", json!(false)),
-        ("quantization_config", Value::Null),
-        ("proofmark_quantization", json!("q4_k_m")),
-    ];
-    match family {
-        Family::Qwen35 => implemented.push(("attn_output_gate", json!(true))),
-        _ => implemented.extend(
-            [
-                "partial_rotary_factor",
-                "rope_parameters/partial_rotary_factor",
-                "rope_scaling/partial_rotary_factor",
-            ]
-            .map(|path| (path, json!(1.0))),
-        ),
-    }
-    for (path, only) in implemented {
-        let Some(found) = json.pointer(&format!("/{path}")) else { continue };
-        let same_number = found.is_number() && found.as_f64() == only.as_f64();
-        if !found.is_null() && *found != only && !same_number {
-            let name = path.replace('/', ".");
-            return Err(format!("`{name}` is {found}, and this engine implements only {only}"));
-        }
-    }
-    Ok(())
-}
-
 fn check_shape(shape: &Shape) -> Result<(), String> {
     check_sizes([
         ("num_hidden_layers", shape.layers, 1, 4096),
@@ -234,6 +215,8 @@ fn check_sizes<const N: usize>(sizes: [(&str, usize, usize, usize); N]) -> Resul
 
 #[cfg(test)]
 mod tests {
+    use serde_json::json;
+
     use super::*;
 
     fn parse(extra: Value) -> Result<Config, String> {

@@ -3,17 +3,17 @@
 //! The `hf-hub` crate's small blocking client reads metadata from a ranged GET, which mirrors do
 //! not answer with a commit. This asks with HEAD, as the hub's Python client does.
 
-use std::fs;
+use std::fs::{self, File};
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use indicatif::{ProgressBar, ProgressStyle};
 use proofmark_protocol::hub::{is_commit, model_cache};
 use proofmark_protocol::{Digest, Problem};
 
 use super::shards::{INDEX, Index, SINGLE};
 use super::{CONFIG, Folder, GENERATION_CONFIG, TOKENIZER};
-use crate::Result;
+use crate::{Result, files, progress};
 
 fn is_word(part: &str) -> bool {
     part.starts_with(|c: char| c.is_ascii_alphanumeric())
@@ -53,6 +53,16 @@ pub fn fetch(id: &str, revision: &str) -> Result<PathBuf> {
     Ok(folder.path)
 }
 
+/// Adds to the snapshot those of these files that the model has.
+pub fn fetch_also(
+    id: &str,
+    commit: &str,
+    names: impl IntoIterator<Item = impl AsRef<str>>,
+) -> Result<()> {
+    let hub = Hub::new(id)?;
+    names.into_iter().try_for_each(|name| hub.get(commit, name.as_ref()).map(drop))
+}
+
 struct Hub {
     id: String,
     endpoint: String,
@@ -71,11 +81,12 @@ impl Hub {
         Ok(Self { id: id.into(), endpoint: endpoint.trim_end_matches('/').into(), cache })
     }
 
-    /// `None` if the hub says that there is no such file.
-    fn ask(&self, method: &str, revision: &str, name: &str) -> Result<Option<ureq::Response>> {
+    /// A GET `from` that byte on, or else a HEAD. `None` if the hub says that there is no such file.
+    fn ask(&self, revision: &str, name: &str, from: Option<u64>) -> Result<Option<ureq::Response>> {
+        let (method, redirects) = if from.is_some() { ("GET", 8) } else { ("HEAD", 0) };
         // The hub puts its headers on the redirect, so HEAD does not follow one.
         let agent = ureq::builder()
-            .redirects(if method == "HEAD" { 0 } else { 8 })
+            .redirects(redirects)
             .redirect_auth_headers(ureq::RedirectAuthHeaders::SameHost)
             .timeout_read(Duration::from_secs(300))
             .build();
@@ -84,6 +95,9 @@ impl Hub {
         let mut request = agent.request(method, &url);
         if let Some(token) = variable("HF_TOKEN") {
             request = request.set("Authorization", &format!("Bearer {token}"));
+        }
+        if let Some(from) = from.filter(|from| *from > 0) {
+            request = request.set("Range", &format!("bytes={from}-"));
         }
         match request.call() {
             Ok(response) => Ok(Some(response)),
@@ -101,7 +115,7 @@ impl Hub {
             return Ok(revision.into());
         }
         let reference = self.cache.join("refs").join(revision);
-        let response = match (self.ask("HEAD", revision, CONFIG), fs::read_to_string(&reference)) {
+        let response = match (self.ask(revision, CONFIG, None), fs::read_to_string(&reference)) {
             (Err(_), Ok(commit)) if is_commit(&commit) => return Ok(commit),
             (response, _) => response?,
         };
@@ -109,7 +123,10 @@ impl Hub {
         let commit = commit.filter(|commit| is_commit(commit)).ok_or_else(|| {
             Problem::absent(format!("the hub has no model {} at {revision}", self.id))
         })?;
-        store(&reference, |file| std::io::Write::write_all(file, commit.as_bytes()))?;
+        // A cache that is read-only and up to date still serves.
+        if fs::read_to_string(&reference).ok().as_deref() != Some(commit) {
+            store(&reference, commit)?;
+        }
         Ok(commit.into())
     }
 
@@ -120,37 +137,58 @@ impl Hub {
         if path.exists() || tombstone.exists() {
             return Ok(path.exists());
         }
-        let Some(head) = self.ask("HEAD", commit, name)? else {
-            return store(&tombstone, |_| Ok(())).map(|()| false);
+        let Some(head) = self.ask(commit, name, None)? else {
+            return store(&tombstone, "").map(|()| false);
         };
         // A large file's tag is its SHA-256.
         let tag = head.header("x-linked-etag").or(head.header("etag")).unwrap_or_default();
         let expected = Digest::try_from(tag.trim_matches('"').to_owned()).ok();
-        let Some(response) = self.ask("GET", commit, name)? else { return Ok(false) };
-        let length = response.header("content-length").and_then(|text| text.parse().ok());
-        let style = ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes} {eta}");
-        let bar = ProgressBar::new(length.unwrap_or(0))
-            .with_style(style.expect("the template is valid"))
-            .with_message(name.to_owned());
-        bar.suspend(|| eprintln!("downloading {name} of {}", self.id));
-        store(&path, |file| {
-            std::io::copy(&mut bar.wrap_read(response.into_reader()), file)?;
-            match expected {
-                Some(expected) if Digest::of_file(file.path())? != expected => {
-                    Err(std::io::Error::other("its SHA-256 is not the one that the hub gave"))
-                }
-                _ => Ok(()),
-            }
-        })?;
-        bar.finish_and_clear();
+        let partial = self.cache.join(".partial").join(commit).join(name);
+        let failed = |why| cannot_download(&path, why);
+        let mut file = lock(&partial).map_err(failed)?;
+        if path.exists() {
+            return Ok(true);
+        }
+        // Only a file whose hash is known is resumed, and never from its very end.
+        let held = file.metadata().map_err(failed)?.len().saturating_sub(1);
+        let held = if expected.is_some() { held } else { 0 };
+        let Some(response) = self.ask(commit, name, Some(held))? else { return Ok(false) };
+        eprintln!("downloading {name} of {}", self.id);
+        let kept = if response.status() == 206 { held } else { 0 };
+        receive(response, &mut file, kept, name).map_err(failed)?;
+        if expected.is_some_and(|expected| Digest::of_file(&partial).ok() != Some(expected)) {
+            file.set_len(0).map_err(failed)?;
+            return Err(failed(io::Error::other("its SHA-256 is not the one that the hub gave")));
+        }
+        make_parent(&path).and_then(|()| fs::rename(&partial, &path)).map_err(failed)?;
         Ok(true)
     }
 }
 
-fn store(
-    path: &Path,
-    write: impl FnOnce(&mut tempfile::NamedTempFile) -> std::io::Result<()>,
-) -> Result<()> {
-    crate::files::write_whole(path, write)
-        .map_err(|error| Problem::absent(format!("cannot download to {}: {error}", path.display())))
+fn make_parent(path: &Path) -> io::Result<()> {
+    path.parent().map_or(Ok(()), fs::create_dir_all)
+}
+
+/// Waits for any other process that is downloading the same file.
+fn lock(partial: &Path) -> io::Result<File> {
+    make_parent(partial)?;
+    let file = File::options().create(true).append(true).open(partial)?;
+    file.lock().map(|()| file)
+}
+
+fn receive(response: ureq::Response, file: &mut File, kept: u64, name: &str) -> io::Result<()> {
+    let length = response.header("content-length").and_then(|text| text.parse().ok());
+    let bar = progress::bytes(name, kept.saturating_add(length.unwrap_or(0))).with_position(kept);
+    file.set_len(kept)?;
+    io::copy(&mut bar.wrap_read(response.into_reader()), file).map(drop)
+}
+
+fn store(path: &Path, text: &str) -> Result<()> {
+    files::write_whole(path, |file| file.write_all(text.as_bytes()))
+        .map_err(|why| cannot_download(path, why))
+}
+
+fn cannot_download(path: &Path, why: io::Error) -> Problem {
+    let advice = "run this again to go on, or set HF_HOME to a folder with room";
+    Problem::absent(format!("cannot download to {}: {why}; {advice}", path.display()))
 }

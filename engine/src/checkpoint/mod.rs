@@ -1,7 +1,9 @@
 //! A model's files: its configuration, tensors and tokenizer.
 
 mod blocks;
+mod chat;
 mod config;
+mod folder;
 mod gguf;
 mod hub;
 mod rotary;
@@ -9,18 +11,17 @@ mod seeded;
 mod shards;
 mod stock;
 mod tensor;
+mod variants;
 
-use std::collections::BTreeSet;
-use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::path::Path;
 
-use memmap2::Mmap;
-use proofmark_protocol::{ModelInfo, Problem};
-use serde::de::DeserializeOwned;
+use proofmark_protocol::{ModelInfo, Problem, input};
 use serde_json::json;
 use tokenizers::Tokenizer;
 
+pub use self::chat::ChatFiles;
 pub use self::config::{Config, Family, MAX_HEAD_SIZE};
+use self::folder::Folder;
 pub use self::rotary::Rotary;
 use self::stock::Stock;
 pub use self::tensor::Tensor;
@@ -37,6 +38,8 @@ pub struct Checkpoint {
     pub config: Config,
     pub info: ModelInfo,
     source: Source,
+    /// If it came from the hub.
+    hub_id: Option<String>,
 }
 
 enum Source {
@@ -60,7 +63,10 @@ impl Checkpoint {
         } else if hub::is_id(model) {
             let snapshot = hub::fetch(model, revision)?;
             let commit = snapshot.file_name().map(|name| name.to_string_lossy().into_owned());
-            Self::open_folder(Folder::at(&snapshot), commit)
+            Ok(Self {
+                hub_id: Some(model.into()),
+                ..Self::open_folder(Folder::at(&snapshot), commit)?
+            })
         } else {
             Err(Problem::bad_input(format!(
                 "the model `{model}` is neither a folder nor a hub id of the form OWNER/NAME, nor a GGUF file"
@@ -71,7 +77,7 @@ impl Checkpoint {
     fn new(config: Config, source: Source, folder: Folder, revision: Option<String>) -> Self {
         let info =
             ModelInfo { folder: folder.path, files: folder.read, revision, shape: config.shape };
-        Self { config, info, source }
+        Self { config, info, source, hub_id: None }
     }
 
     /// A seeded model with the dimensions of Qwen3-4B.
@@ -89,17 +95,23 @@ impl Checkpoint {
         let mut config =
             Config::parse(folder.json(CONFIG)?).map_err(|why| folder.bad(CONFIG, why))?;
         if folder.has(GENERATION_CONFIG) {
-            config.add_stop_tokens(folder.json(GENERATION_CONFIG)?);
+            let json = folder.json(GENERATION_CONFIG)?;
+            config.add_stop_tokens(&json).map_err(|why| folder.bad(GENERATION_CONFIG, why))?;
         }
         let source = match config.seed {
             Some(seed) => Source::Seed(seed),
-            None => Source::Safetensors(shards::open(&mut folder)?),
+            None => {
+                let mut stock = shards::open(&mut folder)?;
+                config.tied = config.tied && stock.tie();
+                Source::Safetensors(stock)
+            }
         };
         Ok(Self::new(config, source, folder, revision))
     }
 
     /// The `given` one, or else the model's own. Its file is added to those that were read.
     pub fn tokenizer(&mut self, given: Option<&Path>) -> Result<Option<Tokenizer>> {
+        let mut folder = Folder::at(&self.info.folder);
         let name = match (given, &self.source) {
             (Some(path), _) => {
                 let file = if path.is_dir() { path.join(TOKENIZER) } else { path.into() };
@@ -111,13 +123,14 @@ impl Checkpoint {
                     Problem::bad_input(format!("{}: {why}; {advice}", stock.path.display()))
                 });
             }
-            (None, _) if self.info.folder.join(TOKENIZER).exists() => TOKENIZER.into(),
+            (None, _) if folder.has(TOKENIZER) => TOKENIZER.into(),
             (None, _) => return Ok(None),
         };
-        let path = self.info.folder.join(&name);
-        self.info.files.insert(name.to_string_lossy().into());
-        let bad = |error| Problem::bad_input(format!("{}: {error}", path.display()));
-        let mut tokenizer = Tokenizer::from_file(&path).map_err(bad)?;
+        let name = name.to_string_lossy();
+        let text = folder.text(&name, input::DATA_BYTES)?;
+        self.info.files.append(&mut folder.read);
+        let bad = |why| folder.bad(&name, why);
+        let mut tokenizer: Tokenizer = text.parse().map_err(bad)?;
         // A tokenizer saved during training may still cut or pad what it encodes.
         tokenizer.with_padding(None).with_truncation(None).map_err(bad)?;
         Ok(Some(tokenizer))
@@ -147,42 +160,5 @@ impl Checkpoint {
     pub fn rates(&self, name: &str, heads: usize) -> Result<Vec<f32>> {
         let stored = self.tensor(name, &[heads])?.values();
         Ok(if self.is_converted() { stored } else { stored.iter().map(|log| -log.exp()).collect() })
-    }
-}
-
-/// Remembers which files were read, since a receipt must bind all of them.
-struct Folder {
-    path: PathBuf,
-    read: BTreeSet<String>,
-}
-
-impl Folder {
-    fn at(path: &Path) -> Self {
-        Self { path: path.into(), read: BTreeSet::new() }
-    }
-
-    fn has(&self, name: &str) -> bool {
-        self.path.join(name).exists()
-    }
-
-    fn bad(&self, name: &str, why: impl std::fmt::Display) -> Problem {
-        Problem::bad_input(format!("{}: {why}", self.path.join(name).display()))
-    }
-
-    fn open(&mut self, name: &str) -> Result<std::fs::File> {
-        self.read.insert(name.into());
-        std::fs::File::open(self.path.join(name)).map_err(|error| self.bad(name, error))
-    }
-
-    fn map(&mut self, name: &str) -> Result<Arc<Mmap>> {
-        let file = self.open(name)?;
-        // SAFETY: the map is read-only. As with any mapped checkpoint, the file must not be
-        // rewritten while the engine runs.
-        unsafe { Mmap::map(&file) }.map(Arc::new).map_err(|why| self.bad(name, why))
-    }
-
-    fn json<T: DeserializeOwned>(&mut self, name: &str) -> Result<T> {
-        let text = std::io::read_to_string(self.open(name)?).map_err(|why| self.bad(name, why))?;
-        serde_json::from_str(text.trim_start_matches('\u{feff}')).map_err(|why| self.bad(name, why))
     }
 }

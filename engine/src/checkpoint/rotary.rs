@@ -30,6 +30,25 @@ struct Yarn {
     truncate: Option<bool>,
 }
 
+/// The fields that are implemented, and three that change nothing for text.
+const KNOWN: &str = "rope_type type rope_theta partial_rotary_factor factor low_freq_factor \
+    high_freq_factor original_max_position_embeddings attention_factor beta_fast beta_slow mscale \
+    mscale_all_dim truncate mrope_section mrope_interleaved finetuned";
+
+/// The older name counts, if both are there.
+fn scaling_section(config: &Value) -> Result<&'static str, String> {
+    let mut chosen = "rope_parameters";
+    for section in [chosen, "rope_scaling"].into_iter().filter(|it| !config[it].is_null()) {
+        let fields = config[section].as_object().ok_or(format!("`{section}` must be an object"))?;
+        if let Some(name) = fields.keys().find(|name| KNOWN.split(' ').all(|it| it != *name)) {
+            return Err(format!("`{section}.{name}` is not implemented"));
+        } else if !fields.is_empty() {
+            chosen = section;
+        }
+    }
+    Ok(chosen)
+}
+
 impl Rotary {
     pub fn plain(theta: f32, dimensions: usize) -> Self {
         let frequency = |pair| 1.0 / theta.powf((2 * pair) as f32 / dimensions as f32);
@@ -39,8 +58,7 @@ impl Rotary {
     /// `usual_share` of a head is rotated, unless the config says.
     pub fn parse(config: &Value, head_size: usize, usual_share: f64) -> Result<Self, String> {
         // Versions of transformers keep these fields in three places.
-        let section =
-            if config["rope_scaling"].is_null() { "rope_parameters" } else { "rope_scaling" };
+        let section = scaling_section(config)?;
         let places = [&config[section], &config["rope_parameters"], config];
         let field = |name: &str| places.iter().map(|place| &place[name]).find(|it| !it.is_null());
         let number = |name: &str, usual: f64| {
@@ -60,6 +78,9 @@ impl Rotary {
         let (plain, given) = (Self::plain(theta as f32, dimensions), &config[section]);
         let key = if given["rope_type"].is_null() { "type" } else { "rope_type" };
         let rotary = match &given[key] {
+            Value::Null if given["factor"].as_f64().is_some_and(|factor| factor != 1.0) => {
+                return Err(format!("`{section}` has a `factor`, and no `rope_type`"));
+            }
             kind if kind.is_null() || kind == "default" => Ok(plain),
             kind if kind == "llama3" => {
                 Llama3::deserialize(given).map(|it| it.scale(plain, original))

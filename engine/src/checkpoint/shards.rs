@@ -34,6 +34,9 @@ impl Index {
 pub(super) fn open(folder: &mut Folder) -> Result<Stock> {
     let files = if !folder.has(SINGLE) && folder.has(INDEX) {
         folder.json::<Index>(INDEX)?.files().map_err(|why| folder.bad(INDEX, why))?
+    } else if !folder.has(SINGLE) {
+        let advice = "give a folder with safetensors weights, or a GGUF file itself";
+        return Err(folder.bad(SINGLE, format!("there is no such file, and no {INDEX}: {advice}")));
     } else {
         BTreeSet::from([SINGLE.to_owned()])
     };

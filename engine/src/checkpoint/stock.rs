@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use proofmark_protocol::Problem;
 
-use super::Tensor;
+use super::{EMBEDDING, HEAD, Tensor};
 use crate::Result;
 
 pub struct Stock {
@@ -24,6 +24,20 @@ pub struct Entry {
 }
 
 impl Stock {
+    /// Whether the head is the embedding, for a config that says so. As in transformers, either
+    /// may be stored alone, and two that differ are both used.
+    pub fn tie(&mut self) -> bool {
+        if !self.entries.contains_key(EMBEDDING)
+            && let Some(head) = self.entries.remove(HEAD)
+        {
+            self.entries.insert(EMBEDDING.into(), head);
+        }
+        match [EMBEDDING, HEAD].map(|name| self.entries.get(name).map(|entry| &entry.tensor)) {
+            [Some(Ok(embedding)), Some(Ok(head))] => embedding.same_values(head),
+            [_, head] => head.is_none(),
+        }
+    }
+
     /// Dimensions of size 1 do not count.
     pub fn tensor(&self, name: &str, shape: &[usize]) -> Result<Tensor> {
         let entry = self.entries.get(name).ok_or_else(|| {

@@ -6,6 +6,7 @@ use half::{bf16, f16};
 use memmap2::{Mmap, UncheckedAdvice};
 use proofmark_protocol::Seeded;
 use proofmark_protocol::quant::{GROUP, Group, Quant};
+use rayon::prelude::*;
 
 use super::blocks;
 
@@ -107,6 +108,20 @@ impl Tensor {
         let mut values = vec![0.0; self.rows * self.columns];
         (0..).zip(values.chunks_mut(self.columns)).for_each(|(row, out)| self.read_row(row, out));
         values
+    }
+
+    pub fn same_values(&self, other: &Self) -> bool {
+        let same_row = |[ours, theirs]: &mut [Vec<f32>; 2], row| {
+            self.read_row(row, ours);
+            other.read_row(row, theirs);
+            ours == theirs
+        };
+        let space = || [(); 2].map(|()| vec![0.0; self.columns]);
+        let same = (self.rows, self.columns) == (other.rows, other.columns)
+            && (self.columns == 0
+                || (0..self.rows).into_par_iter().map_init(space, same_row).all(|same| same));
+        other.release();
+        same
     }
 
     /// Takes the file's pages out of this process's memory. They come back if they are read again.

@@ -1,15 +1,19 @@
 //! `proofmark-engine generate`.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
-use proofmark_protocol::{Completion, Job, Problem, Reply, Request};
+use proofmark_protocol::{Completion, FinishReason, Job, Problem, Reply, Request, input};
 
 use super::{print_json, print_line};
-use crate::Result;
 use crate::engine::Engine;
+use crate::request::Rules;
 use crate::settings::{DEFAULT_SLOTS, Options};
+use crate::{Result, progress};
+
+/// How many requests' errors are repeated on standard error.
+const SHOWN_ERRORS: usize = 10;
 
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("input").required(true))]
@@ -36,45 +40,95 @@ pub struct Arguments {
     pub options: Options,
 }
 
+/// A request, or why its line is none.
+type Line = std::result::Result<Request, String>;
+
 impl Arguments {
-    pub fn start(mut self) -> Result<(Engine, Job)> {
-        let mut requests = match &self.requests {
+    /// Also the requests. The job has none.
+    pub fn start(mut self) -> Result<(Engine, Job, Vec<Line>)> {
+        let mut lines = match &self.requests {
             Some(path) => read_requests(path)?,
-            None => vec![Request { prompt: self.prompt, ..Request::default() }],
+            None => vec![Ok(Request { prompt: self.prompt, ..Request::default() })],
         };
-        for request in &mut requests {
+        for request in lines.iter_mut().flatten() {
             request.max_tokens = request.max_tokens.or(self.max_tokens);
         }
         self.options.slots.get_or_insert(DEFAULT_SLOTS.max(self.concurrency));
         let (concurrency, ignore_eos) = (self.concurrency.into(), self.ignore_eos);
-        let job = Job { requests, concurrency, ignore_eos, ..Job::default() };
-        Ok((Engine::start(&self.options)?, job))
+        let job = Job { concurrency, ignore_eos, ..Job::default() };
+        Ok((Engine::start(&self.options)?.0, job, lines))
     }
 }
 
 pub fn run(arguments: Arguments) -> Result<()> {
     let mut printer = Printer { json: arguments.json, ..Printer::default() };
-    let (mut engine, job) = arguments.start()?;
-    let started = Instant::now();
-    engine.run(job, &mut |reply| match reply {
-        Reply::Completion(completion) => printer.push(completion),
-        _ => Ok(()),
+    let (mut engine, job, lines) = arguments.start()?;
+    let rules = Rules { ignore_eos: job.ignore_eos, ..Rules::default() };
+    let (mut sequences, mut refused) = (VecDeque::new(), Vec::new());
+    for (index, line) in lines.into_iter().enumerate() {
+        match line.and_then(|request| engine.intake.accept(index, request, rules)) {
+            Ok(sequence) => sequences.push_back(sequence),
+            Err(why) => {
+                refused.push(refusal(index, why));
+            }
+        }
+    }
+    if sequences.is_empty() {
+        return Err(Problem::bad_input(summary(refused.iter().filter_map(error))));
+    }
+    let verdict = if refused.is_empty() { Problem::failed } else { Problem::bad_input };
+    printer.early.extend(refused.into_iter().map(|completion| (completion.index, completion)));
+
+    let bar = progress::items("tokens", sequences.iter().map(|it| it.payload.max_tokens).sum());
+    let (started, stream) = (Instant::now(), !bar.is_hidden());
+    engine.run_accepted(sequences, Job { stream, ..job }, &mut |reply| {
+        match reply {
+            Reply::Completion(completion) => bar.suspend(|| printer.push(completion))?,
+            Reply::Tokens { indices } => bar.inc(indices.len() as u64),
+            _ => bar.inc(1),
+        }
+        Ok(())
     })?;
+    drop(bar);
     let (seconds, device) = (started.elapsed().as_secs_f64(), &engine.hello.device);
     eprintln!("{} tokens in {seconds:.2} s on {device}", printer.tokens);
-    if printer.errors.is_empty() { Ok(()) } else { Err(Problem::failed(printer.errors.join("\n"))) }
+    if printer.errors.is_empty() { Ok(()) } else { Err(verdict(summary(printer.errors))) }
 }
 
-fn read_requests(path: &Path) -> Result<Vec<Request>> {
-    let bad = |why: String| Problem::bad_input(format!("{}{why}", path.display()));
-    let text = std::fs::read_to_string(path).map_err(|error| bad(format!(": {error}")))?;
-    let lines = text.trim_start_matches('\u{feff}').lines().zip(1..);
-    let requests = (lines.filter(|(line, _)| !line.trim().is_empty()))
-        .map(|(line, number)| {
-            serde_json::from_str(line).map_err(|why| bad(format!(":{number}: {why}")))
-        })
-        .collect::<Result<Vec<_>>>()?;
-    if requests.is_empty() { Err(bad(": the file has no requests".into())) } else { Ok(requests) }
+fn refusal(index: usize, why: String) -> Completion {
+    let finish_reason = FinishReason::Error;
+    Completion { index, finish_reason, error: Some(why), ..Completion::default() }
+}
+
+fn error(completion: &Completion) -> Option<String> {
+    completion.error.as_ref().map(|why| format!("request {}: {why}", completion.index))
+}
+
+fn summary(errors: impl IntoIterator<Item = String>) -> String {
+    let mut errors = errors.into_iter();
+    let shown = Vec::from_iter(errors.by_ref().take(SHOWN_ERRORS)).join("\n");
+    match errors.count() {
+        0 => shown,
+        more => format!("{shown}\nand {more} more"),
+    }
+}
+
+fn read_requests(path: &Path) -> Result<Vec<Line>> {
+    let file = path.display();
+    let text = input::text(path, input::DATA_BYTES)
+        .map_err(|why| Problem::bad_input(format!("{file}: {why}")))?;
+    let lines = Vec::from_iter(input::filled_lines(&text).map(|(line, number)| {
+        let request = match line.trim_start().starts_with('{') {
+            true => serde_json::from_str(line).map_err(|why| why.to_string()),
+            false => Err("each line must be one whole JSON object".into()),
+        };
+        request.map_err(|why| format!("{file}:{number}: {}", why.replace(" at line 1 ", " at ")))
+    }));
+    match lines.first() {
+        None => Err(Problem::bad_input(format!("{file}: the file has no requests"))),
+        Some(Err(why)) if lines.iter().all(Line::is_err) => Err(Problem::bad_input(why)),
+        Some(_) => Ok(lines),
+    }
 }
 
 /// Prints completions in request order, each as soon as those before it are done.
@@ -98,7 +152,7 @@ impl Printer {
             } else {
                 print_line(&completion.text)?;
             }
-            self.errors.extend(completion.error.map(|why| format!("request {}: {why}", self.next)));
+            self.errors.extend(error(&completion));
             self.tokens += completion.output_ids.len();
             self.next += 1;
         }

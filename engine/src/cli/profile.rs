@@ -1,6 +1,6 @@
 //! `proofmark-engine profile`.
 
-use proofmark_protocol::Phase;
+use proofmark_protocol::{Phase, Problem};
 
 use super::generate::Arguments;
 use super::{print_json, print_line};
@@ -12,7 +12,9 @@ pub fn run(mut arguments: Arguments) -> Result<()> {
     // The kernels of a graph cannot be timed one by one.
     arguments.options.graph = Switch::Off;
     let json = arguments.json;
-    let (mut engine, job) = arguments.start()?;
+    let (mut engine, mut job, lines) = arguments.start()?;
+    job.requests =
+        lines.into_iter().map(|line| line.map_err(Problem::bad_input)).collect::<Result<_>>()?;
     engine.runner.kernel_times = Some(KernelTimes::default());
     engine.run(job, &mut |_| Ok(()))?;
     let times = engine.runner.kernel_times.take().unwrap_or_default().0;

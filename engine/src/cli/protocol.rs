@@ -1,6 +1,6 @@
 //! `proofmark-engine protocol`.
 
-use proofmark_protocol::{Command, Problem, Reply};
+use proofmark_protocol::{Command, Problem, Reply, input};
 
 use super::print_json;
 use crate::engine::Engine;
@@ -24,12 +24,12 @@ pub fn run(arguments: &Arguments) -> Result<()> {
 }
 
 fn converse(options: &Options) -> Result<()> {
-    let mut engine = Engine::start(options)?;
+    let mut engine = Engine::start(options)?.0;
     print_json(&Reply::Hello(engine.hello.clone()))?;
-    for line in std::io::stdin().lines() {
+    for line in input::lines(std::io::stdin().lock()) {
         let bad = |why: String| Problem::bad_input(format!("bad protocol command: {why}"));
         let line = line.map_err(|error| bad(error.to_string()))?;
-        let reply = match serde_json::from_str(&line).map_err(|error| bad(error.to_string()))? {
+        let reply = match serde_json::from_slice(&line).map_err(|error| bad(error.to_string()))? {
             Command::Run(job) => Reply::Done(engine.run(job, &mut |reply| print_json(&reply))?),
             Command::Op(call) => Reply::Op(probe::run(engine.runner.backend.as_mut(), &call)?),
             _ => return Err(bad("this engine does not know it".into())),

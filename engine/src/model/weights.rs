@@ -1,11 +1,12 @@
 //! A model's weights, from its checkpoint to a back end's memory.
 
+use proofmark_protocol::Problem;
 use proofmark_protocol::op::DeltaHeads;
 
-use crate::Result;
 use crate::backend::{Memory, Parts};
 use crate::checkpoint::{Checkpoint, Config, EMBEDDING, FINAL_NORM, Family, HEAD, Tensor};
 use crate::ops::{Buffer, Matrix};
+use crate::{Result, progress};
 
 pub struct Model {
     pub config: Config,
@@ -39,6 +40,7 @@ impl Model {
     pub fn load(memory: &mut dyn Memory, checkpoint: &Checkpoint, context: usize) -> Result<Self> {
         let config = checkpoint.config.clone();
         let shape = config.shape;
+        let bar = progress::items("loading layers", shape.layers);
         let mut table = |name| {
             memory.load_matrix(Parts::Stacked(&[
                 checkpoint.tensor(name, &[shape.vocab, shape.hidden])?
@@ -50,7 +52,7 @@ impl Model {
             embedding,
             head,
             first_gain: memory.constant(&checkpoint.gains(&input_norm(0), shape.hidden)?)?,
-            layers: (0..shape.layers)
+            layers: (bar.wrap_iter(0..shape.layers))
                 .map(|layer| Loader { checkpoint, layer }.layer(memory))
                 .collect::<Result<_>>()?,
             angles: memory.constant(&config.rotary.table(context))?,
@@ -151,6 +153,12 @@ impl Loader<'_> {
             checkpoint.tensor(&self.name("linear_attn.dt_bias"), &[heads.value])?.values(),
             self.gains("linear_attn.norm", heads.value_size)?,
         ];
+        // An infinite one would switch a head off, and leave no NaN to show it.
+        if constants.iter().flatten().any(|value| !value.is_finite()) {
+            let why =
+                format!("`{}` has a weight that is NaN or infinite", self.name("linear_attn"));
+            return Err(Problem::bad_input(why));
+        }
         let constants = memory.constant(&constants.concat())?;
         let output =
             self.matrix("linear_attn.out_proj", checkpoint.config.shape.hidden, heads.outputs())?;

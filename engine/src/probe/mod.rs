@@ -26,6 +26,21 @@ pub fn run(backend: &mut dyn Backend, call: &Call) -> Result<Outputs> {
     if call.rows.is_empty() || call.tables.is_empty() {
         return Err(Problem::bad_input("an operation needs at least one row and one block table"));
     }
+    let vocab = match call.operation {
+        Operation::Embed { vocab, .. } | Operation::Pick { vocab, .. } => vocab,
+        _ => usize::MAX,
+    };
+    let attends = matches!(call.operation, Operation::Attend { .. });
+    let stray = call.rows.iter().position(|row| {
+        let table = call.tables.get(row.table as usize);
+        row.token as usize >= vocab
+            || attends && table.is_none_or(|it| row.length as usize > it.len() * BLOCK_TOKENS)
+    });
+    if let Some(row) = stray {
+        return Err(Problem::bad_input(format!(
+            "row {row} lies outside the vocabulary or its block table"
+        )));
+    }
     let mut bench = Bench::new(backend, call);
     let (rows, op) = bench.set_up()?;
     let commands = [Command { phase: call.phase, rows, op }];
@@ -38,6 +53,9 @@ pub fn run(backend: &mut dyn Backend, call: &Call) -> Result<Outputs> {
             let logprobs = [picked.top_logit, picked.forced_logit].map(|x| picked.logprob(x));
             *row = vec![picked.top as f32, logprobs[0], logprobs[1]];
         }
+    }
+    if let Op::Embed(Embed { table: matrix, .. }) | Op::Linear(Linear { weight: matrix, .. }) = op {
+        bench.backend.free_matrix(matrix);
     }
     bench.free().map(|()| outputs)
 }

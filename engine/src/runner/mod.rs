@@ -18,7 +18,7 @@ use crate::ops::{Command, Picked};
 use crate::resident::Resident;
 use crate::scheduler::Swap;
 use crate::settings::{Limits, Sampler};
-use crate::{Result, sampler};
+use crate::{Result, footprint, sampler};
 
 /// Every job reports all of these, so that a zero is a fact and not an omission.
 const COUNTERS: [&str; 12] = [
@@ -76,6 +76,7 @@ impl Runner {
         sampler: Sampler,
     ) -> Result<Self> {
         backend.self_test(use_graphs)?;
+        footprint::check(backend.as_ref(), checkpoint, limits)?;
         let resident = Resident::load(backend.as_mut(), checkpoint, limits)?;
         backend.prepare(&resident.repertoire(sampler == Sampler::Device))?;
         Ok(Self {
@@ -109,7 +110,7 @@ impl Runner {
         self.backend
             .download(self.resident.head.picks, bytemuck::cast_slice_mut(&mut self.picks))?;
         if self.extent.samples && self.sampler == Sampler::Host {
-            self.read_logits(0..batch.outputs.len())?;
+            self.read_for_sampling(0..batch.outputs.len())?;
             let read = batch.outputs.len() * self.resident.model.config.shape.vocab;
             sampler::sample(&batch.outputs, &self.logits[..read], &mut self.picks);
         }
@@ -120,20 +121,23 @@ impl Runner {
         Ok(())
     }
 
-    fn read_logits(&mut self, rows: Range<usize>) -> Result<()> {
-        self.count(counter::LOGIT_READBACKS);
-        self.logits(rows).map(drop)
+    /// Those behind an output of the last pass, once they have been read.
+    pub fn logits(&self, output: usize) -> &[f32] {
+        let vocab = self.resident.model.config.shape.vocab;
+        &self.logits[output * vocab..][..vocab]
     }
 
-    /// Those behind some outputs of the last pass.
-    pub fn logits(&mut self, rows: Range<usize>) -> Result<&[f32]> {
+    fn read_for_sampling(&mut self, rows: Range<usize>) -> Result<()> {
+        self.count(counter::LOGIT_READBACKS);
+        self.read_logits(rows)
+    }
+
+    pub fn read_logits(&mut self, rows: Range<usize>) -> Result<()> {
         let [start, end] =
             [rows.start, rows.end].map(|row| row * self.resident.model.config.shape.vocab);
         self.logits.resize(end.max(self.logits.len()), 0.0);
         let (source, target) = (self.resident.head.logits, &mut self.logits[start..end]);
-        self.backend
-            .download(source.at(start * size_of::<f32>()), bytemuck::cast_slice_mut(target))?;
-        Ok(target)
+        self.backend.download(source.at(start * size_of::<f32>()), bytemuck::cast_slice_mut(target))
     }
 
     fn build(&mut self, phase: Phase) {

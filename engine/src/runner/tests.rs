@@ -1,14 +1,11 @@
 //! The cache and the graphs, on the CPU back end.
 
 use clap::Parser;
-use proofmark_protocol::{Device, Site};
 
 use super::*;
-use crate::admission::{Allowance, admits};
 use crate::backend::POISON;
 use crate::batch::{Output, Row};
-use crate::checkpoint::Family;
-use crate::settings::{Options, Switch};
+use crate::settings::Options;
 
 /// Two layers, each with keys and values.
 const BUFFERS: usize = 4;
@@ -120,29 +117,4 @@ fn a_grown_cache_keeps_its_blocks() {
         .chunks(BLOCKS * BLOCK_BYTES)
         .map(|buffer| [buffer, &[POISON; 2 * BLOCK_BYTES]].concat());
     assert_eq!(contents(&mut runner), Vec::from_iter(grown).concat());
-}
-
-#[test]
-fn admission_follows_the_flag_the_list_and_the_family() {
-    use Switch::{Auto, Off, On};
-    for (choice, allowed, architecture, admitted) in [
-        (Auto, "gfx1200", "gfx1151", false),
-        (Auto, "gfx1151", "gfx1151", true),
-        (Auto, "gfx1151:qwen3", "gfx1151", true),
-        (Auto, "gfx1151:llama", "gfx1151", false),
-        (Auto, "gfx1200", "sm_90", true),
-        (On, "gfx1200", "gfx1151", true),
-        (Off, "sm_90", "sm_90", false),
-    ] {
-        let device =
-            Device { site: Site::Physical, name: String::new(), architecture: architecture.into() };
-        let allowance: Allowance = allowed.parse().unwrap();
-        assert_eq!(allowance.to_string(), allowed);
-        assert_eq!(
-            admits(choice, &[allowance], &device, Family::Qwen3),
-            admitted,
-            "{choice:?} {allowed}"
-        );
-    }
-    assert!(["gfx906", "gfx1151:mamba"].iter().all(|text| text.parse::<Allowance>().is_err()));
 }

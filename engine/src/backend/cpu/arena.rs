@@ -7,6 +7,7 @@ use memmap2::MmapMut;
 use proofmark_protocol::Problem;
 
 use crate::Result;
+use crate::backend::SHRINK;
 use crate::ops::Buffer;
 
 /// Anonymous mappings are page-aligned, and an unused part of the KV cache costs no memory.
@@ -16,8 +17,9 @@ pub struct Arena {
 }
 
 pub fn map_anonymous(bytes: usize) -> Result<MmapMut> {
-    MmapMut::map_anon(bytes)
-        .map_err(|error| Problem::failed(format!("cannot allocate {bytes} bytes: {error}")))
+    MmapMut::map_anon(bytes).map_err(|error| {
+        Problem::failed(format!("cannot allocate {bytes} bytes: {error}; {SHRINK}"))
+    })
 }
 
 impl Arena {

@@ -7,6 +7,7 @@ mod arena;
 mod attention;
 mod crew;
 mod delta;
+pub mod host;
 mod linear;
 mod panel;
 mod pick;
@@ -20,7 +21,7 @@ use std::cell::RefCell;
 use std::num::NonZeroUsize;
 
 use proofmark_protocol::op::{BLOCK_TOKENS, Heads};
-use proofmark_protocol::{Device, Problem, Settings, Site};
+use proofmark_protocol::{Device, Problem, Settings};
 
 use self::arena::Arena;
 use self::panel::Outputs;
@@ -133,9 +134,16 @@ impl Memory for Cpu {
 }
 
 impl Backend for Cpu {
+    fn room(&self) -> Option<usize> {
+        host::free_bytes()
+    }
+
+    fn free_matrix(&mut self, matrix: Matrix) {
+        self.state.matrices.truncate(matrix.id);
+    }
+
     fn device(&self) -> Device {
-        let architecture = std::env::consts::ARCH.into();
-        Device { site: Site::Cpu, name: processor_name(), architecture }
+        host::device()
     }
 
     fn settings(&self) -> Settings {
@@ -191,10 +199,4 @@ impl Backend for Cpu {
         self.state.execute_all(&self.pool, &self.graphs.get(graph).0);
         Ok(())
     }
-}
-
-fn processor_name() -> String {
-    let info = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
-    let line = info.lines().find(|line| line.starts_with("model name"));
-    line.and_then(|line| line.split_once(':')).map_or("CPU", |(_, name)| name.trim()).to_owned()
 }

@@ -26,6 +26,7 @@ function_table!(#[cfg(false)] Functions {
 
 pub struct Compiler {
     pub vendor: Vendor,
+    pub version: String,
     call: Functions,
     options: Vec<CString>,
     /// Everything besides the source that decides the code.
@@ -63,9 +64,10 @@ impl Compiler {
         let (call, mut major, mut minor) = (Functions::bind(vendor, library)?, 0, 0);
         // SAFETY: both outlive the call.
         unsafe { (call.version)(&mut major, &mut minor) };
-        let identity = format!("{major}.{minor} {options}");
+        let version = format!("{major}.{minor}");
+        let identity = format!("{version} {options}");
         let options = options.split(' ').filter_map(|option| CString::new(option).ok()).collect();
-        Ok(Self { vendor, call, options, identity })
+        Ok(Self { vendor, version, call, options, identity })
     }
 
     pub fn cached(&self, kernel: &Kernel) -> Result<Vec<u8>> {

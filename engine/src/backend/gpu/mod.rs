@@ -1,6 +1,7 @@
 //! The GPU back end: one kernel source and one code path, over HIP or CUDA.
 
 mod api;
+mod candidates;
 mod compiler;
 mod kernel;
 mod launch;
@@ -13,6 +14,7 @@ mod self_test;
 mod survey;
 mod tiling;
 mod tune;
+mod usage;
 mod vendor;
 mod weights;
 
@@ -34,9 +36,9 @@ pub use self::tune::{Search, Tuned};
 pub use self::vendor::Vendor;
 use super::recordings::Recordings;
 use super::{Backend, Graph, Layout, Levers, Memory, Parts};
-use crate::Result;
 use crate::ops::{Buffer, Command, Matrix};
 use crate::settings::{Dtype, Options, Switch, settings};
+use crate::{Result, progress};
 
 const STAGING_BYTES: usize = 8 << 20;
 
@@ -73,6 +75,15 @@ pub fn has_device(vendor: Vendor) -> bool {
     !api::Api::open(vendor).is_err_and(|why| why.kind == ProblemKind::Absent)
 }
 
+pub fn devices(vendor: Vendor) -> Result<Vec<Device>> {
+    let (api, count) = api::Api::open(vendor)?;
+    (0..count).map(|ordinal| api.select(ordinal)).collect()
+}
+
+pub fn compiler_version(vendor: Vendor) -> Result<String> {
+    Ok(Compiler::open(vendor.choose("gfx1100", "sm_80"))?.version)
+}
+
 impl Gpu {
     pub fn open(vendor: Vendor, options: &Options) -> Result<Self> {
         if options.kv_dtype()? == Dtype::F32 {
@@ -103,9 +114,9 @@ impl Gpu {
     fn load_kernels(&mut self, kernels: impl Iterator<Item = Kernel>) -> Result<()> {
         let missing: BTreeSet<Kernel> =
             kernels.filter(|kernel| !self.functions.contains_key(kernel)).collect();
-        let compiler = &self.compiler;
-        let codes =
-            missing.par_iter().map(|kernel| compiler.cached(kernel)).collect::<Result<Vec<_>>>()?;
+        let (compiler, bar) = (&self.compiler, progress::items("compiling kernels", missing.len()));
+        let codes = missing.par_iter().map(|kernel| compiler.cached(kernel));
+        let codes = codes.inspect(|_| bar.inc(1)).collect::<Result<Vec<_>>>()?;
         for (kernel, code) in missing.into_iter().zip(codes) {
             self.functions.insert(kernel, self.queue.load(&code, kernel.function())?);
         }
@@ -158,7 +169,9 @@ fn element(layout: Layout, kv_dtype: Dtype) -> Dtype {
 
 impl Memory for Gpu {
     fn allocate(&mut self, bytes: usize) -> Result<Buffer> {
-        self.allocations.push(Some(self.queue.allocate(bytes)?));
+        let allocation = self.queue.allocate(bytes);
+        let advised = |why| Problem::failed(format!("{why}; {}", super::SHRINK));
+        self.allocations.push(Some(allocation.map_err(advised)?));
         Ok(Buffer { id: self.allocations.len() - 1, offset_bytes: 0 })
     }
 
@@ -223,6 +236,10 @@ impl Backend for Gpu {
         self.graphs.check_unused(buffer)?;
         self.allocations[buffer.id] = None;
         Ok(())
+    }
+
+    fn free_matrix(&mut self, matrix: Matrix) {
+        self.allocations[matrix.id] = None;
     }
 
     fn prepare(&mut self, commands: &[Command]) -> Result<()> {

@@ -6,7 +6,7 @@ use std::io::{ErrorKind, Write};
 use std::path::{Path, PathBuf};
 
 use proofmark_protocol::quant::Quant;
-use proofmark_protocol::{Digest, Phase, Problem, hub};
+use proofmark_protocol::{Digest, Phase, Problem, hub, input};
 use serde::{Deserialize, Serialize};
 
 use super::tiling::Tiling;
@@ -119,7 +119,7 @@ impl Plan {
     }
 
     pub fn with_file(mut self, path: &Path, optional: bool) -> Result<Self> {
-        let read = match std::fs::read_to_string(path) {
+        let read = match input::text(path, input::DOCUMENT_BYTES) {
             Err(why) if optional && why.kind() == ErrorKind::NotFound => Ok(()),
             Err(why) => Err(why.to_string()),
             Ok(text) => self.add(&text),
@@ -130,8 +130,7 @@ impl Plan {
     }
 
     fn add(&mut self, text: &str) -> std::result::Result<(), String> {
-        let lines = text.trim_start_matches('\u{feff}').lines().zip(1..);
-        let mut lines = lines.filter(|(line, _)| !line.trim().is_empty());
+        let mut lines = input::filled_lines(text);
         let (first, _) = lines.next().ok_or("it is empty")?;
         let header: Header =
             serde_json::from_str(first).map_err(|why| format!("it has no header ({why})"))?;
@@ -193,8 +192,9 @@ mod tests {
     #[test]
     fn a_shipped_plan_reads_the_same_however_it_was_saved() {
         for (architecture, text) in SHIPPED {
-            let mut plan = Plan::empty(architecture);
-            plan.add(&format!("\u{feff}{}", text.trim_end().replace('\n', "\r\n\r\n"))).unwrap();
+            let mut file = tempfile::NamedTempFile::new().unwrap();
+            write!(file, "\u{feff}{}", text.trim_end().replace('\n', "\r\n\r\n")).unwrap();
+            let plan = Plan::empty(architecture).with_file(file.path(), false).unwrap();
             assert!(!plan.tilings.is_empty());
             assert_eq!(plan.text(), text);
         }

@@ -56,6 +56,12 @@ pub fn read(Header { metadata, tensors }: &Header) -> Result<Config, String> {
             "it sets `{architecture}.{key}`, which this engine does not implement"
         ));
     }
+    // JSON has null for a NaN, which would pass for a field that is absent.
+    if let Some((key, _)) =
+        metadata.iter().find(|(key, it)| key.starts_with(architecture) && it.is_null())
+    {
+        return Err(format!("`{key}` is not a finite number"));
+    }
     let shape = |name: &str| tensors.iter().find(|it| it.name == name).map(|it| &it.shape);
     let vocab = shape("token_embd.weight").and_then(|shape| shape.first());
     let mut json = json!({

@@ -59,11 +59,18 @@ pub fn open(map: Arc<Mmap>, path: &Path) -> Result<(Config, Stock, Metadata), St
     }
     let mut config = config::read(&header)?;
     let mut stock = Stock { path: path.into(), entries: HashMap::new() };
+    let predicts = header.metadata.keys().any(|key| key.ends_with(".nextn_predict_layers"));
     for listed in header.tensors {
         let bad = |why: String| format!("the tensor `{}` {why}", listed.name);
         let Some(key) = translate(&listed.name, config.shape.layers).map_err(bad)? else {
-            continue;
+            if predicts {
+                continue;
+            }
+            return Err(bad("lies behind the last layer that `block_count` gives".into()));
         };
+        if config.family == Family::Llama && (key.contains("q_norm") || key.contains("k_norm")) {
+            return Err(bad("is not one that a llama has".into()));
+        }
         let mut tensor = locate(&map, &listed).map_err(bad)?;
         if config.family == Family::Llama && (key.contains("q_proj") || key.contains("k_proj")) {
             tensor = tensor.interleaved(config.shape.head_size);
@@ -79,6 +86,9 @@ pub fn open(map: Arc<Mmap>, path: &Path) -> Result<(Config, Stock, Metadata), St
         let frequencies = &mut config.rotary.frequencies;
         let divisors = stock.tensor(DIVISORS, &[frequencies.len()]).map_err(|why| why.message)?;
         frequencies.iter_mut().zip(divisors.values()).for_each(|(it, divisor)| *it /= divisor);
+        if !frequencies.iter().all(|it| it.is_finite() && *it > 0.0) {
+            return Err(format!("the tensor `{DIVISORS}` must hold positive numbers"));
+        }
     }
     Ok((config, stock, header.metadata))
 }

@@ -61,6 +61,8 @@ fn what_cannot_be_read_is_refused_by_name() {
         ("general.architecture", 12, b"gemma3", "`gemma3`, not llama"),
         ("qwen35.block_count", -1, b"x", "`qwen35.block_count` is missing"),
         ("tokenizer.ggml.tokens", 8, &[255; 8], "over 8388608 values"),
+        ("qwen35.block_count", 4, &[1], "lies behind the last layer"),
+        ("qwen35.rope.freq_base", 4, &[255; 4], "`qwen35.rope.freq_base` is not a finite"),
         ("GGUF", 0, &[1], "version is 1"),
         ("GGUF", 4, &[255; 8], "the limit is"),
         ("GGUF", -4, b"PK", "not a GGUF file"),

@@ -1,0 +1,36 @@
+//! What Linux says about this machine.
+
+use std::path::Path;
+
+use proofmark_protocol::{Device, Site};
+
+fn read(path: impl AsRef<Path>) -> String {
+    std::fs::read_to_string(path).unwrap_or_default()
+}
+
+/// The rest of the line that starts with `label`.
+fn after<'a>(text: &'a str, label: &str) -> Option<&'a str> {
+    text.lines().find_map(|line| line.strip_prefix(label))
+}
+
+pub fn device() -> Device {
+    let info = read("/proc/cpuinfo");
+    let name = after(&info, "model name").map(|rest| rest.trim_start_matches(['\t', ' ', ':']));
+    let architecture = std::env::consts::ARCH.into();
+    Device { site: Site::Cpu, name: name.unwrap_or("CPU").trim().into(), architecture }
+}
+
+/// The least of the free memory and swap, and the limits of this process and of its control groups.
+pub fn free_bytes() -> Option<usize> {
+    let number = |text: &str| text.split_whitespace().next()?.parse::<usize>().ok();
+    let (memory, groups) = (read("/proc/meminfo"), read("/proc/self/cgroup"));
+    let bytes = |label| Some(number(after(&memory, label)?)? << 10);
+    let own = Path::new("/sys/fs/cgroup").join(after(&groups, "0::/").unwrap_or_default());
+    let files = own.ancestors().map(|group| group.join("memory.max"));
+    let files = files.chain(["/sys/fs/cgroup/memory/memory.limit_in_bytes".into()]);
+    let in_ram =
+        files.filter_map(|file| number(&read(file))).chain(bytes("MemAvailable:")).min()?;
+    let free = in_ram.saturating_add(bytes("SwapFree:").unwrap_or(0));
+    let addressable = after(&read("/proc/self/limits"), "Max address space").and_then(number);
+    Some(free.min(addressable.unwrap_or(usize::MAX)))
+}

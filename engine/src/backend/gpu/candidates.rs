@@ -1,0 +1,109 @@
+//! The tilings that `tune` tries.
+
+use proofmark_protocol::Phase;
+
+use super::tiling::Tiling;
+
+/// `waves`, `tiles` and `depth`.
+type Shape = ([u8; 2], [u8; 2], u8);
+
+const DIRECT: [Shape; 18] = [
+    ([1, 1], [1, 1], 4),
+    ([2, 1], [1, 1], 4),
+    ([1, 1], [2, 1], 2),
+    ([1, 1], [2, 1], 4),
+    ([1, 1], [3, 1], 2),
+    ([1, 1], [4, 1], 2),
+    ([1, 1], [1, 2], 2),
+    ([1, 1], [1, 2], 4),
+    ([2, 1], [1, 2], 4),
+    ([1, 1], [2, 2], 2),
+    ([1, 1], [2, 2], 4),
+    ([1, 1], [3, 2], 2),
+    ([1, 1], [4, 2], 2),
+    ([1, 1], [2, 4], 2),
+    ([2, 1], [1, 4], 3),
+    ([2, 1], [2, 4], 2),
+    ([2, 1], [1, 8], 2),
+    ([2, 1], [2, 8], 2),
+];
+
+const STAGED: [Shape; 22] = [
+    ([1, 1], [1, 1], 20),
+    ([2, 1], [1, 1], 12),
+    ([4, 1], [1, 1], 8),
+    ([2, 2], [1, 1], 10),
+    ([4, 1], [1, 2], 6),
+    ([2, 2], [1, 2], 6),
+    ([1, 4], [3, 1], 10),
+    ([2, 2], [2, 2], 4),
+    ([2, 2], [3, 2], 4),
+    ([1, 4], [5, 1], 8),
+    ([2, 2], [4, 2], 4),
+    ([2, 2], [5, 2], 6),
+    ([4, 1], [2, 4], 3),
+    ([2, 2], [2, 4], 4),
+    ([2, 2], [3, 4], 4),
+    ([1, 4], [5, 2], 6),
+    ([2, 4], [3, 2], 6),
+    ([2, 4], [4, 2], 6),
+    ([2, 4], [5, 2], 6),
+    ([4, 2], [3, 4], 5),
+    ([2, 2], [4, 4], 4),
+    ([4, 2], [4, 4], 4),
+];
+
+impl Tiling {
+    pub const FIELDS: usize = 4;
+
+    /// The tilings that differ from this one in its shape, its depth, `ahead` or `lead`.
+    pub fn neighbours(
+        self,
+        field: usize,
+        phase: Phase,
+        rows: usize,
+        architecture: &str,
+    ) -> Vec<Self> {
+        let shaped = |staged, (waves, tiles, depth): Shape| Self {
+            staged,
+            waves,
+            tiles,
+            depth,
+            ahead: if staged { 0 } else { self.ahead },
+            ..self
+        };
+        let mut all: Vec<Self> = match field {
+            0 => (DIRECT.map(|shape| shaped(false, shape)).into_iter())
+                .chain(STAGED.map(|shape| shaped(true, shape)))
+                .collect(),
+            1 => [2, 3, 4, 5, 6, 8, 10, 16].map(|depth| Self { depth, ..self }).into(),
+            2 if self.staged => Vec::new(),
+            2 => [0, 2, 4, 8, 16, 32, 80].map(|ahead| Self { ahead, ..self }).into(),
+            _ => [0, 1, 3, 6, 10, 16, 32, 1000].map(|lead| Self { lead, ..self }).into(),
+        };
+        // A block that is taller than the batch, or a small part of it, never wins.
+        let heights = (rows / 8).min(64)..=rows.max(16);
+        all.retain(|other| {
+            *other != self
+                && other.check(phase, architecture).is_ok()
+                && heights.contains(&other.block()[1])
+        });
+        all
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_listed_shape_can_be_launched() {
+        let lists = [(false, Phase::Decode, &DIRECT[..]), (true, Phase::Prefill, &STAGED)];
+        for (staged, phase, shapes) in lists {
+            for &(waves, tiles, depth) in shapes {
+                let tiling = Tiling { staged, waves, tiles, depth, ahead: 0, lead: 0 };
+                assert_eq!(tiling.check(phase, "sm_90"), Ok(()), "{tiling:?}");
+            }
+        }
+    }
+}

@@ -1,0 +1,74 @@
+//! Goes through loading a model without keeping anything, to find what would stop the real load.
+
+use proofmark_protocol::Problem;
+
+use crate::Result;
+use crate::backend::{Backend, Layout, Memory, Parts};
+use crate::cache::Cache;
+use crate::checkpoint::Checkpoint;
+use crate::model::Model;
+use crate::ops::{Buffer, Matrix};
+use crate::settings::{Dtype, Limits};
+
+pub const NOWHERE: Buffer = Buffer { id: 0, offset_bytes: 0 };
+
+/// Hands out handles, and only counts.
+pub struct Tally<F> {
+    element: F,
+    pub matrices: Vec<Matrix>,
+    /// At least this many.
+    bytes: usize,
+}
+
+impl<F: Fn(Layout) -> Dtype> Tally<F> {
+    pub fn new(element: F) -> Self {
+        Self { element, matrices: Vec::new(), bytes: 0 }
+    }
+}
+
+impl<F: Fn(Layout) -> Dtype> Memory for Tally<F> {
+    fn allocate(&mut self, bytes: usize) -> Result<Buffer> {
+        self.bytes = self.bytes.saturating_add(bytes);
+        Ok(NOWHERE)
+    }
+
+    fn upload(&mut self, _target: Buffer, _bytes: &[u8]) -> Result<()> {
+        Ok(())
+    }
+
+    fn load_matrix(&mut self, parts: Parts) -> Result<Matrix> {
+        let matrix = parts.matrix(0);
+        self.matrices.push(matrix);
+        let bits = matrix.quant.map_or(16, |quant| quant.bits());
+        self.allocate(matrix.rows * matrix.columns / 8 * bits).map(|_| matrix)
+    }
+
+    fn element(&self, layout: Layout) -> Dtype {
+        (self.element)(layout)
+    }
+}
+
+/// A host grants memory that it does not have, and kills the process that then uses it.
+pub fn check(backend: &dyn Backend, checkpoint: &Checkpoint, limits: Limits) -> Result<()> {
+    let mut tally = Tally::new(|layout| backend.element(layout));
+    Model::load(&mut tally, checkpoint, 0)?;
+    let weights = std::mem::take(&mut tally.bytes);
+    Cache::new(&mut tally, &checkpoint.config, limits)?;
+    let (cache, room) = (tally.bytes, backend.room().unwrap_or(usize::MAX));
+    let short = |what: &str, bytes: usize, advice: &str| {
+        let [needed, room] = [bytes, room].map(|bytes| bytes / 1_000_000);
+        format!(
+            "too little memory for {what}: {needed} MB are needed, and {room} are free; {advice}"
+        )
+    };
+    let shrink = "lower --kv-tokens or --slots";
+    if weights > room {
+        return Err(Problem::absent(short("the weights", weights, "use a quantised model")));
+    } else if cache > room {
+        return Err(Problem::absent(short("the cache", cache, shrink)));
+    } else if weights.saturating_add(cache) > room {
+        // Only the part of the cache that is in use takes memory.
+        eprintln!("warning: {}", short("a full cache beside the weights", weights + cache, shrink));
+    }
+    Ok(())
+}

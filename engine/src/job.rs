@@ -1,0 +1,80 @@
+//! A job: a closed loop over a list of requests, with the events of a scenario.
+
+use std::collections::VecDeque;
+
+use proofmark_protocol::{Action, FinishReason, Job, Phase, Problem, Reply, Step, Summary};
+
+use crate::engine::{Emit, Engine};
+use crate::request::{Accepted, Rules};
+use crate::{Result, backend};
+
+impl Engine {
+    /// Checks every request before it starts any.
+    pub fn run(&mut self, mut job: Job, emit: Emit) -> Result<Summary> {
+        let rules = Rules { ignore_eos: job.ignore_eos, digests: job.digests, likeliest: 0 };
+        let accept = |(index, request)| {
+            (self.intake.accept(index, request, rules))
+                .map_err(|why| Problem::bad_input(format!("request {index}: {why}")))
+        };
+        let queue = job.requests.drain(..).enumerate().map(accept).collect::<Result<_>>()?;
+        self.run_accepted(queue, job, emit)
+    }
+
+    /// `queue` stands for the job's requests.
+    pub fn run_accepted(
+        &mut self,
+        mut queue: VecDeque<Accepted>,
+        job: Job,
+        emit: Emit,
+    ) -> Result<Summary> {
+        if !(1..=self.slots).contains(&job.concurrency) {
+            return Err(Problem::bad_input(format!(
+                "the concurrency is {}, and must be from 1 to the {} slots (--slots)",
+                job.concurrency, self.slots
+            )));
+        }
+        let mut steps = Vec::with_capacity(queue.iter().map(|s| s.payload.max_tokens).sum());
+        let mut events = job.events.into_iter().peekable();
+        if job.state {
+            self.runner.resident.cache.fill(self.runner.backend.as_mut(), backend::POISON)?;
+        }
+        loop {
+            let finished = self.scheduler.live() + queue.len() == 0;
+            if let Some(event) = events.next_if(|event| finished || event.step <= steps.len()) {
+                self.act(event.action, &mut queue, emit)?;
+                continue;
+            }
+            if finished {
+                return Ok(Summary { counters: self.runner.take_counters(), steps });
+            }
+            let vacant = queue.len().min(job.concurrency - self.scheduler.live());
+            queue.drain(..vacant).for_each(|sequence| self.scheduler.submit(sequence));
+            self.step(job.stream, emit)?;
+            if self.scheduler.batch.phase == Phase::Decode {
+                let live = self.runner.live_rows;
+                let state = job.state.then(|| self.runner.state()).transpose()?;
+                steps.push(Step { live, padded: self.runner.extent.rows, state });
+            }
+        }
+    }
+
+    fn act(&mut self, action: Action, queue: &mut VecDeque<Accepted>, emit: Emit) -> Result<()> {
+        match action {
+            Action::Cancel(index) => {
+                let queued = queue.iter().position(|it| it.payload.completion.index == index);
+                let sequence =
+                    queued.and_then(|at| queue.remove(at)).or_else(|| self.cancel(index));
+                sequence.map_or(Ok(()), |sequence| {
+                    emit(Reply::Completion(self.complete(sequence, FinishReason::Cancelled)?))
+                })
+            }
+            Action::GrowCache(blocks) => {
+                self.scheduler.add_blocks(blocks.into());
+                self.runner.grow_cache(blocks.into())
+            }
+            Action::DropGraphs => self.runner.drop_graphs(),
+            Action::Relaunch => self.runner.relaunch(),
+            _ => Err(Problem::bad_input(format!("this engine does not know the event {action:?}"))),
+        }
+    }
+}

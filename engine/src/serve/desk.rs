@@ -1,0 +1,132 @@
+//! Takes a request in: a place in the queue, and a sequence for the engine, for each of its choices.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, mpsc};
+
+use axum::http::StatusCode;
+use proofmark_protocol::{Digest, Hello, Request};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use super::answer::Form;
+use super::body::{Asked, Body, Input, Prompt};
+use super::chat::Chat;
+use super::choice::Choice;
+use super::refusal::{Answered, Refusal};
+use super::stops::Stops;
+use super::text::Detokenizer;
+use super::worker::{Gauge, Order};
+use crate::request::{Intake, Rules};
+
+/// OpenAI's defaults. A chat may fill the context.
+const COMPLETION_TOKENS: usize = 16;
+const TEMPERATURE: f32 = 1.0;
+
+pub struct Desk {
+    pub name: String,
+    pub key: Option<Digest>,
+    pub hello: Hello,
+    pub intake: Arc<Intake>,
+    pub chat: Chat,
+    /// The slots and the queue together, which is how many `places` there are.
+    pub capacity: usize,
+    pub places: Arc<Semaphore>,
+    pub gauge: Arc<Gauge>,
+    pub orders: mpsc::Sender<Order>,
+    /// How many sequences there have been.
+    pub serial: AtomicUsize,
+    pub started: u64,
+}
+
+impl Desk {
+    pub fn serves(&self, name: &str) -> Answered<()> {
+        let why = || format!("there is no model `{name}`: this server serves `{}`", self.name);
+        if name == self.name { Ok(()) } else { Err(Refusal(StatusCode::NOT_FOUND, why())) }
+    }
+
+    /// Either every choice is queued, or none is.
+    pub fn take(
+        &self,
+        Asked { input, listed, stops, mut body }: Asked,
+    ) -> Answered<(Form, Vec<Choice>)> {
+        body.model.iter().try_for_each(|name| self.serves(name))?;
+        if !stops.is_empty() && self.intake.tokenizer.is_none() {
+            return Err("the model has no tokenizer, so use `stop_token_ids`".to_owned().into());
+        }
+        let repeats = body.n.map_or(1, usize::from);
+        let (is_chat, count) = match &input {
+            Input::Prompts(prompts) => (false, prompts.len().saturating_mul(repeats)),
+            Input::Chat(..) => (true, repeats),
+        };
+        let mut places = self.reserve(count)?;
+        let (prompts, serial) =
+            (self.prompts(input)?, self.serial.fetch_add(count, Ordering::Relaxed));
+        let form =
+            Form::new(self, &body, is_chat, listed.is_some(), prompts.iter().map(Vec::len).sum());
+        if form.is_chat && !body.ignore_eos {
+            body.stop_token_ids.extend(self.chat.end_of_turn);
+        }
+        let rules =
+            Rules { ignore_eos: body.ignore_eos, likeliest: listed.unwrap_or(0), digests: false };
+        let (stops, mut orders, mut choices) = (Stops::new(stops), Vec::new(), Vec::new());
+        for index in 0..count {
+            let prompt = &prompts[index / repeats];
+            let request = self.request(&body, is_chat, prompt, index % repeats);
+            let (client, events) = tokio::sync::mpsc::unbounded_channel();
+            orders.push((self.intake.accept(serial + index, request, rules)?, client));
+            choices.push(Choice {
+                index,
+                prompt: Some(prompt.clone()),
+                events,
+                text: Detokenizer::after(self.intake.clone(), if is_chat { &[] } else { prompt }),
+                stops: stops.clone(),
+                stop_ids: body.stop_token_ids.clone(),
+                characters: 0,
+                _place: places.split(1),
+            });
+        }
+        let sent = orders.into_iter().all(|order| self.orders.send(order).is_ok());
+        if sent { Ok((form, choices)) } else { Err(Refusal::engine_stopped()) }
+    }
+
+    fn reserve(&self, count: usize) -> Answered<OwnedSemaphorePermit> {
+        let most = self.capacity;
+        if count > most {
+            return Err(format!("it asks for {count} choices, and this server holds {most}").into());
+        }
+        let full =
+            |_| Refusal(StatusCode::TOO_MANY_REQUESTS, "the queue is full: try again".into());
+        self.places.clone().try_acquire_many_owned(count as u32).map_err(full)
+    }
+
+    fn prompts(&self, input: Input) -> Result<Vec<Vec<u32>>, String> {
+        let encode = |prompt| match prompt {
+            Prompt::Ids(ids) => Ok(ids),
+            Prompt::Text(_) if self.intake.tokenizer.is_none() => {
+                Err("the model has no tokenizer, so give token ids as the `prompt`".into())
+            }
+            Prompt::Text(prompt) => self.intake.encode(&prompt, true),
+        };
+        match input {
+            Input::Prompts(prompts) => prompts.into_iter().map(encode).collect(),
+            Input::Chat(messages, variables) => {
+                let text = self.chat.render(messages, variables)?;
+                Ok(vec![self.intake.encode(&text, false)?])
+            }
+        }
+    }
+
+    fn request(&self, body: &Body, is_chat: bool, prompt: &[u32], repeat: usize) -> Request {
+        let room = self.intake.context.saturating_sub(prompt.len()).max(1);
+        let usual = if is_chat { room } else { COMPLETION_TOKENS.min(room) };
+        Request {
+            prompt_ids: Some(prompt.into()),
+            max_tokens: Some(body.max_tokens.unwrap_or(usual)),
+            temperature: Some(body.temperature.unwrap_or(TEMPERATURE)),
+            // Clients of vLLM send -1 for all.
+            top_k: body.top_k.and_then(|count| u32::try_from(count).ok()),
+            top_p: body.top_p,
+            seed: body.seed.map(|seed| seed as u64).map(|seed| seed.wrapping_add(repeat as u64)),
+            ..Request::default()
+        }
+    }
+}

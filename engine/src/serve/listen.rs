@@ -1,0 +1,108 @@
+//! The socket, and the signals that end it.
+
+use std::io;
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::time::Duration;
+
+use axum::serve::ListenerExt;
+use proofmark_protocol::Problem;
+use tokio::net::{TcpListener, TcpSocket};
+use tokio::runtime::{Builder, Runtime};
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::sync::oneshot;
+
+use super::desk::Desk;
+use super::routes;
+use super::worker::Gauge;
+use crate::Result;
+
+const BACKLOG: u32 = 4096;
+/// How many bodies are parsed and tokenized at once, which bounds the memory that this takes.
+const INTAKE_THREADS: usize = 4;
+/// How long a drain waits, once the engine is idle, for clients that neither send nor read.
+const STALL_SECONDS: u32 = 10;
+
+pub fn bind(host: &str, port: u16) -> Result<TcpSocket> {
+    let attempt = || {
+        let address = (host, port).to_socket_addrs()?.min().ok_or(io::ErrorKind::NotFound)?;
+        let socket = if address.is_ipv4() { TcpSocket::new_v4()? } else { TcpSocket::new_v6()? };
+        socket.set_reuseaddr(true)?;
+        socket.bind(address).map(|()| socket)
+    };
+    attempt().map_err(|why| {
+        let advice = "give another --port or --host";
+        Problem::bad_input(format!("cannot listen on {host}:{port}: {why}; {advice}"))
+    })
+}
+
+pub struct Listener {
+    pub address: SocketAddr,
+    socket: TcpListener,
+    signals: Signals,
+    runtime: Runtime,
+}
+
+struct Signals(Signal, Signal);
+
+impl Signals {
+    async fn next(&mut self) {
+        tokio::select! {
+            _ = self.0.recv() => {}
+            _ = self.1.recv() => {}
+        }
+    }
+}
+
+impl Listener {
+    pub fn open(socket: TcpSocket) -> Result<Self> {
+        let attempt = || {
+            let mut builder = Builder::new_current_thread();
+            let runtime = builder.max_blocking_threads(INTAKE_THREADS).enable_all().build()?;
+            let _inside = runtime.enter();
+            let signals =
+                Signals(signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+            let socket = socket.listen(BACKLOG)?;
+            io::Result::Ok(Self { address: socket.local_addr()?, socket, signals, runtime })
+        };
+        attempt().map_err(|why| Problem::failed(format!("cannot start the server: {why}")))
+    }
+
+    /// Until a signal comes or the engine has `stopped`, and then until every client is answered.
+    pub fn serve(self, desk: Desk, stopped: oneshot::Receiver<()>) -> Result<()> {
+        let Self { socket, mut signals, runtime, .. } = self;
+        let (gauge, (drain, draining)) = (&desk.gauge.clone(), oneshot::channel::<()>());
+        // Each token goes out when it is made. Without this it only goes later.
+        let socket = socket.tap_io(|stream| _ = stream.set_nodelay(true));
+        let server = axum::serve(socket, routes::router(desk));
+        let server = server.with_graceful_shutdown(async { _ = draining.await });
+        let ending = async {
+            tokio::select! {
+                () = signals.next() => eprintln!("finishing the open requests; signal again to quit"),
+                _ = stopped => {}
+            }
+            drop(drain);
+            let patience = async {
+                stalled(gauge).await;
+            };
+            tokio::select! {
+                () = signals.next() => Err(Problem::failed("stopped with requests still open")),
+                () = patience => Ok(()),
+            }
+        };
+        runtime.block_on(async {
+            tokio::select! {
+                served = server => served.map_err(|why| Problem::failed(why.to_string())),
+                ended = ending => ended,
+            }
+        })
+    }
+}
+
+async fn stalled(gauge: &Gauge) {
+    let mut idle_seconds = 0;
+    while idle_seconds < STALL_SECONDS {
+        tokio::time::sleep(Duration::from_secs(1)).await;
+        idle_seconds = if gauge.read() == (0, 0) { idle_seconds + 1 } else { 0 };
+    }
+    eprintln!("warning: closing the connections of clients that have stalled");
+}
