@@ -20,6 +20,14 @@ jobs:
         env:
           BASE: ${{ github.event.pull_request.base.sha || 'HEAD~' }}
 
+  package:
+    runs-on: ubuntu-latest
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0
+      - run: .ci/package
+
   mutate:
     runs-on: ubuntu-latest
     strategy:

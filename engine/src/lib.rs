@@ -19,6 +19,9 @@ mod job;
 mod kernel_times;
 mod model;
 mod ops;
+#[cfg(feature = "parsers")]
+#[doc(hidden)]
+pub mod parsers;
 mod probe;
 mod progress;
 mod request;
@@ -32,3 +35,10 @@ mod settings;
 pub use cli::main;
 
 type Result<T> = std::result::Result<T, proofmark_protocol::Problem>;
+
+/// Property tests try the same cases on every run.
+#[cfg(test)]
+fn seeded() -> proptest::test_runner::Config {
+    let rng_seed = proptest::test_runner::RngSeed::Fixed(1);
+    proptest::test_runner::Config { rng_seed, failure_persistence: None, ..Default::default() }
+}

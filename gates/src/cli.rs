@@ -2,18 +2,22 @@
 
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 use proofmark_protocol::{Problem, exit};
 
-use crate::adapters;
 use crate::verbs::{
-    Format, accept, bench, bundle, clocks, gate, init, mutate, oracle, red, report, trace, verify,
+    Format, accept, bench, bundle, clocks, doctor, gate, init, mutate, oracle, red, report, trace,
+    verify,
 };
 use crate::verdict::Status;
+use crate::{adapters, table};
+
+const NAME: &str = "proofmark";
 
 /// Decides what may be claimed about an inference engine
 #[derive(Parser)]
-#[command(name = "proofmark", version)]
+#[command(name = NAME)]
+#[command(version = concat!(env!("CARGO_PKG_VERSION"), " (build ", env!("PROOFMARK_BUILD"), ")"))]
 #[command(after_help = "Exit codes: 0 pass, 1 fail, 2 bad usage or input, 3 pending or locked.")]
 struct Cli {
     #[command(subcommand)]
@@ -31,8 +35,10 @@ enum Verb {
     Red(red::Arguments),
     /// Run mutants against the checks, and show the kill matrix
     Mutate(mutate::Arguments),
-    /// Write a starter project and spec into the working directory
+    /// Write starter specs into the working directory: for the installed engine, and for your own code
     Init,
+    /// Say what this machine has, which specs it can run, and how to get what is missing
+    Doctor,
     /// Measure a same-binary A/B that a receipt has unlocked
     Bench(bench::Arguments),
     /// Qualify and time a spec's engines under a lease, and give a verdict with its evidence
@@ -52,6 +58,8 @@ enum Verb {
     Adapter(adapters::Arguments),
     /// Pack the verifier, engines, specs and pins for a host without Rust or git
     Bundle(bundle::Arguments),
+    /// Print the completion script for a shell
+    Completions { shell: clap_complete::Shell },
 }
 
 /// Runs the command line of this process.
@@ -63,6 +71,8 @@ pub fn main() -> ExitCode {
         Verb::Red(arguments) => red::run(&arguments, format),
         Verb::Mutate(arguments) => mutate::run(&arguments, format),
         Verb::Init => init::run(format),
+        Verb::Doctor => doctor::run(format),
+        Verb::Completions { shell } => completions(shell, format),
         Verb::Bench(arguments) => bench::run(&arguments, format),
         Verb::Oracle(arguments) => oracle::run(&arguments, format),
         Verb::Verify(arguments) => verify::run(&arguments, format),
@@ -79,7 +89,7 @@ pub fn main() -> ExitCode {
         Ok(status) => status.exit_code(),
         Err(error) => {
             let code = error.downcast_ref().map_or(exit::BAD_INPUT, Problem::exit_code);
-            eprintln!("error: {error:#}");
+            eprintln!("{} {error:#}", table::painted("error:"));
             if json {
                 println!(
                     "{}",
@@ -89,4 +99,12 @@ pub fn main() -> ExitCode {
             code
         }
     })
+}
+
+fn completions(shell: clap_complete::Shell, format: Format) -> anyhow::Result<Status> {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), NAME, &mut script);
+    let script = String::from_utf8(script)?;
+    format.print(&serde_json::json!({ "script": script }), |_| print!("{script}"))?;
+    Ok(Status::Pass)
 }

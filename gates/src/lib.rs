@@ -5,12 +5,17 @@
 //! `receipt` binds the result. `accept` then times the qualified engines on leased `hardware`,
 //! other engines through `adapters`. The `verbs` put these together.
 
+// Its `println!` drops colour for a pipe or `NO_COLOR`, and does not panic when a reader has gone.
+#[macro_use]
+extern crate anstream;
+
 mod accept;
 mod adapters;
 mod builds;
 mod cli;
 mod clocks;
 mod command;
+mod doctor;
 mod evidence;
 mod files;
 mod gather;
@@ -21,6 +26,9 @@ mod lab;
 mod measure;
 mod metrics;
 mod mutate;
+#[cfg(feature = "parsers")]
+#[doc(hidden)]
+pub mod parsers;
 mod plan;
 mod process;
 mod programs;

@@ -9,9 +9,9 @@ use crate::lab::Lab;
 use crate::metrics::Rates;
 use crate::plan::{Bench, Metric};
 use crate::receipt::Receipt;
+use crate::rules::switches;
 use crate::rules::{self, Asked, Finding};
 use crate::session::Session;
-use crate::spec::differences;
 use crate::statistics::{Conclusion, Interval, conclude, order};
 
 const DIAGNOSTIC_RUNS: usize = 3;
@@ -36,10 +36,8 @@ pub fn locked(lab: &Lab, why: &str) -> Error {
 pub fn compare(lab: &Lab, bench: &Bench, receipt: &Receipt) -> Result<([Rates; 2], Comparison)> {
     let start = |name| Arm::start(lab, name, Some(receipt));
     let mut arms = [start(&bench.baseline)?, start(&bench.baseline)?, start(&bench.candidate)?];
-    let [a, b] = [1, 2].map(|arm| &arms[arm].identity.hello.settings);
-    let differing = differences(a, b);
-    let why = format!("the arms resolved to differ in {differing:?}, not in {:?}", bench.switches);
-    ensure!(differing == bench.switches.iter().collect(), Problem::failed(why));
+    let settings = [1, 2].map(|arm| &arms[arm].identity.hello.settings);
+    switches::alone_differ(settings, &bench.switches).map_err(|finding| failure(&finding))?;
 
     let mut runs = [(); 3].map(|()| Vec::new());
     // Round 0 warms up. Rounds then alternate in direction, with the baseline always in the middle.
@@ -51,11 +49,11 @@ pub fn compare(lab: &Lab, bench: &Bench, receipt: &Receipt) -> Result<([Rates; 2
             counts[arm] = answer.summary.count(&bench.counter);
             runs[arm].extend((round > 0).then_some(rates));
         }
-        let why = format!(
-            "the switch had no effect: `{}` was {} and {}",
-            bench.counter, counts[1], counts[2]
-        );
-        ensure!((counts[1] == 0) != (counts[2] == 0), Problem::failed(why));
+        switches::took_effect(&bench.counter, [counts[1], counts[2]])
+            .map_err(|finding| failure(&finding))?;
+    }
+    for arm in &mut arms {
+        arm.session.close().map_err(|stop| failure(&rules::stopped(arm.name, &stop)))?;
     }
     let over_baseline = |arm: usize| {
         let ratios =

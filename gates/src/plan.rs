@@ -19,6 +19,9 @@ pub struct Plan {
     pub runtime: Option<String>,
     /// Empty if the spec holds on any.
     pub architectures: Vec<String>,
+    /// Programs and compilers that its commands use, for `doctor` to look for.
+    #[serde(skip)]
+    pub needs: Vec<String>,
     pub timeout_s: u64,
     /// Whether a pass needs a review record.
     #[serde(default)]
@@ -219,6 +222,7 @@ impl Trial {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Claim {
     pub id: String,
+    /// For whoever reads the evidence. Nothing is judged by it.
     pub says: String,
     pub rule: Rule,
     pub trials: Vec<String>,
@@ -314,7 +318,7 @@ pub struct Bench {
     pub pairs: usize,
 }
 
-fn default_pairs() -> usize {
+pub fn default_pairs() -> usize {
     10
 }
 

@@ -31,7 +31,7 @@ pub struct Config {
     pub suites: BTreeMap<String, Vec<String>>,
     #[serde(default)]
     pub runtimes: BTreeMap<String, Runtime>,
-    /// Folders that are not committed, and the commands that make them.
+    /// Programs, and folders that are not committed, with the commands that supply them.
     #[serde(default)]
     supplies: BTreeMap<String, String>,
 }
@@ -41,6 +41,9 @@ pub struct Config {
 #[serde(deny_unknown_fields)]
 pub struct Runtime {
     pub backend: String,
+    /// Programs that `doctor` should look for.
+    #[serde(default)]
+    pub needs: Vec<String>,
     /// Builds it.
     pub setup: Vec<String>,
     /// Makes the engine load it.
@@ -78,16 +81,17 @@ pub struct Project {
 
 impl Project {
     /// Looks in the working directory and above it.
-    pub fn find() -> Result<Self> {
+    pub fn around() -> Result<Option<Self>> {
         let here = std::env::current_dir()?.canonicalize()?;
-        let root =
-            (here.ancestors().find(|folder| folder.join(CONFIG).exists())).with_context(|| {
-                format!(
-                    "there is no {CONFIG} in {} or above it: `proofmark init` writes one",
-                    here.display()
-                )
-            })?;
-        Self::open(root)
+        here.ancestors().find(|folder| folder.join(CONFIG).exists()).map(Self::open).transpose()
+    }
+
+    pub fn find() -> Result<Self> {
+        let here = std::env::current_dir()?;
+        Self::around()?.with_context(|| {
+            let here = here.display();
+            format!("there is no {CONFIG} in {here} or above it: `proofmark init` writes one")
+        })
     }
 
     pub fn open(root: &Path) -> Result<Self> {

@@ -103,16 +103,20 @@ impl Statement {
     }
 }
 
+pub fn first_change<'a>(then: &'a Binding, now: &'a Binding) -> Option<&'a String> {
+    then.keys().chain(now.keys()).find(|name| then.get(*name) != now.get(*name))
+}
+
 /// Twins hide state that is swapped between them, so the highest concurrency needs a run in which
 /// that many prompts all have different lengths.
 fn distinct_prompts(evidence: &Evidence) -> Result<(), String> {
     let runs = evidence.plan.trials.iter().filter_map(|(name, trial)| {
         let completions = &evidence.shipped.job(name)?.completions;
         let lengths: BTreeSet<usize> = completions.iter().map(|c| c.prompt_ids.len()).collect();
-        Some((trial.load()?.concurrency, lengths.len()))
+        Some((trial.engine.is_none(), trial.load()?.concurrency, lengths.len()))
     });
     match runs.max() {
-        Some((concurrency, lengths)) if lengths < concurrency => Err(format!(
+        Some((_, concurrency, lengths)) if lengths < concurrency => Err(format!(
             "concurrency {concurrency} needs as many prompts of unequal lengths, and its runs have {lengths}"
         )),
         _ => Ok(()),
@@ -166,8 +170,7 @@ impl Receipt {
 
     /// The first thing that is no longer as the receipt has it.
     pub fn voided_by<'a>(&'a self, now: &'a Binding) -> Option<&'a String> {
-        let then = &self.statement.binding;
-        then.keys().chain(now.keys()).find(|name| then.get(*name) != now.get(*name))
+        first_change(&self.statement.binding, now)
     }
 }
 

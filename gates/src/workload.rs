@@ -10,6 +10,7 @@ use crate::files;
 
 /// Prompt and output tokens, over all requests. Far above any real workload.
 const MAX_TOKENS: usize = 1 << 26;
+const MAX_REQUESTS: usize = 1 << 20;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Workload {
@@ -127,8 +128,10 @@ impl File {
         for (index, entry) in self.requests.into_iter().enumerate() {
             let max_tokens = entry.max_tokens.unwrap_or(self.max_tokens);
             ensure!(max_tokens > 0, "request {index} has `max_tokens` 0");
-            tokens =
-                tokens.saturating_add(max_tokens).saturating_add(entry.seeded_length.unwrap_or(0));
+            let given =
+                entry.prompt_ids.as_ref().map(Vec::len).or(entry.prompt.as_ref().map(String::len));
+            let prompt_length = entry.seeded_length.or(given).unwrap_or(0);
+            tokens = tokens.saturating_add(max_tokens).saturating_add(prompt_length);
             ensure!(tokens.saturating_mul(repeat) <= MAX_TOKENS, "it has over {MAX_TOKENS} tokens");
             let (prompt, prompt_ids) = match (entry.prompt, entry.prompt_ids, entry.seeded_length) {
                 (Some(text), None, None) => (Some(text), None),
@@ -154,6 +157,7 @@ impl File {
             });
         }
         ensure!(!requests.is_empty() && repeat > 0, "it has no requests");
+        ensure!(requests.len() * repeat <= MAX_REQUESTS, "it has over {MAX_REQUESTS} requests");
         let all = requests.iter().cycle().take(requests.len() * repeat).zip(0..);
         let seeded = |(request, index): (&Request, u64)| Request {
             seed: request.temperature.map(|_| index),

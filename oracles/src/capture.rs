@@ -38,7 +38,7 @@ struct Facts {
 }
 
 impl Capture<'_> {
-    /// An earlier pin in `folder` stays unless this one is complete and sound.
+    /// An earlier pin in `folder` stays unless this one is complete, and not degenerate.
     pub fn run(self, folder: &Path) -> Result<Pin> {
         let staging = tempfile::tempdir()?;
         let out = staging.path();

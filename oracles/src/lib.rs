@@ -1,7 +1,7 @@
-//! Pinned oracle outputs, and the bands that are derived from them.
+//! Pinned oracle outputs, the bands that are derived from them, and the PyTorch baseline.
 //!
 //! A band is a function of a pin alone. Nothing in this crate accepts an engine's output, except
-//! [`Truth::deviation`], which only measures it.
+//! [`Truth::deviation`] and [`Truth::gap`], which only measure it.
 
 mod band;
 mod capture;

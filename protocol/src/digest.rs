@@ -36,6 +36,18 @@ impl Digest {
         Ok(Self::of(listing))
     }
 
+    /// For a build script: sets `PROOFMARK_BUILD` to the digest of the build's inputs. They are paths
+    /// from the root of the `workspace`, or of the `package` if that has no workspace around it.
+    pub fn embed_build(workspace: &[&str], package: &[&str]) -> io::Result<()> {
+        let in_workspace = Path::new("../protocol/Cargo.toml").exists();
+        let (root, inputs) = if in_workspace { ("..", workspace) } else { (".", package) };
+        for input in inputs {
+            println!("cargo::rerun-if-changed={root}/{input}");
+        }
+        println!("cargo::rustc-env=PROOFMARK_BUILD={}", Self::of_tree(Path::new(root), inputs)?);
+        Ok(())
+    }
+
     pub fn short(&self) -> &str {
         &self.0[..12]
     }

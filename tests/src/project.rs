@@ -26,7 +26,7 @@ impl Project {
     /// compiled twice, but has evidence of its own.
     pub fn workspace() -> Self {
         let project = Self::empty();
-        let entries = "Cargo.toml Cargo.lock proofmark.toml engine gates mutations oracles protocol specs tests xtask";
+        let entries = "Cargo.toml Cargo.lock proofmark.toml engine fuzz gates mutations oracles protocol specs tests xtask";
         for name in list_files(root(), &Vec::from_iter(entries.split(' '))).unwrap() {
             project.write(&name, fs::read(root().join(&name)).unwrap());
         }

@@ -2,7 +2,7 @@
 
 mod cpu;
 mod element;
-mod gpu;
+pub mod gpu;
 mod packed;
 mod recordings;
 

@@ -4,7 +4,7 @@
 //! `desk` queues a `choice` for each of its sequences, and their tokens become `text` and an `answer`.
 
 mod answer;
-mod body;
+pub mod body;
 mod chat;
 mod choice;
 mod desk;

@@ -39,7 +39,7 @@ mod tests {
     use super::*;
 
     proptest! {
-        #![proptest_config(crate::parsers::seeded())]
+        #![proptest_config(crate::seeded())]
 
         #[test]
         fn pieces_give_what_the_text_so_far_would_give_whole(

@@ -112,7 +112,7 @@ mod tests {
     #[test]
     fn a_continuation_streams_as_its_own_text_and_its_tokens_have_its_bytes() {
         let intakes = intakes();
-        proptest!(crate::parsers::seeded(), |(text in "( [a-e]{1,3}|é|語|🦀|\n){1,12}")| {
+        proptest!(crate::seeded(), |(text in "( [a-e]{1,3}|é|語|🦀|\n){1,12}")| {
             for intake in &intakes {
                 let ids = intake.encode(&format!("x{text}"), false).unwrap();
                 let at = (1..ids.len()).find(|at| intake.text(&ids[..*at]).unwrap() == "x").unwrap();

@@ -50,10 +50,9 @@ pub fn leg<'l>(gate: &Evidence, accept: &Acceptance, leg: &'l Leg) -> Checked<&'
     guard(changed.iter().all(|key| found.engine.is_some() && *key == "kv-tokens"), || {
         format!("`{name}` has changed its settings {changed:?} since it was qualified")
     })?;
-    guard(
-        found.engine.is_none() || hello.settings.get("graph").is_some_and(|mode| mode == "on"),
-        || format!("`{name}` runs eager, and a ratio over a slowed engine means nothing"),
-    )?;
+    guard(found.engine.is_none() || rules::has_graphs(hello), || {
+        format!("`{name}` runs eager, and a ratio over a slowed engine means nothing")
+    })?;
     guard(!leg.company.engine_unseen, || format!("`{name}` never ran on the leased device"))?;
     guard(leg.levels.iter().map(|level| &level.concurrency).eq(&accept.concurrencies), || {
         format!("`{name}` did not run at the spec's concurrencies")

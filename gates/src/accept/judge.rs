@@ -1,6 +1,6 @@
 //! From records to a verdict. No IO.
 
-use proofmark_protocol::{Digest, Site};
+use proofmark_protocol::{Digest, Settings, Site};
 use serde::Serialize;
 
 use super::checks;
@@ -10,8 +10,7 @@ use crate::evidence::Evidence;
 use crate::hardware::Hardware;
 use crate::plan::{Acceptance, Obligation, run_name};
 use crate::receipt::Statement;
-use crate::rules::Checked;
-use crate::spec::differences;
+use crate::rules::{Checked, switches};
 use crate::statistics::{Interval, order};
 use crate::verdict::{Status, Verdict};
 
@@ -102,7 +101,7 @@ impl<'r> Judge<'r> {
             self.chain.push(Link::pending("correctness", "the gate has not run"));
             return Due::Gate;
         };
-        self.claims = gate.verdicts();
+        self.claims = self.records.verdicts.get_or_init(|| gate.verdicts()).clone();
         let link = self.correctness(gate);
         let status = link.status;
         self.chain.push(link);
@@ -283,19 +282,11 @@ impl<'r> Judge<'r> {
 /// Two arms of one binary resolved to differ in their switches only, and those took effect.
 fn switched(obligation: &Obligation, ours: &[Timed], theirs: &[Timed]) -> Checked<()> {
     let Some(counter) = &obligation.counter else { return Ok(()) };
+    let unknown = Settings::new();
     for (a, b) in ours.iter().zip(theirs) {
-        let counts = [a, b].map(|run| run.level.answer.summary.count(counter));
-        crate::rules::guard((counts[0] == 0) != (counts[1] == 0), || {
-            format!("the switch had no effect: `{counter}` was {} and {}", counts[0], counts[1])
-        })?;
-        let identities = a.leg.identity.as_ref().zip(b.leg.identity.as_ref());
-        let differing = identities.map(|(a, b)| differences(&a.hello.settings, &b.hello.settings));
-        crate::rules::guard(differing == Some(obligation.switches.iter().collect()), || {
-            format!(
-                "the arms resolved to differ in {differing:?}, not in {:?}",
-                obligation.switches
-            )
-        })?;
+        switches::took_effect(counter, [a, b].map(|run| run.level.answer.summary.count(counter)))?;
+        let settings = [a, b].map(|run| run.leg.identity.as_ref().map(|it| &it.hello.settings));
+        switches::alone_differ(settings.map(|it| it.unwrap_or(&unknown)), &obligation.switches)?;
     }
     Ok(())
 }

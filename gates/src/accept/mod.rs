@@ -16,5 +16,6 @@ mod series;
 pub use self::figures::{Comparison, Figures};
 pub use self::folder::{Folder, MANIFEST};
 pub use self::judge::Assessment;
+pub use self::preflight::oracles as oracle_links;
 pub use self::record::{Conclusion, Leg, Records};
 pub use self::series::{Options, accept};

@@ -94,7 +94,7 @@ fn model_files(lab: &Lab, model: &Model) -> Result<Link> {
     })
 }
 
-fn oracles(lab: &Lab) -> Vec<Link> {
+pub fn oracles(lab: &Lab) -> Vec<Link> {
     let (plan, judge) = (&lab.plan, lab.judge());
     let banded =
         plan.claims.iter().filter(|c| matches!(c.rule, Rule::Distributional | Rule::Prefix { .. }));

@@ -1,5 +1,6 @@
 //! What an acceptance writes down. Its verdict is a function of these alone.
 
+use std::cell::OnceCell;
 use std::fmt;
 
 use proofmark_protocol::Digest;
@@ -12,7 +13,7 @@ use crate::plan::Plan;
 use crate::receipt::Binding;
 use crate::timeline::Timeline;
 use crate::trace::{Analysis, WindowNs};
-use crate::verdict::Status;
+use crate::verdict::{Status, Verdict};
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -133,6 +134,8 @@ impl fmt::Display for Standing {
 pub struct Records {
     pub start: Option<Box<Start>>,
     pub gate: Option<Box<Evidence>>,
+    /// Of that gate, once they have been worked out.
+    pub verdicts: OnceCell<Vec<Verdict>>,
     pub legs: Vec<Leg>,
     /// How many legs were begun.
     pub begun: usize,
@@ -145,7 +148,9 @@ impl Records {
         self.conclusion = None;
         match record {
             Record::Start(start) => self.start = Some(start),
-            Record::Gate(evidence) => self.gate = Some(evidence),
+            Record::Gate(evidence) => {
+                (self.gate, self.verdicts) = (Some(evidence), OnceCell::new())
+            }
             Record::Begun(_) => self.begun += 1,
             Record::Leg(leg) => self.legs.push(*leg),
             Record::Verdict(conclusion) => self.conclusion = Some(conclusion),

@@ -135,8 +135,7 @@ fn is_finished(folder: &Folder) -> bool {
 /// What the folder was begun with that is no longer so.
 fn changed(folder: &Folder, now: &Start) -> Option<String> {
     let then = folder.records.start.as_ref().filter(|_| folder.records.gate.is_some())?;
-    let mut names = then.binding.keys().chain(now.binding.keys());
-    let input = names.find(|name| then.binding.get(*name) != now.binding.get(*name)).cloned();
+    let input = crate::receipt::first_change(&then.binding, &now.binding).cloned();
     let moved = (&then.hardware, &then.plan.backend) != (&now.hardware, &now.plan.backend);
     input.or(moved.then(|| "the device or its driver".into()))
 }

@@ -1,6 +1,6 @@
 //! Other engines, and servers, each made to speak the protocol by a child process of its own.
 
-mod dialect;
+pub mod dialect;
 mod foreign;
 mod relay;
 mod served;

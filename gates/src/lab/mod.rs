@@ -66,6 +66,11 @@ impl<'a> Lab<'a> {
             })?;
             environment = runtime.environment.clone();
         }
+        Ok(Self { device: placement.device, environment, ..Self::with_plan(project, plan)? })
+    }
+
+    /// With its pins, and nothing set up.
+    pub fn with_plan(project: &'a Project, plan: Plan) -> Result<Self> {
         let mut oracles = Oracles::new();
         for (name, oracle) in &plan.oracles {
             let folder = project.root.join(&oracle.pin);
@@ -74,14 +79,8 @@ impl<'a> Lab<'a> {
                     .insert(name.clone(), Pinned { ratified: Ratified::load(&folder, &pin)?, pin });
             }
         }
-        Ok(Self {
-            project,
-            plan,
-            oracles,
-            device: placement.device,
-            environment,
-            digests: Mutex::default(),
-        })
+        let (device, environment, digests) = Default::default();
+        Ok(Self { project, plan, oracles, device, environment, digests })
     }
 
     /// From here on, engines see only the device that these variables name.
@@ -116,12 +115,12 @@ impl<'a> Lab<'a> {
     }
 
     /// The shipped engine. A command cannot tell a stale one as a handshake can, so for a plan
-    /// with commands it is built first.
+    /// with commands it is built first. A plan about other engines only needs it to exist.
     pub fn shipped(&self) -> Result<Binary> {
-        let project = self.project;
-        if project.bundle.is_none()
-            && self.plan.claims.iter().any(|claim| claim.rule == Rule::Command)
-        {
+        let (project, plan) = (self.project, &self.plan);
+        let has_commands = plan.claims.iter().any(|claim| claim.rule == Rule::Command);
+        let only_others = plan.trials.values().all(|trial| trial.engine.is_some());
+        if project.bundle.is_none() && (has_commands || only_others && project.engine().is_err()) {
             scratch::run_build(&project.config.engine.build, &project.root)?
                 .map_err(Problem::failed)?;
         }

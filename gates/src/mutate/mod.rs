@@ -1,6 +1,7 @@
 //! A mutation run: which faults, their rows of the kill matrix, and its reports.
 
 pub mod cargo_mutants;
+mod divergence;
 pub mod faults;
 pub mod render;
 pub mod rows;

@@ -4,21 +4,17 @@ use std::collections::BTreeMap;
 use std::time::Instant;
 
 use anyhow::Result;
-use proofmark_protocol::{Completion, Job, Request};
 
+use super::Row;
 use super::faults::{Fault, Origin};
-use super::{Divergence, Row};
 use crate::builds::{Binary, MutantBuilds};
 use crate::evidence::Series;
-use crate::lab::{Lab, Subject};
+use crate::lab::Lab;
 use crate::plan::{Claim, Symptom};
 use crate::project::stem;
 use crate::rules::Finding;
 use crate::scratch::build_edited;
-use crate::session::Session;
 use crate::verdict::{Fate, Outcome, Status, fate_under};
-
-const SUBTLE_TOKENS: usize = 16;
 
 /// The selected specs, each with the shipped engine's trials.
 pub struct Field<'a> {
@@ -39,13 +35,13 @@ pub struct Check<'a> {
 }
 
 pub fn checks<'a>(labs: &'a [Lab]) -> Vec<Check<'a>> {
-    let of_lab = |(lab, plan): (usize, &'a crate::plan::Plan)| {
-        plan.claims.iter().map(move |claim| Check {
-            name: format!("{}/{}", stem(&plan.spec), claim.id),
-            lab,
-            claim,
-        })
-    };
+    let of_lab =
+        |(lab, plan): (usize, &'a crate::plan::Plan)| {
+            // No fault changes another engine.
+            plan.claims.iter().filter(|claim| claim.corruptions.is_empty()).map(move |claim| {
+                Check { name: format!("{}/{}", stem(&plan.spec), claim.id), lab, claim }
+            })
+        };
     labs.iter().map(|lab| &lab.plan).enumerate().flat_map(of_lab).collect()
 }
 
@@ -141,96 +137,6 @@ impl Field<'_> {
         )?;
         let (status, seconds) = (Some(fate.status()), started.elapsed().as_secs_f64());
         Ok(Row { status, outcome: fate.outcome, detail: fate.detail, seconds, ..row })
-    }
-
-    /// Looks at every free run that the mutant made, and at the widest one of a spec in any case.
-    fn compare_tokens(
-        &self,
-        first: usize,
-        subject: Subject,
-        series: &mut [Series],
-        row: &mut Row,
-    ) -> Result<()> {
-        let free_runs = |lab: usize| {
-            let loads = self.labs[lab]
-                .plan
-                .trials
-                .iter()
-                .filter(|(_, trial)| trial.engine.is_none())
-                .filter_map(|(name, trial)| Some((name, trial.load()?)));
-            loads.filter(move |(name, load)| {
-                load.oracle.is_none() && self.shipped[lab].job(name).is_some()
-            })
-        };
-        let widest = |lab| {
-            free_runs(lab).max_by_key(|(_, load)| load.concurrency).map(|(name, _)| (lab, name))
-        };
-        let Some((lab, name)) = [first].into_iter().chain(0..self.labs.len()).find_map(widest)
-        else {
-            return Ok(());
-        };
-        if !series[lab].trials.contains_key(name) {
-            self.labs[lab].observe(name, subject, &mut series[lab])?;
-        }
-        let (mut subtle, mut divergences) = (true, Vec::new());
-        for (lab, series) in series.iter().enumerate() {
-            for (name, _) in free_runs(lab).filter(|(name, _)| series.trials.contains_key(*name)) {
-                let [shipped, mutant] = [&self.shipped[lab], series]
-                    .map(|s| s.job(name).map_or(&[][..], |job| &job.completions));
-                let start =
-                    |all: &[Completion]| {
-                        Vec::from_iter(all.iter().map(|c| {
-                            Vec::from_iter(c.output_ids.iter().take(SUBTLE_TOKENS).copied())
-                        }))
-                    };
-                subtle &= start(shipped) == start(mutant);
-                for (a, b) in shipped.iter().zip(mutant) {
-                    let position = a.output_ids.iter().zip(&b.output_ids).position(|(a, b)| a != b);
-                    divergences.extend(position.map(|position| (position, lab, name, a, b)));
-                }
-            }
-        }
-        row.subtle = Some(subtle);
-        if let Some((position, lab, name, shipped, mutant)) =
-            divergences.into_iter().min_by_key(|found| found.0)
-        {
-            let tokens = &mutant.output_ids[..=position];
-            row.divergence = Some(Divergence {
-                trial: format!("{}/{name}", stem(&self.labs[lab].plan.spec)),
-                request: shipped.index,
-                position,
-                shipped_token: shipped.output_ids[position],
-                mutant_token: tokens[position],
-                gap: self
-                    .shipped_logprob(lab, name, shipped, tokens)?
-                    .zip(shipped.logprobs.get(position))
-                    .map(|(own, top)| top - own),
-                batch: mutant.batches.get(position).copied(),
-            });
-        }
-        Ok(())
-    }
-
-    /// Of the last of `tokens`, by teacher forcing.
-    fn shipped_logprob(
-        &self,
-        lab: usize,
-        trial: &str,
-        shipped: &Completion,
-        tokens: &[u32],
-    ) -> Result<Option<f32>> {
-        let lab = &self.labs[lab];
-        let request = Request {
-            prompt_ids: Some(shipped.prompt_ids.clone()),
-            forced_ids: Some(tokens.into()),
-            ..Request::default()
-        };
-        let mut session =
-            Session::start(&mut lab.command(&lab.plan.trials[trial], self.engine)?, lab.timeout())?;
-        let answer = session.hello().and_then(|_| {
-            session.run(&Job { requests: vec![request], concurrency: 1, ..Job::default() })
-        });
-        Ok(answer.ok().and_then(|(answer, _)| answer.completions.first()?.logprobs.last().copied()))
     }
 }
 

@@ -1,4 +1,4 @@
-//! The exact rule: every run gives the same tokens, or the same bits, as the first.
+//! The exact rule: every run gives the same tokens, bits or state as the first.
 
 use proofmark_protocol::{Completion, Step};
 

@@ -7,11 +7,14 @@ mod command;
 mod exact;
 mod expected;
 mod guards;
+mod identity;
 mod ops;
 mod oracle;
 mod prefix;
+pub mod switches;
 
-pub use self::guards::{Asked, complete, identity, stopped};
+pub use self::guards::{Asked, complete, stopped};
+pub use self::identity::{has_graphs, identity};
 pub use self::ops::op_cases;
 pub use self::oracle::{band, pinned, usable};
 pub use self::prefix::near_tie;

@@ -59,7 +59,11 @@ pub fn usable<'j>(judge: &Judge<'j>, name: &str, workload: &str) -> Checked<&'j 
     };
     let pinned = judge.oracles.get(name).ok_or_else(|| pending("is not captured"))?;
     let manifest = &pinned.pin.manifest;
-    if manifest.workload != plan.workloads[workload].digest {
+    let (workload, sequences) = (&plan.workloads[workload], &pinned.pin.truth.sequences);
+    let lengths = sequences.iter().map(|sequence| Some(sequence.output_ids.len()));
+    if manifest.workload != workload.digest
+        || !lengths.eq(workload.requests.iter().map(|it| it.max_tokens))
+    {
         return Err(pending("is of another workload"));
     }
     if (&manifest.model_files, &manifest.revision) != (&plan.model.files, &plan.model.revision) {

@@ -15,6 +15,12 @@ pub fn check(judge: &Judge, least: usize, trials: &[String], series: &Series) ->
     for name in trials {
         let answer = judge.job(name, series)?;
         guards::completed(judge.plan, name, series)?;
+        // Another engine may not say, and is then asked for BF16.
+        let own = series.hello(name).and_then(|hello| hello.settings.get("kv-dtype"));
+        let (own, banded) = (own.map_or("bf16", String::as_str), pinned.pin.manifest.kv_dtype());
+        guard(banded == "bf16" || own == banded, || {
+            format!("the band is for a {banded} cache, and `{name}` has {own}")
+        })?;
         same_prompts(name, answer, truth)?;
         let (mut shared, mut run) = (Truth::default(), Rerun::default());
         for (request, completion) in answer.completions.iter().enumerate() {

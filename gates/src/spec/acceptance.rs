@@ -6,7 +6,6 @@ use anyhow::Result;
 
 use super::{Compiler, differences, source};
 use crate::plan::{Acceptance, Claim, Metric, Obligation, Rule};
-use crate::statistics::MIN_PAIRS;
 
 impl Compiler<'_> {
     pub(super) fn acceptance(
@@ -27,10 +26,8 @@ impl Compiler<'_> {
             let fits = (1..=workload.at(*level).len()).contains(level);
             require(fits, &what, "use a cohort's size, or at most the number of requests")?;
         }
-        let pairs = accept.pairs.unwrap_or(10);
-        let what = format!("{pairs} pairs cannot give a 95% interval in both orders");
-        let help = format!("use an even number from {MIN_PAIRS}");
-        require(pairs >= MIN_PAIRS && pairs % 2 == 0, &what, &help)?;
+        let pairs = accept.pairs.unwrap_or_else(crate::plan::default_pairs);
+        self.enough_pairs(pairs, span.clone())?;
 
         let arms = accept.against.iter().map(|against| &against.get_ref().run);
         let arms = Vec::from_iter([&accept.candidate].into_iter().chain(arms));

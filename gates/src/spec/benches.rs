@@ -1,6 +1,7 @@
 //! Checks that each A/B run measures one declared difference between two gated arms.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 
 use anyhow::Result;
 use proofmark_protocol::Settings;
@@ -43,12 +44,16 @@ impl Compiler<'_> {
                 bench.switches
             );
             require(declared, &what, "the arms must differ, and in the declared switches only")?;
-            let what = format!("{} pairs cannot give a 95% interval in both orders", bench.pairs);
-            let help = format!("use an even number from {MIN_PAIRS}");
-            require(bench.pairs >= MIN_PAIRS && bench.pairs % 2 == 0, &what, &help)?;
+            self.enough_pairs(bench.pairs, spanned.span())?;
             benches.push(bench.clone());
         }
         Ok(benches)
+    }
+
+    pub(super) fn enough_pairs(&self, pairs: usize, span: Range<usize>) -> Result<()> {
+        let what = format!("{pairs} pairs cannot give a 95% interval in both orders");
+        let help = format!("use an even number from {MIN_PAIRS}");
+        self.require(pairs >= MIN_PAIRS && pairs.is_multiple_of(2), span, &what, &help)
     }
 
     /// Whether exact claims link `arm` to a run with the settings of an oracle's check.
@@ -66,9 +71,7 @@ impl Compiler<'_> {
         checked.flat_map(|claim| &claim.trials).any(|checked| {
             let checked = &self.trials[checked];
             let mut linked = linked.iter().map(|trial| &self.trials[*trial]);
-            linked.any(|trial| {
-                (&trial.engine, &trial.settings) == (&checked.engine, &checked.settings)
-            })
+            linked.any(|trial| trial.starts_as(checked))
         })
     }
 }

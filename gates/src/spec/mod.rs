@@ -2,6 +2,7 @@
 
 mod acceptance;
 mod benches;
+mod checks;
 mod claims;
 mod comparators;
 mod source;
@@ -26,7 +27,7 @@ use crate::plan::{Model, Oracle, Plan, Trial};
 use crate::project::Project;
 use crate::workload::Workload;
 
-const BACKENDS: [&str; 3] = ["cpu", "hip", "cuda"];
+pub const BACKENDS: [&str; 3] = ["cpu", "hip", "cuda"];
 /// The engine flags that a spec may set.
 const SETTINGS: &[&str] = &[
     "graph",
@@ -53,7 +54,7 @@ pub fn compile(project: &Project, path: &str, backend: Option<&str>) -> Result<P
     compile_text(&project.root, &project.catalogue, path, &text, backend)
 }
 
-fn compile_text(
+pub fn compile_text(
     root: &Path,
     catalogue: &Catalogue,
     path: &str,
@@ -91,6 +92,7 @@ fn compile_text(
         review: spec.review,
         runtime: spec.scope.get_ref().runtime.clone(),
         architectures: spec.scope.get_ref().architectures.clone(),
+        needs: spec.scope.get_ref().needs.clone(),
         timeout_s: spec.timeout_s.unwrap_or(DEFAULT_TIMEOUT_S).into(),
         model: model.unwrap_or_default(),
         workloads: compiler.workloads,

@@ -49,6 +49,8 @@ pub struct Scope {
     #[serde(default)]
     pub architectures: Vec<String>,
     pub runtime: Option<String>,
+    #[serde(default)]
+    pub needs: Vec<String>,
 }
 
 #[derive(Deserialize)]
@@ -196,6 +198,9 @@ pub enum Check {
 const TOLERANCES: &[&str] =
     &["tol", "threshold", "band", "bound", "epsilon", "margin", "gap", "mean", "p99", "max", "nat"];
 
+/// Tables that a spec would still compile without, and then demand less.
+const DEMANDS: [&str; 3] = ["[[claim]]", "[[bench]]", "[[accept.against]]"];
+
 /// A spec's text with everything outside its `toml` blocks blanked, so that lines keep their numbers.
 pub struct Source<'a> {
     path: &'a str,
@@ -229,6 +234,13 @@ impl<'a> Source<'a> {
                 }
                 Some((opener, ..)) if fence.starts_with(opener) && info.is_empty() => open = None,
                 Some((_, true, _)) => source.toml += line,
+                _ if DEMANDS.contains(&trimmed) => {
+                    let (at, what) =
+                        (source.toml.len(), format!("this {trimmed} would be left out"));
+                    source.toml += line;
+                    let help = "open its block with ```toml, and close the block before it";
+                    return Err(source.error(at..at, &what, help));
+                }
                 _ => {}
             }
             source.toml.push('\n');

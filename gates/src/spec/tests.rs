@@ -197,3 +197,65 @@ fn the_standard_workloads_are_as_their_versions_define_them() {
         ]
     );
 }
+
+#[test]
+fn a_claim_outside_a_toml_block_is_not_left_out() {
+    for fence in ["```", "```toml,ignore", "```sh\n```toml"] {
+        let hidden = |text| format!("{text}\n{fence}\n[[claim]]\n```\n");
+        assert!(compile_edited(hidden).unwrap_err().to_string().contains("would be left out"));
+    }
+}
+
+#[test]
+fn a_mutant_with_a_misspelt_back_end_is_not_left_out() {
+    let (mut project, path) = (project(), "specs/qwen3-seeded.md");
+    project.catalogue.mutants.get_mut("frozen-slot").unwrap().backends = vec!["cuad".into()];
+    assert!(compile(&project, path, None).unwrap_err().to_string().contains("would never run"));
+}
+
+#[test]
+fn commands_alone_cannot_claim_an_architecture() {
+    let Project { root, catalogue, .. } = project();
+    let text = files::read_text(&root.join("specs/generate.md")).unwrap();
+    let text = text.replace("[scope]", "[scope]\narchitectures = [\"gfx1151\"]");
+    let error = compile_text(&root, &catalogue, "spec.md", &text, None).unwrap_err();
+    assert!(error.to_string().contains("which architecture"));
+}
+
+#[test]
+fn a_served_run_is_only_for_the_rules_that_a_server_can_answer() {
+    refused("f32-c6 = {", "f32-c6 = { served = true,", "f32-c6", "cannot be forced");
+}
+
+#[test]
+fn a_spec_and_its_workloads_compile_alike_however_they_were_saved() {
+    let (project, saved) = (project(), tempfile::tempdir().unwrap());
+    let plan = compile(&project, "specs/smollm2.md", None).unwrap();
+    let resave = |path: &str| {
+        let text = files::read_text(&project.root.join(path)).unwrap();
+        let text = format!("\u{feff}{}", text.trim_end().replace('\n', "\r\n\r\n"));
+        files::write(&saved.path().join(path), text.as_bytes()).unwrap();
+    };
+    [&plan.spec, &plan.workloads["six"].path].map(String::as_str).into_iter().for_each(resave);
+    let again =
+        compile(&Project { root: saved.path().into(), ..project }, &plan.spec, None).unwrap();
+    let again = Plan { digest: plan.digest.clone(), ..again };
+    assert_eq!(serde_json::json!(again), serde_json::json!(plan));
+}
+
+#[test]
+fn every_spec_example_in_the_manual_compiles() {
+    let (Project { root, catalogue, .. }, mut examples) = (project(), 0);
+    for page in proofmark_protocol::list_files(&root, &["README.md", "docs"]).unwrap() {
+        for rest in files::read_text(&root.join(&page)).unwrap().split("```toml").skip(1) {
+            let example = format!("```toml{}```", rest.split("```").next().unwrap());
+            let plan = compile_text(&root, &catalogue, &page, &example, None).unwrap();
+            let model = Some(plan.model.source.clone()).filter(|_| plan.model.revision.is_none());
+            for path in plan.sources().into_iter().chain(model) {
+                assert!(root.join(&path).exists(), "{page} names {path}");
+            }
+            examples += 1;
+        }
+    }
+    assert!(examples >= 2);
+}

@@ -1,5 +1,7 @@
 //! The profiler can exit 0 and still have lost rows. No IO.
 
+use std::collections::HashSet;
+
 use super::read::{Process, Row};
 use super::{Role, Trace, WindowNs, inside};
 
@@ -32,13 +34,16 @@ pub fn gaps(trace: &Trace, window: Option<&WindowNs>) -> Vec<String> {
 
 fn joins(trace: &Trace, process: &Process, window: Option<&WindowNs>) -> Vec<String> {
     let (mut capturing, mut empty, mut joined) = (false, [0; 2], 0);
-    let mut graphs: Vec<&[Row]> = Vec::new();
+    let (mut graphs, mut seen) = (Vec::<&[Row]>::new(), HashSet::new());
     for call in &process.calls {
         let (name, role) = (&trace.names[call.name as usize], trace.roles[call.name as usize]);
         // Launches within a capture are recorded, and run nothing.
         capturing = name.starts_with("hipStreamBeginCapture")
             || capturing && !name.starts_with("hipStreamEndCapture");
         let kernels = process.kernels_of(call);
+        if !kernels.is_empty() && !seen.insert(call.correlation) {
+            return vec![format!("two calls have the correlation id {}", call.correlation)];
+        }
         joined += kernels.iter().filter(|kernel| inside(window, kernel)).count();
         if role.launches() && !capturing && inside(window, call) && kernels.is_empty() {
             empty[usize::from(role == Role::KernelLaunch)] += 1;

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fs::File;
+use std::io::{Read, Take};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
@@ -12,6 +13,8 @@ use super::Role;
 
 const KERNELS: &str = "kernel_trace.csv";
 const CALLS: &str = "hip_api_trace.csv";
+const FILE_BYTES: u64 = 64 << 30;
+const ROW_BYTES: u64 = 1 << 20;
 
 #[derive(Clone, Copy)]
 pub struct Row {
@@ -99,9 +102,17 @@ impl Trace {
     }
 
     fn rows(&mut self, path: &Path, file: &str, name_column: &str) -> Result<Vec<Row>> {
-        let mut reader = csv::ReaderBuilder::new().flexible(true).from_path(path)?;
+        let (source, end) = (File::open(path)?, File::open(path)?);
+        ensure!(
+            end.metadata()?.len() <= FILE_BYTES,
+            "it is over the limit of {} GiB",
+            FILE_BYTES >> 30
+        );
+        let mut reader =
+            csv::ReaderBuilder::new().flexible(true).from_reader(source.take(ROW_BYTES));
         let header = reader.byte_headers()?.iter().map(String::from_utf8_lossy);
         let header = Vec::from_iter(header.map(|name| name.trim().to_lowercase()));
+        next_row(&mut reader)?;
         if header.is_empty() {
             return Ok(Vec::new());
         }
@@ -121,6 +132,7 @@ impl Trace {
         let (mut rows, mut record) = (Vec::<Row>::new(), csv::ByteRecord::new());
         let (mut swapped, mut last_swapped, mut bad, mut dispatches) = (0, false, None, Vec::new());
         while reader.read_byte_record(&mut record)? {
+            next_row(&mut reader)?;
             let number =
                 |at: usize| str::from_utf8(record.get(at)?).ok()?.trim().parse::<u64>().ok();
             match numbers.map(number) {
@@ -134,7 +146,8 @@ impl Trace {
                 _ => bad = bad.or(record.position().map(csv::Position::line)),
             }
         }
-        let (end, mut last_byte) = (File::open(path)?, [0]);
+        next_row(&mut reader)?;
+        let mut last_byte = [0];
         end.read_at(&mut last_byte, end.metadata()?.len().saturating_sub(1))?;
         // A cut within a last timestamp leaves a number, but one that lies before its start.
         if last_swapped && last_byte != *b"\n" {
@@ -150,4 +163,11 @@ impl Trace {
         }
         Ok(rows)
     }
+}
+
+/// The reader holds a whole row, so it is allowed only so many bytes for each.
+fn next_row(reader: &mut csv::Reader<Take<File>>) -> Result<()> {
+    ensure!(reader.get_ref().limit() > 0, "a row is over the limit of {} MiB", ROW_BYTES >> 20);
+    reader.get_mut().set_limit(ROW_BYTES);
+    Ok(())
 }

@@ -103,3 +103,20 @@ fn a_missing_column_is_named() {
     let error = analyse(KERNELS.replace(',', ";").as_bytes(), CALLS, None).unwrap_err();
     assert!(format!("{error:#}").contains("needs one column `kernel_name`"), "{error:#}");
 }
+
+#[test]
+fn a_kernel_that_joins_twice_does_not_make_up_for_one_that_joins_nothing() {
+    let calls = CALLS.replace("\"hipModuleLaunchKernel\",5", "\"hipModuleLaunchKernel\",4");
+    let gaps =
+        analyse(KERNELS.as_bytes(), &calls, None).unwrap().attribution.map(drop).unwrap_err();
+    assert_eq!(gaps, ["two calls have the correlation id 4"]);
+}
+
+#[test]
+fn a_row_without_an_end_is_refused_and_not_taken_for_the_end_of_the_file() {
+    for filler in ["x", "\n"] {
+        let kernels = KERNELS.replace("\"K\",6", &(filler.repeat(2 << 20) + "\"K\",6"));
+        let read = analyse(kernels.as_bytes(), CALLS, None).map(drop);
+        assert!(format!("{:#}", read.unwrap_err()).contains("over the limit of 1 MiB"));
+    }
+}

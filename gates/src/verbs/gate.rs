@@ -131,5 +131,5 @@ fn print(report: &Report) {
         println!("\nred-before replays");
         red::print(&report.replays);
     }
-    println!("\n{}. Next: {}", report.status, report.next);
+    println!("\n{}. Next: {}", table::painted(report.status), report.next);
 }

@@ -4,6 +4,7 @@ pub mod accept;
 pub mod bench;
 pub mod bundle;
 pub mod clocks;
+pub mod doctor;
 pub mod gate;
 pub mod init;
 pub mod mutate;
@@ -12,6 +13,8 @@ pub mod red;
 pub mod report;
 pub mod trace;
 pub mod verify;
+
+use std::io::Write;
 
 use serde::Serialize;
 
@@ -24,9 +27,10 @@ pub struct Format {
 }
 
 impl Format {
-    fn print<T: Serialize>(self, result: &T, as_text: impl FnOnce(&T)) -> anyhow::Result<()> {
+    pub fn print<T: Serialize>(self, result: &T, as_text: impl FnOnce(&T)) -> anyhow::Result<()> {
         if self.json {
-            println!("{}", serde_json::to_string(result)?);
+            // Past the filter for colour, so that every character of a text stays.
+            writeln!(std::io::stdout(), "{}", serde_json::to_string(result)?)?;
         } else {
             as_text(result);
         }

@@ -221,7 +221,7 @@ fn controls(field: &Field, when: &str) -> Result<Vec<String>> {
                 lab.plan.spec
             )
         };
-        failures.extend(shipped.trials.keys().find(differs).map(failure));
+        failures.extend(control.trials.keys().find(differs).map(failure));
     }
     Ok(failures)
 }

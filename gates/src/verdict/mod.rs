@@ -14,7 +14,7 @@ pub use self::corruptions::Corruption;
 use crate::evidence::{Evidence, Series};
 use crate::plan::{Claim, Kill, Symptom};
 use crate::red::judge_red;
-use crate::review::Review;
+use crate::review::{Review, survivor};
 use crate::rules::{Cause, Finding, Judge};
 
 /// Ordered so that the worst is the greatest.
@@ -236,11 +236,21 @@ impl Evidence {
     pub fn review(&self) -> Verdict {
         let clears =
             |review: &&Review| review.clears(&self.plan, &self.shipped.build, &self.catalogue);
-        let (status, detail) = match self.reviews.iter().find(clears) {
-            Some(review) => {
+        let peers = self.reviews.iter().filter(|review| review.backend == self.plan.backend);
+        let (status, detail) = match (
+            self.reviews.iter().find(clears),
+            survivor(&Vec::from_iter(peers)),
+        ) {
+            (Some(_), Some((fault, reviewer))) => (
+                Status::Pending,
+                format!(
+                    "`{fault}` survived the review by {reviewer}: add a check that kills it, and review again"
+                ),
+            ),
+            (Some(review), None) => {
                 (Status::Pass, format!("by {}, on {}", review.reviewer, review.places.join(", ")))
             }
-            None => {
+            (None, _) => {
                 let command =
                     format!("{} mutate {} --review NAME", self.command, self.plan.arguments());
                 (

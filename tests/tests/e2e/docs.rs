@@ -9,6 +9,7 @@ fn every_path_and_link_in_the_manual_exists() {
         "docs/",
         "engine/",
         "examples/",
+        "fuzz/",
         "gates/",
         "mutations/",
         "oracles/",

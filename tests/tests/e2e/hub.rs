@@ -12,7 +12,7 @@ use safetensors::Dtype;
 const COMMIT: &str = "0123456789012345678901234567890123456789";
 
 /// Serves a folder until the process ends. `damage` changes each weight file on its way out.
-fn serve(folder: PathBuf, damage: fn(&mut Vec<u8>)) -> String {
+pub fn serve(folder: PathBuf, damage: fn(&mut Vec<u8>)) -> String {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let endpoint = format!("http://{}", listener.local_addr().unwrap());
     std::thread::spawn(move || {
@@ -24,12 +24,15 @@ fn serve(folder: PathBuf, damage: fn(&mut Vec<u8>)) -> String {
                 .collect();
             let name = head[0].split(' ').nth(1).unwrap().rsplit('/').next().unwrap();
             let authorised = head.iter().any(|line| line.ends_with("Bearer secret"));
+            let from =
+                head.iter().find_map(|line| line.strip_prefix("Range: bytes=")?.strip_suffix('-'));
             let (status, mut body) = match std::fs::read(folder.join(name)) {
                 _ if !authorised => (401, Vec::new()),
-                Ok(body) => (200, body),
+                Ok(body) => (if from.is_some() { 206 } else { 200 }, body),
                 Err(_) => (404, Vec::new()),
             };
-            let (length, tag) = (body.len(), Digest::of(&body));
+            let (from, tag) = (from.map_or(0, |from| from.parse().unwrap()), Digest::of(&body));
+            let length = body.len() - from;
             let headers =
                 format!("Content-Length: {length}\r\nETag: \"{tag}\"\r\nX-Repo-Commit: {COMMIT}");
             write!(stream, "HTTP/1.1 {status} -\r\nConnection: close\r\n{headers}\r\n\r\n")
@@ -38,7 +41,7 @@ fn serve(folder: PathBuf, damage: fn(&mut Vec<u8>)) -> String {
                 damage(&mut body);
             }
             if head[0].starts_with("GET") {
-                stream.write_all(&body).unwrap();
+                stream.write_all(&body[from..]).unwrap();
             }
         }
     });
@@ -54,7 +57,7 @@ fn fetch(endpoint: &str, home: &Path, token: &str) -> Ran {
 }
 
 #[test]
-fn a_failed_download_leaves_nothing_behind_and_a_whole_one_is_kept() {
+fn a_damaged_download_is_never_used_and_a_whole_one_is_kept() {
     let (model, home) = (Checkpoint::llama().save(Dtype::BF16, 2), tempfile::tempdir().unwrap());
     let hub = |damage| serve(model.path().into(), damage);
     fetch(&hub(|_| {}), home.path(), "").exits(3).says("HF_TOKEN");
@@ -63,4 +66,15 @@ fn a_failed_download_leaves_nothing_behind_and_a_whole_one_is_kept() {
     let online =
         fetch(&hub(|_| {}), home.path(), "secret").exits(0).says("downloading model-1.safetensors");
     assert_eq!(fetch(&hub(|_| {}), home.path(), "").exits(0).stdout, online.stdout);
+}
+
+#[test]
+fn an_interrupted_download_goes_on_where_it_stopped() {
+    let (model, home) = (Checkpoint::llama().save(Dtype::BF16, 1), tempfile::tempdir().unwrap());
+    let hub = |damage| serve(model.path().into(), damage);
+    fetch(&hub(|body| body.truncate(90_000)), home.path(), "secret")
+        .exits(3)
+        .says("run this again");
+    // Only a download that started again would meet this damage.
+    fetch(&hub(|body| body[0] ^= 1), home.path(), "secret").exits(0);
 }

@@ -10,6 +10,7 @@ pub const MUTANTS: &str = "proofmark/mutants/starter.toml";
 pub fn starter() -> Project {
     let project = Project::empty();
     project.proofmark("init").exits(0);
+    project.edit("proofmark.toml", "\"proofmark/engine.md\", ", "");
     project.commit();
     project
 }

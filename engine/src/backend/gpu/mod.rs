@@ -14,7 +14,7 @@ mod self_test;
 mod survey;
 mod tiling;
 mod tune;
-mod usage;
+pub mod usage;
 mod vendor;
 mod weights;
 
@@ -26,10 +26,12 @@ use proofmark_protocol::op::{BLOCK_TOKENS, Heads};
 use proofmark_protocol::{Device, Problem, ProblemKind, Settings, counter};
 use rayon::prelude::*;
 
+#[cfg(feature = "parsers")]
+pub use self::compiler::Compiled;
 use self::compiler::Compiler;
 use self::kernel::Kernel;
 use self::launch::{Argument, Launch};
-use self::plan::Plan;
+pub use self::plan::Plan;
 use self::queue::{Allocation, Executable, Function, Queue, Staging};
 pub use self::survey::survey;
 pub use self::tune::{Search, Tuned};

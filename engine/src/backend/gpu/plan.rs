@@ -129,7 +129,7 @@ impl Plan {
         read.map(|()| self).map_err(|why| Problem::bad_input(unusable(why)))
     }
 
-    fn add(&mut self, text: &str) -> std::result::Result<(), String> {
+    pub fn add(&mut self, text: &str) -> std::result::Result<(), String> {
         let mut lines = input::filled_lines(text);
         let (first, _) = lines.next().ok_or("it is empty")?;
         let header: Header =

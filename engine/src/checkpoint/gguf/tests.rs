@@ -5,7 +5,6 @@ use std::collections::{BTreeMap, BTreeSet};
 use memmap2::MmapMut;
 use proofmark_protocol::Digest;
 use proptest::prelude::*;
-use proptest::test_runner::RngSeed;
 
 use super::*;
 
@@ -73,7 +72,7 @@ fn what_cannot_be_read_is_refused_by_name() {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+    #![proptest_config(crate::seeded())]
 
     #[test]
     fn a_file_that_is_cut_anywhere_says_so(length in prop_oneof![4..8000usize, 4..600_000usize]) {

@@ -70,7 +70,7 @@ fn compare_output(expected: &Expected, output: &Output) -> Result<f64, String> {
         let found = found.ok_or(format!("has no row {row} of {} values", wanted.len()))?;
         for (column, (found, wanted)) in found.0.iter().zip(wanted).enumerate() {
             let error = (f64::from(*found) - wanted.value).abs();
-            if error.is_nan() || error > wanted.error {
+            if error.is_nan() || wanted.error.is_nan() || error > wanted.error {
                 let (value, bound) = (wanted.value, wanted.error);
                 return Err(format!(
                     "[{row}][{column}] is {found:e}, not {value:.6e} ± {bound:.1e}"

@@ -1,0 +1,176 @@
+//! Compiles a claim's check into the trials that it needs.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+
+use anyhow::Result;
+use proofmark_protocol::{Digest, list_files};
+
+use super::source::{self, Check};
+use super::{Compiler, spanned};
+use crate::plan::{Adapter, Compare, Load, Rule, Script, Trial, Work};
+
+impl Compiler<'_> {
+    pub(super) fn check(
+        &mut self,
+        id: &str,
+        check: &Check,
+        span: Range<usize>,
+    ) -> Result<(Rule, Vec<String>)> {
+        let (rule, oracle, runs) = match check {
+            Check::Exact { compare, runs } => (Rule::Exact(*compare), None, runs),
+            Check::Precise { oracle, runs } => (Rule::Precise, Some(oracle), runs),
+            Check::Distributional { oracle, runs } => (Rule::Distributional, Some(oracle), runs),
+            Check::Prefix { oracle, runs, least_positions } => {
+                (Rule::Prefix { least_positions: least_positions.get() }, Some(oracle), runs)
+            }
+            Check::Expected { runs } => (Rule::Expected, None, runs),
+            Check::Command { run, passes, fails, files } => {
+                return self.script(id, run.clone(), [passes, fails], files, span);
+            }
+            Check::Test { package, target, name, fails, files } => {
+                let target = target.iter().flat_map(|target| ["--test", target]);
+                let run =
+                    ["cargo", "test", "--locked", "--package", package].into_iter().chain(target);
+                let run = run.chain(["--", "--exact", name]).map(Into::into).collect();
+                let passes = format!("test {name} ... ok");
+                return self.script(id, run, [&passes, fails], files, span);
+            }
+            Check::Ops { settings, environment } => {
+                let own = settings.iter().map(|(name, value)| (name, span.clone(), value));
+                let (name, settings) = (format!("{id} (ops)"), self.settings(own, false)?);
+                self.trials.insert(
+                    name.clone(),
+                    Trial { environment: environment.clone(), ..Trial::new(settings, Work::Ops) },
+                );
+                return Ok((Rule::Ops, vec![name]));
+            }
+        };
+        let least = if matches!(rule, Rule::Exact(_)) { 2 } else { 1 };
+        let help = "to compare a run with its repeat, declare it again under another name";
+        let what =
+            format!("this check selects too few runs: it needs {least} or more, all different");
+        self.require(
+            runs.len() >= least && BTreeSet::from_iter(runs).len() == runs.len(),
+            span.clone(),
+            &what,
+            help,
+        )?;
+
+        let workload = match oracle {
+            Some(name) => {
+                &self.declared("oracle", name, span.clone(), &self.spec.oracles)?.workload
+            }
+            None => &self.declared("run", &runs[0], span.clone(), &self.spec.runs)?.workload,
+        };
+        let mut names = Vec::new();
+        for name in runs {
+            let run = self.declared("run", name, span.clone(), &self.spec.runs)?;
+            let what =
+                format!("the run `{name}` does not use the workload `{}`", workload.get_ref());
+            self.require(
+                run.workload == *workload,
+                span.clone(),
+                &what,
+                "a check has one workload",
+            )?;
+            let state = rule == Rule::Exact(Compare::State);
+            let trial = self.trial(run, oracle, rule)?;
+            let is_f32 =
+                trial.settings.get("precision").is_some_and(|precision| precision == "f32");
+            let what = format!("the precise rule needs F32, and the run `{name}` rounds");
+            self.require(
+                rule != Rule::Precise || is_f32,
+                span.clone(),
+                &what,
+                r#"set `precision = "f32"`"#,
+            )?;
+            let what = format!("the run `{name}` expects nothing");
+            self.require(
+                rule != Rule::Expected || !run.expect.is_empty(),
+                span.clone(),
+                &what,
+                "give it `expect`",
+            )?;
+            let name = match oracle {
+                Some(oracle) if matches!(rule, Rule::Prefix { .. }) => {
+                    format!("{name} (free beside {oracle})")
+                }
+                Some(oracle) => format!("{name} (forced by {oracle})"),
+                None if state => format!("{name} (with state)"),
+                None => name.clone(),
+            };
+            self.trials.insert(name.clone(), trial);
+            names.push(name);
+        }
+        if let Rule::Exact(_) = rule {
+            self.repeat_oracle(&mut names, span)?;
+        }
+        Ok((rule, names))
+    }
+
+    fn script(
+        &mut self,
+        id: &str,
+        run: Vec<String>,
+        [passes, fails]: [&String; 2],
+        entries: &[String],
+        span: Range<usize>,
+    ) -> Result<(Rule, Vec<String>)> {
+        let empty =
+            [run.is_empty(), entries.is_empty(), passes.trim().is_empty(), fails.trim().is_empty()];
+        let help = "give the program, its files, and what it prints when its assertion holds and when it fails";
+        self.require(!empty.contains(&true), span.clone(), "this check has an empty field", help)?;
+        let digest =
+            |name: String| Digest::of_file(&self.root.join(&name)).map(|digest| (name, digest));
+        let files = (list_files(self.root, entries)
+            .and_then(|names| names.into_iter().map(digest).collect()))
+        .map_err(|why| {
+            self.source.error(span, &why.to_string(), "`files` lists the check's own source")
+        })?;
+        let script = Script { run, passes: passes.clone(), fails: fails.clone(), files };
+        let name = format!("{id} (command)");
+        self.trials.insert(name.clone(), Trial::new(BTreeMap::new(), Work::Command(script)));
+        Ok((Rule::Command, vec![name]))
+    }
+
+    fn trial(&self, run: &source::Run, oracle: Option<&String>, rule: Rule) -> Result<Trial> {
+        let (workload, concurrency) = (run.workload.get_ref().clone(), *run.concurrency.get_ref());
+        let count = self
+            .declared("workload", &workload, run.workload.span(), &self.workloads)?
+            .requests
+            .len();
+        let what = format!("{count} requests cannot run at concurrency {concurrency}");
+        self.require(
+            (1..=count).contains(&concurrency),
+            run.concurrency.span(),
+            &what,
+            &format!("use 1 to {count}"),
+        )?;
+        let mut foreign = false;
+        if let Some(name) = &run.engine {
+            let other = self.declared("comparator", name.get_ref(), name.span(), &self.comparators);
+            foreign = other?.adapter != Adapter::Proofmark;
+            let what = "`served` is for the project's own engine";
+            self.require(!run.served, name.span(), what, "remove it: the adapter decides")?;
+        }
+        let (free, state) =
+            (matches!(rule, Rule::Prefix { .. }), rule == Rule::Exact(Compare::State));
+        let over_http = free || matches!(rule, Rule::Exact(Compare::Tokens | Compare::Logprobs));
+        self.require(
+            over_http || !run.served,
+            run.workload.span(),
+            "a served run cannot be forced, and shows no logits or counters",
+            "use the prefix rule, or compare `tokens` or `logprobs`",
+        )?;
+        let work = Work::Job(Load { workload, concurrency, oracle: oracle.cloned(), free, state });
+        Ok(Trial {
+            engine: run.engine.as_ref().map(|name| name.get_ref().clone()),
+            served: run.served,
+            settings: self.settings(spanned(&run.settings), foreign)?,
+            work,
+            environment: run.environment.clone(),
+            expect: run.expect.clone(),
+        })
+    }
+}
