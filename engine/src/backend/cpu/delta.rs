@@ -5,7 +5,7 @@ use rayon::prelude::*;
 
 use super::State;
 use super::linear::inverse_rms;
-use super::simd::{self, exp};
+use super::simd::{self, exp, silu};
 use super::stream::store_operand;
 use crate::batch::{NONE, Row};
 use crate::checkpoint::MAX_HEAD_SIZE;
@@ -40,11 +40,6 @@ pub fn delta(state: &State, op: &Delta, count: usize) {
             )
         });
     }
-}
-
-#[inline(always)]
-fn silu(x: f32) -> f32 {
-    x / (1.0 + exp(-x))
 }
 
 #[inline(always)]

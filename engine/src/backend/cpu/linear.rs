@@ -5,7 +5,7 @@ use rayon::prelude::*;
 
 use super::State;
 use super::panel::{Outputs, PANEL};
-use super::simd::exp;
+use super::simd::silu;
 use super::stream::{finish_rows, store_operand};
 use crate::ops::{Finish, Linear, Norm};
 
@@ -65,7 +65,7 @@ fn finish(state: &State, op: &Linear, first: usize, count: usize) {
                                 #[inline(always)]
                                 |i| {
                                     let gate = gates[i] * scale;
-                                    gate / (1.0 + exp(-gate)) * (ups[i] * scale)
+                                    silu(gate) * (ups[i] * scale)
                                 },
                             );
                         }

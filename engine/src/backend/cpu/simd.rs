@@ -45,6 +45,11 @@ impl Simd {
     }
 }
 
+#[inline(always)]
+pub fn silu(x: f32) -> f32 {
+    x / (1.0 + exp(-x))
+}
+
 /// With no call and no branch. Below -87 it gives 0, and above 88 it gives `exp(88)`.
 #[inline(always)]
 pub fn exp(x: f32) -> f32 {

@@ -168,6 +168,7 @@ fn head_kernel(entry: Entry, phase: Phase, heads: Heads, kv: Kv, gated: bool) ->
             ("SIZE", heads.size),
             ("FP8", (kv.dtype == Dtype::Fp8).into()),
             ("GATED", gated.into()),
+            // No kernel reads this. The mutant that is wrong only in decode does.
             ("DECODE", usize::from(phase == Phase::Decode)),
         ],
     )

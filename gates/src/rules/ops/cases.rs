@@ -58,30 +58,21 @@ pub fn op_cases(model: &Shape) -> Vec<Call> {
         (&SMALL, Phase::Decode, 130),
     ];
     let calls = sets.into_iter().zip(0..).flat_map(|((shape, phase, count), seed)| {
-        let (rows, tables) = batch(phase, count);
-        let calls = operations(shape, phase, count, seed).into_iter();
-        calls.map(move |operation| Call {
-            phase,
-            rows: rows.clone(),
-            tables: tables.clone(),
-            operation,
-        })
+        let operations = operations(shape, phase, count, seed).into_iter();
+        operations.map(move |operation| call(phase, count, operation))
     });
-    let alone = |(rows, tables), wanted: fn(&Operation) -> bool| {
-        let operations = operations(&SMALL, Phase::Decode, 1, 1).into_iter().filter(wanted);
-        operations.map(move |operation| Call {
-            phase: Phase::Decode,
-            rows: Vec::clone(&rows),
-            tables: Vec::clone(&tables),
-            operation,
-        })
+    let alone = |(rows, tables): (Vec<Row>, Vec<Vec<u32>>), wanted: &'static str| {
+        let calls = operations(&SMALL, Phase::Decode, 1, 1).into_iter().map(move |operation| {
+            Call { phase: Phase::Decode, rows: rows.clone(), tables: tables.clone(), operation }
+        });
+        calls.filter(move |call| kind(call) == wanted)
     };
     // Errors in the rotary table grow with the position.
     let (mut rows, tables) = batch(Phase::Decode, 2);
     (rows[0].position, rows[1].position) = (4095, 32_767);
-    let far = alone((rows, tables), |op| matches!(op, Operation::Rope { .. }));
+    let far = alone((rows, tables), "rope");
     // More KV splits than decode attention merges at once.
-    let long = alone(place(&[(5300, 1)]), |op| matches!(op, Operation::Attend { .. }));
+    let long = alone(place(&[(5300, 1)]), "attend");
     // Heads that a GPU takes in two slices.
     let widest = Shape { heads: 2, kv_heads: 1, head_size: 256, hybrid: model.hybrid, ..SMALL };
     let widest = [Phase::Decode, Phase::Prefill].into_iter().flat_map(|phase| {
@@ -136,24 +127,23 @@ fn quantized_cases(model: &Shape, quant: Quant) -> Vec<Call> {
     let whole = |width: usize| width.next_multiple_of(quant.block());
     let own = Shape { hidden: whole(model.hidden), mlp: whole(model.mlp), ..SMALL };
     let three = Shape { hidden: 3 * quant.block(), ..SMALL };
-    let pick = |shape, phase, count, which: &'static [usize]| {
-        let all = operations(&shape, phase, count, 1);
-        which.iter().map(move |index| {
-            let mut operation = all[*index].clone();
-            match &mut operation {
-                Operation::Embed { quant: own, .. } => *own = Some(quant),
-                Operation::Project { product, .. }
-                | Operation::Gated { product, .. }
-                | Operation::Residual { product, .. } => product.quant = Some(quant),
-                _ => {}
-            }
-            call(phase, count, operation)
-        })
+    let pick = |shape, phase, count, wanted: &str| {
+        let mut calls =
+            operations(&shape, phase, count, 1).into_iter().map(|it| call(phase, count, it));
+        let mut call = calls.find(|call| kind(call) == wanted).expect("every kind has a case");
+        match &mut call.operation {
+            Operation::Embed { quant: own, .. } => *own = Some(quant),
+            Operation::Project { product, .. }
+            | Operation::Gated { product, .. }
+            | Operation::Residual { product, .. } => product.quant = Some(quant),
+            _ => {}
+        }
+        call
     };
-    // By their places in `operations`: the embedding, and the three finishes of a product.
-    pick(own, Phase::Decode, 2, &[0, 2, 3])
-        .chain(pick(three, Phase::Decode, 17, &[1]))
-        .chain(pick(three, Phase::Prefill, 35, &[1]))
+    let finishes = ["embed", "gated", "residual"].map(|kind| pick(own, Phase::Decode, 2, kind));
+    let projections = [(Phase::Decode, 17), (Phase::Prefill, 35)];
+    (finishes.into_iter())
+        .chain(projections.map(|(phase, count)| pick(three, phase, count, "project")))
         .collect()
 }
 
