@@ -52,6 +52,7 @@ impl<F: Fn(Layout) -> Dtype> Memory for Tally<F> {
 pub fn check(backend: &dyn Backend, checkpoint: &Checkpoint, limits: Limits) -> Result<()> {
     let mut tally = Tally::new(|layout| backend.element(layout));
     Model::load(&mut tally, checkpoint, 0)?;
+    checkpoint.warn_of_unused();
     let weights = std::mem::take(&mut tally.bytes);
     Cache::new(&mut tally, &checkpoint.config, limits)?;
     let (cache, room) = (tally.bytes, backend.room().unwrap_or(usize::MAX));

@@ -4,6 +4,10 @@
 //! `scheduler` prepares a `batch`, the `runner` has a `backend` execute the `model`'s `ops` on it,
 //! and the picked tokens go back to the scheduler.
 
+// Its `eprintln!` drops colour for a pipe or `NO_COLOR`, and does not panic when a reader has gone.
+#[macro_use(eprintln)]
+extern crate anstream;
+
 mod admission;
 mod backend;
 mod batch;

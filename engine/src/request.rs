@@ -90,7 +90,7 @@ impl Intake {
         Ok(encoded.map_err(|error| format!("cannot tokenize it: {error}"))?.get_ids().to_vec())
     }
 
-    fn check_length(&self, prompt: usize, output: usize) -> Checked<()> {
+    pub fn check_length(&self, prompt: usize, output: usize) -> Checked<()> {
         let total = prompt.saturating_add(output);
         let wanted = format!("{prompt} prompt tokens and {output} output tokens");
         if total > self.model_context {

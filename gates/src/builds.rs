@@ -36,7 +36,7 @@ impl MutantBuilds {
         // A mutant that breaks the shared build moves to one of its own, so that it spoils no other.
         let (weave, woven) = loop {
             let weave = Weave::new(&sources, mutants.values());
-            eprintln!("weaving {} mutants into one build", weave.woven.len());
+            eprintln!("building a scratch copy, with {} mutants woven in", weave.woven.len());
             let woven = build_edited(project, &weave.edited)?;
             match woven.as_ref().err().and_then(|why| mutants.get_mut(weave.blame(why)?)) {
                 Some(culprit) => culprit.alone = true,

@@ -120,6 +120,7 @@ pub fn current_mhz(levels: &str) -> Option<f64> {
 pub fn read(path: &Path) -> Result<Vec<Sample>> {
     let (text, mut boots) = (files::read_data(path)?, BTreeSet::new());
     let mut sample = |text: &str| {
+        ensure!(text.trim_start().starts_with('{'), "each line must be one whole JSON object");
         let line: Line = serde_json::from_str(text)?;
         boots.extend(line.boot_id);
         ensure!(boots.len() <= 1, "this sample is of another boot: fold each boot apart");

@@ -6,7 +6,7 @@
 //! other engines through `adapters`. The `verbs` put these together.
 
 // Its `println!` drops colour for a pipe or `NO_COLOR`, and does not panic when a reader has gone.
-#[macro_use]
+#[macro_use(eprintln, print, println)]
 extern crate anstream;
 
 mod accept;

@@ -28,7 +28,7 @@ pub fn bytes(path: &Path, limit: u64) -> io::Result<Vec<u8>> {
     drain(file, limit)
 }
 
-/// Without a byte-order mark.
+/// Without a byte-order mark. Lines may also all end in a bare CR.
 pub fn text(path: &Path, limit: u64) -> io::Result<String> {
     let mut text = String::from_utf8(bytes(path, limit)?).map_err(|error| {
         let before = &error.as_bytes()[..error.utf8_error().valid_up_to()];
@@ -36,7 +36,7 @@ pub fn text(path: &Path, limit: u64) -> io::Result<String> {
         io::Error::other(format!("line {line} is not UTF-8: save the file in that encoding"))
     })?;
     text.drain(..text.len() - text.trim_start_matches('\u{feff}').len());
-    Ok(text)
+    Ok(if text.contains('\n') { text } else { text.replace('\r', "\n") })
 }
 
 /// The lines that are not blank, with their numbers.

@@ -78,7 +78,9 @@ impl Server {
     pub fn on(model: TempDir, flags: &str) -> Self {
         let mut engine = engine();
         engine.args("serve --json --port=0 --threads=1 --served-model-name=tiny".split(' '));
-        engine.arg(format!("--kv-tokens={}", ENDLESS + 1000)).args(flags.split_whitespace());
+        let roomy =
+            (!flags.contains("--kv-tokens")).then(|| format!("--kv-tokens={}", ENDLESS + 1000));
+        engine.args(roomy).args(flags.split_whitespace());
         engine.args((!flags.contains("--backend")).then_some("--backend=cpu"));
         engine.arg("--model").arg(model.path()).env_remove("PROOFMARK_API_KEY");
         let mut child = engine.stdin(Stdio::null()).stdout(Stdio::piped()).spawn().unwrap();

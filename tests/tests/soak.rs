@@ -40,7 +40,8 @@ fn resident_kb_after(pause: Duration, server: &Server) -> u64 {
 
 #[test]
 fn no_answer_is_lost_or_crossed_and_memory_is_flat() {
-    let server = &Server::start(&std::env::var("PROOFMARK_SOAK_FLAGS").unwrap_or_default());
+    let flags = std::env::var("PROOFMARK_SOAK_FLAGS").unwrap_or_default();
+    let server = &Server::start(&format!("--kv-tokens=8192 {flags}"));
     let alone =
         &Vec::from_iter((0..CLIENTS).map(|at| token_ids(&[server.post(COMPLETE, &body(at))])));
     assert_eq!(BTreeSet::from_iter(alone).len() as u64, CLIENTS);

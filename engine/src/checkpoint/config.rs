@@ -105,7 +105,11 @@ impl Config {
             family,
             shape,
             deltas: deltas(&fields, delta)?,
-            context: variants::narrow_context(&json, family, fields.max_position_embeddings),
+            context: variants::narrow_context(
+                &json,
+                family,
+                fields.max_position_embeddings.max(rotary.reach),
+            ),
             epsilon: fields.rms_norm_eps,
             rotary,
             tied: fields.tie_word_embeddings,
@@ -235,6 +239,13 @@ mod tests {
         for (extra, theta) in [(json!({}), 1e4), (json!({"rope_theta": 5e5}), 5e5), (nested, 1e6)] {
             assert_eq!(parse(extra).unwrap().rotary, Rotary::plain(theta, 32));
         }
+    }
+
+    #[test]
+    fn yarn_lengthens_the_context() {
+        let yarn =
+            json!({"rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 64});
+        assert_eq!(parse(json!({"rope_scaling": yarn})).unwrap().context, 256);
     }
 
     #[test]

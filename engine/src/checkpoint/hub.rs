@@ -63,10 +63,13 @@ pub fn fetch_also(
     names.into_iter().try_for_each(|name| hub.get(commit, name.as_ref()).map(drop))
 }
 
+#[derive(Clone)]
 struct Hub {
     id: String,
     endpoint: String,
     cache: PathBuf,
+    /// The longest silence.
+    patience: Duration,
 }
 
 fn variable(name: &str) -> Option<String> {
@@ -78,17 +81,29 @@ impl Hub {
         let cache = model_cache(id)
             .ok_or_else(|| Problem::absent("there is no home folder: set HF_HOME"))?;
         let endpoint = variable("HF_ENDPOINT").unwrap_or("https://huggingface.co".into());
-        Ok(Self { id: id.into(), endpoint: endpoint.trim_end_matches('/').into(), cache })
+        Ok(Self {
+            id: id.into(),
+            endpoint: endpoint.trim_end_matches('/').into(),
+            cache,
+            patience: Duration::from_secs(300),
+        })
     }
 
     /// A GET `from` that byte on, or else a HEAD. `None` if the hub says that there is no such file.
     fn ask(&self, revision: &str, name: &str, from: Option<u64>) -> Result<Option<ureq::Response>> {
+        if variable("HF_HUB_OFFLINE")
+            .is_some_and(|it| !["0", "false", "no", "off"].contains(&&*it.to_lowercase()))
+        {
+            let why = format!("{name} of {} is not in the cache: unset HF_HUB_OFFLINE", self.id);
+            return Err(Problem::absent(why));
+        }
         let (method, redirects) = if from.is_some() { ("GET", 8) } else { ("HEAD", 0) };
         // The hub puts its headers on the redirect, so HEAD does not follow one.
         let agent = ureq::builder()
             .redirects(redirects)
             .redirect_auth_headers(ureq::RedirectAuthHeaders::SameHost)
-            .timeout_read(Duration::from_secs(300))
+            .timeout_connect(self.patience.min(Duration::from_secs(30)))
+            .timeout_read(self.patience)
             .build();
         let (id, revision) = (&self.id, revision.replace('/', "%2F"));
         let url = format!("{}/{id}/resolve/{revision}/{name}", self.endpoint);
@@ -115,8 +130,11 @@ impl Hub {
             return Ok(revision.into());
         }
         let reference = self.cache.join("refs").join(revision);
-        let response = match (self.ask(revision, CONFIG, None), fs::read_to_string(&reference)) {
-            (Err(_), Ok(commit)) if is_commit(&commit) => return Ok(commit),
+        let known = fs::read_to_string(&reference).ok().filter(|commit| is_commit(commit));
+        let patience = if known.is_some() { Duration::from_secs(10) } else { self.patience };
+        let response = match (Self { patience, ..self.clone() }.ask(revision, CONFIG, None), &known)
+        {
+            (Err(_), Some(commit)) => return Ok(commit.clone()),
             (response, _) => response?,
         };
         let commit = response.as_ref().and_then(|response| response.header("x-repo-commit"));
@@ -124,7 +142,7 @@ impl Hub {
             Problem::absent(format!("the hub has no model {} at {revision}", self.id))
         })?;
         // A cache that is read-only and up to date still serves.
-        if fs::read_to_string(&reference).ok().as_deref() != Some(commit) {
+        if known.as_deref() != Some(commit) {
             store(&reference, commit)?;
         }
         Ok(commit.into())

@@ -68,8 +68,13 @@ impl Checkpoint {
                 ..Self::open_folder(Folder::at(&snapshot), commit)?
             })
         } else {
+            let hidden = model
+                .split_once('/')
+                .is_some_and(|(owner, name)| !name.contains('/') && Path::new(owner).is_dir());
+            let note =
+                if hidden { "; a folder here with the owner's name makes it a path" } else { "" };
             Err(Problem::bad_input(format!(
-                "the model `{model}` is neither a folder nor a hub id of the form OWNER/NAME, nor a GGUF file"
+                "the model `{model}` is neither a folder nor a hub id of the form OWNER/NAME, nor a GGUF file{note}"
             )))
         }
     }
@@ -92,6 +97,9 @@ impl Checkpoint {
     }
 
     fn open_folder(mut folder: Folder, revision: Option<String>) -> Result<Self> {
+        if !folder.has(CONFIG) {
+            return Err(folder.bad(CONFIG, "No such file; for a GGUF model, give the file itself"));
+        }
         let mut config =
             Config::parse(folder.json(CONFIG)?).map_err(|why| folder.bad(CONFIG, why))?;
         if folder.has(GENERATION_CONFIG) {
@@ -140,6 +148,15 @@ impl Checkpoint {
         match &self.source {
             Source::Safetensors(stock) | Source::Gguf(stock, _) => stock.tensor(name, shape),
             Source::Seed(seed) => seeded::tensor(&self.config, *seed, name, shape),
+        }
+    }
+
+    /// Once the model has been loaded: as transformers does, says that weights were left over.
+    pub fn warn_of_unused(&self) {
+        if let Source::Safetensors(stock) | Source::Gguf(stock, _) = &self.source
+            && let Some(name) = stock.unused()
+        {
+            eprintln!("warning: the config has no use for `{name}`: check that it is this model's");
         }
     }
 

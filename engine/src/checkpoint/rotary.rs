@@ -10,6 +10,8 @@ pub struct Rotary {
     /// One for each pair of rotated dimensions.
     pub frequencies: Vec<f32>,
     amplitude: f32,
+    /// How many positions YaRN stretches to, which a config need not also state. Otherwise 0.
+    pub reach: usize,
 }
 
 #[derive(Deserialize)]
@@ -52,7 +54,7 @@ fn scaling_section(config: &Value) -> Result<&'static str, String> {
 impl Rotary {
     pub fn plain(theta: f32, dimensions: usize) -> Self {
         let frequency = |pair| 1.0 / theta.powf((2 * pair) as f32 / dimensions as f32);
-        Self { frequencies: (0..dimensions / 2).map(frequency).collect(), amplitude: 1.0 }
+        Self { frequencies: (0..dimensions / 2).map(frequency).collect(), amplitude: 1.0, reach: 0 }
     }
 
     /// `usual_share` of a head is rotated, unless the config says.
@@ -153,6 +155,10 @@ impl Yarn {
         let weights = set(self.mscale).zip(set(self.mscale_all_dim));
         let usual = weights.map_or(gain(1.0), |(own, all)| gain(own) / gain(all));
         let amplitude = self.attention_factor.unwrap_or(usual) as f32;
-        Rotary { amplitude, ..plain.slow(factor, |pair, _| (pair as f64 - low) / width) }
+        Rotary {
+            amplitude,
+            reach: (original * factor) as usize,
+            ..plain.slow(factor, |pair, _| (pair as f64 - low) / width)
+        }
     }
 }

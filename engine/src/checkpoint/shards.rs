@@ -58,8 +58,13 @@ pub(super) fn open(folder: &mut Folder) -> Result<Stock> {
                 stored.map(|stored| Tensor::mapped(map.clone(), start, stored, &info.shape));
             // A model that also sees keeps its text model one level down.
             let key = name.replacen("model.language_model.", "model.", 1);
-            let entry =
-                Entry { file: folder.path.join(&file), name, shape: info.shape.clone(), tensor };
+            let entry = Entry {
+                file: folder.path.join(&file),
+                name,
+                shape: info.shape.clone(),
+                tensor,
+                wanted: false.into(),
+            };
             if let Some(twin) = entries.insert(key, entry) {
                 return Err(folder
                     .bad(&file, format!("`{}` is also in {}", twin.name, twin.file.display())));

@@ -1,5 +1,6 @@
 //! The tensors that a model's files hold, under the names that transformers gives them.
 
+use std::cell::Cell;
 use std::collections::HashMap;
 use std::path::PathBuf;
 
@@ -21,6 +22,7 @@ pub struct Entry {
     pub shape: Vec<usize>,
     /// Or why it cannot be read, which matters only if it is wanted.
     pub tensor: std::result::Result<Tensor, String>,
+    pub wanted: Cell<bool>,
 }
 
 impl Stock {
@@ -38,11 +40,19 @@ impl Stock {
         }
     }
 
+    /// The first tensor of a layer that nothing has asked for. Old files store RoPE's frequencies.
+    pub fn unused(&self) -> Option<&String> {
+        let matters = |key: &str| key.starts_with("model.layers.") && !key.ends_with("inv_freq");
+        let unused = self.entries.iter().filter(|(key, entry)| matters(key) && !entry.wanted.get());
+        unused.map(|(_, entry)| &entry.name).min()
+    }
+
     /// Dimensions of size 1 do not count.
     pub fn tensor(&self, name: &str, shape: &[usize]) -> Result<Tensor> {
         let entry = self.entries.get(name).ok_or_else(|| {
             Problem::bad_input(format!("{}: the tensor `{name}` is missing", self.path.display()))
         })?;
+        entry.wanted.set(true);
         let bad = |why: String| {
             Problem::bad_input(format!(
                 "{}: the tensor `{}` {why}",

@@ -63,6 +63,7 @@ impl Arguments {
 pub fn run(arguments: Arguments) -> Result<()> {
     let mut printer = Printer { json: arguments.json, ..Printer::default() };
     let (mut engine, job, lines) = arguments.start()?;
+    printer.has_text = engine.intake.tokenizer.is_some();
     let rules = Rules { ignore_eos: job.ignore_eos, ..Rules::default() };
     let (mut sequences, mut refused) = (VecDeque::new(), Vec::new());
     for (index, line) in lines.into_iter().enumerate() {
@@ -119,7 +120,9 @@ fn read_requests(path: &Path) -> Result<Vec<Line>> {
         .map_err(|why| Problem::bad_input(format!("{file}: {why}")))?;
     let lines = Vec::from_iter(input::filled_lines(&text).map(|(line, number)| {
         let request = match line.trim_start().starts_with('{') {
-            true => serde_json::from_str(line).map_err(|why| why.to_string()),
+            true => {
+                serde_json::from_str(line).map_err(|why| format!("{why}{}", field_at_fault(line)))
+            }
             false => Err("each line must be one whole JSON object".into()),
         };
         request.map_err(|why| format!("{file}:{number}: {}", why.replace(" at line 1 ", " at ")))
@@ -131,10 +134,19 @@ fn read_requests(path: &Path) -> Result<Vec<Line>> {
     }
 }
 
+fn field_at_fault(line: &str) -> String {
+    let read = serde_path_to_error::deserialize::<_, Request>(
+        &mut serde_json::Deserializer::from_str(line),
+    );
+    let error = read.err().filter(|error| error.inner().is_data());
+    error.map(|error| format!(", in `{}`", error.path())).unwrap_or_default()
+}
+
 /// Prints completions in request order, each as soon as those before it are done.
 #[derive(Default)]
 struct Printer {
     json: bool,
+    has_text: bool,
     next: usize,
     early: BTreeMap<usize, Completion>,
     tokens: usize,
@@ -147,7 +159,7 @@ impl Printer {
         while let Some(completion) = self.early.remove(&self.next) {
             if self.json {
                 print_json(&completion)?;
-            } else if completion.text.is_empty() {
+            } else if !self.has_text {
                 print_line(&format!("{:?}", completion.output_ids))?;
             } else {
                 print_line(&completion.text)?;

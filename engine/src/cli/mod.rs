@@ -67,7 +67,7 @@ pub fn main() -> ExitCode {
         Ok(()) => ExitCode::SUCCESS,
         Err(problem) => {
             let red = AnsiColor::Red.on_default().bold();
-            anstream::eprintln!("{red}error:{red:#} {problem}");
+            eprintln!("{red}error:{red:#} {problem}");
             ExitCode::from(problem.exit_code())
         }
     }

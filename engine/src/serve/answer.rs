@@ -5,18 +5,18 @@ use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 use std::time::UNIX_EPOCH;
 
-use axum::Json;
+use axum::http::header::CONTENT_TYPE;
 use axum::response::sse::{Event, KeepAlive, Sse};
 use axum::response::{IntoResponse, Response};
 use futures_util::{Stream, StreamExt, stream};
-use serde_json::{Map, Value, json};
+use serde::Serialize;
+use serde_json::{Value, json};
 
 use super::body::Body;
 use super::choice::{self, Choice, Part};
 use super::desk::Desk;
-use super::refusal::Answered;
-use super::text;
-use crate::engine::Token;
+use super::logprobs::{Logprobs, Speller};
+use super::refusal::{Answered, Refusal};
 use crate::request::Intake;
 
 /// How one request is answered.
@@ -33,6 +33,25 @@ pub struct Form {
     intake: Arc<Intake>,
 }
 
+#[derive(Serialize)]
+struct Object<'a> {
+    #[serde(flatten)]
+    head: &'a Value,
+    choices: Vec<Shown>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    usage: Option<Value>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    prompt_token_ids: Option<&'a [u32]>,
+}
+
+/// A choice. Its log-probabilities would take ten times their size as a [`Value`].
+#[derive(Serialize)]
+struct Shown {
+    #[serde(flatten)]
+    fields: Value,
+    logprobs: Option<Logprobs>,
+}
+
 pub fn now() -> u64 {
     UNIX_EPOCH.elapsed().map_or(0, |time| time.as_secs())
 }
@@ -47,7 +66,9 @@ pub async fn respond(form: Form, choices: Vec<Choice>) -> Answered<Response> {
         wholes[part.index].append(part);
     }
     let made = wholes.iter().map(|whole| whole.tokens.len()).sum();
-    Ok(Json(form.object(&wholes, Some(made))).into_response())
+    // A long answer takes time to write, which the thread that streams tokens does not have.
+    let json = tokio::task::spawn_blocking(move || form.json(&wholes, Some(made))).await;
+    Ok(([(CONTENT_TYPE, "application/json")], json.map_err(Refusal::internal)?).into_response())
 }
 
 fn events(form: Form, choices: Vec<Choice>) -> impl Stream<Item = Result<Event, Infallible>> {
@@ -56,13 +77,13 @@ fn events(form: Form, choices: Vec<Choice>) -> impl Stream<Item = Result<Event, 
         match parts.next().await {
             Some(Ok(part)) => {
                 let made = made + part.tokens.len();
-                Some((form.object(&[part], None), Some((form, parts, made))))
+                Some((form.json(&[part], None), Some((form, parts, made))))
             }
-            Some(Err(refusal)) => Some((refusal.json(), None)),
-            None => form.streams_usage.then(|| (form.object(&[], Some(made)), None)),
+            Some(Err(refusal)) => Some((refusal.json().to_string(), None)),
+            None => form.streams_usage.then(|| (form.json(&[], Some(made)), None)),
         }
     });
-    let texts = chunks.map(|chunk| chunk.to_string()).chain(stream::iter(["[DONE]".into()]));
+    let texts = chunks.chain(stream::iter(["[DONE]".into()]));
     texts.map(|text| Ok(Event::default().data(text)))
 }
 
@@ -88,7 +109,7 @@ impl Form {
             is_chat,
             head,
             stream: body.stream,
-            streams_usage: body.stream_options.include_usage,
+            streams_usage: body.stream_options.include_usage == Some(true),
             logprobs,
             token_ids: body.return_token_ids || desk.intake.tokenizer.is_none(),
             ids_as_tokens: body.return_tokens_as_token_ids,
@@ -98,74 +119,43 @@ impl Form {
     }
 
     /// With usage, if it is told how many tokens were `made`.
-    fn object(&self, parts: &[Part], made: Option<usize>) -> Value {
-        let mut object = self.head.clone();
-        object["choices"] = parts.iter().map(|part| self.choice(part)).collect();
-        if let Some(made) = made {
+    fn json(&self, parts: &[Part], made: Option<usize>) -> String {
+        let usage = made.map(|made| {
             let (prompt, total) = (self.prompt_tokens, self.prompt_tokens + made);
-            object["usage"] = json!({ "prompt_tokens": prompt, "completion_tokens": made, "total_tokens": total });
-        }
-        let prompt = parts.first().and_then(|part| part.prompt.as_ref());
-        if let Some(prompt) = prompt.filter(|_| self.is_chat && self.token_ids) {
-            object["prompt_token_ids"] = json!(prompt);
-        }
-        object
+            json!({ "prompt_tokens": prompt, "completion_tokens": made, "total_tokens": total })
+        });
+        let prompt = parts.first().and_then(|part| part.prompt.as_deref());
+        let object = Object {
+            head: &self.head,
+            choices: parts.iter().map(|part| self.choice(part)).collect(),
+            usage,
+            prompt_token_ids: prompt.filter(|_| self.is_chat && self.token_ids),
+        };
+        serde_json::to_string(&object).expect("it has string keys")
     }
 
-    fn choice(&self, part: &Part) -> Value {
-        let logprobs = self.logprobs.then(|| self.logprobs(part));
-        let mut choice =
-            json!({ "index": part.index, "finish_reason": part.finish, "logprobs": logprobs });
+    fn choice(&self, part: &Part) -> Shown {
+        let mut fields = json!({ "index": part.index, "finish_reason": part.finish });
         if self.is_chat {
-            let message = &mut choice[if self.stream { "delta" } else { "message" }];
+            let message = &mut fields[if self.stream { "delta" } else { "message" }];
             message["content"] = json!(part.text);
             if part.prompt.is_some() {
                 message["role"] = "assistant".into();
             }
         } else {
-            choice["text"] = json!(part.text);
+            fields["text"] = json!(part.text);
         }
         if self.token_ids {
-            choice["token_ids"] = part.tokens.iter().map(|token| token.id).collect();
+            fields["token_ids"] = part.tokens.iter().map(|token| token.id).collect();
             if let Some(prompt) = part.prompt.as_ref().filter(|_| !self.is_chat) {
-                choice["prompt_token_ids"] = json!(prompt);
+                fields["prompt_token_ids"] = json!(prompt);
             }
         }
-        choice
-    }
-
-    fn logprobs(&self, part: &Part) -> Value {
-        let tokens = part.tokens.iter();
-        if self.is_chat {
-            let entry = |&(id, logprob): &(u32, f32)| {
-                let (name, bytes) = self.spell(id);
-                json!({ "token": name, "logprob": logprob, "bytes": bytes })
-            };
-            let content = tokens.map(|token| {
-                let mut own = entry(&(token.id, token.logprob));
-                own["top_logprobs"] = token.likeliest.iter().map(entry).collect();
-                own
-            });
-            return json!({ "content": Vec::from_iter(content) });
-        }
-        let names = Vec::from_iter(tokens.clone().map(|token| self.spell(token.id).0));
-        let listed = |token: &Token| {
-            let all = token.likeliest.iter().copied().rev().chain([(token.id, token.logprob)]);
-            Map::from_iter(all.map(|(id, logprob)| (self.spell(id).0, logprob.into())))
+        let speller = Speller {
+            tokenizer: self.intake.tokenizer.as_ref(),
+            ids_as_tokens: self.ids_as_tokens,
         };
-        let top = Vec::from_iter(tokens.clone().map(listed));
-        let own = tokens.map(|token| token.logprob).collect::<Vec<_>>();
-        json!({ "tokens": names, "token_logprobs": own, "top_logprobs": top, "text_offset": part.offsets })
-    }
-
-    /// A token's name in log-probabilities, and its bytes.
-    fn spell(&self, id: u32) -> (String, Option<Vec<u8>>) {
-        let bytes = self.intake.tokenizer.as_ref().and_then(|tokenizer| text::bytes(tokenizer, id));
-        let name = match bytes.as_deref().filter(|_| !self.ids_as_tokens) {
-            None => format!("token_id:{id}"),
-            Some(bytes) => str::from_utf8(bytes)
-                .map_or_else(|_| format!("bytes:{}", bytes.escape_ascii()), Into::into),
-        };
-        (name, bytes)
+        let form = if self.is_chat { Speller::chat } else { Speller::completion };
+        Shown { fields, logprobs: self.logprobs.then(|| form(&speller, part)) }
     }
 }

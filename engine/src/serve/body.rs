@@ -7,6 +7,8 @@ use serde_json::{Map, Value, json};
 const MOST_LISTED: usize = 20;
 const MOST_STOPS: usize = 64;
 const MOST_STOP_BYTES: usize = 1024;
+/// Names and texts in one body. Each costs far more memory than its bytes.
+const MOST_STRINGS: usize = 1 << 18;
 /// These change no answer.
 const IGNORED: &str = "user metadata store service_tier safety_identifier prompt_cache_key \
     parallel_tool_calls";
@@ -56,11 +58,15 @@ pub struct Body {
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub struct StreamOptions {
-    pub include_usage: bool,
+    pub include_usage: Option<bool>,
 }
 
 /// Without those that are null, which clients send for a default.
 fn fields(bytes: &[u8]) -> Checked<Fields> {
+    let quotes = bytes.windows(2).filter(|pair| pair[0] != b'\\' && pair[1] == b'"');
+    if quotes.count() > 2 * MOST_STRINGS {
+        return Err(format!("the body is over the limit of {MOST_STRINGS} strings"));
+    }
     let mut fields: Fields = serde_json::from_slice(bytes)
         .map_err(|why| format!("the body is not a JSON object: {why}"))?;
     fields.retain(|name, value| !value.is_null() && IGNORED.split(' ').all(|it| it != name));
@@ -71,10 +77,27 @@ fn take<T: DeserializeOwned>(fields: &mut Fields, name: &str) -> Checked<Option<
     fields.remove(name).map(T::deserialize).transpose().map_err(|why| format!("`{name}`: {why}"))
 }
 
-pub fn text_to_tokenize(bytes: &[u8]) -> Checked<(String, bool)> {
-    let mut fields = fields(bytes)?;
-    let text = take(&mut fields, "prompt")?.ok_or("`prompt` is missing")?;
-    Ok((text, take(&mut fields, "add_special_tokens")?.unwrap_or(true)))
+/// An error names its field.
+fn rest<T: DeserializeOwned>(fields: Fields) -> Checked<T> {
+    serde_path_to_error::deserialize(Value::Object(fields)).map_err(|why| {
+        // The list of those that were expected would lack the ones that have been taken.
+        match why.inner().to_string().split_once(", expected one of") {
+            Some((unknown, _)) => unknown.into(),
+            None => format!("`{}`: {}", why.path(), why.inner()),
+        }
+    })
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Tokenize {
+    pub model: Option<String>,
+    pub prompt: String,
+    pub add_special_tokens: Option<bool>,
+}
+
+pub fn tokenize(bytes: &[u8]) -> Checked<Tokenize> {
+    rest(fields(bytes)?)
 }
 
 pub fn parse(bytes: &[u8], is_chat: bool) -> Checked<Asked> {
@@ -88,8 +111,10 @@ pub fn parse(bytes: &[u8], is_chat: bool) -> Checked<Asked> {
     if fields.contains_key("max_completion_tokens") {
         fields.remove("max_tokens");
     }
-    let body: Body = serde_path_to_error::deserialize(Value::Object(fields))
-        .map_err(|why| format!("`{}`: {}", why.path(), why.inner()))?;
+    let body: Body = rest(fields)?;
+    if body.max_tokens == Some(0) {
+        return Err("it asks for no tokens: `max_tokens` is 0".into());
+    }
     if body.stop_token_ids.len() > MOST_STOPS {
         return Err(format!("give at most {MOST_STOPS} `stop_token_ids`"));
     }
@@ -98,10 +123,13 @@ pub fn parse(bytes: &[u8], is_chat: bool) -> Checked<Asked> {
 
 /// What is not implemented may still be sent with the value that switches it off.
 fn remove_neutral(fields: &mut Fields) -> Checked<()> {
+    // There are no tools to choose from.
+    fields.retain(|name, value| !(name == "tool_choice" && value == "auto"));
     let neutral = json!({
         "presence_penalty": 0, "frequency_penalty": 0, "repetition_penalty": 1, "min_p": 0,
         "min_tokens": 0, "logit_bias": {}, "best_of": 1, "echo": false, "suffix": "", "tools": [],
         "tool_choice": "none", "response_format": { "type": "text" }, "skip_special_tokens": true,
+        "modalities": ["text"], "include_stop_str_in_output": false, "add_generation_prompt": true,
     });
     for (name, off) in neutral.as_object().into_iter().flatten() {
         let is_off =
@@ -146,6 +174,9 @@ fn chat(fields: &mut Fields) -> Checked<(Input, Option<usize>)> {
 /// Templates expect a message's content to be one text.
 fn flatten(message: &mut Fields) -> Result<(), &'static str> {
     message.retain(|_, value| !value.is_null());
+    if message.remove("tool_calls").is_some_and(|calls| calls != json!([])) {
+        return Err("`tool_calls` is not implemented");
+    }
     let role = message.get_mut("role").filter(|role| role.is_string()).ok_or("it has no `role`")?;
     if role == "developer" {
         *role = "system".into();
@@ -160,14 +191,15 @@ fn flatten(message: &mut Fields) -> Result<(), &'static str> {
 }
 
 fn stops(fields: &mut Fields) -> Checked<Vec<String>> {
-    let stops: Vec<String> = match fields.get("stop").and_then(Value::as_str) {
+    let mut stops: Vec<String> = match fields.get("stop").and_then(Value::as_str) {
         Some(_) => Vec::from_iter(take(fields, "stop")?),
         None => take(fields, "stop")?.unwrap_or_default(),
     };
-    let fits = |stop: &String| (1..=MOST_STOP_BYTES).contains(&stop.len());
+    stops.retain(|stop| !stop.is_empty());
+    let fits = |stop: &String| stop.len() <= MOST_STOP_BYTES;
     if stops.len() > MOST_STOPS || !stops.iter().all(fits) {
         return Err(format!(
-            "give at most {MOST_STOPS} stop strings, of 1 to {MOST_STOP_BYTES} bytes"
+            "give at most {MOST_STOPS} stop strings, of up to {MOST_STOP_BYTES} bytes"
         ));
     }
     Ok(stops)

@@ -75,14 +75,36 @@ fn compile(source: &str) -> Checked<Environment<'static>> {
         let written = write!(text, "{}", chrono::Utc::now().format(&format));
         written.map(|()| text).map_err(|_| failure(format!("`{format}` is no time format")))
     });
-    // `generation` blocks mark text for training, and render as their content.
-    let source = (source.replace("\r\n", "\n").replace(" endgeneration ", " endif "))
-        .replace("% generation ", "% if true ")
-        .replace("%- generation ", "%- if true ");
+    let source = without_generation_blocks(&source.replace("\r\n", "\n"));
     let syntax = SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build();
     let added = syntax.and_then(|syntax| {
         environment.set_syntax(syntax);
         environment.add_template_owned(NAME, source)
     });
     added.map(|()| environment).map_err(|why| format!("the chat template is unusable ({why})"))
+}
+
+/// They mark text for training, and render as their content.
+fn without_generation_blocks(source: &str) -> String {
+    let pieces = source.split_inclusive("%}").map(|piece| {
+        let (text, tag) = piece.split_at(piece.rfind("{%").unwrap_or(piece.len()));
+        let tag = match tag.trim_matches(|c: char| !c.is_alphanumeric()) {
+            "generation" => tag.replace("generation", "if true"),
+            "endgeneration" => tag.replace("generation", "if"),
+            _ => tag.into(),
+        };
+        text.to_owned() + &tag
+    });
+    pieces.collect()
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn only_the_tags_of_a_generation_block_change() {
+        let source =
+            "generation {%generation%} endgeneration {%- endgeneration -%}{% if generation %}";
+        let plain = "generation {%if true%} endgeneration {%- endif -%}{% if generation %}";
+        assert_eq!(super::without_generation_blocks(source), plain);
+    }
 }

@@ -17,6 +17,8 @@ pub struct Choice {
     pub index: usize,
     /// Until the first part takes it.
     pub prompt: Option<Vec<u32>>,
+    /// Whether the first part has no token. Clients take a chat's first chunk for its role alone.
+    pub greets: bool,
     pub events: UnboundedReceiver<Event>,
     pub text: Detokenizer,
     pub stops: Stops,
@@ -51,10 +53,12 @@ impl Part {
 
 impl Choice {
     async fn next(&mut self) -> Answered<Part> {
-        let event = self.events.recv().await.ok_or_else(Refusal::engine_stopped)?;
         let mut part = Part { index: self.index, prompt: self.prompt.take(), ..Part::default() };
+        if self.greets && part.prompt.is_some() {
+            return Ok(part);
+        }
         let mut new = String::new();
-        match event {
+        match self.events.recv().await.ok_or_else(Refusal::engine_stopped)? {
             Event::Failed(why) => return Err(Refusal::internal(why)),
             Event::End(reason) => part.finish = Some(reason),
             Event::Token(token) => {

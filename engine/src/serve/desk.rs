@@ -20,6 +20,8 @@ use crate::request::{Intake, Rules};
 /// OpenAI's defaults. A chat may fill the context.
 const COMPLETION_TOKENS: usize = 16;
 const TEMPERATURE: f32 = 1.0;
+/// In one answer that is not streamed, and so is built whole in memory.
+const MOST_LOGPROBS: usize = 1 << 20;
 
 pub struct Desk {
     pub name: String,
@@ -76,6 +78,7 @@ impl Desk {
             choices.push(Choice {
                 index,
                 prompt: Some(prompt.clone()),
+                greets: is_chat,
                 events,
                 text: Detokenizer::after(self.intake.clone(), if is_chat { &[] } else { prompt }),
                 stops: stops.clone(),
@@ -83,6 +86,14 @@ impl Desk {
                 characters: 0,
                 _place: places.split(1),
             });
+        }
+        let tokens: usize = orders.iter().map(|(sequence, _)| sequence.payload.max_tokens).sum();
+        if !body.stream && listed.is_some_and(|listed| tokens * (1 + listed) > MOST_LOGPROBS) {
+            let advice = "stream it, or lower `max_tokens`";
+            return Err(format!(
+                "the answer could hold over {MOST_LOGPROBS} log-probabilities: {advice}"
+            )
+            .into());
         }
         let sent = orders.into_iter().all(|order| self.orders.send(order).is_ok());
         if sent { Ok((form, choices)) } else { Err(Refusal::engine_stopped()) }
@@ -107,7 +118,11 @@ impl Desk {
             Prompt::Text(prompt) => self.intake.encode(&prompt, true),
         };
         match input {
-            Input::Prompts(prompts) => prompts.into_iter().map(encode).collect(),
+            Input::Prompts(prompts) => {
+                // The first that is too long spares the others their tokenizing.
+                let fitting = |ids: Vec<u32>| self.intake.check_length(ids.len(), 1).map(|()| ids);
+                prompts.into_iter().map(|prompt| encode(prompt).and_then(fitting)).collect()
+            }
             Input::Chat(messages, variables) => {
                 let text = self.chat.render(messages, variables)?;
                 Ok(vec![self.intake.encode(&text, false)?])

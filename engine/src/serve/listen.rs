@@ -13,20 +13,21 @@ use tokio::sync::oneshot;
 
 use super::desk::Desk;
 use super::routes;
-use super::worker::Gauge;
 use crate::Result;
 
 const BACKLOG: u32 = 4096;
 /// How many bodies are parsed and tokenized at once, which bounds the memory that this takes.
 const INTAKE_THREADS: usize = 4;
-/// How long a drain waits, once the engine is idle, for clients that neither send nor read.
-const STALL_SECONDS: u32 = 10;
+/// How long a client may leave its answer unread. A drain waits as long for a request that is half sent.
+const STALL: Duration = Duration::from_secs(60);
 
 pub fn bind(host: &str, port: u16) -> Result<TcpSocket> {
     let attempt = || {
         let address = (host, port).to_socket_addrs()?.min().ok_or(io::ErrorKind::NotFound)?;
         let socket = if address.is_ipv4() { TcpSocket::new_v4()? } else { TcpSocket::new_v6()? };
         socket.set_reuseaddr(true)?;
+        // Connections inherit this.
+        socket2::SockRef::from(&socket).set_tcp_user_timeout(Some(STALL))?;
         socket.bind(address).map(|()| socket)
     };
     attempt().map_err(|why| {
@@ -70,7 +71,9 @@ impl Listener {
     /// Until a signal comes or the engine has `stopped`, and then until every client is answered.
     pub fn serve(self, desk: Desk, stopped: oneshot::Receiver<()>) -> Result<()> {
         let Self { socket, mut signals, runtime, .. } = self;
-        let (gauge, (drain, draining)) = (&desk.gauge.clone(), oneshot::channel::<()>());
+        let (places, capacity) = (desk.places.clone(), desk.capacity);
+        let is_idle = || places.available_permits() == capacity;
+        let (drain, draining) = oneshot::channel::<()>();
         // Each token goes out when it is made. Without this it only goes later.
         let socket = socket.tap_io(|stream| _ = stream.set_nodelay(true));
         let server = axum::serve(socket, routes::router(desk));
@@ -82,11 +85,11 @@ impl Listener {
             }
             drop(drain);
             let patience = async {
-                stalled(gauge).await;
+                stalled(is_idle).await;
             };
             tokio::select! {
                 () = signals.next() => Err(Problem::failed("stopped with requests still open")),
-                () = patience => Ok(()),
+                () = patience => Err(Problem::failed("stopped with stalled connections still open")),
             }
         };
         runtime.block_on(async {
@@ -98,11 +101,10 @@ impl Listener {
     }
 }
 
-async fn stalled(gauge: &Gauge) {
+async fn stalled(is_idle: impl Fn() -> bool) {
     let mut idle_seconds = 0;
-    while idle_seconds < STALL_SECONDS {
+    while idle_seconds < STALL.as_secs() {
         tokio::time::sleep(Duration::from_secs(1)).await;
-        idle_seconds = if gauge.read() == (0, 0) { idle_seconds + 1 } else { 0 };
+        idle_seconds = if is_idle() { idle_seconds + 1 } else { 0 };
     }
-    eprintln!("warning: closing the connections of clients that have stalled");
 }

@@ -9,6 +9,7 @@ mod chat;
 mod choice;
 mod desk;
 mod listen;
+mod logprobs;
 mod refusal;
 mod routes;
 mod stops;

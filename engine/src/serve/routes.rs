@@ -104,8 +104,9 @@ async fn complete(State(desk): Shared, sent: Sent, is_chat: bool) -> Answered<Re
 
 async fn tokenize(State(desk): Shared, sent: Sent) -> Answered<Json<Value>> {
     let encode = move |bytes: &[u8]| {
-        let (text, framed) = body::text_to_tokenize(bytes)?;
-        Ok(desk.intake.encode(&text, framed)?)
+        let body = body::tokenize(bytes)?;
+        body.model.iter().try_for_each(|name| desk.serves(name))?;
+        Ok(desk.intake.encode(&body.prompt, body.add_special_tokens.unwrap_or(true))?)
     };
     let tokens = aside(sent, encode).await?;
     Ok(Json(json!({ "count": tokens.len(), "tokens": tokens })))

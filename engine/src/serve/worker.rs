@@ -50,13 +50,12 @@ pub fn work(engine: &mut Engine, orders: Receiver<Order>, gauge: &Gauge) -> Resu
             engine.scheduler.submit(sequence);
         }
         gauge.set(engine);
-        let stepped = engine.step(false, &mut |reply| {
+        engine.step(false, &mut |reply| {
             if let Reply::Completion(completion) = reply {
                 ended.push(completion);
             }
             Ok(())
-        });
-        stepped.inspect_err(|_| *gauge.0.lock().expect("no holder panics") = (0, 0))?;
+        })?;
         // A client that has gone is noticed in the next round.
         for (index, token) in engine.made.drain(..) {
             _ = clients[&index].send(Event::Token(token));

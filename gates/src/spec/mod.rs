@@ -194,7 +194,10 @@ impl<'a> Compiler<'a> {
     fn load_workloads(&mut self) -> Result<()> {
         for (name, path) in &self.spec.workloads {
             let workload = Workload::load(self.root, path.get_ref()).map_err(|why| {
-                let help = "paths start at the folder of proofmark.toml";
+                let help = match self.root.join(path.get_ref()).exists() {
+                    true => "docs/specs.md describes a workload's keys",
+                    false => "paths start at the folder of proofmark.toml",
+                };
                 self.source.error(path.span(), &format!("{why:#}"), help)
             })?;
             self.workloads.insert(name.clone(), workload);

@@ -153,7 +153,9 @@ impl Trace {
         if last_swapped && last_byte != *b"\n" {
             self.damage.push(format!("{file} is cut off in its last row"));
         }
-        self.damage.extend(bad.map(|line| format!("{file}:{line} is cut off or damaged")));
+        let needed = "a row has every column, and whole numbers as its times and id";
+        self.damage
+            .extend(bad.map(|line| format!("{file}:{line} is cut off or damaged: {needed}")));
         dispatches.sort_unstable();
         if let Some(pair) = dispatches.windows(2).find(|pair| pair[1] - pair[0] != 1) {
             self.damage.push(format!("{file} goes from dispatch {} to {}", pair[0], pair[1]));

@@ -49,8 +49,17 @@ pub fn serve(folder: PathBuf, damage: fn(&mut Vec<u8>)) -> String {
 }
 
 fn fetch(endpoint: &str, home: &Path, token: &str) -> Ran {
+    fetch_with(endpoint, home, token, "0")
+}
+
+fn fetch_with(endpoint: &str, home: &Path, token: &str, offline: &str) -> Ran {
     let mut engine = engine();
-    engine.env_clear().env("HF_ENDPOINT", endpoint).env("HF_HOME", home).env("HF_TOKEN", token);
+    engine
+        .env_clear()
+        .env("HF_HUB_OFFLINE", offline)
+        .env("HF_ENDPOINT", endpoint)
+        .env("HF_HOME", home)
+        .env("HF_TOKEN", token);
     let arguments =
         "generate --backend=cpu --model=owner/tiny --requests=/dev/stdin --max-tokens=2";
     run(engine.args(arguments.split(' ')), r#"{"prompt_ids": [1]}"#)
@@ -60,6 +69,7 @@ fn fetch(endpoint: &str, home: &Path, token: &str) -> Ran {
 fn a_damaged_download_is_never_used_and_a_whole_one_is_kept() {
     let (model, home) = (Checkpoint::llama().save(Dtype::BF16, 2), tempfile::tempdir().unwrap());
     let hub = |damage| serve(model.path().into(), damage);
+    fetch_with(&hub(|_| {}), home.path(), "secret", "1").exits(3).says("unset HF_HUB_OFFLINE");
     fetch(&hub(|_| {}), home.path(), "").exits(3).says("HF_TOKEN");
     fetch(&hub(|body| body.truncate(5000)), home.path(), "secret").exits(3).says("cannot download");
     fetch(&hub(|body| body[5000] ^= 1), home.path(), "secret").exits(3).says("SHA-256");

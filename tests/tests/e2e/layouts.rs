@@ -60,3 +60,14 @@ fn a_gguf_file_that_is_cut_off_or_absent_is_bad_input() {
     std::fs::write(&file, &std::fs::read(root().join(GGUF)).unwrap()[..100_000]).unwrap();
     generate(&file, request, &[]).exits(2).says("model.gguf").says("cut off");
 }
+
+#[test]
+fn weights_that_the_config_has_no_use_for_get_a_warning() {
+    let mut checkpoint = Checkpoint::llama();
+    let warnings = |it: &Checkpoint| {
+        generate(it.save(Dtype::BF16, 1).path(), r#"{"prompt_ids": [1]}"#, &[]).exits(0).stderr
+    };
+    assert!(!warnings(&checkpoint).contains("warning"));
+    checkpoint.config["num_hidden_layers"] = 1.into();
+    assert!(warnings(&checkpoint).contains("no use for `model.layers.1."));
+}

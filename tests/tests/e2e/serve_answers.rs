@@ -87,7 +87,7 @@ fn a_chat_goes_through_the_checkpoints_template_and_ends_at_its_end_token() {
     let deltas = chunks.iter().filter_map(|chunk| chunk["choices"][0]["delta"]["content"].as_str());
     let message = json!({"role": "assistant", "content": String::from_iter(deltas)});
     assert_eq!(whole[0]["choices"][0]["message"], message);
-    assert_eq!(chunks[0]["choices"][0]["delta"]["role"], "assistant");
+    assert_eq!(chunks[0]["choices"][0]["delta"], json!({"role": "assistant", "content": ""}));
     let going_on = server.post(CHAT, &with(body.clone(), json!({"ignore_eos": true})));
     assert_eq!(going_on["usage"]["completion_tokens"], 3000);
 
@@ -151,7 +151,11 @@ fn a_bad_request_is_told_why_and_harms_no_other() {
         (COMPLETE, noisy(json!({"top_p": 2})), 400, "`top_p`"),
         (COMPLETE, noisy(json!({"logprobs": 21})), 400, "at most 20"),
         (COMPLETE, noisy(json!({"n": 100_000})), 400, "choices"),
-        (COMPLETE, noisy(json!({"stop": ""})), 400, "stop string"),
+        (COMPLETE, noisy(json!({"stop": "x".repeat(2000)})), 400, "stop string"),
+        (COMPLETE, noisy(json!({"max_tokens": 99_999, "logprobs": 20})), 400, "stream it"),
+        (CHAT, json!({"messages": vec![json!({"role": "u"}); 200_000]}), 400, "strings"),
+        (CHAT, json!({"messages": [{"role": "u", "tool_calls": [{}]}]}), 400, "`tool_calls`"),
+        ("/tokenize", json!({"prompt": "a", "more": 1}), 400, "unknown field `more`"),
         (COMPLETE, noisy(json!({"presence_penalty": 0.5})), 400, "`presence_penalty` is not"),
         (COMPLETE, noisy(json!({"max_token": 1})), 400, "unknown field `max_token`"),
         (COMPLETE, noisy(json!({"model": "other"})), 404, "serves `tiny`"),
@@ -166,7 +170,7 @@ fn a_bad_request_is_told_why_and_harms_no_other() {
         let (found, error) = (response.status(), json_of(response)["error"].take());
         assert!(
             found == status && error["message"].as_str().unwrap().contains(cause),
-            "{body}: {found} {error}"
+            "{cause}: {found} {error}"
         );
     }
     for (body, status) in
@@ -177,7 +181,7 @@ fn a_bad_request_is_told_why_and_harms_no_other() {
     }
     server.post(
         COMPLETE,
-        &noisy(json!({"presence_penalty": 0, "logit_bias": {}, "user": "u", "stop": null})),
+        &noisy(json!({"presence_penalty": 0, "logit_bias": {}, "user": "u", "stop": "", "tool_choice": "auto", "seed": null})),
     );
     assert_eq!(token_ids(&Vec::from_iter(beside)), expected);
 }

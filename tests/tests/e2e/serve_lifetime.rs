@@ -1,13 +1,14 @@
 //! Whom `proofmark-engine serve` lets in, and how its requests and its process end.
 
-use std::io::Write;
+use std::io::{BufRead, BufReader, Write};
 use std::net::TcpStream;
+use std::process::Stdio;
 
 use proofmark_tests::checkpoint::Checkpoint;
 use proofmark_tests::server::{
-    CHAT, COMPLETE, ENDLESS, Server, answered, events, eventually, json_of, token_ids,
+    CHAT, COMPLETE, ENDLESS, Server, answered, byte_model, events, eventually, json_of, token_ids,
 };
-use proofmark_tests::{engine, run};
+use proofmark_tests::{command, engine, run};
 use safetensors::Dtype;
 use serde_json::{Value, json};
 
@@ -120,4 +121,15 @@ fn a_request_that_meets_nan_gets_an_error_and_the_server_goes_on() {
     assert_eq!((before.len(), token_ids(&[server.post(COMPLETE, &sound)])), (16, before));
     let chat = server.send(CHAT, &json!({"messages": [{"role": "user", "content": "x"}]}));
     assert!(json_of(chat)["error"]["message"].as_str().unwrap().contains("no chat template"));
+}
+
+#[test]
+fn it_drains_even_if_the_reader_of_its_log_has_gone() {
+    let (mut engine, model) = (engine(), byte_model());
+    engine.args(["serve", "--backend=cpu", "--port=0", "--model"]).arg(model.path());
+    let mut child = engine.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    BufReader::new(child.stdout.take().unwrap()).lines().next().unwrap().unwrap();
+    drop(child.stderr.take());
+    run(command("sh").args(["-c", &format!("kill -s TERM {}", child.id())]), "").exits(0);
+    assert!(child.wait().unwrap().success());
 }

@@ -77,7 +77,8 @@ pub fn open(map: Arc<Mmap>, path: &Path) -> Result<(Config, Stock, Metadata), St
         }
         config.shape.quantized |= tensor.quant().is_some();
         let Listed { name, shape, .. } = listed;
-        let entry = Entry { file: path.into(), name, shape, tensor: Ok(tensor) };
+        let entry =
+            Entry { file: path.into(), name, shape, tensor: Ok(tensor), wanted: false.into() };
         if let Some(twin) = stock.entries.insert(key, entry) {
             return Err(format!("it has the tensor `{}` twice", twin.name));
         }
