@@ -1,10 +1,13 @@
 // Draws a token for each row that samples, as `sampler.rs` defines it. It follows `pick`.
 //
 // Tiling: one block to a row. Both filters and the draw are searches for a threshold, two bits in
-// each pass over the row.
-// Order: weights are integers, so no sum depends on its order.
-// Bytes: the row once for each pass, from the cache: 16 passes for a filter, and 9 for a draw from
-// 2^18 tokens.
+// each pass. They go over a shortlist of the likeliest tokens, if that holds all that the filters
+// keep. Without one, the draw first finds the wave whose slice of the row it falls in.
+// Order: weights are integers, so no sum depends on its order, nor on that of the shortlist.
+// Bytes: the row once without filters, two or three times with a shortlist, and else 17 times more
+// for each filter.
+
+constexpr u32 WAVES = THREADS / 32, ROOM = 2 * THREADS;
 
 struct Sums { u64 of[3]; };
 struct Item { u32 key, weight; };
@@ -44,7 +47,7 @@ DEVICE Sums weigh(Sums* waves, u32 count, u32 first, u32 step, Items item_of) {
   if (lane() == 0) waves[wave()] = sums;
   block_sync();
 #pragma unroll
-  for (u32 i = 0; i < 3; i++) sums.of[i] = wave_sum(lane() < THREADS / 32 ? waves[lane()].of[i] : 0);
+  for (u32 i = 0; i < 3; i++) sums.of[i] = wave_sum(lane() < WAVES ? waves[lane()].of[i] : 0);
   return sums;
 }
 
@@ -59,31 +62,86 @@ DEVICE u32 threshold(Sums* waves, u32 count, int bits, u64 needed, Items item_of
   return found;
 }
 
+// Lists the likeliest tokens, at least `wanted` of them, and says how many. Only `ROOM` are kept.
+// The bar is set among the threads' own best tokens, so `wanted` is at most `THREADS`.
+DEVICE u32 shortlist(Sums* waves, const float* logits, u32 vocab, u32 wanted, u32* list, u32* length) {
+  u32 best = 0;
+#pragma unroll 8
+  for (u32 token = thread_index(); token < vocab; token += THREADS) {
+    const u32 rank = rank_of(logits[token]);
+    best = rank > best ? rank : best;
+  }
+  const u32 bar = threshold(waves, THREADS, 32, wanted, [&](u32) { return Item{best, 1}; });
+  if (thread_index() == 0) *length = 0;
+  block_sync();
+  if (best >= bar) {
+#pragma unroll 8
+    for (u32 token = thread_index(); token < vocab; token += THREADS) {
+      const u32 at = rank_of(logits[token]) >= bar ? take_ticket(length) : ROOM;
+      if (at < ROOM) list[at] = token;
+    }
+  }
+  block_sync();
+  return *length;
+}
+
 KERNEL(THREADS) sample(const Output* outputs, u32 vocab, const float* all_logits, Picked* picks) {
-  SHARED Sums waves[THREADS / 32];
+  SHARED Sums waves[WAVES];
+  SHARED u64 slices[WAVES];
+  SHARED u32 list[ROOM], length;
   const Draw draw = outputs[block_index()].draw;
   const float* logits = all_logits + u64(block_index()) * vocab;
   await_previous();
   const Picked picked = picks[block_index()];
   if (draw.inverse_temperature == 0 || !(picked.mass >= 0)) return;
 
-  auto weighed = [&](u32 token) {
+  // The searches go over `count` tokens: those of the list, or those from `first` on.
+  bool listed = false;
+  u32 first = 0, count = vocab, least = 0;
+  auto token_at = [&](u32 index) { return listed ? list[index] : first + index; };
+  auto item_of = [&](u32 token) {
     const float below = logits[token] - picked.top_logit;
     const float weight = power_of_two(below * draw.inverse_temperature * LOG2_E);
     return Item{rank_of(logits[token]), u32(weight * (1 << 30))};
   };
-  auto mass = [&](u32 least) { return weigh(waves, vocab, least, 0, weighed).of[0]; };
-  auto counted = [&](u32 token) { return Item{rank_of(logits[token]), 1}; };
-  u32 least = 0;
-  if (draw.top_k > 0 && draw.top_k < vocab) least = threshold(waves, vocab, 32, draw.top_k, counted);
-  if (draw.top_p != NONE)
-    least = threshold(waves, vocab, 32, share(mass(least), draw.top_p), weighed);
+  auto weighed = [&](u32 index) { return item_of(token_at(index)); };
+  auto counted = [&](u32 index) { return Item{rank_of(logits[token_at(index)]), 1}; };
+  auto mass = [&] { return weigh(waves, count, least, 0, weighed).of[0]; };
+  auto kept = [&](u32 token) {
+    const Item item = item_of(token);
+    return item.key >= least ? item.weight : 0;
+  };
 
+  const bool has_k = draw.top_k > 0 && draw.top_k < vocab, has_p = draw.top_p != NONE;
+  u64 whole = has_p && !has_k ? mass() : 0;
+  if (has_k ? draw.top_k <= THREADS : has_p) {
+    count = shortlist(waves, logits, vocab, has_k ? draw.top_k : THREADS / 2, list, &length);
+    listed = count <= ROOM;
+    if (listed && !has_k) listed = mass() >= share(whole, draw.top_p);
+    if (!listed) count = vocab;
+  }
+  if (has_k) least = threshold(waves, count, 32, draw.top_k, counted);
+  if (has_k && has_p) whole = mass();
+  if (has_p) least = threshold(waves, count, 32, share(whole, draw.top_p), weighed);
+
+  u64 needed = listed ? share(mass(), draw.uniform) : 0;
+  if (!listed) {
+    const u32 width = (vocab + WAVES - 1) / WAVES, end = smaller(vocab, (wave() + 1) * width);
+    u64 own = 0;
+#pragma unroll 8
+    for (u32 token = wave() * width + lane(); token < end; token += 32) own += kept(token);
+    own = wave_sum(own);
+    if (lane() == 0) slices[wave()] = own;
+    block_sync();
+    needed = share(wave_sum(lane() < WAVES ? slices[lane()] : 0), draw.uniform);
+    u32 slice = WAVES - 1;
+    while (slice > 0 && slices[slice] < needed) needed -= slices[slice--];
+    first = slice * width, count = smaller(width, vocab - first);
+  }
   int bits = 2;
   while ((vocab - 1) >> bits) bits += 2;
-  const u32 token = threshold(waves, vocab, bits, share(mass(least), draw.uniform), [&](u32 token) {
-    const Item item = weighed(token);
-    return Item{token, item.key >= least ? item.weight : 0};
+  const u32 token = threshold(waves, count, bits, needed, [&](u32 index) {
+    return Item{token_at(index), kept(token_at(index))};
   });
   if (thread_index() == 0) picks[block_index()] = {token, picked.top_logit, picked.mass, logits[token]};
 }

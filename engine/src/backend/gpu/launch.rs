@@ -242,7 +242,7 @@ fn pick(op: &Pick, rows: usize) -> Launch {
 }
 
 fn sample(op: &Pick, rows: usize) -> Launch {
-    let threads = (op.vocab / 16).next_power_of_two().clamp(32, 1024);
+    let threads = (op.vocab / 4).next_power_of_two().clamp(32, 1024);
     let launch = Launch::new(Kernel::new(Entry::Sample, [("THREADS", threads)]), rows, threads);
     launch.with(op.outputs).with(op.vocab).with(op.logits).with(op.picks)
 }
