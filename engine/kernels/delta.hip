@@ -66,6 +66,8 @@ DEVICE void advance(Quad (&state)[OWN_KEYS], Staged& row, u32 column) {
     }
 #pragma unroll
   for (int c = 0; c < 4; c++) result.of[c] = lane_sum<8>(result.of[c]);
+  // A shuffle orders no memory, and the other seven lanes have read this.
+  wave_sync();
   if (lane() % 8 == 0) *value = result;
 }
 

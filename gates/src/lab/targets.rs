@@ -5,6 +5,7 @@ use anyhow::Result;
 use super::Lab;
 use crate::project::Project;
 use crate::shell;
+use crate::spec::OutOfScope;
 
 /// Flags that say where to run, and are no part of a spec.
 #[derive(clap::Args, Clone, Default)]
@@ -51,6 +52,17 @@ pub struct Targets {
 impl Targets {
     pub fn open<'a>(&self, project: &'a Project) -> Result<Vec<Lab<'a>>> {
         let specs = project.select(&self.specs, self.suite.as_deref())?;
-        specs.iter().map(|spec| Lab::open(project, spec, &self.placement)).collect()
+        let (mut labs, mut outside) = (Vec::new(), None);
+        // Those that were named come first. One of a suite may claim nothing on this back end.
+        for (index, spec) in specs.iter().enumerate() {
+            match Lab::open(project, spec, &self.placement) {
+                Err(why) if index >= self.specs.len() && why.is::<OutOfScope>() => {
+                    eprintln!("left out: {why}");
+                    outside = Some(why);
+                }
+                lab => labs.push(lab?),
+            }
+        }
+        outside.filter(|_| labs.is_empty()).map_or(Ok(labs), Err)
     }
 }

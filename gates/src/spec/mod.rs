@@ -48,6 +48,15 @@ const SETTINGS: &[&str] = &[
 const SHARED_SETTINGS: &[&str] = &["slots", "kv-tokens", "threads"];
 const DEFAULT_TIMEOUT_S: u32 = 300;
 
+#[derive(Debug)]
+pub struct OutOfScope(String);
+
+impl std::fmt::Display for OutOfScope {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
 /// Without a back end, the plan is for the first in the spec's scope.
 pub fn compile(project: &Project, path: &str, backend: Option<&str>) -> Result<Plan> {
     let text = files::read_text(&project.root.join(path))?;
@@ -77,7 +86,10 @@ pub fn compile_text(
     };
     let scope = compiler.scope()?;
     let backend = backend.unwrap_or(scope[0]);
-    ensure!(scope.contains(&backend), "{path} holds on {}, not on {backend}", scope.join(", "));
+    ensure!(
+        scope.contains(&backend),
+        OutOfScope(format!("{path} holds on {}, not on {backend}", scope.join(", ")))
+    );
     let model = spec.model.as_ref().map(|model| compiler.pinned(model)).transpose()?;
     compiler.load_workloads()?;
     compiler.load_comparators()?;

@@ -81,3 +81,15 @@ fn both_binaries_give_their_build_their_completions_and_colour_only_when_it_is_w
         assert_eq!([coloured(&[]), coloured(&forced), coloured(&refused)], [false, true, false]);
     }
 }
+
+#[test]
+fn a_suite_leaves_out_what_claims_nothing_on_the_back_end_but_never_everything() {
+    let project = Project::empty();
+    project.proofmark("init").exits(0);
+    let on_gpu =
+        |specs: &str| project.proofmark(&format!("gate{specs} --backend cuda --device 999"));
+    on_gpu("").exits(3).says("left out: proofmark/starter.md").says("PENDING");
+    on_gpu(" engine starter").exits(2).says("holds on cpu");
+    project.edit("proofmark.toml", "\"proofmark/engine.md\", ", "");
+    on_gpu("").exits(2).says("holds on cpu");
+}
