@@ -113,14 +113,20 @@ fn distinct_prompts(evidence: &Evidence) -> Result<(), String> {
     let runs = evidence.plan.trials.iter().filter_map(|(name, trial)| {
         let completions = &evidence.shipped.job(name)?.completions;
         let lengths: BTreeSet<usize> = completions.iter().map(|c| c.prompt_ids.len()).collect();
-        Some((trial.engine.is_none(), trial.load()?.concurrency, lengths.len()))
+        Some((trial.engine.is_none(), (trial.load()?.concurrency, lengths.len())))
     });
-    match runs.max() {
-        Some((_, concurrency, lengths)) if lengths < concurrency => Err(format!(
-            "concurrency {concurrency} needs as many prompts of unequal lengths, and its runs have {lengths}"
-        )),
-        _ => Ok(()),
+    // Another engine's run does not stand in for one of the project's own.
+    let own = runs.clone().filter(|(is_own, _)| *is_own);
+    for highest in [own.map(|(_, run)| run).max(), runs.map(|(_, run)| run).max()] {
+        if let Some((concurrency, lengths)) = highest
+            && lengths < concurrency
+        {
+            return Err(format!(
+                "concurrency {concurrency} needs as many prompts of unequal lengths, and its runs have {lengths}"
+            ));
+        }
     }
+    Ok(())
 }
 
 /// A statement that its evidence bears out. Only [`Receipt::verify`] makes one.
