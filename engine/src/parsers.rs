@@ -2,11 +2,12 @@
 
 use crate::admission::Allowance;
 use crate::backend::gpu::{Compiled, Plan, usage};
+use crate::backend::host;
 use crate::checkpoint::{Checkpoint, Config};
 use crate::footprint::Tally;
 use crate::model::Model;
 use crate::request::{Intake, Rules};
-use crate::serve::body;
+use crate::serve::{body, chat};
 use crate::settings::Dtype;
 
 pub type Parser = (&'static str, fn(&[u8]) -> bool);
@@ -27,6 +28,13 @@ pub const ALL: &[Parser] = &[
         open(&[("config.json", CONFIG), ("model.safetensors", bytes)], ".")
             .is_some_and(|checkpoint| checkpoint.gains("model.norm.weight", 16).is_ok())
     }),
+    ("shard-index", |bytes| {
+        let empty = b"\x02\0\0\0\0\0\0\0{}";
+        let index = ("model.safetensors.index.json", bytes);
+        open(&[("config.json", CONFIG), index, ("1.safetensors", empty)], ".").is_some()
+    }),
+    ("chat-template", |bytes| chat::compile(&String::from_utf8_lossy(bytes)).is_ok()),
+    ("meminfo", |bytes| host::figure(&String::from_utf8_lossy(bytes), "MemAvailable:").is_some()),
     ("plan", |bytes| Plan::empty("sm_90").add(&String::from_utf8_lossy(bytes)).is_ok()),
     ("request", |bytes| {
         let intake = Intake { tokenizer: None, vocab: 99, model_context: 99, context: 64 };

@@ -9,10 +9,11 @@ use proofmark_protocol::{Digest, Reply};
 
 use crate::adapters::dialect::{Heard, Profile};
 use crate::clocks::{self, Clocks, Window};
+use crate::hardware::{amdgpu, lease, visible};
 use crate::project::Project;
 use crate::trace::Trace;
 use crate::workload::Workload;
-use crate::{builds, files, spec};
+use crate::{builds, files, process, spec};
 
 pub type Parser = (&'static str, fn(&[u8]) -> bool);
 
@@ -63,6 +64,18 @@ pub const ALL: &[Parser] = &[
         );
         pin.is_ok_and(|pin| pin.is_some_and(|pin| pin.calibrate().is_ok()))
     }),
+    ("visible-devices", |bytes| {
+        let list = String::from_utf8_lossy(bytes).into();
+        visible::narrow(vec!["GPU-a1", "GPU-b2", "GPU-b3"], Some(list), |id| id).len() == 3
+    }),
+    ("kfd-properties", |bytes| {
+        let node = |name| format!("sys/class/kfd/kfd/topology/nodes/1/{name}");
+        let files =
+            [(&*node("properties"), bytes), (&node("gpu_id"), b"7"), ("dev/dri/renderD128", b"")];
+        in_folder(&files, |root| amdgpu::find(root, 0, |_| None).is_ok())
+    }),
+    ("process-status", |bytes| process::parse_status(1, bytes).is_some()),
+    ("locks", |bytes| lease::locker(&String::from_utf8_lossy(bytes), "00:05:77").is_some()),
     ("reply", |bytes| serde_json::from_slice::<Reply>(bytes).is_ok()),
     ("server-event", |bytes| {
         let Ok(event) = serde_json::from_slice(bytes) else { return false };
@@ -81,6 +94,6 @@ fn in_folder<T>(contents: &[(&str, &[u8])], read: impl FnOnce(&Path) -> T) -> T 
     let folder = tempfile::tempdir().unwrap();
     contents
         .iter()
-        .for_each(|(name, bytes)| std::fs::write(folder.path().join(name), bytes).unwrap());
+        .for_each(|(name, bytes)| files::write(&folder.path().join(name), bytes).unwrap());
     read(folder.path())
 }

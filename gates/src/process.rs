@@ -85,7 +85,7 @@ fn signal(pid: u32, signal: Signal) {
     let _ = Pid::from_raw(pid as i32).map(|pid| kill_process(pid, signal));
 }
 
-struct Status {
+pub struct Status {
     member: Member,
     parent: u32,
     group: u32,
@@ -93,12 +93,15 @@ struct Status {
 
 /// `None` for a process that has ended.
 fn status(pid: u32) -> Option<Status> {
-    let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
-    let stat = String::from_utf8_lossy(&stat);
+    parse_status(pid, &fs::read(format!("/proc/{pid}/stat")).ok()?)
+}
+
+pub fn parse_status(pid: u32, stat: &[u8]) -> Option<Status> {
+    let stat = String::from_utf8_lossy(stat);
     let (name, rest) = stat.split_once('(')?.1.rsplit_once(')')?;
     let fields = Vec::from_iter(rest.split_whitespace());
     let number = |index: usize| fields.get(index)?.parse::<u64>().ok();
-    let rss_bytes = number(21)? * rustix::param::page_size() as u64;
+    let rss_bytes = number(21)?.checked_mul(rustix::param::page_size() as u64)?;
     // A zombie whose other threads still run holds on to its memory and devices.
     (!matches!(*fields.first()?, "Z" | "X") || number(17)? > 1).then_some(Status {
         member: Member { pid, name: name.into(), rss_bytes },

@@ -64,7 +64,7 @@ impl Chat {
     }
 }
 
-fn compile(source: &str) -> Checked<Environment<'static>> {
+pub fn compile(source: &str) -> Checked<Environment<'static>> {
     let failure = |why: String| Error::new(ErrorKind::InvalidOperation, why);
     let mut environment = Environment::new();
     environment.set_fuel(Some(FUEL));

@@ -5,7 +5,7 @@
 
 mod answer;
 pub mod body;
-mod chat;
+pub mod chat;
 mod choice;
 mod desk;
 mod listen;

@@ -43,15 +43,20 @@ impl Lease {
     }
 }
 
+/// The process that `/proc/locks` lists for a device and an inode.
+pub fn locker<'a>(locks: &'a str, place: &str) -> Option<&'a str> {
+    locks.lines().find_map(|line| match Vec::from_iter(line.split_whitespace())[..] {
+        [_, "FLOCK", _, _, pid, found, ..] if found == place => Some(pid),
+        _ => None,
+    })
+}
+
 fn holder(file: &File) -> Option<String> {
     let metadata = file.metadata().ok()?;
     let (device, inode) = (metadata.dev(), metadata.ino());
     let place = format!("{:02x}:{:02x}:{inode}", major(device), minor(device));
     let locks = text("/proc/locks")?;
-    let pid = locks.lines().find_map(|line| match Vec::from_iter(line.split_whitespace())[..] {
-        [_, "FLOCK", _, _, pid, found, ..] if found == place => Some(pid),
-        _ => None,
-    })?;
+    let pid = locker(&locks, &place)?;
     let command = fs::read(format!("/proc/{pid}/cmdline")).ok()?;
     let command = String::from_utf8_lossy(&command).replace('\0', " ");
     let user = fs::metadata(format!("/proc/{pid}")).ok()?.uid();

@@ -1,10 +1,10 @@
 //! The physical device behind a back end and an ordinal: what it is, and what it is doing.
 
-mod amdgpu;
+pub mod amdgpu;
 mod company;
-mod lease;
+pub mod lease;
 mod nvml;
-mod visible;
+pub mod visible;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
