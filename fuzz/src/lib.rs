@@ -68,6 +68,13 @@ mod tests {
     }
 
     #[test]
+    fn a_released_launch_plan_opens() {
+        let stored = include_bytes!("../../tests/released/0.1.0/launch-plan.jsonl");
+        let (_, parse) = super::parsers().find(|(name, _)| *name == "plan").unwrap();
+        assert!(parse(stored));
+    }
+
+    #[test]
     fn every_parser_accepts_its_samples_and_answers_damaged_ones_without_a_panic() {
         for (name, parse) in super::parsers() {
             let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("samples").join(name);

@@ -17,6 +17,7 @@ mod newcomer;
 mod observing;
 mod protocol;
 mod refusals;
+mod released;
 mod sampling;
 mod saved;
 mod serve_answers;
