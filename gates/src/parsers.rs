@@ -7,13 +7,15 @@ use proofmark_mutations::{Catalogue, Weave};
 use proofmark_oracles::Pin;
 use proofmark_protocol::{Digest, Reply};
 
-use crate::adapters::dialect::{Heard, Profile};
-use crate::clocks::{self, Clocks, Window};
+use crate::evidence::device::Window;
 use crate::hardware::{amdgpu, lease, visible};
-use crate::project::Project;
-use crate::trace::Trace;
-use crate::workload::Workload;
-use crate::{builds, files, process, spec};
+use crate::judge::clocks::Clocks;
+use crate::project::{Project, builds};
+use crate::run::adapters::dialect::{Heard, Profile};
+use crate::spec;
+use crate::system::{files, process};
+use crate::timing::clock_file;
+use crate::timing::trace::Trace;
 
 pub type Parser = (&'static str, fn(&[u8]) -> bool);
 
@@ -26,7 +28,7 @@ pub const ALL: &[Parser] = &[
         // Seeded prompts are allowed to take longer to make than a fuzzer waits.
         let is_huge =
             bytes.split(|byte| !byte.is_ascii_digit()).any(|it| (6..9).contains(&it.len()));
-        !is_huge && in_folder(&[("it", bytes)], |folder| Workload::load(folder, "it").is_ok())
+        !is_huge && in_folder(&[("it", bytes)], |folder| spec::workload::load(folder, "it").is_ok())
     }),
     ("catalogue", |bytes| {
         static SOURCES: LazyLock<proofmark_mutations::Sources> =
@@ -35,12 +37,12 @@ pub const ALL: &[Parser] = &[
         catalogue.is_ok_and(|it| Weave::new(&SOURCES, it.mutants.values()).invalid.is_empty())
     }),
     ("clocks", |bytes| {
-        let samples = in_folder(&[("it", bytes)], |folder| clocks::read(&folder.join("it")));
+        let samples = in_folder(&[("it", bytes)], |folder| clock_file::read(&folder.join("it")));
         samples
             .map(|all| Clocks::of(all.iter(), &[Window(0.0, 1e10)]).generating.to_string())
             .is_ok()
     }),
-    ("window", |bytes| String::from_utf8_lossy(bytes).parse::<Window>().is_ok()),
+    ("window", |bytes| clock_file::window(&String::from_utf8_lossy(bytes)).is_ok()),
     ("trace", |bytes| {
         let (kernels, calls) =
             bytes.split_at(bytes.iter().position(|byte| *byte == 0).unwrap_or(0));

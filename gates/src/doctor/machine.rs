@@ -7,8 +7,9 @@ use std::process::{Command, Stdio};
 use proofmark_protocol::{Device, hub, input};
 use serde::{Deserialize, Serialize};
 
-use crate::programs::{self, ENGINE};
 use crate::project::Project;
+use crate::system::programs;
+use crate::system::programs::ENGINE;
 
 /// By kind and name, with the command that supplies each.
 const PROGRAMS: [(&str, &str, &str); 6] = [

@@ -6,11 +6,13 @@ use anyhow::Result;
 use serde::Serialize;
 
 use super::Item;
-use crate::lab::Lab;
+use crate::evidence::Status;
 use crate::plan::{Plan, Work};
 use crate::project::Project;
-use crate::verdict::Status;
-use crate::{accept, programs, spec};
+use crate::run::lab::Lab;
+use crate::spec;
+use crate::system::programs;
+use crate::timing::accept;
 
 #[derive(Serialize)]
 pub struct Readiness {

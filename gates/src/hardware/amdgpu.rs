@@ -6,9 +6,9 @@ use std::path::{Path, PathBuf};
 
 use proofmark_protocol::Problem;
 
-use super::{Hardware, Probe, Reading, Unit, holds, kernel_release, text, visible};
-use crate::clocks::current_mhz;
-use crate::process::numbered;
+use super::{Probe, Reading, Unit, holds, kernel_release, text, visible};
+use crate::evidence::device::Hardware;
+use crate::system::process::numbered;
 
 #[derive(Clone)]
 struct Gpu {
@@ -129,13 +129,19 @@ impl Probe for Gpu {
     }
 }
 
+/// The level that amdgpu's `pp_dpm_sclk` marks with a star, as in `1: 2900Mhz *`.
+pub fn current_mhz(levels: &str) -> Option<f64> {
+    let line = levels.lines().find(|line| line.contains('*'))?.split_once(':')?.1;
+    line.trim().split(['M', 'm']).next()?.trim().parse().ok()
+}
+
 #[cfg(test)]
 mod tests {
     use std::time::Duration;
 
     use super::*;
-    use crate::files::write;
     use crate::hardware::Lease;
+    use crate::system::files::write;
 
     /// A CPU node, a gfx1100, a gfx1151, and a gfx1200 that the job may not open.
     fn machine() -> tempfile::TempDir {

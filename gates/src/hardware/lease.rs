@@ -12,8 +12,8 @@ use proofmark_protocol::Problem;
 use rustix::fs::{major, minor};
 
 use super::{Unit, text};
-use crate::process::wait_until;
-use crate::table::plain;
+use crate::system::process::wait_until;
+use crate::system::terminal::plain;
 
 pub struct Lease {
     pub unit: Unit,

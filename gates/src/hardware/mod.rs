@@ -1,38 +1,20 @@
 //! The physical device behind a back end and an ordinal: what it is, and what it is doing.
 
 pub mod amdgpu;
-mod company;
+mod contention;
 pub mod lease;
 mod nvml;
 pub mod visible;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
 use std::path::{Path, PathBuf};
-use std::{fmt, fs};
 
 use proofmark_protocol::Problem;
-use serde::{Deserialize, Serialize};
 
-pub use self::company::{Company, Sightings};
+pub use self::contention::Sightings;
 pub use self::lease::Lease;
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Hardware {
-    pub name: String,
-    pub architecture: String,
-    /// A UUID or a PCI address.
-    pub id: String,
-    pub driver: String,
-    /// Whether its memory figures count GTT as well as VRAM.
-    pub integrated: bool,
-}
-
-impl fmt::Display for Hardware {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { name, architecture, id, driver, .. } = self;
-        write!(f, "{name} ({architecture}, {id}), driver {driver}")
-    }
-}
+use crate::evidence::device::Hardware;
 
 /// Whatever could not be read is absent.
 #[derive(Default)]

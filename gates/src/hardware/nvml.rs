@@ -6,7 +6,8 @@ use std::ffi::{c_int, c_uint};
 use libloading::Library;
 use proofmark_protocol::Problem;
 
-use super::{Hardware, Probe, Reading, Unit, visible};
+use super::{Probe, Reading, Unit, visible};
+use crate::evidence::device::Hardware;
 
 const CLOCK_SM: c_uint = 1;
 const MAX_PROCESSES: usize = 512;

@@ -7,9 +7,9 @@ use proofmark_protocol::Problem;
 use serde::{Deserialize, Serialize};
 
 use super::Shard;
-use crate::files;
+use crate::evidence::Status;
 use crate::project::Project;
-use crate::verdict::Status;
+use crate::system::files;
 
 const LEAST_PERCENT: usize = 95;
 

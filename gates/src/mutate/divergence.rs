@@ -6,9 +6,9 @@ use proofmark_protocol::{Completion, Job, Request};
 use super::rows::Field;
 use super::{Divergence, Row};
 use crate::evidence::Series;
-use crate::lab::Subject;
 use crate::project::stem;
-use crate::session::Session;
+use crate::run::lab::Subject;
+use crate::run::session::Session;
 
 const SUBTLE_TOKENS: usize = 16;
 

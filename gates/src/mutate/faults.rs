@@ -6,10 +6,11 @@ use anyhow::{Result, ensure};
 use proofmark_mutations::{Mutant, Sources};
 use similar::TextDiff;
 
-use crate::git::Git;
-use crate::project::{Project, stem};
-use crate::spec::suggest;
-use crate::{builds, files, shell};
+use crate::messages;
+use crate::messages::suggest;
+use crate::project::git::Git;
+use crate::project::{Project, builds, stem};
+use crate::system::files;
 
 pub struct Fault {
     pub id: String,
@@ -130,7 +131,7 @@ fn patch(project: &Project, path: &Path) -> Result<Fault> {
         says: Vec::from_iter(preamble).join(" ").trim().into(),
         diff,
         wanted: true,
-        flag: format!("--patch {}", shell::quote(&name)),
+        flag: format!("--patch {}", messages::quote(&name)),
         origin: Origin::Patch(edits),
     })
 }

@@ -3,8 +3,9 @@
 pub mod cargo_mutants;
 mod divergence;
 pub mod faults;
+pub mod matrix;
 pub mod render;
-pub mod rows;
+mod rows;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::str::FromStr;
@@ -13,7 +14,8 @@ use anyhow::{Result, ensure};
 use proofmark_protocol::Digest;
 use serde::{Deserialize, Serialize};
 
-use crate::verdict::{Fate, Outcome, Status};
+use crate::evidence::Status;
+use crate::judge::verdict::{Fate, Outcome};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Report {

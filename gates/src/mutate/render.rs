@@ -1,9 +1,11 @@
 //! A mutation report as text, as Markdown for a pull request, and as JUnit XML.
 
 use super::{Report, Row};
-use crate::statistics::median;
-use crate::table::{self, plain};
-use crate::verdict::{Outcome, Status};
+use crate::evidence::Status;
+use crate::judge::statistics::median;
+use crate::judge::verdict::Outcome;
+use crate::system::terminal;
+use crate::system::terminal::plain;
 
 fn mark(outcome: Outcome) -> char {
     match outcome {
@@ -108,7 +110,7 @@ pub fn text(report: &Report, details: bool) {
                 .map(|check| row.cells.get(check).map_or('.', |fate| mark(fate.outcome)));
             [row.id.clone(), cells.collect(), row.outcome.to_string(), subtle(row).into()]
         });
-        table::print(["mutant", &columns, "outcome", "subtle"], rows);
+        terminal::print(["mutant", &columns, "outcome", "subtle"], rows);
         println!(
             "\n  K killed, C crashed, T timed out, g only a guard failed, - missed, n never fired, . not run"
         );

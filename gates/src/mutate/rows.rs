@@ -7,14 +7,13 @@ use anyhow::Result;
 
 use super::Row;
 use super::faults::{Fault, Origin};
-use crate::builds::{Binary, MutantBuilds};
-use crate::evidence::Series;
-use crate::lab::Lab;
+use crate::evidence::{Series, Status};
+use crate::judge::rules::Finding;
+use crate::judge::verdict::{Fate, Outcome, fate_under};
 use crate::plan::{Claim, Symptom};
+use crate::project::builds::{Binary, MutantBuilds, build_edited};
 use crate::project::stem;
-use crate::rules::Finding;
-use crate::scratch::build_edited;
-use crate::verdict::{Fate, Outcome, Status, fate_under};
+use crate::run::lab::Lab;
 
 /// The selected specs, each with the shipped engine's trials.
 pub struct Field<'a> {

@@ -2,9 +2,10 @@
 
 use maud::{Markup, html};
 
-use crate::accept::{Comparison, Figures, Leg};
-use crate::clocks::Sample;
-use crate::metrics::Witness;
+use crate::evidence::acceptance::Leg;
+use crate::evidence::device::Sample;
+use crate::judge::acceptance::figures::{Comparison, Figures};
+use crate::judge::metrics::Witness;
 use crate::plan::run_name;
 
 const WIDTH: f64 = 440.0;
@@ -86,7 +87,7 @@ pub fn occupancy(figures: &Figures) -> Markup {
         Scale::across(0.0, series.iter().map(|part| part.length).sum()),
         Scale::up_to(widest as f64),
     ];
-    let stairs = |height: fn(&crate::metrics::Stretch) -> Option<usize>| {
+    let stairs = |height: fn(&crate::judge::metrics::Stretch) -> Option<usize>| {
         let corners = series.iter().scan(0.0, move |end, part| {
             let (start, height) =
                 (std::mem::replace(end, *end + part.length), height(part)? as f64);

@@ -6,9 +6,10 @@ pub mod tables;
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
 use self::tables::Table;
-use crate::accept::{Assessment, Records};
+use crate::evidence::Binding;
+use crate::judge::acceptance::{Assessment, Records};
 use crate::plan::run_name;
-use crate::receipt::{Binding, Receipt};
+use crate::project::receipt::Receipt;
 
 fn tone(word: &str) -> Option<&'static str> {
     match word {

@@ -1,11 +1,13 @@
 //! An acceptance as tables of text, for the terminal and for the page.
 
-use crate::accept::{Assessment, Conclusion, Figures, Records};
-use crate::metrics::{Spread, Witness};
+use crate::evidence::acceptance::Conclusion;
+use crate::evidence::trace::Attribution;
+use crate::judge::acceptance::figures::Figures;
+use crate::judge::acceptance::{Assessment, Records};
+use crate::judge::metrics::{Spread, Witness};
+use crate::judge::rules;
+use crate::judge::verdict::Verdict;
 use crate::plan::run_name;
-use crate::rules;
-use crate::trace::Attribution;
-use crate::verdict::Verdict;
 
 pub struct Table {
     pub title: String,

@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
 
-use super::{Compiler, differences, source};
-use crate::plan::{Acceptance, Claim, Metric, Obligation, Rule};
+use super::{Compiler, source};
+use crate::plan::{Acceptance, Claim, Metric, Obligation, Rule, differences};
 
 impl Compiler<'_> {
     pub(super) fn acceptance(

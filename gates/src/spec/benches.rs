@@ -4,11 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use anyhow::Result;
-use proofmark_protocol::Settings;
 
 use super::Compiler;
-use crate::plan::{Bench, Claim, Rule};
-use crate::statistics::MIN_PAIRS;
+use crate::judge::statistics::MIN_PAIRS;
+use crate::plan::{Bench, Claim, Rule, differences};
 
 impl Compiler<'_> {
     pub(super) fn benches(&self, claims: &BTreeMap<&str, Vec<Claim>>) -> Result<Vec<Bench>> {
@@ -74,11 +73,4 @@ impl Compiler<'_> {
             linked.any(|trial| trial.starts_as(checked))
         })
     }
-}
-
-/// `X.sha256` is the digest of what the setting `X` names, so it is part of a difference in `X`.
-pub fn differences<'a>(a: &'a Settings, b: &'a Settings) -> BTreeSet<&'a String> {
-    let differs = |name: &str| a.get(name) != b.get(name);
-    let follows = |name: &str| name.strip_suffix(".sha256").is_some_and(differs);
-    a.keys().chain(b.keys()).filter(|name| differs(name) && !follows(name)).collect()
 }

@@ -6,8 +6,8 @@ use std::ops::Range;
 use anyhow::Result;
 use proofmark_protocol::{Digest, list_files};
 
-use super::source::{self, Check};
-use super::{Compiler, spanned};
+use super::source::Check;
+use super::{Compiler, source, spanned};
 use crate::plan::{Adapter, Compare, Load, Rule, Script, Trial, Work};
 
 impl Compiler<'_> {

@@ -7,9 +7,8 @@ use anyhow::Result;
 use proofmark_protocol::hub::is_commit;
 
 use super::{Compiler, source};
-use crate::plan::{Adapter, Comparator, Rule};
-use crate::programs;
-use crate::verdict::Corruption;
+use crate::plan::{Adapter, Comparator, Corruption, Rule};
+use crate::system::programs;
 
 impl Compiler<'_> {
     pub(super) fn load_comparators(&mut self) -> Result<()> {

@@ -8,6 +8,7 @@ mod comparators;
 mod source;
 #[cfg(test)]
 mod tests;
+pub mod workload;
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -18,14 +19,13 @@ use proofmark_mutations::Catalogue;
 use proofmark_protocol::hub::is_commit;
 use proofmark_protocol::{Digest, Settings};
 
-pub use self::benches::differences;
 use self::comparators::Comparators;
 pub use self::source::declares;
 use self::source::{Source, Spec};
-use crate::files;
-use crate::plan::{Model, Oracle, Plan, Trial};
+use crate::messages::suggest;
+use crate::plan::{Model, Oracle, Plan, Trial, Workload};
 use crate::project::Project;
-use crate::workload::Workload;
+use crate::system::files;
 
 pub const BACKENDS: [&str; 3] = ["cpu", "hip", "cuda"];
 /// The engine flags that a spec may set.
@@ -117,18 +117,6 @@ pub fn compile_text(
     })
 }
 
-/// The nearest of `known` to `word`, or else all of them.
-pub fn suggest(word: &str, known: impl IntoIterator<Item = impl AsRef<str>>) -> String {
-    let known: Vec<String> = known.into_iter().map(|name| name.as_ref().into()).collect();
-    match known.iter().min_by_key(|name| strsim::damerau_levenshtein(word, name)) {
-        Some(name) if strsim::damerau_levenshtein(word, name) <= 1 + word.len() / 4 => {
-            format!("did you mean `{name}`?")
-        }
-        Some(_) => format!("the choices are {}", known.join(", ")),
-        None => "declare it first".into(),
-    }
-}
-
 struct Compiler<'a> {
     root: &'a Path,
     source: &'a Source<'a>,
@@ -205,7 +193,7 @@ impl<'a> Compiler<'a> {
 
     fn load_workloads(&mut self) -> Result<()> {
         for (name, path) in &self.spec.workloads {
-            let workload = Workload::load(self.root, path.get_ref()).map_err(|why| {
+            let workload = workload::load(self.root, path.get_ref()).map_err(|why| {
                 let help = match self.root.join(path.get_ref()).exists() {
                     true => "docs/specs.md describes a workload's keys",
                     false => "paths start at the folder of proofmark.toml",

@@ -9,9 +9,8 @@ use proofmark_protocol::Digest;
 use serde::Deserialize;
 use toml::Spanned;
 
-use super::suggest;
-use crate::plan::{Adapter, Bench, Compare, Expect, Metric, Red};
-use crate::verdict::Corruption;
+use crate::messages::suggest;
+use crate::plan::{Adapter, Bench, Compare, Corruption, Expect, Metric, Red};
 
 pub type Name = Spanned<String>;
 pub type Settings = BTreeMap<Name, toml::Value>;

@@ -121,8 +121,10 @@ fn line_ends_and_other_code_blocks_do_not_matter() {
 #[test]
 fn every_mutant_applies_and_some_spec_must_kill_it() {
     let project = project();
-    let weave =
-        Weave::new(&crate::builds::sources(&project).unwrap(), project.catalogue.mutants.values());
+    let weave = Weave::new(
+        &crate::project::builds::sources(&project).unwrap(),
+        project.catalogue.mutants.values(),
+    );
     assert!(weave.invalid.is_empty(), "{:#?}", weave.invalid);
     let mut named = BTreeSet::new();
     for spec in project.all_specs() {
@@ -170,7 +172,7 @@ fn an_acceptance_times_only_what_its_claims_have_qualified() {
 #[test]
 fn the_standard_workloads_are_as_their_versions_define_them() {
     let load =
-        |name| Workload::load(&project().root, &format!("specs/workloads/{name}.toml")).unwrap();
+        |name| workload::load(&project().root, &format!("specs/workloads/{name}.toml")).unwrap();
     for (six, balanced) in [("six-request", "balanced"), ("six-request-ids", "balanced-ids")] {
         assert_eq!(load(balanced).requests, vec![load(six).requests; 16].concat());
     }

@@ -1,0 +1,145 @@
+//! `proofmark bench`.
+
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use anyhow::{Result, ensure};
+use proofmark_protocol::{Device, Digest, Problem, Site};
+use serde::Serialize;
+
+use super::output::Format;
+use crate::evidence::Status;
+use crate::judge::metrics::Rates;
+use crate::plan::Bench;
+use crate::project::receipt::Receipt;
+use crate::project::{Project, stem};
+use crate::run::lab::Lab;
+use crate::run::placement::Placement;
+use crate::system::{files, terminal};
+use crate::timing::bench;
+use crate::timing::bench::Comparison;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Spec files, or their names [default: the `default` suite]
+    specs: Vec<String>,
+    #[command(flatten)]
+    placement: Placement,
+    /// Only the bench with this id
+    #[arg(long, value_name = "ID")]
+    only: Option<String>,
+    /// Run without a receipt. Figures are marked NOT_ACCEPTED, and there is no ratio
+    #[arg(long)]
+    diagnostic: bool,
+}
+
+#[derive(Serialize)]
+struct Report {
+    format: u32,
+    spec: String,
+    bench: Bench,
+    device: Device,
+    /// `GATED` or `NOT_ACCEPTED`.
+    standing: &'static str,
+    /// The digest of the evidence that unlocked it.
+    evidence: Option<Digest>,
+    baseline: Rates,
+    candidate: Rates,
+    comparison: Option<Comparison>,
+}
+
+pub fn run(arguments: &Arguments, format: Format) -> Result<Status> {
+    let project = Project::find()?;
+    let selected = |bench: &&Bench| arguments.only.as_ref().is_none_or(|id| *id == bench.id);
+    let mut unlocked = Vec::new();
+    for spec in project.select(&arguments.specs, None)? {
+        let lab = Lab::open(&project, &spec, &arguments.placement)?;
+        if lab.plan.benches.iter().any(|bench| selected(&bench)) {
+            unlocked.push(((!arguments.diagnostic).then(|| unlock(&lab)).transpose()?, lab));
+        }
+    }
+    ensure!(!unlocked.is_empty(), "the selection matches no [[bench]]");
+    let mut reports = Vec::new();
+    for (receipt, lab) in &unlocked {
+        for bench in lab.plan.benches.iter().filter(selected) {
+            let report = report(lab, bench, receipt.as_ref())?;
+            let now = SystemTime::now().duration_since(UNIX_EPOCH)?.as_millis();
+            let name = format!("bench/{}.{}.{now}.json", stem(&report.spec), lab.plan.backend);
+            files::write_json(&project.output().join(name), &report)?;
+            reports.push(report);
+        }
+    }
+    format.print(&reports, |reports| reports.iter().for_each(print))?;
+    Ok(Status::Pass)
+}
+
+fn unlock(lab: &Lab) -> Result<Receipt> {
+    let (project, plan) = (lab.project, &lab.plan);
+    let receipt = Receipt::verify(&Receipt::folder(project, plan));
+    let receipt = receipt.map_err(|why| bench::locked(lab, &format!("{why:#}")))?;
+    let now = lab.binding()?;
+    if let Some(what) = receipt.voided_by(&now) {
+        return Err(bench::locked(lab, &format!("{what} has changed since the receipt")));
+    }
+    let simulated = receipt.statement().device.site == Site::Simulated;
+    ensure!(
+        !simulated,
+        Problem::absent("the receipt is of a simulated device, which unlocks no speed figure")
+    );
+    Ok(receipt)
+}
+
+fn report(lab: &Lab, bench: &Bench, receipt: Option<&Receipt>) -> Result<Report> {
+    let (device, [baseline, candidate], comparison) = match receipt {
+        Some(receipt) => {
+            let (rates, comparison) = bench::compare(lab, bench, receipt)?;
+            (receipt.statement().device.clone(), rates, Some(comparison))
+        }
+        None => bench::diagnose(lab, bench).map(|(device, rates)| (device, rates, None))?,
+    };
+    Ok(Report {
+        format: files::FORMAT,
+        spec: lab.plan.spec.clone(),
+        bench: bench.clone(),
+        device,
+        standing: if receipt.is_some() { "GATED" } else { "NOT_ACCEPTED" },
+        evidence: receipt.map(|receipt| receipt.statement().evidence.clone()),
+        baseline,
+        candidate,
+        comparison,
+    })
+}
+
+fn print(report: &Report) {
+    let Report { spec, bench, device, standing, .. } = report;
+    println!("\n{}", terminal::plain(&format!("{spec}: {} on {device}", bench.id)));
+    let arms = [(&bench.baseline, &report.baseline), (&bench.candidate, &report.candidate)];
+    let rows = arms.map(|(name, rates)| {
+        let [aggregate, decode] =
+            [rates.aggregate_tok_s, rates.decode_tok_s].map(|rate| format!("{rate:.1}"));
+        [
+            name.clone(),
+            aggregate,
+            decode,
+            format!("{:.1}", rates.first_token_ms),
+            standing.to_string(),
+        ]
+    });
+    terminal::print(
+        ["arm", "aggregate tok/s", "request decode tok/s", "first token ms", "standing"],
+        rows,
+    );
+    if let Some(Comparison { conclusion, gain, control, .. }) = &report.comparison {
+        let conclusion = format!("{conclusion:?}").to_lowercase();
+        println!(
+            "  {conclusion}: {:.3}x, {:.0}% interval {:.3} to {:.3}, from {} pairs; A/A control {:.3}x ({:.3} to {:.3})",
+            gain.median,
+            gain.confidence * 100.0,
+            gain.low,
+            gain.high,
+            bench.pairs,
+            control.median,
+            control.low,
+            control.high,
+        );
+    }
+}

@@ -1,0 +1,84 @@
+//! `proofmark bundle`.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+use proofmark_protocol::{Digest, Problem, list_files};
+use serde_json::json;
+
+use super::output::Format;
+use crate::evidence::Status;
+use crate::project::builds::{Binary, MutantBuilds};
+use crate::project::{BUNDLE, Bundle, CONFIG, Project};
+use crate::spec;
+use crate::system::files;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// The folder to write [default: target/bundle]
+    #[arg(long)]
+    out: Option<PathBuf>,
+}
+
+pub fn run(arguments: &Arguments, format: Format) -> Result<Status> {
+    let project = Project::find()?;
+    ensure!(project.bundle.is_none(), "this is a bundle already: make a new one from the checkout");
+    let out = arguments.out.clone().unwrap_or(project.root.join("target/bundle"));
+    let vacant = out.read_dir().map_or(!out.exists(), |mut entries| entries.next().is_none());
+    ensure!(vacant || out.join(BUNDLE).exists(), "{} is neither empty nor a bundle", out.display());
+    ensure!(
+        !out.join("target").exists(),
+        "{} holds evidence in `target`: move that away first",
+        out.display()
+    );
+
+    let data = data_files(&project)?;
+    if let Some(why) = project.uncommitted(&data)? {
+        return Err(Problem::absent(format!("a bundle needs a clean commit, and {why}")).into());
+    }
+    let (mut engine, mut mutants) = (project.engine()?, MutantBuilds::get(&project, |_| true)?);
+
+    // Where each file of the bundle comes from.
+    let mut origins: BTreeMap<String, PathBuf> =
+        data.into_iter().map(|name| (name.clone(), project.root.join(name))).collect();
+    origins.insert("bin/proofmark".into(), std::env::current_exe()?);
+    let mut pack = |binary: &mut Binary, name: String| {
+        origins.insert(name.clone(), project.root.join(std::mem::replace(&mut binary.path, name)));
+    };
+    pack(&mut engine, "bin/proofmark-engine".into());
+    for binary in mutants.mutants.values_mut().flatten().chain(&mut mutants.woven) {
+        pack(binary, format!("bin/mutants-{}", binary.build.short()));
+    }
+
+    files::remove(&out)?;
+    let mut digests = BTreeMap::new();
+    for (name, origin) in origins {
+        files::copy(&origin, &out.join(&name))?;
+        digests.insert(name, Digest::of_file(&origin)?);
+    }
+    let commit = project.git().commit("HEAD")?;
+    let result = json!({ "folder": out, "commit": commit, "files": digests.len() });
+    let bundle = Bundle { format: files::FORMAT, commit, engine, mutants, files: digests };
+    files::write_json(&out.join(BUNDLE), &bundle)?;
+    format.print(&result, |_| {
+        println!("Bundled {} files of {} in {}", bundle.files.len(), &bundle.commit[..12], project.relative(&out));
+        println!("Next: copy that folder to the GPU host, and run there: bin/proofmark gate --backend hip|cuda");
+    })?;
+    Ok(Status::Pass)
+}
+
+/// What the specs of all suites read, apart from weights that git does not hold.
+fn data_files(project: &Project) -> Result<Vec<String>> {
+    let config = &project.config;
+    let mut entries = vec![CONFIG.into(), config.catalogue.clone(), config.red_records.clone()];
+    entries.extend(config.reviews.clone());
+    let tracked = project.git().tracked().unwrap_or_default();
+    for path in project.all_specs() {
+        let plan = spec::compile(project, &path, None)?;
+        let model = plan.model.files.keys().map(|name| format!("{}/{name}", plan.model.folder()));
+        entries.extend(model.filter(|path| tracked.contains(path)).chain(plan.sources()));
+    }
+    entries.retain(|entry| project.root.join(entry).exists());
+    Ok(list_files(&project.root, &entries)?)
+}

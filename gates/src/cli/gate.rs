@@ -1,0 +1,140 @@
+//! `proofmark gate`.
+
+use std::num::NonZeroUsize;
+
+use anyhow::Result;
+use proofmark_protocol::{Device, Digest};
+use serde::Serialize;
+
+use super::output::{Format, print_verdicts};
+use super::red;
+use super::targets::Targets;
+use crate::evidence::Status;
+use crate::judge::receipt::Statement;
+use crate::judge::verdict::Verdict;
+use crate::project::Project;
+use crate::project::receipt::{EVIDENCE, RECEIPT, Receipt};
+use crate::run::gather::gather;
+use crate::run::lab::Lab;
+use crate::run::red::{Replay, replay};
+use crate::system::{files, terminal};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    #[command(flatten)]
+    targets: Targets,
+    /// Also replay the red-before records that were added or changed since this commit
+    #[arg(long, value_name = "REF")]
+    base: Option<String>,
+    /// Mutants to run at once. Each loads the model
+    #[arg(long, default_value = "1")]
+    jobs: NonZeroUsize,
+}
+
+#[derive(Serialize)]
+struct Report {
+    status: Status,
+    specs: Vec<SpecReport>,
+    replays: Vec<Replay>,
+    next: String,
+}
+
+#[derive(Serialize)]
+struct SpecReport {
+    spec: String,
+    status: Status,
+    backend: String,
+    device: Option<Device>,
+    verdicts: Vec<Verdict>,
+    evidence: String,
+    receipt: Option<String>,
+    no_receipt: Option<String>,
+}
+
+pub fn run(arguments: &Arguments, format: Format) -> Result<Status> {
+    let project = Project::find()?;
+    let labs = arguments.targets.open(&project)?;
+    let replays = match &arguments.base {
+        Some(base) => {
+            replay(&project, &project.git().changed_since(base, &project.config.red_records)?)?
+        }
+        None => Vec::new(),
+    };
+    let specs =
+        labs.iter().map(|lab| gate(lab, &replays, arguments.jobs)).collect::<Result<Vec<_>>>()?;
+    let statuses =
+        specs.iter().map(|spec| spec.status).chain(replays.iter().map(|replay| replay.status));
+    let report =
+        Report { status: Status::worst(statuses), next: next_step(&labs, &specs), specs, replays };
+    format.print(&report, print)?;
+    Ok(report.status)
+}
+
+fn gate(lab: &Lab, replays: &[Replay], jobs: NonZeroUsize) -> Result<SpecReport> {
+    let (project, plan) = (lab.project, &lab.plan);
+    let folder = Receipt::folder(project, plan);
+    let _lock = files::lock(&folder.join(".lock"))?;
+    // Whatever this run finds, an older pass no longer speaks for the spec.
+    files::remove(&folder.join(RECEIPT))?;
+    let evidence = gather(lab, jobs)?;
+    files::write_compact_json(&folder.join(EVIDENCE), &evidence)?;
+
+    let verdicts = evidence.verdicts();
+    let mut statement =
+        Statement::issue(&evidence, verdicts.clone(), Digest::of_file(&folder.join(EVIDENCE))?);
+    if replays.iter().any(|replay| replay.spec == plan.spec && replay.status != Status::Pass) {
+        statement = Err("a red-before record did not replay".into());
+    }
+    if let Ok(statement) = &statement {
+        files::write_json(&folder.join(RECEIPT), statement)?;
+    }
+    Ok(SpecReport {
+        spec: plan.spec.clone(),
+        status: Status::worst(verdicts.iter().map(|verdict| verdict.status)),
+        backend: plan.backend.clone(),
+        device: evidence.shipped.device(),
+        verdicts,
+        evidence: project.relative(&folder),
+        receipt: statement.is_ok().then(|| project.relative(&folder.join(RECEIPT))),
+        no_receipt: statement.err(),
+    })
+}
+
+fn next_step(labs: &[Lab], specs: &[SpecReport]) -> String {
+    let pairs = || labs.iter().zip(specs);
+    let command =
+        |verb, lab: &Lab| format!("{} {verb} {}", lab.project.command(), lab.plan.arguments());
+    if let Some((lab, spec)) = pairs().find(|(_, spec)| spec.receipt.is_none()) {
+        let first = if spec.status == Status::Pass {
+            "mend what keeps the receipt back"
+        } else {
+            "see to the claims above"
+        };
+        return format!("{first}, then run {}", command("gate", lab));
+    }
+    if let Some((lab, _)) = pairs().find(|(lab, _)| lab.plan.accept.is_some()) {
+        return command("accept", lab);
+    }
+    match pairs().find(|(lab, _)| !lab.plan.benches.is_empty()) {
+        Some((lab, _)) => command("bench", lab),
+        None => format!("{} verify {}", labs[0].project.command(), specs[0].evidence),
+    }
+}
+
+fn print(report: &Report) {
+    for spec in &report.specs {
+        let place =
+            spec.device.as_ref().map_or(format!("no {} device", spec.backend), Device::to_string);
+        println!("\n{} on {}", spec.spec, terminal::plain(&place));
+        print_verdicts(&spec.verdicts);
+        match (&spec.receipt, &spec.no_receipt) {
+            (Some(path), _) => println!("  receipt: {path}"),
+            (None, why) => println!("  no receipt: {}", why.as_deref().unwrap_or_default()),
+        }
+    }
+    if !report.replays.is_empty() {
+        println!("\nred-before replays");
+        red::print(&report.replays);
+    }
+    println!("\n{}. Next: {}", terminal::painted(report.status), report.next);
+}

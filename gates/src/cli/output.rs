@@ -1,0 +1,46 @@
+//! How a verb prints its result: as text, or as JSON.
+
+use std::io::Write;
+
+use serde::Serialize;
+
+use crate::judge::verdict::{Outcome, Verdict};
+use crate::system::terminal;
+
+#[derive(Clone, Copy)]
+pub struct Format {
+    pub json: bool,
+}
+
+impl Format {
+    pub fn print<T: Serialize>(self, result: &T, as_text: impl FnOnce(&T)) -> anyhow::Result<()> {
+        if self.json {
+            // Past the filter for colour, so that every character of a text stays.
+            writeln!(std::io::stdout(), "{}", serde_json::to_string(result)?)?;
+        } else {
+            as_text(result);
+        }
+        Ok(())
+    }
+}
+
+pub fn print_verdicts(verdicts: &[Verdict]) {
+    let rows = verdicts.iter().map(|verdict| {
+        let fates = verdict.mutants.values().filter(|fate| fate.outcome != Outcome::NotRun);
+        let mutants = match fates.clone().count() {
+            0 => "-".into(),
+            run => {
+                format!("{}/{run}", fates.filter(|fate| fate.satisfies).count())
+            }
+        };
+        let red = if verdict.red.is_some() { "yes" } else { "-" };
+        [
+            verdict.claim.clone(),
+            verdict.status.to_string(),
+            mutants,
+            red.into(),
+            verdict.detail.clone(),
+        ]
+    });
+    terminal::print(["claim", "verdict", "mutants", "red", "detail"], rows);
+}

@@ -1,0 +1,59 @@
+//! `proofmark verify`.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use proofmark_protocol::Problem;
+
+use super::accept;
+use super::output::{Format, print_verdicts};
+use crate::evidence::Status;
+use crate::judge::acceptance::Assessment;
+use crate::project::receipt::Receipt;
+use crate::system::terminal::plain;
+use crate::timing::accept::{Folder, MANIFEST};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// An evidence folder that `accept` or `gate` wrote
+    folder: PathBuf,
+}
+
+/// A folder whose files are as they were written, and whose verdict follows from them.
+pub enum Verified {
+    Acceptance(Box<Folder>, Box<Assessment>),
+    Gate(Box<Receipt>),
+}
+
+impl Verified {
+    pub fn read(path: &Path) -> Result<Self> {
+        ensure!(path.is_dir(), "{} is not a folder", path.display());
+        let folder = Folder::read(path)?;
+        if !path.join(MANIFEST).exists() {
+            return Ok(Self::Gate(Box::new(Receipt::verify(path)?)));
+        }
+        let (assessment, _) = folder.records.assess().context("the folder holds no acceptance")?;
+        let (recorded, again) = (folder.records.conclusion.as_ref(), &assessment.conclusion);
+        let why =
+            format!("the last verdict.json was altered: its evidence gives {}", again.verdict);
+        ensure!(recorded.is_none_or(|recorded| recorded.agrees_with(again)), Problem::failed(why));
+        Ok(Self::Acceptance(Box::new(folder), Box::new(assessment)))
+    }
+}
+
+pub fn run(arguments: &Arguments, format: Format) -> Result<Status> {
+    match Verified::read(&arguments.folder)? {
+        Verified::Acceptance(folder, assessment) => {
+            eprintln!("Every file is as it was written, and this verdict is recomputed from them.");
+            accept::show(&folder.path, &assessment, format)
+        }
+        Verified::Gate(receipt) => {
+            format.print(receipt.statement(), |statement| {
+                println!("{}", plain(&format!("{} on {}", statement.spec, statement.device)));
+                print_verdicts(&statement.verdicts);
+                println!("The evidence bears the receipt out.");
+            })?;
+            Ok(Status::Pass)
+        }
+    }
+}

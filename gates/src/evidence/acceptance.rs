@@ -1,0 +1,126 @@
+//! What an acceptance writes down. Its verdict is a function of these alone.
+
+use std::fmt;
+
+use proofmark_protocol::Digest;
+use serde::{Deserialize, Serialize};
+
+use super::device::{Company, Hardware, Sample, Window};
+use super::timeline::Timeline;
+use super::trace::{Analysis, WindowNs};
+use super::{Binding, Evidence, Identity, JobAnswer, Status, Stop};
+use crate::plan::Plan;
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Record {
+    Start(Box<Start>),
+    Gate(Box<Evidence>),
+    /// Written before a leg runs, so that one that is killed still shows.
+    Begun(Slot),
+    Leg(Box<Leg>),
+    Verdict(Conclusion),
+}
+
+/// One for each time that the command ran.
+#[derive(Serialize, Deserialize)]
+pub struct Start {
+    /// What starts it again.
+    pub command: String,
+    pub plan: Plan,
+    pub binding: Binding,
+    pub hardware: Option<Hardware>,
+    pub boot_id: String,
+    /// What the preflight found.
+    pub links: Vec<Link>,
+}
+
+/// A leg's place in the series.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Slot {
+    pub arm: String,
+    /// A leg under the profiler belongs to no round.
+    pub round: Option<usize>,
+}
+
+/// One start of one engine: load, then a warm-up and a timed job at each concurrency, then exit.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Leg {
+    pub slot: Slot,
+    pub boot_id: String,
+    pub engine_binary: Digest,
+    pub identity: Option<Identity>,
+    /// From the start of the process to the first token of the first warm-up.
+    pub first_token_s: Option<f64>,
+    pub levels: Vec<Level>,
+    /// Why it did not end cleanly.
+    pub stop: Option<Stop>,
+    pub company: Company,
+    /// The first was taken before the engine started.
+    pub samples: Vec<Sample>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Level {
+    pub concurrency: usize,
+    pub workload: Digest,
+    pub window: Window,
+    pub window_ns: WindowNs,
+    pub answer: JobAnswer,
+    pub timeline: Timeline,
+    pub trace: Option<Analysis>,
+}
+
+/// One step in the chain of verdicts.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Link {
+    pub stage: String,
+    pub status: Status,
+    pub reason: String,
+    pub next: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "SCREAMING_SNAKE_CASE")]
+pub enum Standing {
+    Accepted,
+    Pending,
+    NotAccepted,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Conclusion {
+    pub verdict: Standing,
+    pub reason: String,
+    pub next: String,
+    pub chain: Vec<Link>,
+}
+
+impl Link {
+    pub fn pass(stage: &str, reason: impl Into<String>) -> Self {
+        Self { stage: stage.into(), status: Status::Pass, reason: reason.into(), next: None }
+    }
+
+    pub fn fail(stage: &str, reason: impl Into<String>, next: &str) -> Self {
+        Self { status: Status::Fail, next: Some(next.into()), ..Self::pass(stage, reason) }
+    }
+
+    /// Whatever is absent is reported as `what: remedy`.
+    pub fn pending(stage: &str, message: &str) -> Self {
+        let (reason, next) =
+            message.rsplit_once(": ").map_or((message, None), |(r, n)| (r, Some(n)));
+        Self { status: Status::Pending, next: next.map(Into::into), ..Self::pass(stage, reason) }
+    }
+}
+
+impl Standing {
+    pub fn status(self) -> Status {
+        [Status::Pass, Status::Pending, Status::Fail][self as usize]
+    }
+}
+
+impl fmt::Display for Standing {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(["ACCEPTED", "PENDING", "NOT_ACCEPTED"][*self as usize])
+    }
+}

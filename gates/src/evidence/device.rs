@@ -1,0 +1,53 @@
+//! What the verifier saw of a device while an engine ran on it.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Hardware {
+    pub name: String,
+    pub architecture: String,
+    /// A UUID or a PCI address.
+    pub id: String,
+    pub driver: String,
+    /// Whether its memory figures count GTT as well as VRAM.
+    pub integrated: bool,
+}
+
+impl fmt::Display for Hardware {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { name, architecture, id, driver, .. } = self;
+        write!(f, "{name} ({architecture}, {id}), driver {driver}")
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Company {
+    /// Other compute processes. Any of them voids the leg.
+    pub intruders: Vec<String>,
+    /// Only recorded.
+    pub display_clients: Vec<String>,
+    /// The driver never listed the engine, so it ran somewhere else.
+    pub engine_unseen: bool,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Sample {
+    /// Seconds since the Unix epoch.
+    pub timestamp: f64,
+    pub busy_percent: Option<f64>,
+    pub sclk_mhz: Option<f64>,
+    pub device_bytes: Option<u64>,
+    pub rss_bytes: u64,
+}
+
+/// In the samples' own time. It comes from the verifier's clock, never from the samples' values.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Window(pub f64, pub f64);
+
+impl Window {
+    pub fn holds(&self, time: f64) -> bool {
+        (self.0..=self.1).contains(&time)
+    }
+}

@@ -1,0 +1,150 @@
+//! What a gate saw. Verdicts are functions of this alone.
+
+pub mod acceptance;
+pub mod device;
+pub mod red;
+pub mod review;
+mod status;
+pub mod timeline;
+pub mod trace;
+
+use std::collections::BTreeMap;
+
+use proofmark_oracles::{Pin, Ratified};
+use proofmark_protocol::op::{Call, Outputs};
+use proofmark_protocol::{Completion, Device, Digest, Hello, Problem, Site, Summary};
+use serde::{Deserialize, Serialize};
+
+use self::red::Record;
+use self::review::Review;
+pub use self::status::Status;
+use crate::plan::Plan;
+
+#[derive(Serialize, Deserialize)]
+pub struct Evidence {
+    pub format: u32,
+    /// How to start the verifier, for the next actions in verdicts.
+    pub command: String,
+    pub plan: Plan,
+    pub oracles: Oracles,
+    pub engine_binary: Digest,
+    pub catalogue: Digest,
+    /// Why this run can earn no receipt, whatever its verdicts.
+    pub uncommitted: Option<String>,
+    pub shipped: Series,
+    /// The woven build with no mutant active.
+    pub control: Option<Series>,
+    /// A mutant's trials, or why it could not be built.
+    pub mutants: BTreeMap<String, Result<Series, String>>,
+    /// By claim.
+    pub red: BTreeMap<String, Record>,
+    #[serde(default)]
+    pub reviews: Vec<Review>,
+}
+
+/// The pins that have been captured, by the spec's name for them.
+pub type Oracles = BTreeMap<String, Pinned>;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Pinned {
+    pub pin: Pin,
+    pub ratified: Option<Ratified>,
+}
+
+/// The trials of one binary.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Series {
+    pub backend: String,
+    /// The digest of the source that the binary should have been built from.
+    pub build: Digest,
+    pub trials: BTreeMap<String, Observation>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Observation {
+    pub identity: Option<Identity>,
+    pub outcome: Result<Answer, Stop>,
+    /// Whether the active mutant's code was reached.
+    pub fired: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Identity {
+    pub hello: Hello,
+    /// The files that the engine said it read, as the verifier hashed them.
+    pub model_files: BTreeMap<String, Digest>,
+    /// The comparator that this is, unless it is the project's own engine.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub engine: Option<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Answer {
+    Job(JobAnswer),
+    Ops(Vec<(Call, Outputs)>),
+    Command { exit_code: Option<i32>, output: String },
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct JobAnswer {
+    /// Sorted by index, with any gaps and repeats left in.
+    pub completions: Vec<Completion>,
+    pub summary: Summary,
+    /// The most requests that the verifier saw between their first token and their end.
+    #[serde(default)]
+    pub overlap: Option<usize>,
+}
+
+/// Why a trial gave no answer.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Stop {
+    Reported(Problem),
+    Crashed(String),
+    TimedOut,
+}
+
+impl Observation {
+    /// What two builds that behave alike must agree on. As text, so that NaN equals NaN.
+    pub fn behaviour(&self) -> Option<String> {
+        match &self.outcome {
+            Ok(Answer::Command { exit_code, .. }) => Some(format!("{exit_code:?}")),
+            outcome => serde_json::to_string(outcome).ok(),
+        }
+    }
+}
+
+impl Series {
+    pub fn new(backend: &str, build: &Digest) -> Self {
+        Self { backend: backend.into(), build: build.clone(), trials: BTreeMap::new() }
+    }
+
+    /// Of the project's own engine, if it ran.
+    pub fn identity(&self) -> Option<&Identity> {
+        let all = self.trials.values().filter_map(|observation| observation.identity.as_ref());
+        all.min_by_key(|identity| identity.engine.is_some())
+    }
+
+    /// Commands have no handshake, and run on the host.
+    pub fn device(&self) -> Option<Device> {
+        let host = Device { site: Site::Cpu, name: "host".into(), architecture: "commands".into() };
+        let commands =
+            self.trials.values().any(|seen| matches!(seen.outcome, Ok(Answer::Command { .. })));
+        self.identity().map(|identity| identity.hello.device.clone()).or(commands.then_some(host))
+    }
+
+    pub fn hello(&self, trial: &str) -> Option<&Hello> {
+        Some(&self.trials.get(trial)?.identity.as_ref()?.hello)
+    }
+
+    pub fn job(&self, trial: &str) -> Option<&JobAnswer> {
+        match &self.trials.get(trial)?.outcome {
+            Ok(Answer::Job(answer)) => Some(answer),
+            _ => None,
+        }
+    }
+}
+
+/// Everything whose change voids a receipt, by a name fit for a message.
+pub type Binding = BTreeMap<String, Digest>;

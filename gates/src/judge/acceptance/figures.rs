@@ -1,0 +1,88 @@
+//! What the trusted legs of one arm gave at one concurrency. No IO.
+
+use proofmark_protocol::capability;
+use serde::Serialize;
+
+use crate::evidence::acceptance::{Leg, Level};
+use crate::evidence::device::Sample;
+use crate::evidence::timeline::RequestTimes;
+use crate::judge::clocks::Clocks;
+use crate::judge::metrics::{Latency, Occupancy, Rates, peak_kv_tokens};
+use crate::judge::statistics::Interval;
+use crate::plan::{Metric, run_name};
+
+/// A level that passed its checks.
+pub struct Timed<'r> {
+    pub leg: &'r Leg,
+    pub level: &'r Level,
+    pub times: Vec<RequestTimes>,
+}
+
+#[derive(Serialize)]
+pub struct Figures {
+    pub arm: String,
+    pub concurrency: usize,
+    /// The medians of `rounds`.
+    pub rates: Rates,
+    pub rounds: Vec<Rates>,
+    pub latency: Latency,
+    /// Over what was in use before the engine started.
+    pub peak_device_bytes: Option<u64>,
+    pub peak_rss_bytes: Option<u64>,
+    pub peak_kv_tokens: usize,
+    /// Of the first round.
+    pub occupancy: Occupancy,
+    pub clocks: Clocks,
+}
+
+#[derive(Serialize)]
+pub struct Comparison {
+    pub against: String,
+    pub concurrency: usize,
+    pub metric: Metric,
+    pub at_least: f64,
+    /// The candidate's rate over the other's, in each round.
+    pub ratios: Vec<f64>,
+    pub interval: Interval,
+}
+
+impl Timed<'_> {
+    /// Those in the window, and the one that was taken as it closed.
+    fn samples(&self) -> &[Sample] {
+        let (samples, window) = (&self.leg.samples, self.level.window);
+        let before = |time: f64| samples.partition_point(|sample| sample.timestamp < time);
+        samples.get(before(window.0)..samples.len().min(before(window.1) + 1)).unwrap_or_default()
+    }
+
+    fn device_bytes(&self) -> Option<u64> {
+        let peak = self.samples().iter().filter_map(|sample| sample.device_bytes).max()?;
+        Some(peak.saturating_sub(self.leg.samples.first()?.device_bytes?))
+    }
+
+    fn kv_tokens(&self) -> usize {
+        let mut hellos = self.leg.identity.iter().map(|identity| &identity.hello);
+        let streams = hellos.any(|hello| hello.capabilities.contains(capability::TOKEN_STREAM));
+        peak_kv_tokens(&self.level.answer.completions, &self.level.timeline, streams)
+    }
+}
+
+impl Figures {
+    pub(super) fn of(runs: &[Timed]) -> Option<Self> {
+        let Timed { leg, level, .. } = runs.first()?;
+        let rounds = runs.iter().map(|run| Rates::of(&run.level.answer.completions, &run.times));
+        let (rounds, windows) =
+            (Vec::from_iter(rounds), Vec::from_iter(runs.iter().map(|run| run.level.window)));
+        Some(Self {
+            arm: run_name(&leg.slot.arm).into(),
+            concurrency: level.concurrency,
+            rates: Rates::medians(&rounds),
+            rounds,
+            latency: Latency::of(runs.iter().flat_map(|run| &run.times)),
+            peak_device_bytes: runs.iter().filter_map(Timed::device_bytes).max(),
+            peak_rss_bytes: runs.iter().flat_map(Timed::samples).map(|s| s.rss_bytes).max(),
+            peak_kv_tokens: runs.iter().map(Timed::kv_tokens).max()?,
+            occupancy: Occupancy::of(&level.answer.summary.steps, &level.timeline),
+            clocks: Clocks::of(runs.iter().flat_map(|run| &run.leg.samples), &windows),
+        })
+    }
+}

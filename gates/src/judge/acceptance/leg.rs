@@ -1,0 +1,136 @@
+//! Whether one leg was the run that the spec describes. No IO.
+
+use proofmark_protocol::{Completion, ProblemKind, Request, capability};
+
+use crate::evidence::acceptance::{Leg, Level};
+use crate::evidence::timeline::RequestTimes;
+use crate::evidence::{Evidence, Identity, Stop};
+use crate::judge::rules;
+use crate::judge::rules::{Asked, Cause, Checked, Finding, guard};
+use crate::plan::{Acceptance, differences, run_name};
+
+impl Leg {
+    /// Why it says nothing about its engine, and must be run again.
+    pub fn void(&self) -> Option<String> {
+        match (&self.company.intruders[..], &self.stop) {
+            ([_, ..], _) => {
+                let names = self.company.intruders.join(", ");
+                Some(format!("the GPU also ran {names}: stop that, and run the same command"))
+            }
+            (_, Some(Stop::Reported(problem)))
+                if problem.kind == ProblemKind::Absent && self.identity.is_none() =>
+            {
+                Some(problem.message.clone())
+            }
+            _ => None,
+        }
+    }
+}
+
+fn broken(why: String) -> Finding {
+    Finding::Broken(Cause::Guard, why)
+}
+
+/// It was the qualified engine, on the leased device, and it ended cleanly.
+pub fn leg<'l>(gate: &Evidence, accept: &Acceptance, leg: &'l Leg) -> Checked<&'l Identity> {
+    let (arm, name) = (&leg.slot.arm, run_name(&leg.slot.arm));
+    if let Some(found) = &leg.identity {
+        rules::identity(&gate.plan, arm, &gate.shipped, found)?;
+    }
+    leg.stop.iter().try_for_each(|stop| Err(rules::stopped(name, stop)))?;
+    let (found, gated) = (leg.identity.as_ref().zip(gate.shipped.hello(arm)))
+        .ok_or_else(|| broken(format!("`{name}` has no handshake")))?;
+    let (hello, changed) = (&found.hello, differences(&found.hello.settings, &gated.settings));
+    let same = (&hello.engine, &hello.build, &hello.device)
+        == (&gated.engine, &gated.build, &gated.device);
+    guard(same && leg.engine_binary == gate.engine_binary, || {
+        format!("`{name}` is not the build, or not on the device, that was qualified")
+    })?;
+    // A server sizes its cache by what is free, which varies from start to start.
+    guard(changed.iter().all(|key| found.engine.is_some() && *key == "kv-tokens"), || {
+        format!("`{name}` has changed its settings {changed:?} since it was qualified")
+    })?;
+    guard(found.engine.is_none() || rules::has_graphs(hello), || {
+        format!("`{name}` runs eager, and a ratio over a slowed engine means nothing")
+    })?;
+    guard(!leg.company.engine_unseen, || format!("`{name}` never ran on the leased device"))?;
+    guard(leg.levels.iter().map(|level| &level.concurrency).eq(&accept.concurrencies), || {
+        format!("`{name}` did not run at the spec's concurrencies")
+    })?;
+    Ok(found)
+}
+
+/// It did the whole workload, at the concurrency, and gave tokens that the gate vouches for.
+pub fn level(
+    gate: &Evidence,
+    accept: &Acceptance,
+    arm: &str,
+    found: &Identity,
+    level: &Level,
+) -> Checked<Vec<RequestTimes>> {
+    let (name, workload) = (run_name(arm), &gate.plan.workloads[&accept.workload]);
+    let Level { concurrency, answer, timeline, .. } = level;
+    guard(level.workload == workload.digest, || {
+        format!("`{name}` ran another version of the workload")
+    })?;
+    // The run's `expect` is about the job that qualified it.
+    let trial = crate::plan::Trial { expect: Default::default(), ..gate.plan.trials[arm].clone() };
+    let (requests, concurrency) = (workload.at(*concurrency), *concurrency);
+    let asked = Asked { name, trial: &trial, workload, requests, concurrency };
+    rules::complete(&asked, &found.hello, answer)?;
+    guard(answer.overlap == Some(timeline.peak_overlap()), || format!("`{name}` has no overlap"))?;
+    let times = timeline.requests(requests.len(), concurrency);
+    let times = times.map_err(|why| broken(format!("`{name}`: {why}")))?;
+    let streams = found.hello.capabilities.contains(capability::TOKEN_STREAM);
+    for ((request, completion), times) in requests.iter().zip(&answer.completions).zip(&times) {
+        guard(times.tokens.len() == if streams { completion.output_ids.len() } else { 1 }, || {
+            format!(
+                "`{name}` announced {} tokens of request {}",
+                times.tokens.len(),
+                completion.index
+            )
+        })?;
+        tokens(gate, arm, request, completion)?;
+    }
+    capacity(name, found, level).map(|()| times)
+}
+
+/// The project's engine is batch-invariant, so it must repeat its gated tokens. Another engine may
+/// leave the oracle's, but only at a near-tie.
+fn tokens(gate: &Evidence, arm: &str, request: &Request, completion: &Completion) -> Checked<()> {
+    let (name, index, qualified) = (run_name(arm), completion.index, Asked::of(&gate.plan, arm)?);
+    let gated = qualified.workload.covering(request);
+    let (at, gated) = (gated
+        .and_then(|at| Some((at, gate.shipped.job(arm)?.completions.get(at)?))))
+    .ok_or_else(|| broken(format!("`{name}` was not qualified on request {index}")))?;
+    guard(completion.prompt_ids == gated.prompt_ids, || {
+        format!("`{name}` changed the prompt of request {index}")
+    })?;
+    if qualified.trial.engine.is_none() {
+        return guard(gated.output_ids.starts_with(&completion.output_ids), || {
+            format!("`{name}` left its gated tokens in request {index}")
+        });
+    }
+    let (judge, wrong) = (gate.judge(), |why| broken(format!("`{name}`: {why}")));
+    let pinned = rules::pinned(&judge, arm)?;
+    let band = pinned.ratified.as_ref().map(|ratified| ratified.stated());
+    let band = band.ok_or_else(|| wrong("its band is not ratified".into()))?;
+    rules::near_tie(&pinned.pin.truth, at, &band, completion).map(drop).map_err(wrong)
+}
+
+/// By the engine's own report, it had a slot and cache for every live request.
+fn capacity(name: &str, found: &Identity, level: &Level) -> Checked<()> {
+    let lengths = level.answer.completions.iter().map(|c| c.prompt_ids.len() + c.output_ids.len());
+    let mut lengths = Vec::from_iter(lengths);
+    lengths.sort_unstable();
+    let tokens = lengths.iter().rev().take(level.concurrency).sum();
+    [("slots", level.concurrency), ("kv-tokens", tokens)].into_iter().try_for_each(
+        |(key, needed)| {
+            let has = found.hello.settings.get(key).and_then(|value| value.parse::<usize>().ok());
+            guard(has >= Some(needed), || {
+                let has = has.map_or("no".into(), |count| count.to_string());
+                format!("`{name}` reports {has} {key}, and this level needs {needed}")
+            })
+        },
+    )
+}

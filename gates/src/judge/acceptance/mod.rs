@@ -1,0 +1,292 @@
+//! From records to a verdict. No IO.
+
+pub mod figures;
+mod leg;
+mod records;
+
+use proofmark_protocol::{Digest, Settings, Site};
+use serde::Serialize;
+
+use self::figures::{Comparison, Figures, Timed};
+pub use self::records::Records;
+use super::receipt::Statement;
+use super::rules::{Checked, switches};
+use super::statistics::{Interval, order};
+use super::verdict::Verdict;
+use crate::evidence::acceptance::{Conclusion, Leg, Link, Slot, Standing, Start};
+use crate::evidence::device::Hardware;
+use crate::evidence::{Evidence, Status};
+use crate::plan::{Acceptance, Obligation, run_name};
+
+const MEND: &str = "mend the engine or its set-up, and start a new run";
+
+#[derive(Serialize)]
+pub struct Assessment {
+    pub spec: String,
+    pub hardware: Option<Hardware>,
+    #[serde(flatten)]
+    pub conclusion: Conclusion,
+    pub claims: Vec<Verdict>,
+    pub figures: Vec<Figures>,
+    pub comparisons: Vec<Comparison>,
+}
+
+/// What the series should do now.
+pub enum Due {
+    Gate,
+    Leg(Slot),
+    /// It has ended, or cannot go on.
+    Nothing,
+}
+
+fn passes(links: &[Link]) -> bool {
+    links.iter().all(|link| link.status == Status::Pass)
+}
+
+impl Records {
+    /// `None` for a folder in which nothing was started.
+    pub fn assess(&self) -> Option<(Assessment, Due)> {
+        let start = self.start.as_ref()?;
+        let mut judge = Judge {
+            records: self,
+            start,
+            accept: start.plan.accept.as_ref()?,
+            chain: start.links.clone(),
+            claims: Vec::new(),
+            figures: Vec::new(),
+            comparisons: Vec::new(),
+        };
+        let due = if passes(&judge.chain) { judge.all() } else { Due::Nothing };
+        let Judge { chain, claims, figures, comparisons, .. } = judge;
+        let (spec, hardware) = (start.plan.spec.clone(), start.hardware.clone());
+        let conclusion = Conclusion::of(chain, start);
+        Some((Assessment { spec, hardware, conclusion, claims, figures, comparisons }, due))
+    }
+}
+
+impl Conclusion {
+    fn of(chain: Vec<Link>, start: &Start) -> Self {
+        let status = Status::worst(chain.iter().map(|link| link.status));
+        let (verdict, reason, next) = match chain.iter().find(|link| link.status == status) {
+            Some(link) if status != Status::Pass => (
+                if status == Status::Fail { Standing::NotAccepted } else { Standing::Pending },
+                format!("{}: {}", link.stage, link.reason),
+                link.next.clone().unwrap_or(format!("run `{}`", start.command)),
+            ),
+            _ => (
+                Standing::Accepted,
+                "every obligation is met, by engines that passed their gate".into(),
+                "write the report, and publish it with the evidence".into(),
+            ),
+        };
+        Self { verdict, reason, next, chain }
+    }
+
+    /// All but the wording, which a later verifier may improve.
+    pub fn agrees_with(&self, other: &Self) -> bool {
+        let statuses = |of: &Self| Vec::from_iter(of.chain.iter().map(|link| link.status));
+        (self.verdict, statuses(self)) == (other.verdict, statuses(other))
+    }
+}
+
+struct Judge<'r> {
+    records: &'r Records,
+    start: &'r Start,
+    accept: &'r Acceptance,
+    chain: Vec<Link>,
+    claims: Vec<Verdict>,
+    figures: Vec<Figures>,
+    comparisons: Vec<Comparison>,
+}
+
+impl<'r> Judge<'r> {
+    fn all(&mut self) -> Due {
+        let Some(gate) = &self.records.gate else {
+            self.chain.push(Link::pending("correctness", "the gate has not run"));
+            return Due::Gate;
+        };
+        self.claims = self.records.verdicts.get_or_init(|| gate.verdicts()).clone();
+        let link = self.correctness(gate);
+        let status = link.status;
+        self.chain.push(link);
+        if status != Status::Pass {
+            return if status == Status::Pending { Due::Gate } else { Due::Nothing };
+        }
+        for leg in self.timed_legs() {
+            if let Err(finding) = leg::leg(gate, self.accept, leg) {
+                self.chain.push(Link::fail("legs", finding.detail(), MEND));
+                return Due::Nothing;
+            }
+        }
+        let (rounds, due) = self.rounds();
+        self.chain.push(self.progress(rounds.len()));
+        for (index, concurrency) in self.accept.concurrencies.iter().enumerate() {
+            if let Err(finding) = self.level(gate, &rounds, index) {
+                self.chain.push(Link::fail(&format!("c{concurrency}"), finding.detail(), MEND));
+            }
+        }
+        due
+    }
+
+    fn correctness(&self, gate: &Evidence) -> Link {
+        const STAGE: &str = "correctness";
+        let worst = self.claims.iter().rev().max_by_key(|claim| claim.status);
+        if let Some(claim) = worst.filter(|claim| claim.status != Status::Pass) {
+            let reason =
+                format!("the claim `{}` is {}, since {}", claim.claim, claim.status, claim.detail);
+            return match claim.status {
+                Status::Fail => Link::fail(STAGE, reason, MEND),
+                _ => Link::pending(STAGE, &reason),
+            };
+        }
+        match Statement::issue(gate, self.claims.clone(), Digest::of("")) {
+            Err(why) => Link::pending(STAGE, &format!("there is no receipt, since {why}")),
+            Ok(receipt) if receipt.binding != self.start.binding => Link::fail(
+                STAGE,
+                "the gate ran on other inputs than this series",
+                "start a new run",
+            ),
+            Ok(receipt) if receipt.device.site == Site::Simulated => Link::pending(
+                STAGE,
+                "a simulated device unlocks no speed figure: use a physical one",
+            ),
+            Ok(receipt) => {
+                let (count, kind) = (self.claims.len(), receipt.mutant_kind);
+                Link::pass(STAGE, format!("{count} claims hold, and caught their faults ({kind})"))
+            }
+        }
+    }
+
+    /// Neither void nor under the profiler.
+    fn timed_legs(&self) -> impl Iterator<Item = &'r Leg> + Clone + use<'r> {
+        self.records.legs.iter().filter(|leg| leg.slot.round.is_some() && leg.void().is_none())
+    }
+
+    /// The whole rounds, each a leg for each arm from one boot, and the next leg to run.
+    fn rounds(&self) -> (Vec<Vec<&'r Leg>>, Due) {
+        let (arms, mut whole) = (self.accept.arms(), Vec::new());
+        for round in 0..self.accept.pairs {
+            let slot = |arm: usize| Slot { arm: arms[arm].clone(), round: Some(round) };
+            let find = |arm, boot: &str| {
+                self.timed_legs().find(|leg| leg.slot == slot(arm) && leg.boot_id == boot)
+            };
+            let in_boot = |leg: &Leg| (0..arms.len()).map(|arm| find(arm, &leg.boot_id)).collect();
+            match self.timed_legs().find_map(in_boot) {
+                Some(legs) => whole.push(legs),
+                None => {
+                    let next = order(round, arms.len())
+                        .find(|arm| find(*arm, &self.start.boot_id).is_none());
+                    return (whole, next.map_or(Due::Nothing, |arm| Due::Leg(slot(arm))));
+                }
+            }
+        }
+        (whole, Due::Nothing)
+    }
+
+    fn progress(&self, rounds: usize) -> Link {
+        let Records { legs, begun, .. } = self.records;
+        let (void, pairs) = (legs.iter().filter_map(Leg::void).count(), self.accept.pairs);
+        let cut = begun.saturating_sub(legs.len());
+        let done =
+            format!("{rounds} of {pairs} rounds, with {void} legs void and {cut} interrupted");
+        match legs.last().and_then(Leg::void) {
+            _ if rounds == pairs => Link::pass("legs", done),
+            Some(why) => Link::pending("legs", &format!("{done}, since {why}")),
+            None => Link::pending("legs", &done),
+        }
+    }
+
+    /// A failure in any leg stays, even if that leg's round was later run again.
+    fn level(&mut self, gate: &Evidence, rounds: &[Vec<&'r Leg>], index: usize) -> Checked<()> {
+        let accept = self.accept;
+        let timed = |leg: &'r Leg| {
+            let (found, level) = (leg::leg(gate, accept, leg)?, &leg.levels[index]);
+            Ok(Timed { leg, level, times: leg::level(gate, accept, &leg.slot.arm, found, level)? })
+        };
+        self.timed_legs().try_for_each(|leg| timed(leg).map(drop))?;
+        if rounds.len() < accept.pairs {
+            return Ok(());
+        }
+        let arm =
+            |arm: usize| rounds.iter().map(|legs| timed(legs[arm])).collect::<Checked<Vec<_>>>();
+        let arms = (0..accept.arms().len()).map(arm).collect::<Checked<Vec<_>>>()?;
+        let figures = Vec::from_iter(arms.iter().filter_map(|runs| Figures::of(runs)));
+        for (at, obligation) in (1..).zip(&accept.against) {
+            switched(obligation, &arms[0], &arms[at])?;
+            self.obligation(obligation, index, [&figures[0], &figures[at]]);
+        }
+        self.memory(&figures[0]);
+        self.figures.extend(figures);
+        Ok(())
+    }
+
+    fn obligation(&mut self, obligation: &Obligation, index: usize, [ours, theirs]: [&Figures; 2]) {
+        let (concurrency, at_least) = (ours.concurrency, obligation.at_least[index]);
+        let (stage, against) = (format!("c{concurrency}"), run_name(&obligation.arm));
+        for &metric in &obligation.metrics {
+            let ratios = ours.rounds.iter().zip(&theirs.rounds).map(|(a, b)| metric.ratio(a, b));
+            let (ratios, name) = (Vec::from_iter(ratios), metric.name());
+            let Some(interval @ Interval { median, low, high, .. }) = Interval::of(&ratios) else {
+                self.chain.push(Link::fail(
+                    &stage,
+                    format!("{name} is undefined"),
+                    "use longer outputs",
+                ));
+                continue;
+            };
+            let reason = format!(
+                "{name} is {median:.3} times that of `{against}` ({low:.3} to {high:.3}), and must be at least {at_least}"
+            );
+            self.chain.push(match (interval.reaches(at_least), high < at_least) {
+                (true, _) => Link::pass(&stage, reason),
+                (_, true) => {
+                    Link::fail(&stage, reason, "make the candidate faster, and start a new run")
+                }
+                _ => Link::fail(
+                    &stage,
+                    reason + "; that is inconclusive",
+                    "commit more `pairs`, and start a new run",
+                ),
+            });
+            let against = against.into();
+            self.comparisons.push(Comparison {
+                against,
+                concurrency,
+                metric,
+                at_least,
+                ratios,
+                interval,
+            });
+        }
+    }
+
+    fn memory(&mut self, ours: &Figures) {
+        let stage = format!("c{}", ours.concurrency);
+        for (what, most, peak) in [
+            ("device memory", self.accept.most_device_bytes, ours.peak_device_bytes),
+            ("host RSS", self.accept.most_rss_bytes, ours.peak_rss_bytes),
+        ] {
+            let Some(most) = most else { continue };
+            let bytes = peak.map_or("unknown".into(), |peak| format!("{peak} bytes"));
+            let reason = format!("peak {what} is {bytes}, and must be at most {most}");
+            self.chain.push(match peak.is_some_and(|peak| peak <= most) {
+                true => Link::pass(&stage, reason),
+                false => {
+                    Link::fail(&stage, reason, "make the candidate smaller, and start a new run")
+                }
+            });
+        }
+    }
+}
+
+/// Two arms of one binary resolved to differ in their switches only, and those took effect.
+fn switched(obligation: &Obligation, ours: &[Timed], theirs: &[Timed]) -> Checked<()> {
+    let Some(counter) = &obligation.counter else { return Ok(()) };
+    let unknown = Settings::new();
+    for (a, b) in ours.iter().zip(theirs) {
+        switches::took_effect(counter, [a, b].map(|run| run.level.answer.summary.count(counter)))?;
+        let settings = [a, b].map(|run| run.leg.identity.as_ref().map(|it| &it.hello.settings));
+        switches::alone_differ(settings.map(|it| it.unwrap_or(&unknown)), &obligation.switches)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,12 @@
+//! Turns evidence into verdicts. Nothing here can reach a file, a process or a clock, so `verify`
+//! gives the same answer on any machine.
+
+pub mod acceptance;
+pub mod clocks;
+pub mod metrics;
+pub mod receipt;
+pub mod red;
+pub mod review;
+pub mod rules;
+pub mod statistics;
+pub mod verdict;

@@ -1,0 +1,131 @@
+//! What a passing gate is bound to, and the statement that its evidence earns.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use proofmark_protocol::{Device, Digest, Settings};
+use serde::{Deserialize, Serialize};
+
+use super::verdict::Verdict;
+use crate::evidence::{Binding, Evidence, Oracles, Status};
+use crate::plan::Plan;
+
+pub fn binding(
+    plan: &Plan,
+    oracles: &Oracles,
+    binary: &Digest,
+    build: &Digest,
+    catalogue: &Digest,
+) -> Binding {
+    let fixed = [
+        ("the engine binary", binary),
+        ("the engine's source", build),
+        ("the spec", &plan.digest),
+        ("the mutant catalogue", catalogue),
+    ];
+    let mut binding: Binding = fixed.map(|(name, digest)| (name.into(), digest.clone())).into();
+    for (name, workload) in &plan.workloads {
+        binding.insert(format!("the workload `{name}`"), workload.digest.clone());
+    }
+    for (name, digest) in &plan.model.files {
+        binding.insert(format!("the model's {name}"), digest.clone());
+    }
+    for (name, digest) in plan.check_files() {
+        binding.insert(format!("the check in {name}"), digest.clone());
+    }
+    for (name, pinned) in oracles {
+        binding.insert(format!("the pin `{name}`"), pinned.pin.digest.clone());
+        if let Some(Ok(band)) = pinned.ratified.as_ref().map(serde_json::to_vec) {
+            binding.insert(format!("the band of `{name}`"), Digest::of(band));
+        }
+    }
+    binding
+}
+
+/// The content of `receipt.json`.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Statement {
+    pub format: u32,
+    pub spec: String,
+    pub device: Device,
+    pub binding: Binding,
+    /// As the engine resolved them, by trial.
+    pub settings: BTreeMap<String, Settings>,
+    /// `source` if its faults were edits of the engine's source, `corruptions` if they were edits
+    /// of another engine's replies, or `source and corruptions`.
+    pub mutant_kind: String,
+    pub verdicts: Vec<Verdict>,
+    pub evidence: Digest,
+}
+
+impl Statement {
+    /// All but the wording, which a later verifier may improve.
+    pub fn facts(&self) -> serde_json::Value {
+        let verdicts = self.verdicts.iter().map(|verdict| {
+            let outcomes: Vec<_> =
+                verdict.mutants.iter().map(|(id, fate)| (id, fate.outcome)).collect();
+            (&verdict.claim, verdict.status, verdict.red.is_some(), outcomes)
+        });
+        let Self { spec, device, binding, settings, mutant_kind, .. } = self;
+        serde_json::json!([spec, device, binding, settings, mutant_kind, Vec::from_iter(verdicts)])
+    }
+
+    /// Or why the evidence earns no receipt.
+    pub fn issue(
+        evidence: &Evidence,
+        verdicts: Vec<Verdict>,
+        file: Digest,
+    ) -> Result<Self, String> {
+        if Status::worst(verdicts.iter().map(|verdict| verdict.status)) != Status::Pass {
+            return Err("not every claim passed".into());
+        }
+        if let Some(why) = &evidence.uncommitted {
+            return Err(why.clone());
+        }
+        distinct_prompts(evidence)?;
+        let Evidence { plan, oracles, engine_binary, catalogue, shipped, .. } = evidence;
+        let settings = (shipped.trials.iter()).filter_map(|(name, seen)| {
+            Some((name.clone(), seen.identity.as_ref()?.hello.settings.clone()))
+        });
+        let kind = match plan.claims.iter().filter(|claim| !claim.corruptions.is_empty()).count() {
+            0 => "source",
+            count if count == plan.claims.len() => "corruptions",
+            _ => "source and corruptions",
+        };
+        Ok(Self {
+            format: evidence.format,
+            spec: plan.spec.clone(),
+            device: shipped.device().ok_or("no trial named its device")?,
+            binding: binding(plan, oracles, engine_binary, &shipped.build, catalogue),
+            settings: settings.collect(),
+            mutant_kind: kind.into(),
+            verdicts,
+            evidence: file,
+        })
+    }
+}
+
+pub fn first_change<'a>(then: &'a Binding, now: &'a Binding) -> Option<&'a String> {
+    then.keys().chain(now.keys()).find(|name| then.get(*name) != now.get(*name))
+}
+
+/// Twins hide state that is swapped between them, so the highest concurrency needs a run in which
+/// that many prompts all have different lengths.
+fn distinct_prompts(evidence: &Evidence) -> Result<(), String> {
+    let runs = evidence.plan.trials.iter().filter_map(|(name, trial)| {
+        let completions = &evidence.shipped.job(name)?.completions;
+        let lengths: BTreeSet<usize> = completions.iter().map(|c| c.prompt_ids.len()).collect();
+        Some((trial.engine.is_none(), (trial.load()?.concurrency, lengths.len())))
+    });
+    // Another engine's run does not stand in for one of the project's own.
+    let own = runs.clone().filter(|(is_own, _)| *is_own);
+    for highest in [own.map(|(_, run)| run).max(), runs.map(|(_, run)| run).max()] {
+        if let Some((concurrency, lengths)) = highest
+            && lengths < concurrency
+        {
+            return Err(format!(
+                "concurrency {concurrency} needs as many prompts of unequal lengths, and its runs have {lengths}"
+            ));
+        }
+    }
+    Ok(())
+}

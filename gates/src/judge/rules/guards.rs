@@ -1,0 +1,136 @@
+//! What every trial must satisfy, whatever its rule: asked for is not the same as happened.
+
+use proofmark_protocol::{FinishReason, Hello, ProblemKind, Request, counter};
+
+use super::{Cause, Checked, Finding, expected, guard, has_graphs};
+use crate::evidence::{JobAnswer, Series, Stop};
+use crate::plan::{Load, Plan, Trial, Workload};
+
+/// A graph that is only captured, or replayed once, has not shown that it reads new inputs.
+const MIN_REPLAYS: u64 = 3;
+
+pub fn stopped(name: &str, stop: &Stop) -> Finding {
+    let (cause, why) = match stop {
+        Stop::Reported(problem) => match &problem.kind {
+            ProblemKind::Absent => return Finding::Pending(problem.message.clone()),
+            ProblemKind::Lacks(capability) => (Cause::Lacks(capability.clone()), &*problem.message),
+            ProblemKind::BadInput => (Cause::Guard, &*problem.message),
+            ProblemKind::Failed => (Cause::Crash, &*problem.message),
+        },
+        Stop::Crashed(why) => (Cause::Crash, &**why),
+        Stop::TimedOut => (Cause::Timeout, "the engine did not answer in time"),
+    };
+    Finding::Broken(cause, format!("`{name}`: {why}"))
+}
+
+pub fn trial<'p>(plan: &'p Plan, name: &str) -> Checked<&'p Trial> {
+    let missing = || Finding::Broken(Cause::Guard, format!("the plan has no trial `{name}`"));
+    plan.trials.get(name).ok_or_else(missing)
+}
+
+pub fn load<'p>(plan: &'p Plan, name: &str) -> Checked<&'p Load> {
+    let load = trial(plan, name)?.load().filter(|load| plan.workloads.contains_key(&load.workload));
+    load.ok_or_else(|| Finding::Broken(Cause::Guard, format!("`{name}` has no workload")))
+}
+
+/// The work that an answer must be to.
+pub struct Asked<'p> {
+    pub name: &'p str,
+    pub trial: &'p Trial,
+    pub workload: &'p Workload,
+    pub requests: &'p [Request],
+    pub concurrency: usize,
+}
+
+impl<'p> Asked<'p> {
+    pub fn of(plan: &'p Plan, name: &'p str) -> Checked<Self> {
+        let (trial, load) = (trial(plan, name)?, load(plan, name)?);
+        let (workload, concurrency) = (&plan.workloads[&load.workload], load.concurrency);
+        Ok(Self { name, trial, workload, requests: &workload.requests, concurrency })
+    }
+}
+
+/// Each request was answered once, for the prompt that it had.
+pub fn requests(asked: &Asked, answer: &JobAnswer) -> Checked<()> {
+    let Asked { name, requests, .. } = asked;
+    let indices = answer.completions.iter().map(|completion| completion.index);
+    guard(indices.clone().eq(0..requests.len()), || {
+        format!(
+            "`{name}` has {} requests, and the answers are to {:?}",
+            requests.len(),
+            Vec::from_iter(indices)
+        )
+    })?;
+    for (request, completion) in requests.iter().zip(&answer.completions) {
+        guard(request.prompt_ids.as_ref().is_none_or(|ids| *ids == completion.prompt_ids), || {
+            format!("`{name}` changed the prompt of request {}", completion.index)
+        })?;
+    }
+    Ok(())
+}
+
+/// Every token was produced, at the concurrency and in the graph mode that the trial states.
+pub fn complete(asked: &Asked, hello: &Hello, answer: &JobAnswer) -> Checked<()> {
+    requests(asked, answer)?;
+    let Asked { name, trial, workload, concurrency, .. } = *asked;
+    for (request, completion) in asked.requests.iter().zip(&answer.completions) {
+        // A server pays for log-probabilities, so it gives them only when they are probed.
+        let logprobs = trial.engine.is_none().then_some(completion.logprobs.len());
+        let counts = [Some(completion.output_ids.len()), logprobs.or(request.max_tokens)];
+        let whole = match workload.cancels(completion.index) {
+            true => {
+                counts[0] < request.max_tokens
+                    && completion.finish_reason == FinishReason::Cancelled
+            }
+            false => {
+                counts == [request.max_tokens; 2]
+                    && completion.finish_reason == FinishReason::Length
+            }
+        };
+        guard(whole, || {
+            let (index, count) = (completion.index, completion.output_ids.len());
+            let why = completion.error.clone().unwrap_or(format!("{:?}", completion.finish_reason));
+            format!("`{name}`: request {index} ended after {count} tokens: {why}")
+        })?;
+    }
+    if let Some(what) = expected::unmet(trial, hello, answer) {
+        return Err(Finding::Broken(Cause::Guard, format!("`{name}`: {what}")));
+    }
+    let (summary, steps) = (&answer.summary, &answer.summary.steps);
+    let stepless = !trial.is_direct() && steps.is_empty();
+    let peak = steps.iter().map(|step| step.live).max().unwrap_or(0);
+    guard(stepless || peak == concurrency, || {
+        format!("`{name}` asked for concurrency {concurrency}, and its widest step had {peak}")
+    })?;
+    guard(answer.overlap.map_or(!stepless, |overlap| overlap == concurrency), || {
+        let seen = answer.overlap.unwrap_or(0);
+        format!("`{name}` asked for concurrency {concurrency}, and at most {seen} overlapped")
+    })?;
+    if stepless {
+        return Ok(());
+    }
+    let decoded: usize =
+        answer.completions.iter().map(|c| c.output_ids.len().saturating_sub(1)).sum();
+    guard(steps.iter().map(|step| step.live).sum::<usize>() == decoded, || {
+        format!("the steps of `{name}` do not add up to its {decoded} decoded tokens")
+    })?;
+    let (replays, eager) =
+        (summary.count(counter::GRAPH_REPLAYS), summary.count(counter::EAGER_STEPS));
+    let graphs = has_graphs(hello);
+    let witnessed = if graphs { replays >= MIN_REPLAYS && eager == 0 } else { replays == 0 };
+    guard(witnessed && replays + eager == steps.len() as u64, || {
+        let mode = if graphs { "on" } else { "off" };
+        format!(
+            "`{name}` has graphs {mode}, with {replays} replays and {eager} eager steps of {}",
+            steps.len()
+        )
+    })
+}
+
+/// [`complete`], for a trial of a series.
+pub fn completed(plan: &Plan, name: &str, series: &Series) -> Checked<()> {
+    match (series.hello(name), series.job(name)) {
+        (Some(hello), Some(answer)) => complete(&Asked::of(plan, name)?, hello, answer),
+        _ => Err(Finding::Unobserved(name.into())),
+    }
+}

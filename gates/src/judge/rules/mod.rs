@@ -1,0 +1,121 @@
+//! Decides one check from recorded trials. Nothing here does IO.
+//!
+//! A check has guards around its rule's own assertion, and a finding says which of them failed.
+//! Only an assertion counts as a killed mutant or as a red regression.
+
+mod command;
+mod exact;
+mod expected;
+mod guards;
+mod identity;
+mod ops;
+mod oracle;
+mod prefix;
+pub mod switches;
+
+pub use self::guards::{Asked, complete, stopped};
+pub use self::identity::{has_graphs, identity};
+pub use self::ops::op_cases;
+pub use self::oracle::{band, pinned, usable};
+pub use self::prefix::near_tie;
+use crate::evidence::Status;
+use crate::evidence::{Answer, JobAnswer, Oracles, Series};
+use crate::plan::{Assertion, Claim, Plan, Rule};
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Finding {
+    /// With what was measured.
+    Holds(String),
+    Broken(Cause, String),
+    /// With what is missing, and the next action.
+    Pending(String),
+    /// The decision needs this trial.
+    Unobserved(String),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Cause {
+    Assertion(Assertion),
+    /// The trial was not the one that the spec describes, or it was incomplete.
+    Guard,
+    Lacks(String),
+    Crash,
+    Timeout,
+}
+
+/// An error is any finding but `Holds`.
+pub type Checked<T> = Result<T, Finding>;
+
+pub fn guard(holds: bool, why: impl FnOnce() -> String) -> Checked<()> {
+    if holds { Ok(()) } else { Err(Finding::Broken(Cause::Guard, why())) }
+}
+
+fn fail<T>(assertion: Assertion, detail: String) -> Checked<T> {
+    Err(Finding::Broken(Cause::Assertion(assertion), detail))
+}
+
+#[derive(Clone, Copy)]
+pub struct Judge<'a> {
+    pub plan: &'a Plan,
+    pub oracles: &'a Oracles,
+    pub command: &'a str,
+}
+
+impl Judge<'_> {
+    pub fn check(&self, claim: &Claim, series: &Series) -> Finding {
+        let checked =
+            guard(!claim.trials.is_empty(), || "the check has no trial".into()).and_then(|()| {
+                match claim.rule {
+                    Rule::Exact(compare) => exact::check(self, compare, &claim.trials, series),
+                    Rule::Precise | Rule::Distributional => oracle::check(self, claim, series),
+                    Rule::Prefix { least_positions } => {
+                        prefix::check(self, least_positions, &claim.trials, series)
+                    }
+                    Rule::Command => command::check(self, &claim.trials[0], series),
+                    Rule::Expected => expected::check(self, &claim.trials, series),
+                    Rule::Ops => ops::check(self, &claim.trials[0], series),
+                }
+            });
+        checked.map_or_else(|finding| finding, Finding::Holds)
+    }
+
+    /// The trial's answer, if it came from the engine, settings and model that the plan names.
+    fn answer<'s>(&self, name: &str, series: &'s Series) -> Checked<&'s Answer> {
+        let observation =
+            series.trials.get(name).ok_or_else(|| Finding::Unobserved(name.into()))?;
+        if let Some(found) = &observation.identity {
+            identity(self.plan, name, series, found)?;
+        }
+        let answer = observation.outcome.as_ref().map_err(|stop| guards::stopped(name, stop))?;
+        guard(observation.identity.is_some(), || format!("`{name}` has no handshake"))?;
+        Ok(answer)
+    }
+
+    fn job<'s>(&self, name: &str, series: &'s Series) -> Checked<&'s JobAnswer> {
+        match self.answer(name, series)? {
+            Answer::Job(answer) => {
+                guards::requests(&Asked::of(self.plan, name)?, answer).map(|()| answer)
+            }
+            _ => Err(Finding::Broken(Cause::Guard, format!("`{name}` ran no job"))),
+        }
+    }
+}
+
+impl Finding {
+    pub fn detail(&self) -> String {
+        match self {
+            Self::Holds(detail) | Self::Broken(_, detail) | Self::Pending(detail) => detail.clone(),
+            Self::Unobserved(trial) => format!("the trial `{trial}` was not run"),
+        }
+    }
+}
+
+impl Status {
+    pub fn of(finding: &Finding) -> Self {
+        match finding {
+            Finding::Holds(_) => Self::Pass,
+            Finding::Broken(..) => Self::Fail,
+            Finding::Pending(_) | Finding::Unobserved(_) => Self::Pending,
+        }
+    }
+}

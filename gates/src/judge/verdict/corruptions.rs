@@ -1,0 +1,64 @@
+//! Faults for an engine whose source is not at hand: edits of the replies that it gave.
+
+use proofmark_oracles::TOP;
+
+use super::{Fate, Outcome};
+use crate::evidence::{Answer, JobAnswer, Series};
+use crate::judge::rules::{Cause, Finding, Judge};
+use crate::plan::{Claim, Corruption};
+
+fn shift<T>(row: &mut [T], by: usize) {
+    row.rotate_left(by.min(row.len()));
+}
+
+impl Corruption {
+    pub fn id(self) -> &'static str {
+        match self {
+            Self::SwappedToken => "corruption:swapped-token",
+            Self::ShiftedRow => "corruption:shifted-row",
+            Self::DroppedRequest => "corruption:dropped-request",
+        }
+    }
+
+    /// Forced tokens are no result of the engine's, and stay.
+    fn apply(self, answer: &mut JobAnswer, forced: bool) {
+        for (index, c) in answer.completions.iter_mut().enumerate() {
+            let choices = if forced { &mut c.top_ids } else { &mut c.output_ids };
+            match self {
+                Self::SwappedToken if index == 0 => {
+                    choices.iter_mut().take(1).for_each(|token| *token ^= 1);
+                }
+                Self::ShiftedRow => {
+                    shift(choices, 1);
+                    shift(&mut c.logprobs, 1);
+                    shift(&mut c.digests, 1);
+                    shift(&mut c.probes.0, TOP);
+                }
+                Self::SwappedToken | Self::DroppedRequest => {}
+            }
+        }
+        if self == Self::DroppedRequest {
+            answer.completions.pop();
+        }
+    }
+
+    /// What the claim's check makes of its last run, corrupted.
+    pub fn fate(self, judge: &Judge, claim: &Claim, series: &Series) -> Fate {
+        let mut series = series.clone();
+        if let Some(name) = claim.trials.last()
+            && let Some(Ok(Answer::Job(answer))) =
+                series.trials.get_mut(name).map(|t| &mut t.outcome)
+        {
+            let load = judge.plan.trials.get(name).and_then(|trial| trial.load());
+            self.apply(answer, load.is_some_and(|load| load.oracle.is_some() && !load.free));
+        }
+        let finding = judge.check(claim, &series);
+        let outcome = match (&finding, self) {
+            (Finding::Broken(Cause::Assertion(_), _), _)
+            | (Finding::Broken(Cause::Guard, _), Self::DroppedRequest) => Outcome::Killed,
+            (Finding::Broken(..), _) => Outcome::KilledByAnother,
+            _ => Outcome::Survived,
+        };
+        Fate { outcome, satisfies: outcome == Outcome::Killed, detail: finding.detail() }
+    }
+}

@@ -1,0 +1,256 @@
+//! A claim's verdict: its check holds, was red before its fix, and kills its mutants. No IO.
+
+mod corruptions;
+#[cfg(test)]
+pub mod tests;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use super::red::judge_red;
+use super::review::survivor;
+use super::rules::{Cause, Finding, Judge};
+use crate::evidence::Status;
+use crate::evidence::review::Review;
+use crate::evidence::{Evidence, Series};
+use crate::plan::{Claim, Kill, Symptom};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Verdict {
+    pub claim: String,
+    pub status: Status,
+    /// What was measured, what failed, or what is missing.
+    pub detail: String,
+    /// How the check failed before its fix.
+    pub red: Option<String>,
+    pub mutants: BTreeMap<String, Fate>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Fate {
+    pub outcome: Outcome,
+    /// Whether that is the outcome that the claim asks for.
+    pub satisfies: bool,
+    pub detail: String,
+}
+
+/// Ordered from the clearest detection to none.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Outcome {
+    Killed,
+    KilledByAnother,
+    Crashed,
+    TimedOut,
+    Survived,
+    NeverFired,
+    Invalid,
+    NotRun,
+}
+
+impl fmt::Display for Outcome {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Killed => "killed",
+            Self::KilledByAnother => "killed by another check",
+            Self::Crashed => "crashed",
+            Self::TimedOut => "timed out",
+            Self::Survived => "survived",
+            Self::NeverFired => "never fired",
+            Self::Invalid => "invalid",
+            Self::NotRun => "not run",
+        })
+    }
+}
+
+impl Outcome {
+    /// Whether a gate would fail on it, for whatever reason.
+    pub fn caught(self) -> bool {
+        self <= Self::TimedOut
+    }
+    fn satisfies(self, symptom: &Symptom, detail: &str) -> bool {
+        match (self, symptom) {
+            (Self::Killed, _) | (Self::TimedOut, Symptom::Hang) => true,
+            (Self::Crashed, Symptom::Crash(words)) => detail.contains(words),
+            _ => false,
+        }
+    }
+}
+
+/// Why a claim does not pass.
+type Objection = (Status, String);
+
+impl Evidence {
+    pub fn judge(&self) -> Judge<'_> {
+        Judge { plan: &self.plan, oracles: &self.oracles, command: &self.command }
+    }
+
+    pub fn verdicts(&self) -> Vec<Verdict> {
+        let claims = self.plan.claims.iter().map(|claim| self.verdict(claim));
+        claims.chain(self.plan.review.then(|| self.review())).collect()
+    }
+
+    fn verdict(&self, claim: &Claim) -> Verdict {
+        let finding = self.judge().check(claim, &self.shipped);
+        let (status, detail) = (Status::of(&finding), finding.detail());
+        let mut verdict = Verdict {
+            claim: claim.id.clone(),
+            status,
+            detail,
+            red: None,
+            mutants: BTreeMap::new(),
+        };
+        if status != Status::Pass {
+            return verdict;
+        }
+        let mut objections = Vec::from_iter(self.control(claim).err());
+        let corruptions = claim.corruptions.iter().filter(|_| !self.is_own(&claim.trials));
+        let corrupted =
+            corruptions.map(|c| (c.id(), true, c.fate(&self.judge(), claim, &self.shipped)));
+        let mutated = claim.kills.iter().map(|k| (&*k.mutant, k.runnable, self.fate(claim, k)));
+        let fates = Vec::from_iter(mutated.chain(corrupted));
+        if !fates.iter().any(|(_, runnable, _)| *runnable) {
+            objections.push((Status::Fail, "no mutant shows that this check can fail".into()));
+        }
+        for (id, runnable, fate) in fates {
+            if runnable && !fate.satisfies {
+                objections.push((
+                    fate.status(),
+                    format!("mutant `{id}` {}: {}", fate.outcome, fate.detail),
+                ));
+            }
+            verdict.mutants.insert(id.into(), fate);
+        }
+        match self.red_before(claim) {
+            Ok(red) => verdict.red = red,
+            Err(objection) => objections.push(objection),
+        }
+        if let Some(worst) = objections.into_iter().rev().max_by_key(|(status, _)| *status) {
+            (verdict.status, verdict.detail) = worst;
+        }
+        verdict
+    }
+
+    /// Whether any of the trials is of the project's own engine.
+    fn is_own(&self, trials: &[String]) -> bool {
+        trials.iter().any(|name| self.plan.trials.get(name).is_none_or(|t| t.engine.is_none()))
+    }
+
+    fn red_before(&self, claim: &Claim) -> Result<Option<String>, Objection> {
+        let Some(red) = &claim.red else { return Ok(None) };
+        let pending = |why| {
+            let (command, spec, id) = (&self.command, &self.plan.spec, &claim.id);
+            (Status::Pending, format!("{why}: run `{command} red {spec} --claim {id}`"))
+        };
+        let record =
+            self.red.get(&claim.id).ok_or_else(|| pending("there is no red-before record"))?;
+        if !record.is_current(&self.judge(), claim, red) {
+            return Err(pending("the check has changed since its red-before record"));
+        }
+        judge_red(&self.judge(), claim, red, &record.series)
+            .map(Some)
+            .map_err(|why| (Status::Fail, why))
+    }
+
+    /// A kill means nothing unless the woven build, left alone, gives the shipped bits.
+    fn control(&self, claim: &Claim) -> Result<(), Objection> {
+        let mutants =
+            claim.kills.iter().filter_map(|kill| self.mutants.get(&kill.mutant)?.as_ref().ok());
+        let used: BTreeSet<&String> = mutants.flat_map(|series| series.trials.keys()).collect();
+        let own = claim.trials.iter().filter(|name| self.is_own(std::slice::from_ref(name)));
+        for name in own.filter(|name| used.contains(name)) {
+            let bits = |series: &Series| series.trials.get(name)?.behaviour();
+            let Some(control) = self.control.as_ref().and_then(bits) else {
+                return Err((Status::Pending, format!("`{name}` has no control run")));
+            };
+            if Some(control) != bits(&self.shipped) {
+                let why = format!(
+                    "with no mutant active, the woven build differs from the shipped one in `{name}`"
+                );
+                return Err((Status::Fail, why));
+            }
+        }
+        Ok(())
+    }
+
+    fn fate(&self, claim: &Claim, kill: &Kill) -> Fate {
+        let unmet = |outcome, detail| Fate { outcome, satisfies: false, detail };
+        let series = match self.mutants.get(&kill.mutant).filter(|_| kill.runnable) {
+            None => {
+                return unmet(Outcome::NotRun, format!("it did not run on {}", self.plan.backend));
+            }
+            Some(Err(why)) => return unmet(Outcome::Invalid, why.clone()),
+            Some(Ok(series)) => series,
+        };
+        let fate = fate_under(&self.judge(), claim, &kill.symptom, series);
+        let catches =
+            |other: &&Claim| matches!(self.judge().check(other, series), Finding::Broken(..));
+        match self.plan.claims.iter().filter(|_| fate.outcome == Outcome::Survived).find(catches) {
+            Some(other) => {
+                unmet(Outcome::KilledByAnother, format!("only `{}` caught it", other.id))
+            }
+            None => fate,
+        }
+    }
+
+    pub fn review(&self) -> Verdict {
+        let clears =
+            |review: &&Review| review.clears(&self.plan, &self.shipped.build, &self.catalogue);
+        let peers = self.reviews.iter().filter(|review| review.backend == self.plan.backend);
+        let (status, detail) = match (
+            self.reviews.iter().find(clears),
+            survivor(&Vec::from_iter(peers)),
+        ) {
+            (Some(_), Some((fault, reviewer))) => (
+                Status::Pending,
+                format!(
+                    "`{fault}` survived the review by {reviewer}: add a check that kills it, and review again"
+                ),
+            ),
+            (Some(review), None) => {
+                (Status::Pass, format!("by {}, on {}", review.reviewer, review.places.join(", ")))
+            }
+            (None, _) => {
+                let command =
+                    format!("{} mutate {} --review NAME", self.command, self.plan.arguments());
+                (
+                    Status::Pending,
+                    format!(
+                        "no review of this build killed every mutant: have a reviewer run `{command}`"
+                    ),
+                )
+            }
+        };
+        Verdict { claim: "(review)".into(), status, detail, red: None, mutants: BTreeMap::new() }
+    }
+}
+
+/// What one check made of a mutant's trials.
+pub fn fate_under(judge: &Judge, claim: &Claim, symptom: &Symptom, series: &Series) -> Fate {
+    let fired =
+        claim.trials.iter().any(|name| series.trials.get(name).is_some_and(|seen| seen.fired));
+    let finding = judge.check(claim, series);
+    let outcome = match &finding {
+        Finding::Pending(_) | Finding::Unobserved(_) => Outcome::NotRun,
+        _ if !fired => Outcome::NeverFired,
+        Finding::Broken(Cause::Assertion(_), _) => Outcome::Killed,
+        Finding::Broken(Cause::Crash, _) => Outcome::Crashed,
+        Finding::Broken(Cause::Timeout, _) => Outcome::TimedOut,
+        Finding::Broken(Cause::Guard | Cause::Lacks(_), _) => Outcome::KilledByAnother,
+        Finding::Holds(_) => Outcome::Survived,
+    };
+    let detail = finding.detail();
+    Fate { outcome, satisfies: outcome.satisfies(symptom, &detail), detail }
+}
+
+impl Fate {
+    pub fn status(&self) -> Status {
+        match self.outcome {
+            _ if self.satisfies => Status::Pass,
+            Outcome::NotRun => Status::Pending,
+            _ => Status::Fail,
+        }
+    }
+}

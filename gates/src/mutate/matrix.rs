@@ -1,0 +1,200 @@
+//! Runs every fault of a selection between two control runs, and resumes an interrupted run.
+
+use std::num::NonZeroUsize;
+
+use anyhow::{Result, ensure};
+use proofmark_protocol::{Digest, Problem};
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+use super::faults::{Fault, Origin, Selection};
+use super::rows::{self, Field};
+use super::{Report, Row, Shard, cargo_mutants};
+use crate::evidence::review::Review;
+use crate::evidence::{Series, Status};
+use crate::judge::receipt::binding;
+use crate::judge::rules::Finding;
+use crate::messages;
+use crate::project::Project;
+use crate::project::builds::{Binary, MutantBuilds};
+use crate::run::lab::Lab;
+use crate::run::mutants;
+use crate::run::placement::Placement;
+use crate::system::files;
+
+/// The flags of `proofmark mutate` that decide what runs.
+pub struct Options<'a> {
+    pub selection: &'a Selection,
+    pub placement: &'a Placement,
+    pub shard: Shard,
+    pub jobs: NonZeroUsize,
+    pub detector_removal: bool,
+    pub cargo_mutants: bool,
+    pub review: Option<&'a str>,
+}
+
+/// A finished row of a run that may yet be interrupted.
+#[derive(Serialize, Deserialize)]
+struct Saved {
+    format: u32,
+    row: Row,
+}
+
+pub fn run(project: &Project, labs: &[Lab], options: &Options) -> Result<Report> {
+    let faults = options.selection.faults(project)?;
+    let (engine, shipped) = baselines(labs)?;
+    let run = identity(labs, &engine, &faults, options)?;
+    let Shard { index, count } = options.shard;
+    let faults: Vec<&Fault> = faults.iter().skip(index - 1).step_by(count).collect();
+
+    let checks = rows::checks(labs);
+    let runs = |fault: &&&Fault| {
+        fault.wanted || checks.iter().any(|check| check.symptom(&fault.id).is_some())
+    };
+    let builds =
+        MutantBuilds::get(project, |id| faults.iter().filter(runs).any(|fault| fault.id == id))?;
+    let command = format!(
+        "{} mutate {}",
+        project.command(),
+        Vec::from_iter(labs.iter().map(|lab| messages::quote(&lab.plan.spec))).join(" ")
+    );
+    let (command, detector_removal) =
+        (command + &options.placement.flags(), options.detector_removal);
+    let field = Field {
+        labs: labs,
+        shipped: &shipped,
+        engine: &engine,
+        builds: &builds,
+        detector_removal,
+        command,
+    };
+
+    let mut control_failures = controls(&field, "before")?;
+    let places = shipped.iter().filter_map(|series| Some(series.device()?.to_string())).collect();
+    // Rows are kept as they finish, and only if the control before them held.
+    let saved = project
+        .output()
+        .join("mutate")
+        .join(Digest::of(format!("{run} {index}/{count} {places:?}")).short());
+    let rows = mutants::in_parallel(&faults, options.jobs, |fault| {
+        let path = saved.join(Digest::of(&fault.id).short());
+        if let Ok(Saved { row, .. }) = files::read_json(&path) {
+            eprintln!("mutant {}: kept from the interrupted run", fault.id);
+            return Ok(row);
+        }
+        let row = field.row(fault)?;
+        if row.status.is_some() {
+            eprintln!("mutant {}: {}", fault.id, row.outcome);
+        }
+        if control_failures.is_empty() && !row.cells.is_empty() {
+            files::write_compact_json(&path, &Saved { format: files::FORMAT, row: row.clone() })?;
+        }
+        Ok(row)
+    })?;
+    control_failures.extend(controls(&field, "after")?);
+    let cargo_mutants =
+        options.cargo_mutants.then(|| cargo_mutants::run(project, options.shard)).transpose()?;
+    files::remove(&saved)?;
+
+    let (checks, shard) = (checks.into_iter().map(|check| check.name).collect(), options.shard);
+    let report = Report {
+        format: files::FORMAT,
+        status: Status::Fail,
+        run,
+        shard,
+        places,
+        checks,
+        rows,
+        control_failures,
+        cargo_mutants,
+    };
+    if let Some(reviewer) = &options.review {
+        review(&field, reviewer, &report)?;
+    }
+    Ok(report.concluded())
+}
+
+/// A check that fails with no mutant would seem to kill them all.
+fn baselines(labs: &[Lab]) -> Result<(Binary, Vec<Series>)> {
+    let mut all = Vec::new();
+    for lab in labs {
+        all.push(rows::baseline(lab, &lab.shipped()?)?.map_err(|(claim, finding)| {
+            let why = format!(
+                "{}: `{claim}` does not hold with no mutant: {}",
+                lab.plan.spec,
+                finding.detail()
+            );
+            if matches!(finding, Finding::Broken(..)) {
+                Problem::failed(why)
+            } else {
+                Problem::absent(why)
+            }
+        })?);
+    }
+    Ok((labs[0].project.engine()?, all))
+}
+
+/// By source and not by binary, so that shards may be built on different machines.
+fn identity(labs: &[Lab], engine: &Binary, faults: &[Fault], options: &Options) -> Result<Digest> {
+    let specs = labs.iter().map(|lab| {
+        let bound = binding(
+            &lab.plan,
+            &lab.oracles,
+            &engine.build,
+            &engine.build,
+            &lab.project.catalogue.digest,
+        );
+        (bound, &lab.plan.backend, &lab.plan.runtime)
+    });
+    let faults = faults.iter().map(|fault| {
+        (&fault.id, &fault.diff, fault.wanted, matches!(fault.origin, Origin::Patch(_)))
+    });
+    let flags = (options.detector_removal, options.cargo_mutants, env!("CARGO_PKG_VERSION"));
+    Ok(Digest::of(serde_json::to_vec(&json!([
+        Vec::from_iter(specs),
+        Vec::from_iter(faults),
+        flags
+    ]))?))
+}
+
+fn controls(field: &Field, when: &str) -> Result<Vec<String>> {
+    let mut failures = Vec::new();
+    let Some(woven) = &field.builds.woven else {
+        return Ok(vec!["the scratch copy does not build".into()]);
+    };
+    for (lab, shipped) in field.labs.iter().zip(field.shipped) {
+        let control = mutants::control(lab, woven, shipped.trials.keys())?;
+        let differs =
+            |name: &&String| control.trials[*name].behaviour() != shipped.trials[*name].behaviour();
+        let failure = |name| {
+            format!(
+                "the control run {when} differed from the shipped engine in `{name}` of {}",
+                lab.plan.spec
+            )
+        };
+        failures.extend(control.trials.keys().find(differs).map(failure));
+    }
+    Ok(failures)
+}
+
+fn review(field: &Field, reviewer: &str, report: &Report) -> Result<()> {
+    let (project, backend) = (field.labs[0].project, &field.labs[0].plan.backend);
+    ensure!(
+        field.labs.iter().all(|lab| lab.plan.backend == *backend),
+        "a review is of one back end: give --backend"
+    );
+    let counted = |row: &Row| {
+        Some((row.id.clone(), row.status? == Status::Pass && report.control_failures.is_empty()))
+    };
+    let review = Review {
+        format: files::FORMAT,
+        reviewer: reviewer.into(),
+        build: field.engine.build.clone(),
+        catalogue: project.catalogue.digest.clone(),
+        backend: backend.clone(),
+        places: report.places.iter().cloned().collect(),
+        killed: report.rows.iter().filter_map(counted).collect(),
+    };
+    eprintln!("wrote {}: commit it", project.relative(&project.write_review(&review)?));
+    Ok(())
+}

@@ -1,0 +1,114 @@
+//! A compiled spec: the trials to run, and the claims that they decide.
+
+mod claim;
+mod engine;
+mod timing;
+mod trial;
+mod workload;
+
+use std::collections::BTreeMap;
+
+use proofmark_protocol::Digest;
+use serde::{Deserialize, Serialize};
+
+pub use self::claim::{Assertion, Claim, Compare, Corruption, Kill, Red, Rule, Symptom};
+pub use self::engine::{Adapter, Comparator};
+pub use self::timing::{Acceptance, Bench, Metric, Obligation, default_pairs};
+pub use self::trial::{Expect, Load, Script, Trial, Work, differences, run_name};
+pub use self::workload::{Workload, sampling};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Plan {
+    /// The spec's path from the project's root.
+    pub spec: String,
+    pub digest: Digest,
+    pub backend: String,
+    /// A stand-in for the vendor's libraries, by its name in `proofmark.toml`.
+    #[serde(default)]
+    pub runtime: Option<String>,
+    /// Empty if the spec holds on any.
+    pub architectures: Vec<String>,
+    /// Programs and compilers that its commands use, for `doctor` to look for.
+    #[serde(skip)]
+    pub needs: Vec<String>,
+    pub timeout_s: u64,
+    /// Whether a pass needs a review record.
+    #[serde(default)]
+    pub review: bool,
+    pub model: Model,
+    pub workloads: BTreeMap<String, Workload>,
+    pub oracles: BTreeMap<String, Oracle>,
+    pub trials: BTreeMap<String, Trial>,
+    /// Only those that apply to the back end.
+    pub claims: Vec<Claim>,
+    pub benches: Vec<Bench>,
+    #[serde(default)]
+    pub comparators: BTreeMap<String, Comparator>,
+    #[serde(default)]
+    pub accept: Option<Acceptance>,
+}
+
+/// Empty in a spec whose checks are all commands.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Model {
+    /// A folder or a GGUF file, or a hub id if there is a revision.
+    pub source: String,
+    pub revision: Option<String>,
+    pub files: BTreeMap<String, Digest>,
+}
+
+impl Model {
+    /// Where the files of a model that is not from the hub lie.
+    pub fn folder(&self) -> &str {
+        match self.source.ends_with(".gguf") {
+            true => self.source.rsplit_once('/').map_or(".", |(folder, _)| folder),
+            false => &self.source,
+        }
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Oracle {
+    pub pin: String,
+    pub workload: String,
+}
+
+impl Plan {
+    pub fn comparator(&self, trial: &Trial) -> Option<&Comparator> {
+        self.comparators.get(trial.engine.as_ref()?)
+    }
+
+    /// The files that the trial's engine must read.
+    pub fn model_of(&self, trial: &Trial) -> &Model {
+        self.comparator(trial).and_then(|other| other.model.as_ref()).unwrap_or(&self.model)
+    }
+
+    /// The files and folders that the plan was compiled from, or will read.
+    pub fn sources(&self) -> Vec<String> {
+        let workloads = self.workloads.values().map(|workload| workload.path.clone());
+        let pins = self.oracles.values().map(|oracle| oracle.pin.clone());
+        let scripts = self.check_files().map(|(name, _)| name.clone());
+        let plans = self.trials.values().filter_map(|trial| trial.settings.get("plan").cloned());
+        let plans = plans.filter(|plan| plan != "auto" && plan != "none");
+        let named = workloads.chain(pins).chain(scripts).chain(plans);
+        [self.spec.clone()].into_iter().chain(named).collect()
+    }
+
+    pub fn check_files(&self) -> impl Iterator<Item = (&String, &Digest)> {
+        let scripts = self.trials.values().filter_map(|trial| match &trial.work {
+            Work::Command(script) => Some(script),
+            Work::Job(_) | Work::Ops => None,
+        });
+        scripts.flat_map(|script| &script.files)
+    }
+
+    /// What to add to a command so that it means this plan.
+    pub fn arguments(&self) -> String {
+        let spec = crate::messages::quote(&self.spec);
+        match &self.runtime {
+            Some(runtime) => format!("{spec} --runtime {runtime}"),
+            None if self.backend == "cpu" => spec,
+            None => format!("{spec} --backend {}", self.backend),
+        }
+    }
+}

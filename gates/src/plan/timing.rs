@@ -1,0 +1,63 @@
+//! What a plan times: benches, and an acceptance.
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Bench {
+    pub id: String,
+    /// The two arms, which are trials of exact claims.
+    pub baseline: String,
+    pub candidate: String,
+    /// The settings in which they differ.
+    pub switches: Vec<String>,
+    /// Zero in one arm and not in the other, if the switches took effect.
+    pub counter: String,
+    #[serde(default = "default_pairs")]
+    pub pairs: usize,
+}
+
+pub fn default_pairs() -> usize {
+    10
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Acceptance {
+    pub workload: String,
+    pub concurrencies: Vec<usize>,
+    pub pairs: usize,
+    /// An arm is named by the trial that qualified it, and starts as that did.
+    pub candidate: String,
+    pub against: Vec<Obligation>,
+    /// Free on the device before the series starts.
+    pub needs_device_bytes: Option<u64>,
+    /// Bounds on the candidate's peaks.
+    pub most_device_bytes: Option<u64>,
+    pub most_rss_bytes: Option<u64>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Obligation {
+    pub arm: String,
+    /// The candidate's rate over this arm's, at each concurrency.
+    pub at_least: Vec<f64>,
+    pub metrics: Vec<Metric>,
+    /// As in a [`Bench`], for two arms of one binary.
+    pub switches: Vec<String>,
+    pub counter: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Metric {
+    Aggregate,
+    OutputWindow,
+    RequestDecode,
+}
+
+impl Acceptance {
+    /// The candidate first.
+    pub fn arms(&self) -> Vec<&String> {
+        [&self.candidate].into_iter().chain(self.against.iter().map(|o| &o.arm)).collect()
+    }
+}

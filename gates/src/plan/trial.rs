@@ -1,0 +1,101 @@
+//! A trial: one start of an engine, and one piece of work.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use proofmark_protocol::{Digest, Settings};
+use serde::{Deserialize, Serialize};
+
+/// One start of the engine, and one piece of work.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Trial {
+    /// A comparator, or else the project's own engine.
+    #[serde(default)]
+    pub engine: Option<String>,
+    /// Whether the project's own engine is asked through its HTTP server.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub served: bool,
+    pub settings: Settings,
+    pub work: Work,
+    #[serde(default)]
+    pub environment: BTreeMap<String, String>,
+    /// By the name of a counter, a resolved setting or `architecture`.
+    #[serde(default)]
+    pub expect: BTreeMap<String, Expect>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(untagged, deny_unknown_fields, expecting = "a count, a text or { at_least = N }")]
+pub enum Expect {
+    Count(u64),
+    Text(String),
+    AtLeast { at_least: u64 },
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Work {
+    Job(Load),
+    Ops,
+    Command(Script),
+}
+
+/// A program that checks the engine by itself.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Script {
+    pub run: Vec<String>,
+    /// What it prints when its assertion has run and held.
+    pub passes: String,
+    /// What it prints when its assertion, and nothing else, has failed.
+    pub fails: String,
+    /// The files that define the check. A change to one voids its records and receipts.
+    #[serde(default)]
+    pub files: BTreeMap<String, Digest>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Load {
+    pub workload: String,
+    pub concurrency: usize,
+    /// The oracle whose pinned tokens are probed. Its choices are forced, unless `free`.
+    pub oracle: Option<String>,
+    #[serde(default)]
+    pub free: bool,
+    #[serde(default)]
+    pub state: bool,
+}
+
+impl Trial {
+    pub fn new(settings: Settings, work: Work) -> Self {
+        let (environment, expect) = Default::default();
+        Self { engine: None, served: false, settings, work, environment, expect }
+    }
+
+    /// The project's own engine over the protocol, which must account for every step.
+    pub fn is_direct(&self) -> bool {
+        self.engine.is_none() && !self.served
+    }
+
+    pub fn starts_as(&self, other: &Self) -> bool {
+        (&self.engine, self.served, &self.settings, &self.environment)
+            == (&other.engine, other.served, &other.settings, &other.environment)
+    }
+
+    pub fn load(&self) -> Option<&Load> {
+        match &self.work {
+            Work::Job(load) => Some(load),
+            Work::Ops | Work::Command(_) => None,
+        }
+    }
+}
+
+/// The spec's name for the run behind a trial.
+pub fn run_name(trial: &str) -> &str {
+    trial.split(" (").next().unwrap_or(trial)
+}
+
+/// `X.sha256` is the digest of what the setting `X` names, so it is part of a difference in `X`.
+pub fn differences<'a>(a: &'a Settings, b: &'a Settings) -> BTreeSet<&'a String> {
+    let differs = |name: &str| a.get(name) != b.get(name);
+    let follows = |name: &str| name.strip_suffix(".sha256").is_some_and(differs);
+    a.keys().chain(b.keys()).filter(|name| differs(name) && !follows(name)).collect()
+}

@@ -1,0 +1,49 @@
+//! A workload: the requests of a run. EOS does not stop them.
+
+use proofmark_protocol::{Action, Digest, Event, Request};
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Workload {
+    pub path: String,
+    /// Of the requests, so that comments and line ends do not count.
+    pub digest: Digest,
+    pub requests: Vec<Request>,
+    /// In order of their steps.
+    #[serde(default)]
+    pub events: Vec<Event>,
+    #[serde(default)]
+    pub version: Option<u32>,
+    /// The sizes of consecutive groups of requests. Each is timed alone, in one wave.
+    #[serde(default)]
+    pub cohorts: Vec<usize>,
+}
+
+/// Returns how the request draws its tokens, or nothing if it has no temperature.
+pub fn sampling(request: &Request) -> Option<impl Serialize + PartialEq + use<>> {
+    Some((request.temperature?, request.top_k, request.top_p, request.seed))
+}
+
+impl Workload {
+    /// The requests that are timed at this concurrency.
+    pub fn at(&self, concurrency: usize) -> &[Request] {
+        match self.cohorts.iter().position(|size| *size == concurrency) {
+            Some(at) => &self.requests[self.cohorts[..at].iter().sum()..][..concurrency],
+            None if self.cohorts.is_empty() => &self.requests,
+            None => &[],
+        }
+    }
+
+    /// The index of a request with the same prompt and sampling, and at least as many tokens.
+    pub fn covering(&self, other: &Request) -> Option<usize> {
+        self.requests.iter().position(|request| {
+            (&request.prompt, &request.prompt_ids) == (&other.prompt, &other.prompt_ids)
+                && sampling(request) == sampling(other)
+                && request.max_tokens >= other.max_tokens
+        })
+    }
+
+    pub fn cancels(&self, request: usize) -> bool {
+        self.events.iter().any(|event| event.action == Action::Cancel(request))
+    }
+}

@@ -1,0 +1,241 @@
+//! The tree that is being verified: a checkout with `proofmark.toml`, or a bundle made from one.
+
+pub mod builds;
+pub mod git;
+pub mod receipt;
+mod records;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use proofmark_mutations::Catalogue;
+use proofmark_protocol::{Digest, Problem, hub, list_files};
+use serde::{Deserialize, Serialize};
+
+use self::builds::{Binary, MutantBuilds};
+use self::git::Git;
+use crate::messages;
+use crate::messages::suggest;
+use crate::plan::Model;
+use crate::system::files;
+
+pub const CONFIG: &str = "proofmark.toml";
+pub const BUNDLE: &str = "bundle.json";
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Config {
+    #[serde(rename = "format")]
+    _format: u32,
+    /// How users start the verifier here, for the commands that it suggests.
+    command: Option<String>,
+    pub catalogue: String,
+    pub red_records: String,
+    pub reviews: Option<String>,
+    pub engine: EngineConfig,
+    pub suites: BTreeMap<String, Vec<String>>,
+    #[serde(default)]
+    pub runtimes: BTreeMap<String, Runtime>,
+    /// Programs, and folders that are not committed, with the commands that supply them.
+    #[serde(default)]
+    supplies: BTreeMap<String, String>,
+}
+
+/// A stand-in for a back end's libraries.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Runtime {
+    pub backend: String,
+    /// Programs that `doctor` should look for.
+    #[serde(default)]
+    pub needs: Vec<String>,
+    /// Builds it.
+    pub setup: Vec<String>,
+    /// Makes the engine load it.
+    pub environment: BTreeMap<String, String>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct EngineConfig {
+    pub build: Vec<String>,
+    pub binary: String,
+    /// The files and folders whose digest the binary embeds.
+    pub inputs: Vec<String>,
+    /// What else the build command needs to find, though it does not affect the binary.
+    #[serde(default)]
+    pub build_needs: Vec<String>,
+}
+
+/// Stands in for git and cargo on a host that has neither.
+#[derive(Serialize, Deserialize)]
+pub struct Bundle {
+    pub format: u32,
+    pub commit: String,
+    pub engine: Binary,
+    pub mutants: MutantBuilds,
+    pub files: BTreeMap<String, Digest>,
+}
+
+pub struct Project {
+    pub root: PathBuf,
+    pub config: Config,
+    pub catalogue: Catalogue,
+    pub bundle: Option<Bundle>,
+}
+
+impl Project {
+    /// Looks in the working directory and above it.
+    pub fn around() -> Result<Option<Self>> {
+        let here = std::env::current_dir()?.canonicalize()?;
+        here.ancestors().find(|folder| folder.join(CONFIG).exists()).map(Self::open).transpose()
+    }
+
+    pub fn find() -> Result<Self> {
+        let here = std::env::current_dir()?;
+        Self::around()?.with_context(|| {
+            let here = here.display();
+            format!("there is no {CONFIG} in {here} or above it: `proofmark init` writes one")
+        })
+    }
+
+    pub fn open(root: &Path) -> Result<Self> {
+        let config: Config = files::read_toml(&root.join(CONFIG))?;
+        let manifest = root.join(BUNDLE);
+        Ok(Self {
+            root: root.into(),
+            catalogue: Catalogue::load(root, &config.catalogue)?,
+            config,
+            bundle: manifest.exists().then(|| files::read_json(&manifest)).transpose()?,
+        })
+    }
+
+    pub fn command(&self) -> &str {
+        match (&self.bundle, &self.config.command) {
+            (Some(_), _) => "bin/proofmark",
+            (None, command) => command.as_deref().unwrap_or("proofmark"),
+        }
+    }
+
+    /// Where the verifier keeps what it makes.
+    pub fn output(&self) -> PathBuf {
+        self.root.join("target/proofmark")
+    }
+
+    pub fn git(&self) -> Git<'_> {
+        Git(&self.root)
+    }
+
+    /// From the root, if the path lies below it.
+    pub fn relative(&self, path: &Path) -> String {
+        path.strip_prefix(&self.root).unwrap_or(path).to_string_lossy().into_owned()
+    }
+
+    /// Every spec of every suite.
+    pub fn all_specs(&self) -> BTreeSet<String> {
+        self.config.suites.values().flatten().cloned().collect()
+    }
+
+    /// The specs named by path or by name, with those of `suite`, or else the default suite.
+    pub fn select(&self, names: &[String], suite: Option<&str>) -> Result<Vec<String>> {
+        let mut specs =
+            names.iter().map(|name| self.find_spec(name)).collect::<Result<Vec<_>>>()?;
+        if let Some(name) = suite.or(names.is_empty().then_some("default")) {
+            let suites = &self.config.suites;
+            let suite = suites.get(name).with_context(|| {
+                format!("{CONFIG} has no suite `{name}`; {}", suggest(name, suites.keys()))
+            })?;
+            ensure!(!suite.is_empty(), "the suite `{name}` selects no spec: list one in {CONFIG}");
+            specs.extend(suite.iter().cloned());
+        }
+        Ok(specs)
+    }
+
+    pub fn runtime(&self, name: &str) -> Result<&Runtime> {
+        let runtimes = &self.config.runtimes;
+        runtimes.get(name).with_context(|| {
+            format!("{CONFIG} has no runtime `{name}`; {}", suggest(name, runtimes.keys()))
+        })
+    }
+
+    pub fn find_spec(&self, name: &str) -> Result<String> {
+        if Path::new(name).is_file() {
+            return Ok(self.relative(&Path::new(name).canonicalize()?));
+        }
+        let specs = self.all_specs();
+        match specs.iter().find(|path| *path == name || stem(path) == name) {
+            Some(path) => Ok(path.clone()),
+            None => bail!(
+                "there is no spec `{name}`; {}",
+                suggest(name, specs.iter().map(|path| stem(path)))
+            ),
+        }
+    }
+
+    /// The shipped engine, and the build digest that it must report.
+    pub fn engine(&self) -> Result<Binary> {
+        if let Some(bundle) = &self.bundle {
+            return Ok(bundle.engine.clone());
+        }
+        let EngineConfig { binary, inputs, build, .. } = &self.config.engine;
+        let advice = format!("there is no engine at {binary}: run `{}`", build.join(" "));
+        ensure!(self.root.join(binary).is_file(), Problem::absent(advice));
+        Ok(Binary { path: binary.clone(), build: Digest::of_tree(&self.root, inputs)? })
+    }
+
+    /// From the root. Fails as absent unless every pinned file is there.
+    pub fn model_folder(&self, model: &Model) -> Result<PathBuf, Problem> {
+        let Model { source, revision, files } = model;
+        let (folder, remedy) = match revision {
+            Some(revision) => (
+                hub::model_cache(source).unwrap_or_default().join("snapshots").join(revision),
+                format!("run `hf download {} --revision {revision}`", messages::quote(source)),
+            ),
+            None => (
+                Path::new(".").join(model.folder()),
+                self.supplier(source).map_or("put them there".into(), |it| format!("run `{it}`")),
+            ),
+        };
+        let missing = files.keys().filter(|name| !self.root.join(&folder).join(name).exists());
+        match &Vec::from_iter(missing.map(String::as_str))[..] {
+            [] => Ok(folder),
+            names => Err(Problem::absent(format!(
+                "the model {source} lacks {}: {remedy}",
+                names.join(", ")
+            ))),
+        }
+    }
+
+    /// The command that makes this path.
+    pub fn supplier(&self, path: &str) -> Option<&String> {
+        let mut supplies = self.config.supplies.iter();
+        supplies
+            .find_map(|(folder, command)| Path::new(path).starts_with(folder).then_some(command))
+    }
+
+    /// Why work on these files and the engine's cannot earn a receipt, if it cannot.
+    pub fn uncommitted(&self, entries: &[String]) -> Result<Option<String>> {
+        let mut entries = [entries, &[CONFIG.into(), self.config.catalogue.clone()]].concat();
+        if let Some(bundle) = &self.bundle {
+            entries.push("bin".into());
+            let mut files = list_files(&self.root, &entries)?.into_iter();
+            let stray = files.find(|file| {
+                bundle.files.get(file) != Digest::of_file(&self.root.join(file)).ok().as_ref()
+            });
+            return Ok(stray.map(|file| format!("{file} is not as it was bundled")));
+        }
+        let (Ok(modified), Ok(tracked)) = (self.git().modified(), self.git().tracked()) else {
+            return Ok(Some("this tree is not a git repository with a commit".into()));
+        };
+        entries.extend(self.config.engine.inputs.iter().cloned());
+        let tracked = BTreeSet::from_iter(tracked);
+        let untracked =
+            list_files(&self.root, &entries)?.into_iter().find(|f| !tracked.contains(f));
+        Ok(modified.into_iter().next().or(untracked).map(|file| format!("{file} is not committed")))
+    }
+}
+
+pub fn stem(path: &str) -> &str {
+    Path::new(path).file_stem().and_then(|stem| stem.to_str()).unwrap_or(path)
+}

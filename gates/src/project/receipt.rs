@@ -1,0 +1,99 @@
+//! A gate's evidence folder, and the receipt that it bears out.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, ensure};
+use proofmark_protocol::{Digest, Problem};
+
+use super::{Project, stem};
+use crate::evidence::{Binding, Evidence};
+use crate::judge::receipt::{Statement, first_change};
+use crate::plan::Plan;
+use crate::system::files;
+
+pub const EVIDENCE: &str = "evidence.json";
+
+pub const RECEIPT: &str = "receipt.json";
+
+/// A statement that its evidence bears out. Only [`Receipt::verify`] makes one.
+pub struct Receipt {
+    statement: Statement,
+    evidence: Evidence,
+}
+
+impl Receipt {
+    pub fn folder(project: &Project, plan: &Plan) -> PathBuf {
+        project.output().join("evidence").join(format!(
+            "{}.{}",
+            stem(&plan.spec),
+            plan.runtime.as_ref().unwrap_or(&plan.backend)
+        ))
+    }
+
+    /// Needs nothing but the folder.
+    pub fn verify(folder: &Path) -> Result<Self> {
+        let (receipt, evidence) = (folder.join(RECEIPT), folder.join(EVIDENCE));
+        ensure!(
+            receipt.exists(),
+            Problem::absent(format!("there is no receipt in {}", folder.display()))
+        );
+        let statement: Statement = files::read_json(&receipt)?;
+        let digest = Digest::of_file(&evidence)?;
+        ensure!(
+            digest == statement.evidence,
+            Problem::failed(format!("{} was altered", evidence.display()))
+        );
+        let evidence: Evidence = files::read_json(&evidence)?;
+        let again = Statement::issue(&evidence, evidence.verdicts(), digest)
+            .map_err(|why| Problem::failed(format!("the evidence earns no receipt: {why}")))?;
+        let altered =
+            format!("{} was altered: it is not what its evidence gives", receipt.display());
+        ensure!(again.facts() == statement.facts(), Problem::failed(altered));
+        Ok(Self { statement: again, evidence })
+    }
+
+    pub fn statement(&self) -> &Statement {
+        &self.statement
+    }
+
+    pub fn evidence(&self) -> &Evidence {
+        &self.evidence
+    }
+
+    /// The first thing that is no longer as the receipt has it.
+    pub fn voided_by<'a>(&'a self, now: &'a Binding) -> Option<&'a String> {
+        first_change(&self.statement.binding, now)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::judge::verdict::tests::{evidence, issue};
+
+    #[test]
+    fn a_receipt_verifies_until_it_or_what_it_binds_changes() {
+        let (folder, evidence) = (tempfile::tempdir().unwrap(), evidence([]));
+        let verify = || {
+            Receipt::verify(folder.path())
+                .map_err(|why| why.downcast::<Problem>().unwrap().exit_code())
+        };
+        assert_eq!(verify().err(), Some(3));
+        let mut statement = issue(&evidence).unwrap();
+        files::write_compact_json(&folder.path().join(EVIDENCE), &evidence).unwrap();
+        files::write_json(&folder.path().join(RECEIPT), &statement).unwrap();
+        let receipt = verify().unwrap();
+
+        let mut now = statement.binding.clone();
+        assert_eq!((now.len(), receipt.voided_by(&now)), (5, None));
+        now.insert("the spec".into(), Digest::of("edited"));
+        assert_eq!(receipt.voided_by(&now).unwrap(), "the spec");
+
+        statement.verdicts[0].detail = "in other words".into();
+        files::write_json(&folder.path().join(RECEIPT), &statement).unwrap();
+        assert!(verify().is_ok());
+        statement.verdicts.pop();
+        files::write_json(&folder.path().join(RECEIPT), &statement).unwrap();
+        assert_eq!(verify().err(), Some(1));
+    }
+}

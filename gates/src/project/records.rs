@@ -1,0 +1,45 @@
+//! Where a project keeps its red-before and review records.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use proofmark_protocol::{Digest, list_files};
+
+use super::{Project, stem};
+use crate::evidence::red::Record;
+use crate::evidence::review::Review;
+use crate::plan::{Claim, Plan};
+use crate::system::files;
+
+impl Project {
+    pub fn red_record_path(&self, plan: &Plan, claim: &Claim) -> PathBuf {
+        let name = format!("{}.{}.json", stem(&plan.spec), claim.id);
+        self.root.join(&self.config.red_records).join(name)
+    }
+
+    pub fn red_record(&self, plan: &Plan, claim: &Claim) -> Result<Option<Record>> {
+        let path = self.red_record_path(plan, claim);
+        (claim.red.is_some() && path.exists()).then(|| files::read_json(&path)).transpose()
+    }
+
+    pub fn write_review(&self, review: &Review) -> Result<PathBuf> {
+        let folder =
+            self.config.reviews.as_ref().context("proofmark.toml names no `reviews` folder")?;
+        let content = Digest::of(serde_json::to_vec(review)?);
+        let name = format!("{}.{}.json", review.build.short(), content.short());
+        let path = self.root.join(folder).join(name);
+        files::write_json(&path, review).map(|()| path)
+    }
+
+    /// Returns the reviews of one build, by their paths.
+    pub fn reviews(&self, build: &Digest) -> Result<BTreeMap<String, Review>> {
+        let folder = self.config.reviews.iter().filter(|folder| self.root.join(folder).exists());
+        let mut reviews = BTreeMap::new();
+        for path in list_files(&self.root, &Vec::from_iter(folder))? {
+            let review: Review = files::read_json(&self.root.join(&path))?;
+            reviews.extend((review.build == *build).then_some((path, review)));
+        }
+        Ok(reviews)
+    }
+}

@@ -1,0 +1,145 @@
+//! Runs a job's requests on a server, and turns its answers into the protocol's replies.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use proofmark_protocol::{
+    Completion, FinishReason, Job, Problem, Reply, Request, Summary, capability,
+};
+
+use super::dialect::{Ask, Heard, Profile};
+use super::server::Server;
+use super::{dialect, emit};
+
+type Result<T> = std::result::Result<T, Problem>;
+
+pub struct Relay<'a> {
+    pub profile: Profile,
+    pub server: &'a Server,
+}
+
+impl Relay<'_> {
+    /// A closed loop: each lane takes the next request when its last one has ended.
+    pub fn run(&self, job: &Job) -> Result<()> {
+        let next = AtomicUsize::new(0);
+        let drive = |lane| loop {
+            let index = next.fetch_add(1, Ordering::SeqCst);
+            let Some(request) = job.requests.get(index) else { return Ok(()) };
+            let completion = self.complete(job, index, request, lane);
+            completion
+                .and_then(|completion| emit(&Reply::Completion(completion)))
+                .inspect_err(|_| next.store(job.requests.len(), Ordering::SeqCst))?;
+        };
+        std::thread::scope(|scope| {
+            let lanes = 0..job.concurrency.min(job.requests.len());
+            let lanes = Vec::from_iter(lanes.map(|lane| scope.spawn(move || drive(lane))));
+            lanes.into_iter().try_for_each(|lane| lane.join().expect("a lane does not panic"))
+        })?;
+        emit(&Reply::Done(Summary::default()))
+    }
+
+    fn prompt_ids(&self, request: &Request) -> Result<Vec<u32>> {
+        if request.forced_ids.is_some() {
+            return Err(Problem::lacks(capability::TEACHER_FORCING, "a server runs freely"));
+        } else if self.profile != Profile::Proofmark && request.temperature > Some(0.0) {
+            return Err(Problem::lacks(capability::SAMPLING, "this server is run greedily"));
+        }
+        let Some(text) = &request.prompt else {
+            return request.prompt_ids.clone().ok_or(Problem::bad_input("a request has no prompt"));
+        };
+        let answer = self.server.json("/tokenize", Some(&self.profile.tokenize(text)))?;
+        dialect::ids(&answer["tokens"]).ok_or(Problem::failed("the server tokenizes to no ids"))
+    }
+
+    /// llama.cpp lists nothing at a token that ends within a character, so it is asked again and
+    /// steered to a whole one.
+    fn top_after(&self, prompt: &[u32], lane: usize) -> Result<Vec<(u32, f32)>> {
+        let letter =
+            self.prompt_ids(&Request { prompt: Some("a".into()), ..Request::default() })?;
+        let steered = letter.last().copied();
+        let ask = Ask { prompt, max_tokens: 1, probed: true, lane, steered, ..Ask::default() };
+        Ok(self.ask(&ask, |_| Ok(()))?.tops.pop().unwrap_or_default())
+    }
+
+    /// One request and its whole reply. `made` is told how many tokens have come so far.
+    fn ask(&self, ask: &Ask, mut made: impl FnMut(usize) -> Result<()>) -> Result<Heard> {
+        let ((route, body), mut heard) = (self.profile.request(ask), Heard::default());
+        let mut receive = |event| {
+            self.profile.hear(&event, &mut heard);
+            made(heard.ids.len())
+        };
+        if self.profile.streams() {
+            self.server.stream(route, &body, receive)?;
+        } else {
+            receive(self.server.json(route, Some(&body))?)?;
+        }
+        Ok(heard)
+    }
+
+    fn complete(
+        &self,
+        job: &Job,
+        index: usize,
+        request: &Request,
+        lane: usize,
+    ) -> Result<Completion> {
+        let max_tokens =
+            request.max_tokens.ok_or(Problem::bad_input("a request has no `max_tokens`"))?;
+        let mut all =
+            Completion { index, prompt_ids: self.prompt_ids(request)?, ..Completion::default() };
+        let (mut tops, mut announced, in_parts) = (Vec::new(), 0, !self.profile.streams());
+        loop {
+            let (prompt, before) =
+                ([&all.prompt_ids[..], &all.output_ids].concat(), all.output_ids.len());
+            let first_alone = before == 0 && in_parts;
+            let ask = Ask {
+                prompt: &prompt,
+                max_tokens: if first_alone { 1 } else { max_tokens - before },
+                ignore_eos: job.ignore_eos,
+                probed: !request.probe_ids.is_empty(),
+                sampled: request.temperature.map(|_| request),
+                lane,
+                continued: before > 0,
+                steered: None,
+            };
+            let mut heard = self.ask(&ask, |made| {
+                let new = std::mem::replace(&mut announced, before + made)..before + made;
+                new.into_iter().try_for_each(|at| match at {
+                    0 => emit(&Reply::FirstToken { index }),
+                    _ if job.stream => emit(&Reply::Tokens { indices: vec![index] }),
+                    _ => Ok(()),
+                })
+            })?;
+            let stopped = (heard.ending(&prompt))
+                .map_err(|why| Problem::failed(format!("request {index}: {why}")))?;
+            let grew = !heard.ids.is_empty();
+            all.output_ids.append(&mut heard.ids);
+            all.logprobs.append(&mut heard.logprobs);
+            all.text += &heard.text;
+            tops.append(&mut heard.tops);
+            let passed_over = stopped && job.ignore_eos && in_parts && grew;
+            let goes_on = passed_over || first_alone && !stopped && grew;
+            if !goes_on || all.output_ids.len() >= max_tokens {
+                let is_stop = stopped && !passed_over;
+                all.finish_reason = if is_stop { FinishReason::Stop } else { FinishReason::Length };
+                break;
+            }
+        }
+        let unlisted = tops.iter_mut().enumerate().filter(|(_, top)| top.is_empty());
+        for (at, top) in unlisted.filter(|(at, _)| in_parts && *at < request.probe_ids.len()) {
+            *top = self.top_after(&[&all.prompt_ids, &all.output_ids[..at]].concat(), lane)?;
+        }
+        add_probes(&mut all, &tops, &request.probe_ids);
+        Ok(all)
+    }
+}
+
+/// A token that the server did not list is at most as likely as the last that it did.
+fn add_probes(all: &mut Completion, tops: &[Vec<(u32, f32)>], probe_ids: &[Vec<u32>]) {
+    let unscored = all.logprobs.is_empty();
+    for ((top, probes), token) in tops.iter().zip(probe_ids).zip(&all.output_ids) {
+        let least = top.iter().map(|(_, logprob)| *logprob).fold(f32::NAN, f32::min);
+        let of = |id: &u32| top.iter().find(|one| one.0 == *id).map_or(least, |one| one.1);
+        all.probes.0.extend(probes.iter().map(of));
+        all.logprobs.extend(Some(of(token)).filter(|logprob| unscored && logprob.is_finite()));
+    }
+}

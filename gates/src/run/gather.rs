@@ -1,0 +1,84 @@
+//! Gathers a gate's evidence: the shipped engine's trials, then its mutants'.
+
+use std::collections::BTreeMap;
+use std::num::NonZeroUsize;
+
+use anyhow::Result;
+use proofmark_protocol::Digest;
+
+use super::lab::Lab;
+use super::mutants;
+use crate::evidence::Evidence;
+use crate::judge::rules::Finding;
+use crate::plan::Claim;
+use crate::project::builds::MutantBuilds;
+use crate::system::files;
+
+/// The evidence that needs no engine to run.
+pub fn paperwork(lab: &Lab) -> Result<Evidence> {
+    let (project, plan, engine) = (lab.project, &lab.plan, lab.project.engine()?);
+    let (mut sources, mut red, mut reviews) = (plan.sources(), BTreeMap::new(), BTreeMap::new());
+    for claim in &plan.claims {
+        if let Some(record) = project.red_record(plan, claim)? {
+            sources.push(project.relative(&project.red_record_path(plan, claim)));
+            red.insert(claim.id.clone(), record);
+        }
+    }
+    if plan.review {
+        reviews = project.reviews(&engine.build)?;
+    }
+    sources.extend(reviews.keys().cloned());
+    sources.retain(|source| project.root.join(source).exists());
+    Ok(Evidence {
+        format: files::FORMAT,
+        command: project.command().into(),
+        plan: plan.clone(),
+        oracles: lab.oracles.clone(),
+        engine_binary: Digest::of_file(&project.root.join(&engine.path))?,
+        catalogue: project.catalogue.digest.clone(),
+        uncommitted: project.uncommitted(&sources)?,
+        shipped: lab.series(&engine),
+        control: None,
+        mutants: BTreeMap::new(),
+        red,
+        reviews: reviews.into_values().collect(),
+    })
+}
+
+pub fn gather(lab: &Lab, jobs: NonZeroUsize) -> Result<Evidence> {
+    let (project, plan, engine) = (lab.project, &lab.plan, lab.shipped()?);
+    let mut evidence = paperwork(lab)?;
+    let mut hunters: BTreeMap<&str, Vec<&Claim>> = BTreeMap::new();
+    for claim in &plan.claims {
+        eprintln!("{}: checking {}", plan.spec, claim.id);
+        if let Finding::Holds(_) = lab.decide(claim, (&engine).into(), &mut evidence.shipped)? {
+            for kill in claim.kills.iter().filter(|kill| kill.runnable) {
+                hunters.entry(&kill.mutant).or_default().push(claim);
+            }
+        }
+    }
+    if !hunters.is_empty() {
+        let builds = MutantBuilds::get(project, |id| hunters.contains_key(id))?;
+        let hunters = Vec::from_iter(hunters);
+        let hunts = mutants::in_parallel(&hunters, jobs, |(id, claims)| {
+            eprintln!("{}: mutant {id}", plan.spec);
+            let hunted = match builds.mutants.get(*id) {
+                Some(Ok(binary)) => Ok(mutants::hunt(lab, builds.subject(id, binary), claims)?),
+                Some(Err(why)) => Err(why.clone()),
+                None => Err("it was not built".into()),
+            };
+            Ok((id.to_string(), hunted))
+        });
+        evidence.mutants = hunts?.into_iter().collect();
+        let used = evidence.mutants.values().flatten().flat_map(|mutant| mutant.trials.keys());
+        evidence.control =
+            builds.woven.map(|woven| mutants::control(lab, &woven, used)).transpose()?;
+    }
+    let after = paperwork(lab)?;
+    evidence.uncommitted = evidence.uncommitted.or(after.uncommitted);
+    if (after.engine_binary, after.shipped.build) != (evidence.engine_binary.clone(), engine.build)
+    {
+        evidence.uncommitted = Some("the engine changed while the gate ran".into());
+    }
+    Ok(evidence)
+}

@@ -1,0 +1,188 @@
+//! Runs a plan's trials on a binary, and records what happens. It judges nothing itself.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::Mutex;
+use std::time::{Duration, SystemTime};
+
+use anyhow::Result;
+use proofmark_mutations::{ACTIVE_VARIABLE, FIRED_VARIABLE};
+use proofmark_oracles::{Pin, Ratified};
+use proofmark_protocol::{Digest, Hello, Problem};
+
+use super::command;
+use super::placement::Placement;
+use super::session::Session;
+use crate::evidence::{Binding, Identity, Observation, Oracles, Pinned, Series, Stop};
+use crate::judge::receipt::binding;
+use crate::judge::rules::{Finding, Judge};
+use crate::plan::{Claim, Plan, Rule, Trial, Work};
+use crate::project::builds::Binary;
+use crate::project::{Project, builds};
+use crate::system::progress::Heartbeat;
+
+/// A binary, and the mutant to switch on in it.
+#[derive(Clone, Copy)]
+pub struct Subject<'a> {
+    pub binary: &'a Binary,
+    pub mutant: Option<&'a str>,
+    /// A build of its own has no switch to report from: its edit is always in force.
+    pub always_fires: bool,
+}
+
+impl<'a> From<&'a Binary> for Subject<'a> {
+    fn from(binary: &'a Binary) -> Self {
+        Self { binary, mutant: None, always_fires: false }
+    }
+}
+
+pub struct Lab<'a> {
+    pub project: &'a Project,
+    pub plan: Plan,
+    pub oracles: Oracles,
+    pub(super) device: Option<u16>,
+    /// Of the stand-in runtime or the leased device, if there is one.
+    pub(super) environment: BTreeMap<String, String>,
+    /// Each trial checks the model again, but a file is hashed again only if it was touched.
+    digests: Mutex<BTreeMap<(PathBuf, u64, SystemTime), Digest>>,
+}
+
+impl<'a> Lab<'a> {
+    pub fn open(project: &'a Project, spec: &str, placement: &Placement) -> Result<Self> {
+        let runtime = placement.runtime.as_ref().map(|name| project.runtime(name)).transpose()?;
+        let backend = runtime.map(|runtime| &runtime.backend).or(placement.backend.as_ref());
+        let mut plan = crate::spec::compile(project, spec, backend.map(String::as_str))?;
+        plan.runtime = placement.runtime.clone().or(plan.runtime);
+        let mut environment = BTreeMap::new();
+        if let Some(name) = &plan.runtime {
+            let runtime = project.runtime(name)?;
+            builds::run_build(&runtime.setup, &project.root)?.map_err(|why| {
+                Problem::absent(format!("cannot set up the runtime `{name}`: {why}"))
+            })?;
+            environment = runtime.environment.clone();
+        }
+        Ok(Self { device: placement.device, environment, ..Self::with_plan(project, plan)? })
+    }
+
+    /// With its pins, and nothing set up.
+    pub fn with_plan(project: &'a Project, plan: Plan) -> Result<Self> {
+        let mut oracles = Oracles::new();
+        for (name, oracle) in &plan.oracles {
+            let folder = project.root.join(&oracle.pin);
+            if let Some(pin) = Pin::load(&folder)? {
+                oracles
+                    .insert(name.clone(), Pinned { ratified: Ratified::load(&folder, &pin)?, pin });
+            }
+        }
+        let (device, environment, digests) = Default::default();
+        Ok(Self { project, plan, oracles, device, environment, digests })
+    }
+
+    /// From here on, engines see only the device that these variables name.
+    pub fn confine(&mut self, variables: BTreeMap<String, String>) {
+        self.environment.extend(variables);
+        self.device = None;
+    }
+
+    pub fn judge(&self) -> Judge<'_> {
+        Judge { plan: &self.plan, oracles: &self.oracles, command: self.project.command() }
+    }
+
+    /// What a receipt would bind, as things stand.
+    pub fn binding(&self) -> Result<Binding> {
+        let (project, engine) = (self.project, self.project.engine()?);
+        let binary = Digest::of_file(&project.root.join(&engine.path))?;
+        Ok(binding(&self.plan, &self.oracles, &binary, &engine.build, &project.catalogue.digest))
+    }
+
+    pub fn series(&self, binary: &Binary) -> Series {
+        Series::new(&self.plan.backend, &binary.build)
+    }
+
+    /// Adds the claim's trials to `series`, until its check is decided.
+    pub fn decide(&self, claim: &Claim, subject: Subject, series: &mut Series) -> Result<Finding> {
+        loop {
+            match self.judge().check(claim, series) {
+                Finding::Unobserved(name) => self.observe(&name, subject, series)?,
+                finding => return Ok(finding),
+            }
+        }
+    }
+
+    /// The shipped engine. A command cannot tell a stale one as a handshake can, so for a plan
+    /// with commands it is built first. A plan about other engines only needs it to exist.
+    pub fn shipped(&self) -> Result<Binary> {
+        let (project, plan) = (self.project, &self.plan);
+        let has_commands = plan.claims.iter().any(|claim| claim.rule == Rule::Command);
+        let only_others = plan.trials.values().all(|trial| trial.engine.is_some());
+        if project.bundle.is_none() && (has_commands || only_others && project.engine().is_err()) {
+            builds::run_build(&project.config.engine.build, &project.root)?
+                .map_err(Problem::failed)?;
+        }
+        project.engine()
+    }
+
+    pub fn observe(&self, name: &str, subject: Subject, series: &mut Series) -> Result<()> {
+        let (trial, folder) = (&self.plan.trials[name], tempfile::tempdir()?);
+        let marker = folder.path().join("fired");
+        let _heartbeat = Heartbeat::start(format!("running `{name}`"));
+        let run = |mut command: Command| {
+            command
+                .env(ACTIVE_VARIABLE, subject.mutant.unwrap_or_default())
+                .env(FIRED_VARIABLE, &marker);
+            if let Work::Command(_) = trial.work {
+                return Ok((None, command::run(&mut command, self.timeout())?));
+            }
+            let mut session = Session::start(&mut command, self.timeout())?;
+            Ok(match session.hello() {
+                Ok(hello) => (
+                    Some(self.identify(trial, hello.clone())?),
+                    self.work(&mut session, trial, &hello),
+                ),
+                Err(stop) => (None, Err(stop)),
+            })
+        };
+        let (identity, outcome) = match self.command(trial, subject.binary).and_then(run) {
+            Ok(seen) => seen,
+            Err(error) => (None, Err(Stop::Reported(error.downcast::<Problem>()?))),
+        };
+        series.trials.insert(
+            name.into(),
+            Observation { identity, outcome, fired: subject.always_fires || marker.exists() },
+        );
+        Ok(())
+    }
+
+    pub fn timeout(&self) -> Duration {
+        Duration::from_secs(self.plan.timeout_s)
+    }
+
+    /// The files' digests. `folder` is from the root.
+    pub fn hash<'n>(
+        &self,
+        folder: &Path,
+        names: impl IntoIterator<Item = &'n String>,
+    ) -> Result<BTreeMap<String, Digest>> {
+        let mut digests = self.digests.lock().expect("no holder panics");
+        let mut found = BTreeMap::new();
+        for name in names {
+            let path = self.project.root.join(folder).join(name);
+            let metadata = path.metadata().map_err(|why| {
+                Problem::failed(format!("cannot read the model's {}: {why}", path.display()))
+            })?;
+            let key = (path, metadata.len(), metadata.modified()?);
+            if !digests.contains_key(&key) {
+                let _heartbeat = Heartbeat::start(format!("hashing {name}"));
+                digests.insert(key.clone(), Digest::of_file(&key.0)?);
+            }
+            found.insert(name.clone(), digests[&key].clone());
+        }
+        Ok(found)
+    }
+
+    pub fn identify(&self, trial: &Trial, hello: Hello) -> Result<Identity> {
+        let model_files = self.hash(&hello.model.folder, &hello.model.files)?;
+        Ok(Identity { hello, model_files, engine: trial.engine.clone() })
+    }
+}

@@ -1,0 +1,12 @@
+//! Runs a plan's trials, and records what happens. Nothing here decides a verdict.
+
+pub mod adapters;
+mod command;
+pub mod gather;
+pub mod lab;
+mod launch;
+pub mod mutants;
+pub mod placement;
+pub mod red;
+pub mod session;
+mod work;

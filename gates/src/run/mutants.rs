@@ -1,0 +1,73 @@
+//! Runs mutants against checks, for `gate` and `mutate`.
+
+use std::num::NonZeroUsize;
+use std::sync::Mutex;
+
+use anyhow::Result;
+
+use super::lab::{Lab, Subject};
+use crate::evidence::Series;
+use crate::judge::rules::Finding;
+use crate::plan::Claim;
+use crate::project::builds::{Binary, MutantBuilds};
+
+impl MutantBuilds {
+    pub fn subject<'a>(&self, id: &'a str, binary: &'a Binary) -> Subject<'a> {
+        Subject { binary, mutant: Some(id), always_fires: self.woven.as_ref() != Some(binary) }
+    }
+}
+
+/// Runs the checks that name the mutant. If one misses it, looks for another that does not.
+pub fn hunt(lab: &Lab, subject: Subject, claims: &[&Claim]) -> Result<Series> {
+    let mut series = lab.series(subject.binary);
+    let mut missed = false;
+    for claim in claims {
+        missed |= matches!(lab.decide(claim, subject, &mut series)?, Finding::Holds(_));
+    }
+    for other in lab.plan.claims.iter().filter(|other| missed && other.corruptions.is_empty()) {
+        if let Finding::Broken(..) = lab.decide(other, subject, &mut series)? {
+            break;
+        }
+    }
+    Ok(series)
+}
+
+/// The woven build with no mutant active.
+pub fn control<'a>(
+    lab: &Lab,
+    woven: &Binary,
+    trials: impl Iterator<Item = &'a String>,
+) -> Result<Series> {
+    eprintln!("{}: control run", lab.plan.spec);
+    let mut series = lab.series(woven);
+    for name in trials {
+        if !series.trials.contains_key(name) && lab.plan.trials[name].engine.is_none() {
+            lab.observe(name, woven.into(), &mut series)?;
+        }
+    }
+    Ok(series)
+}
+
+/// The results are in the order of the items.
+pub fn in_parallel<T: Sync, R: Send>(
+    items: &[T],
+    jobs: NonZeroUsize,
+    work: impl Fn(&T) -> Result<R> + Sync,
+) -> Result<Vec<R>> {
+    let queue = Mutex::new(items.iter().enumerate());
+    let next = || queue.lock().expect("no holder panics").next();
+    let worker = || {
+        std::iter::from_fn(next)
+            .map(|(index, item)| Ok((index, work(item)?)))
+            .collect::<Result<Vec<_>>>()
+    };
+    let mut results = Vec::new();
+    std::thread::scope(|scope| {
+        let workers: Vec<_> = (0..jobs.get()).map(|_| scope.spawn(worker)).collect();
+        workers.into_iter().try_for_each(|worker| {
+            worker.join().expect("a worker does not panic").map(|done| results.extend(done))
+        })
+    })?;
+    results.sort_by_key(|(index, _)| *index);
+    Ok(results.into_iter().map(|(_, result)| result).collect())
+}

@@ -1,0 +1,204 @@
+//! A running engine, spoken to over the protocol.
+
+use std::collections::VecDeque;
+use std::io::{BufReader, Read, Write};
+use std::process::Stdio;
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::sync::{Arc, Mutex};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use proofmark_protocol::op::{Call, Outputs};
+use proofmark_protocol::{Command, Hello, Job, Problem, Reply, VERSION, exit, input};
+
+use crate::evidence::timeline::{Arrival, Event, Timeline};
+use crate::evidence::{JobAnswer, Stop};
+use crate::system::process::{Group, wait_until};
+
+const LOG_LINES: usize = 8;
+/// How long a closed pipe may take to turn into an exit status and a complete log.
+const GRACE: Duration = Duration::from_secs(5);
+/// How often a silent engine is checked for having exited. A child of its may hold its pipe open.
+const POLL: Duration = Duration::from_millis(200);
+
+pub struct Session {
+    pub group: Group,
+    /// A thread does the writing, so that an engine that stops reading cannot block the verifier.
+    commands: Option<Sender<String>>,
+    replies: Receiver<(Instant, String)>,
+    log: Arc<Mutex<Log>>,
+    logger: JoinHandle<()>,
+    timeout: Duration,
+}
+
+#[derive(Default)]
+struct Log {
+    tail: VecDeque<String>,
+}
+
+/// A line that cannot be read becomes an error, and is the last.
+fn lines(pipe: impl Read) -> impl Iterator<Item = String> {
+    let (mut lines, mut broken) = (input::lines(BufReader::new(pipe)), false);
+    std::iter::from_fn(move || match (!broken).then(|| lines.next())?? {
+        Ok(line) => Some(String::from_utf8_lossy(&line).trim_end().to_owned()),
+        Err(why) => {
+            broken = true;
+            serde_json::to_string(&Reply::Error(breach(why))).ok()
+        }
+    })
+}
+
+fn breach(why: impl std::fmt::Display) -> Problem {
+    Problem::failed(format!("it broke the protocol: {why}"))
+}
+
+impl Session {
+    /// `timeout` bounds the wait for each reply.
+    pub fn start(command: &mut std::process::Command, timeout: Duration) -> Result<Self, Problem> {
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        let mut group = Group::spawn(command).map_err(|why| {
+            let program = command.get_program().display();
+            Problem::absent(format!("cannot start `{program}`: {why}; install it"))
+        })?;
+        let child = &mut group.child;
+        let pipes = (child.stdin.take(), child.stdout.take(), child.stderr.take());
+        let (Some(mut stdin), Some(stdout), Some(stderr)) = pipes else {
+            unreachable!("all three are piped")
+        };
+
+        let (commands, outgoing) = mpsc::channel::<String>();
+        thread::spawn(move || {
+            outgoing.iter().try_for_each(|line| stdin.write_all(line.as_bytes()))
+        });
+        let (incoming, replies) = mpsc::sync_channel(1 << 16);
+        thread::spawn(move || {
+            lines(stdout).try_for_each(|line| incoming.send((Instant::now(), line)))
+        });
+        let log = Arc::<Mutex<Log>>::default();
+        let shared = log.clone();
+        let logger = thread::spawn(move || {
+            lines(stderr).for_each(|line| shared.lock().expect("no holder panics").push(line));
+        });
+        Ok(Self { group, commands: Some(commands), replies, log, logger, timeout })
+    }
+
+    pub fn hello(&mut self) -> Result<Hello, Stop> {
+        match self.receive()?.1 {
+            Reply::Hello(hello) if hello.protocol == VERSION => Ok(hello),
+            _ => Err(Stop::Crashed(format!("it did not open with a version {VERSION} handshake"))),
+        }
+    }
+
+    pub fn run(&mut self, job: &Job) -> Result<(JobAnswer, Timeline), Stop> {
+        self.run_with_progress(job, |_| {})
+    }
+
+    /// `ended` is told how many requests have ended so far.
+    pub fn run_with_progress(
+        &mut self,
+        job: &Job,
+        ended: impl Fn(usize),
+    ) -> Result<(JobAnswer, Timeline), Stop> {
+        let (mut completions, mut timeline, mut last_us) = (Vec::new(), Timeline::default(), 0);
+        let tokens: usize = job.requests.iter().filter_map(|request| request.max_tokens).sum();
+        let dispatched = self.send(&Command::Run(job.clone()));
+        // Room for every reply twice over, so that a guard can name what was repeated.
+        for _ in 0..=2 * (2 * job.requests.len() + tokens) {
+            let (arrived, reply) = self.receive()?;
+            let (event, requests) = match reply {
+                Reply::FirstToken { index } => (Event::First, vec![index]),
+                Reply::Tokens { indices } => (Event::Token, indices),
+                Reply::Completion(completion) => {
+                    let index = completion.index;
+                    completions.push(completion);
+                    ended(completions.len());
+                    (Event::End, vec![index])
+                }
+                Reply::Done(summary) => {
+                    completions.sort_by_key(|completion| completion.index);
+                    let overlap = Some(timeline.peak_overlap());
+                    return Ok((JobAnswer { completions, summary, overlap }, timeline));
+                }
+                _ => break,
+            };
+            if arrived < dispatched {
+                return Err(Stop::Crashed("it answered before it was asked".into()));
+            }
+            let now_us = (arrived - dispatched).as_micros() as u64;
+            timeline.0.push(Arrival(now_us - last_us, event, requests));
+            last_us = now_us;
+        }
+        Err(Stop::Crashed("it sent more replies than the job has, or one of another kind".into()))
+    }
+
+    pub fn op(&mut self, call: &Call) -> Result<Outputs, Stop> {
+        self.send(&Command::Op(call.clone()));
+        match self.receive()?.1 {
+            Reply::Op(outputs) => Ok(outputs),
+            _ => Err(Stop::Crashed("it answered an operation with something else".into())),
+        }
+    }
+
+    /// Asks the engine to exit. A failure in its teardown fails the trial, as does a survivor.
+    pub fn close(&mut self) -> Result<(), Stop> {
+        self.commands = None;
+        match self.receive() {
+            Ok(_) => Err(Stop::Crashed("it sent a reply after its work was done".into())),
+            Err(Stop::Crashed(_)) if matches!(self.group.child.try_wait(), Ok(Some(s)) if s.success()) =>
+            {
+                let left = |names| Err(Stop::Crashed(format!("it left processes behind: {names}")));
+                self.group.survivors().map_or(Ok(()), left)
+            }
+            Err(stop) => Err(stop),
+        }
+    }
+
+    fn send(&mut self, command: &Command) -> Instant {
+        let line = serde_json::to_string(command).expect("commands have string keys") + "\n";
+        let now = Instant::now();
+        // If the engine has gone, the next `receive` says how.
+        let _ = self.commands.as_ref().map(|commands| commands.send(line));
+        now
+    }
+
+    fn receive(&mut self) -> Result<(Instant, Reply), Stop> {
+        let (started, mut exited) = (Instant::now(), false);
+        let (arrived, line) = loop {
+            match self.replies.recv_timeout(POLL) {
+                Ok(reply) => break reply,
+                Err(RecvTimeoutError::Timeout) if !exited => exited = self.group.has_exited(),
+                Err(_) => return Err(self.departure()),
+            }
+            if !exited && started.elapsed() > self.timeout {
+                return Err(Stop::TimedOut);
+            }
+        };
+        match serde_json::from_str(&line) {
+            Ok(Reply::Error(problem)) => Err(Stop::Reported(problem)),
+            Ok(reply) => Ok((arrived, reply)),
+            Err(why) => Err(Stop::Reported(breach(why))),
+        }
+    }
+
+    fn departure(&mut self) -> Stop {
+        wait_until(self.timeout.max(GRACE), || self.group.has_exited());
+        let Ok(Some(status)) = self.group.child.try_wait() else { return Stop::TimedOut };
+        wait_until(GRACE, || status.success() || self.logger.is_finished());
+        let log = Vec::from(self.log.lock().expect("no holder panics").tail.clone()).join(" / ");
+        if status.code() == Some(exit::BAD_INPUT.into()) {
+            return Stop::Reported(Problem::bad_input(log));
+        }
+        Stop::Crashed(format!("it ended with {status}: {log}"))
+    }
+}
+
+impl Log {
+    fn push(&mut self, line: String) {
+        if line.starts_with("downloading ") {
+            eprintln!("{line}");
+        } else if !line.is_empty() {
+            self.tail.push_back(line);
+            self.tail.drain(..self.tail.len().saturating_sub(LOG_LINES));
+        }
+    }
+}

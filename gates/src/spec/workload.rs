@@ -1,0 +1,130 @@
+//! Reads a workload file.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
+use proofmark_protocol::{Digest, Event, Request};
+use serde::Deserialize;
+
+use crate::plan::{Workload, sampling};
+use crate::system::files;
+
+/// Prompt and output tokens, over all requests. Far above any real workload.
+const MAX_TOKENS: usize = 1 << 26;
+const MAX_REQUESTS: usize = 1 << 20;
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct File {
+    #[serde(rename = "format")]
+    _format: u32,
+    version: Option<u32>,
+    #[serde(default)]
+    cohorts: Vec<usize>,
+    max_tokens: usize,
+    /// The list runs this many times over.
+    repeat: Option<usize>,
+    /// Seeded prompts draw their ids from below this.
+    vocab: Option<u32>,
+    /// For every request that has none of its own. Without either, a request is greedy.
+    sampling: Option<Sampling>,
+    requests: Vec<Entry>,
+    #[serde(default)]
+    events: Vec<Event>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Entry {
+    prompt: Option<String>,
+    prompt_ids: Option<Vec<u32>>,
+    /// A prompt of this many seeded ids.
+    seeded_length: Option<usize>,
+    max_tokens: Option<usize>,
+    sampling: Option<Sampling>,
+}
+
+/// A request's seed is its index, so that a workload always gives the same tokens.
+#[derive(Clone, Copy, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Sampling {
+    temperature: f32,
+    top_k: Option<u32>,
+    top_p: Option<f32>,
+}
+
+pub fn load(root: &Path, path: &str) -> Result<Workload> {
+    let mut file: File = files::read_toml(&root.join(path))?;
+    let mut events = std::mem::take(&mut file.events);
+    events.sort_by_key(|event| event.step);
+    let (version, cohorts) = (file.version, std::mem::take(&mut file.cohorts));
+    let requests = file.requests().context(path.to_owned())?;
+    let total = cohorts.iter().fold(0usize, |total, size| total.saturating_add(*size));
+    ensure!(
+        cohorts.is_empty() || total == requests.len() && cohorts.is_sorted_by(|a, b| a < b),
+        "{path}: `cohorts` must rise, and add up to its {} requests",
+        requests.len()
+    );
+    let identity: Vec<_> =
+        requests.iter().map(|r| (&r.prompt, &r.prompt_ids, r.max_tokens)).collect();
+    let mut identity = serde_json::to_vec(&identity)?;
+    events.iter().try_for_each(|event| serde_json::to_writer(&mut identity, event))?;
+    cohorts.iter().try_for_each(|size| serde_json::to_writer(&mut identity, &[size]))?;
+    let samplings = Vec::from_iter(requests.iter().map(sampling));
+    if samplings.iter().any(Option::is_some) {
+        serde_json::to_writer(&mut identity, &samplings)?;
+    }
+    let digest = Digest::of(identity);
+    Ok(Workload { path: path.into(), digest, requests, events, version, cohorts })
+}
+
+impl File {
+    fn requests(self) -> Result<Vec<Request>> {
+        let repeat = self.repeat.unwrap_or(1);
+        let (mut requests, mut tokens) = (Vec::new(), 0usize);
+        for (index, entry) in self.requests.into_iter().enumerate() {
+            let max_tokens = entry.max_tokens.unwrap_or(self.max_tokens);
+            ensure!(max_tokens > 0, "request {index} has `max_tokens` 0");
+            let given =
+                entry.prompt_ids.as_ref().map(Vec::len).or(entry.prompt.as_ref().map(String::len));
+            let prompt_length = entry.seeded_length.or(given).unwrap_or(0);
+            tokens = tokens.saturating_add(max_tokens).saturating_add(prompt_length);
+            ensure!(tokens.saturating_mul(repeat) <= MAX_TOKENS, "it has over {MAX_TOKENS} tokens");
+            let (prompt, prompt_ids) = match (entry.prompt, entry.prompt_ids, entry.seeded_length) {
+                (Some(text), None, None) => (Some(text), None),
+                (None, Some(ids), None) => (None, Some(ids)),
+                (None, None, Some(length)) => {
+                    let vocab = self.vocab.filter(|vocab| *vocab > 0);
+                    let vocab = vocab.context("`seeded_length` needs a positive `vocab`")?;
+                    (None, Some((0..length).map(|at| seeded_id(index, at) % vocab).collect()))
+                }
+                _ => {
+                    bail!("request {index} needs one of `prompt`, `prompt_ids` and `seeded_length`")
+                }
+            };
+            let sampling = entry.sampling.or(self.sampling);
+            requests.push(Request {
+                temperature: sampling.map(|sampling| sampling.temperature),
+                top_k: sampling.and_then(|sampling| sampling.top_k),
+                top_p: sampling.and_then(|sampling| sampling.top_p),
+                prompt,
+                prompt_ids,
+                max_tokens: Some(max_tokens),
+                ..Request::default()
+            });
+        }
+        ensure!(!requests.is_empty() && repeat > 0, "it has no requests");
+        ensure!(requests.len() * repeat <= MAX_REQUESTS, "it has over {MAX_REQUESTS} requests");
+        let all = requests.iter().cycle().take(requests.len() * repeat).zip(0..);
+        let seeded = |(request, index): (&Request, u64)| Request {
+            seed: request.temperature.map(|_| index),
+            ..request.clone()
+        };
+        Ok(all.map(seeded).collect())
+    }
+}
+
+fn seeded_id(request: usize, position: usize) -> u32 {
+    let digest = Digest::of(format!("{request}:{position}"));
+    u32::from_str_radix(&digest.short()[..8], 16).expect("a digest is hexadecimal")
+}

@@ -1,0 +1,7 @@
+//! Files, processes, programs and the terminal.
+
+pub mod files;
+pub mod process;
+pub mod programs;
+pub mod progress;
+pub mod terminal;

@@ -1,0 +1,128 @@
+//! Everything that can be found lacking before an engine starts, so that one run lists it all.
+
+use anyhow::Result;
+use proofmark_protocol::Problem;
+
+use crate::evidence::acceptance::Link;
+use crate::evidence::{Evidence, Status};
+use crate::hardware::Unit;
+use crate::judge::rules;
+use crate::judge::rules::Finding;
+use crate::plan::{Acceptance, Model, Rule};
+use crate::run::gather;
+use crate::run::lab::Lab;
+use crate::system::programs;
+
+pub fn links(lab: &Lab, accept: &Acceptance, unit: Result<&Unit, &Problem>) -> Result<Vec<Link>> {
+    let (project, plan) = (lab.project, &lab.plan);
+    let mut links = vec![device(lab, accept, unit)];
+    let converted = plan.comparators.values().filter_map(|other| other.model.as_ref());
+    for model in [&plan.model].into_iter().chain(converted) {
+        links.push(model_files(lab, model)?);
+    }
+    links.extend(oracles(lab));
+    for (name, other) in &plan.comparators {
+        let pins = other.revision.iter().chain(&other.version).map(String::as_str);
+        let (program, pin) = (&other.command[0], Vec::from_iter(pins).join(", "));
+        links.push(match programs::find(&project.root, program).is_some() {
+            true => {
+                Link::pass("comparator", format!("`{program}` is there, and must report {pin}"))
+            }
+            false => Link::pending(
+                "comparator",
+                &format!("there is no `{program}`: install {name} at {pin}"),
+            ),
+        });
+    }
+    let paperwork: Evidence = gather::paperwork(lab)?;
+    links.extend(
+        paperwork
+            .uncommitted
+            .iter()
+            .map(|why| Link::pending("commit", &format!("{why}: commit it"))),
+    );
+    if plan.review {
+        let review = paperwork.review();
+        links.push(match review.status {
+            Status::Pass => Link::pass("review", review.detail),
+            _ => Link::pending("review", &review.detail),
+        });
+    }
+    Ok(links)
+}
+
+fn device(lab: &Lab, accept: &Acceptance, unit: Result<&Unit, &Problem>) -> Link {
+    let (wanted, pending) =
+        (lab.plan.architectures.join(" or "), |why: &str| Link::pending("device", why));
+    let unit = match unit {
+        _ if lab.plan.runtime.is_some() => {
+            return pending("a simulated device unlocks no speed figure: run on a physical one");
+        }
+        Err(problem) if wanted.is_empty() => return pending(&problem.message),
+        Err(problem) => return pending(&format!("the spec needs {wanted}, and {problem}")),
+        Ok(unit) => unit,
+    };
+    let (hardware, free) = (&unit.hardware, unit.read().free_bytes);
+    if !wanted.is_empty() && !lab.plan.architectures.contains(&hardware.architecture) {
+        return pending(&format!("this device is {}: run on {wanted}", hardware.architecture));
+    }
+    match accept.needs_device_bytes.filter(|needed| unit.is_gpu() && free < Some(*needed)) {
+        Some(needed) => {
+            let pools = if hardware.integrated { "VRAM and GTT" } else { "VRAM" };
+            pending(&format!(
+                "{} bytes of {pools} are free: make room for {needed}",
+                free.unwrap_or(0)
+            ))
+        }
+        None => Link::pass("device", format!("{hardware}, under an exclusive lease")),
+    }
+}
+
+fn model_files(lab: &Lab, model: &Model) -> Result<Link> {
+    let found = match lab.project.model_folder(model) {
+        Ok(folder) => lab.hash(&folder, model.files.keys())?,
+        Err(problem) => return Ok(Link::pending("model", &problem.message)),
+    };
+    Ok(match found.iter().find(|(name, digest)| model.files[*name] != **digest) {
+        Some((name, digest)) => Link::fail(
+            "model",
+            format!("{name} has SHA-256 {digest}, which the spec does not pin"),
+            "restore the pinned file",
+        ),
+        None => {
+            Link::pass("model", format!("{} files of {} hash as pinned", found.len(), model.source))
+        }
+    })
+}
+
+pub fn oracles(lab: &Lab) -> Vec<Link> {
+    let (plan, judge) = (&lab.plan, lab.judge());
+    let banded =
+        plan.claims.iter().filter(|c| matches!(c.rule, Rule::Distributional | Rule::Prefix { .. }));
+    let banded = banded.filter_map(|claim| plan.trials[&claim.trials[0]].load()?.oracle.as_ref());
+    let mut links = Vec::new();
+    for (name, oracle) in &plan.oracles {
+        let (pinned, has_band) =
+            (rules::usable(&judge, name, &oracle.workload), banded.clone().any(|n| n == name));
+        let checked = pinned
+            .clone()
+            .and_then(|pinned| has_band.then(|| rules::band(&judge, pinned)).transpose());
+        links.push(match checked {
+            Ok(_) => {
+                Link::pass("oracle", format!("the pin `{name}` is of this model and workload"))
+            }
+            Err(Finding::Pending(why)) => Link::pending("oracle", &why),
+            Err(finding) => {
+                Link::fail("oracle", finding.detail(), "capture and ratify the pin again")
+            }
+        });
+        if has_band && pinned.is_err() {
+            let remedy = format!("then run `{} oracle ratify {}`", judge.command, plan.spec);
+            links.push(Link::pending(
+                "oracle",
+                &format!("the band of `{name}` is not ratified: {remedy}"),
+            ));
+        }
+    }
+    links
+}
