@@ -11,7 +11,7 @@ use crate::evidence::device::Window;
 use crate::hardware::{amdgpu, lease, visible};
 use crate::judge::clocks::Clocks;
 use crate::project::{Project, builds};
-use crate::run::adapters::dialect::{Heard, Profile};
+use crate::run::adapters::dialect::{Profile, ServerReply};
 use crate::spec;
 use crate::system::{files, process};
 use crate::timing::clock_file;
@@ -82,9 +82,9 @@ pub const ALL: &[Parser] = &[
     ("server-event", |bytes| {
         let Ok(event) = serde_json::from_slice(bytes) else { return false };
         [Profile::Proofmark, Profile::Sglang, Profile::LlamaCpp].map(|profile| {
-            let mut heard = Heard::default();
-            profile.hear(&event, &mut heard);
-            heard.ending(&[1]).is_ok()
+            let mut reply = ServerReply::default();
+            profile.read_event(&event, &mut reply);
+            reply.ending(&[1]).is_ok()
         }) == [true; 3]
     }),
 ];

@@ -16,7 +16,7 @@ use crate::run::lab::Lab;
 use crate::run::placement::Placement;
 use crate::system::{files, terminal};
 use crate::timing::bench;
-use crate::timing::bench::Comparison;
+use crate::timing::bench::PairedRuns;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -44,7 +44,7 @@ struct Report {
     evidence: Option<Digest>,
     baseline: Rates,
     candidate: Rates,
-    comparison: Option<Comparison>,
+    comparison: Option<PairedRuns>,
 }
 
 pub fn run(arguments: &Arguments, format: Format) -> Result<Status> {
@@ -128,7 +128,7 @@ fn print(report: &Report) {
         ["arm", "aggregate tok/s", "request decode tok/s", "first token ms", "standing"],
         rows,
     );
-    if let Some(Comparison { conclusion, gain, control, .. }) = &report.comparison {
+    if let Some(PairedRuns { conclusion, gain, control, .. }) = &report.comparison {
         let conclusion = format!("{conclusion:?}").to_lowercase();
         println!(
             "  {conclusion}: {:.3}x, {:.0}% interval {:.3} to {:.3}, from {} pairs; A/A control {:.3}x ({:.3} to {:.3})",

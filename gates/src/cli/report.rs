@@ -23,7 +23,7 @@ pub struct Arguments {
 pub fn run(arguments: &Arguments, format: Format) -> Result<Status> {
     let page = match Verified::read(&arguments.folder)? {
         Verified::Acceptance(folder, assessment) => {
-            report::acceptance(&folder.records, &assessment)
+            report::acceptance(&folder.journal, &assessment)
         }
         Verified::Gate(receipt) => report::gate(&receipt),
     };

@@ -32,8 +32,8 @@ impl Verified {
         if !path.join(MANIFEST).exists() {
             return Ok(Self::Gate(Box::new(Receipt::verify(path)?)));
         }
-        let (assessment, _) = folder.records.assess().context("the folder holds no acceptance")?;
-        let (recorded, again) = (folder.records.conclusion.as_ref(), &assessment.conclusion);
+        let (assessment, _) = folder.journal.assess().context("the folder holds no acceptance")?;
+        let (recorded, again) = (folder.journal.conclusion.as_ref(), &assessment.conclusion);
         let why =
             format!("the last verdict.json was altered: its evidence gives {}", again.verdict);
         ensure!(recorded.is_none_or(|recorded| recorded.agrees_with(again)), Problem::failed(why));

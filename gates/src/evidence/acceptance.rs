@@ -5,7 +5,7 @@ use std::fmt;
 use proofmark_protocol::Digest;
 use serde::{Deserialize, Serialize};
 
-use super::device::{Company, Hardware, Sample, Window};
+use super::device::{Contention, Hardware, Sample, Window};
 use super::timeline::Timeline;
 use super::trace::{Analysis, WindowNs};
 use super::{Binding, Evidence, Identity, JobAnswer, Status, Stop};
@@ -13,11 +13,11 @@ use crate::plan::Plan;
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Record {
+pub enum Entry {
     Start(Box<Start>),
     Gate(Box<Evidence>),
     /// Written before a leg runs, so that one that is killed still shows.
-    Begun(Slot),
+    Begun(Turn),
     Leg(Box<Leg>),
     Verdict(Conclusion),
 }
@@ -37,7 +37,7 @@ pub struct Start {
 
 /// A leg's place in the series.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Slot {
+pub struct Turn {
     pub arm: String,
     /// A leg under the profiler belongs to no round.
     pub round: Option<usize>,
@@ -46,7 +46,8 @@ pub struct Slot {
 /// One start of one engine: load, then a warm-up and a timed job at each concurrency, then exit.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Leg {
-    pub slot: Slot,
+    #[serde(rename = "slot")]
+    pub turn: Turn,
     pub boot_id: String,
     pub engine_binary: Digest,
     pub identity: Option<Identity>,
@@ -55,7 +56,8 @@ pub struct Leg {
     pub levels: Vec<Level>,
     /// Why it did not end cleanly.
     pub stop: Option<Stop>,
-    pub company: Company,
+    #[serde(rename = "company")]
+    pub contention: Contention,
     /// The first was taken before the engine started.
     pub samples: Vec<Sample>,
 }

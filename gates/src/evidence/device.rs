@@ -23,7 +23,7 @@ impl fmt::Display for Hardware {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Company {
+pub struct Contention {
     /// Other compute processes. Any of them voids the leg.
     pub intruders: Vec<String>,
     /// Only recorded.

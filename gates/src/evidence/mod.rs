@@ -15,7 +15,7 @@ use proofmark_protocol::op::{Call, Outputs};
 use proofmark_protocol::{Completion, Device, Digest, Hello, Problem, Site, Summary};
 use serde::{Deserialize, Serialize};
 
-use self::red::Record;
+use self::red::RedRecord;
 use self::review::Review;
 pub use self::status::Status;
 use crate::plan::Plan;
@@ -31,13 +31,13 @@ pub struct Evidence {
     pub catalogue: Digest,
     /// Why this run can earn no receipt, whatever its verdicts.
     pub uncommitted: Option<String>,
-    pub shipped: Series,
+    pub shipped: Observations,
     /// The woven build with no mutant active.
-    pub control: Option<Series>,
+    pub control: Option<Observations>,
     /// A mutant's trials, or why it could not be built.
-    pub mutants: BTreeMap<String, Result<Series, String>>,
+    pub mutants: BTreeMap<String, Result<Observations, String>>,
     /// By claim.
-    pub red: BTreeMap<String, Record>,
+    pub red: BTreeMap<String, RedRecord>,
     #[serde(default)]
     pub reviews: Vec<Review>,
 }
@@ -53,7 +53,7 @@ pub struct Pinned {
 
 /// The trials of one binary.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Series {
+pub struct Observations {
     pub backend: String,
     /// The digest of the source that the binary should have been built from.
     pub build: Digest,
@@ -115,7 +115,7 @@ impl Observation {
     }
 }
 
-impl Series {
+impl Observations {
     pub fn new(backend: &str, build: &Digest) -> Self {
         Self { backend: backend.into(), build: build.clone(), trials: BTreeMap::new() }
     }

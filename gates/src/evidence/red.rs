@@ -3,10 +3,10 @@
 use proofmark_protocol::Digest;
 use serde::{Deserialize, Serialize};
 
-use super::Series;
+use super::Observations;
 
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Record {
+pub struct RedRecord {
     pub format: u32,
     pub spec: String,
     pub claim: String,
@@ -15,5 +15,6 @@ pub struct Record {
     pub runtime: Option<String>,
     /// Of the check and everything that it reads.
     pub inputs: Digest,
-    pub series: Series,
+    #[serde(rename = "series")]
+    pub observations: Observations,
 }

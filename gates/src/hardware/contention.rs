@@ -3,12 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Reading, Unit, holds};
-use crate::evidence::device::Company;
+use crate::evidence::device::Contention;
 use crate::system::process;
 use crate::system::process::Member;
 
 #[derive(Default)]
-pub struct Sightings {
+pub struct Watch {
     /// With their names, if they have one here.
     computing: BTreeMap<u32, Option<String>>,
     ours: BTreeSet<u32>,
@@ -22,7 +22,7 @@ fn describe(pid: u32, name: Option<&String>) -> String {
     format!("{} ({pid})", name.map_or("a process", String::as_str))
 }
 
-impl Sightings {
+impl Watch {
     pub fn note(&mut self, unit: &Unit, reading: &Reading, members: &[Member]) {
         self.blind |= unit.is_gpu() && reading.computing.is_none();
         for pid in reading.computing.iter().flatten() {
@@ -36,11 +36,11 @@ impl Sightings {
         }
     }
 
-    pub fn company(&self, unit: &Unit) -> Company {
+    pub fn contention(&self, unit: &Unit) -> Contention {
         let (intruders, seen) = self.strangers();
         let clients = unit.probe.iter().flat_map(|probe| probe.display_clients());
         let clients = clients.filter(|pid| *pid != std::process::id() && !self.ours.contains(pid));
-        Company {
+        Contention {
             intruders,
             display_clients: clients
                 .map(|pid| describe(pid, process::name(pid).as_ref()))
@@ -71,7 +71,7 @@ mod tests {
     fn strangers(computing: &[u32]) -> (String, bool) {
         let computing = computing.iter().map(|pid| (*pid, (*pid < 100).then(|| "x".into())));
         let (ours, attached) = ([1, 2].into(), [2].into());
-        let seen = Sightings { computing: computing.collect(), ours, attached, blind: false };
+        let seen = Watch { computing: computing.collect(), ours, attached, blind: false };
         let (names, listed) = seen.strangers();
         (names.join(", "), listed)
     }
@@ -92,6 +92,6 @@ mod tests {
 
     #[test]
     fn a_driver_that_lists_nothing_clears_nobody() {
-        assert_eq!(Sightings { blind: true, ..Sightings::default() }.strangers().0.len(), 1);
+        assert_eq!(Watch { blind: true, ..Watch::default() }.strangers().0.len(), 1);
     }
 }

@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 
 use proofmark_protocol::Problem;
 
-pub use self::contention::Sightings;
+pub use self::contention::Watch;
 pub use self::lease::Lease;
 use crate::evidence::device::Hardware;
 

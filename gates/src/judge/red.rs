@@ -4,11 +4,11 @@ use proofmark_protocol::Digest;
 use serde_json::json;
 
 use super::rules::{Cause, Finding, Judge};
-use crate::evidence::Series;
-use crate::evidence::red::Record;
+use crate::evidence::Observations;
+use crate::evidence::red::RedRecord;
 use crate::plan::{Claim, Red, Work};
 
-impl Record {
+impl RedRecord {
     /// Whether the record is about this claim as it stands today.
     pub fn is_current(&self, judge: &Judge, claim: &Claim, red: &Red) -> bool {
         self.before == red.before() && self.inputs == inputs(judge, claim)
@@ -49,13 +49,13 @@ pub fn judge_red(
     judge: &Judge,
     claim: &Claim,
     red: &Red,
-    series: &Series,
+    observations: &Observations,
 ) -> Result<String, String> {
     let declared = match red {
         Red::Absent { capability, .. } => Cause::Lacks(capability.clone()),
         Red::Regression { reason, .. } => Cause::Assertion(*reason),
     };
-    match judge.check(claim, series) {
+    match judge.check(claim, observations) {
         Finding::Broken(cause, detail) if cause == declared => Ok(detail),
         Finding::Broken(cause, detail) => Err(format!(
             "before the fix it failed by {cause:?}, not by the declared {declared:?}: {detail}"

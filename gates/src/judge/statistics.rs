@@ -72,21 +72,21 @@ impl Interval {
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Conclusion {
+pub enum Difference {
     Faster,
     Slower,
     Inconclusive,
 }
 
 /// A difference counts only if it exceeds any bias that the A/A control shows.
-pub fn conclude(gain: &Interval, control: &Interval) -> Conclusion {
+pub fn conclude(gain: &Interval, control: &Interval) -> Difference {
     let bias = control.median.max(1.0 / control.median);
     if gain.low > bias {
-        Conclusion::Faster
+        Difference::Faster
     } else if gain.high < 1.0 / bias {
-        Conclusion::Slower
+        Difference::Slower
     } else {
-        Conclusion::Inconclusive
+        Difference::Inconclusive
     }
 }
 
@@ -143,7 +143,7 @@ mod tests {
             };
             wins[0] += f64::from(series(&[gain, 1.0])[0].reaches(1.0));
             let bench = series(&[1.0, 1.0, gain]);
-            wins[1] += f64::from(conclude(&bench[2], &bench[0]) == Conclusion::Faster);
+            wins[1] += f64::from(conclude(&bench[2], &bench[0]) == Difference::Faster);
         }
         wins.map(|wins| wins / 4000.0)
     }
@@ -173,21 +173,21 @@ mod tests {
     #[test]
     fn one_outlier_makes_no_win() {
         let gain = Interval::of(&[0.99, 1.01, 0.99, 1.01, 1.0, 50.0]).unwrap();
-        assert_eq!(conclude(&gain, &around(1.0)), Conclusion::Inconclusive);
+        assert_eq!(conclude(&gain, &around(1.0)), Difference::Inconclusive);
         assert!(!gain.reaches(1.0) && gain.reaches(0.99));
     }
 
     #[test]
     fn identical_rates_are_inconclusive() {
         let level = Interval::of(&[1.0; MIN_PAIRS]).unwrap();
-        assert_eq!(conclude(&level, &level), Conclusion::Inconclusive);
+        assert_eq!(conclude(&level, &level), Difference::Inconclusive);
     }
 
     #[test]
     fn a_gain_must_exceed_the_controls_bias() {
-        assert_eq!(conclude(&around(1.05), &around(1.0)), Conclusion::Faster);
-        assert_eq!(conclude(&around(0.95), &around(1.0)), Conclusion::Slower);
-        assert_eq!(conclude(&around(1.05), &around(0.94)), Conclusion::Inconclusive);
-        assert_eq!(conclude(&around(0.95), &around(1.06)), Conclusion::Inconclusive);
+        assert_eq!(conclude(&around(1.05), &around(1.0)), Difference::Faster);
+        assert_eq!(conclude(&around(0.95), &around(1.0)), Difference::Slower);
+        assert_eq!(conclude(&around(1.05), &around(0.94)), Difference::Inconclusive);
+        assert_eq!(conclude(&around(0.95), &around(1.06)), Difference::Inconclusive);
     }
 }

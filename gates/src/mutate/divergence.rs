@@ -3,22 +3,22 @@
 use anyhow::Result;
 use proofmark_protocol::{Completion, Job, Request};
 
-use super::rows::Field;
+use super::rows::Matrix;
 use super::{Divergence, Row};
-use crate::evidence::Series;
+use crate::evidence::Observations;
 use crate::project::stem;
 use crate::run::lab::Subject;
 use crate::run::session::Session;
 
 const SUBTLE_TOKENS: usize = 16;
 
-impl Field<'_> {
+impl Matrix<'_> {
     /// Looks at every free run that the mutant made, and at the widest one of a spec in any case.
     pub(super) fn compare_tokens(
         &self,
         first: usize,
         subject: Subject,
-        series: &mut [Series],
+        observations: &mut [Observations],
         row: &mut Row,
     ) -> Result<()> {
         let free_runs = |lab: usize| {
@@ -39,13 +39,15 @@ impl Field<'_> {
         else {
             return Ok(());
         };
-        if !series[lab].trials.contains_key(name) {
-            self.labs[lab].observe(name, subject, &mut series[lab])?;
+        if !observations[lab].trials.contains_key(name) {
+            self.labs[lab].observe(name, subject, &mut observations[lab])?;
         }
         let (mut subtle, mut divergences) = (true, Vec::new());
-        for (lab, series) in series.iter().enumerate() {
-            for (name, _) in free_runs(lab).filter(|(name, _)| series.trials.contains_key(*name)) {
-                let [shipped, mutant] = [&self.shipped[lab], series]
+        for (lab, observations) in observations.iter().enumerate() {
+            for (name, _) in
+                free_runs(lab).filter(|(name, _)| observations.trials.contains_key(*name))
+            {
+                let [shipped, mutant] = [&self.shipped[lab], observations]
                     .map(|s| s.job(name).map_or(&[][..], |job| &job.completions));
                 let start =
                     |all: &[Completion]| {

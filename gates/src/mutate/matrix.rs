@@ -8,10 +8,10 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::faults::{Fault, Origin, Selection};
-use super::rows::{self, Field};
+use super::rows::{self, Matrix};
 use super::{Report, Row, Shard, cargo_mutants};
 use crate::evidence::review::Review;
-use crate::evidence::{Series, Status};
+use crate::evidence::{Observations, Status};
 use crate::judge::receipt::binding;
 use crate::judge::rules::Finding;
 use crate::messages;
@@ -60,7 +60,7 @@ pub fn run(project: &Project, labs: &[Lab], options: &Options) -> Result<Report>
     );
     let (command, detector_removal) =
         (command + &options.placement.flags(), options.detector_removal);
-    let field = Field {
+    let matrix = Matrix {
         labs: labs,
         shipped: &shipped,
         engine: &engine,
@@ -69,8 +69,11 @@ pub fn run(project: &Project, labs: &[Lab], options: &Options) -> Result<Report>
         command,
     };
 
-    let mut control_failures = controls(&field, "before")?;
-    let places = shipped.iter().filter_map(|series| Some(series.device()?.to_string())).collect();
+    let mut control_failures = controls(&matrix, "before")?;
+    let places = shipped
+        .iter()
+        .filter_map(|observations| Some(observations.device()?.to_string()))
+        .collect();
     // Rows are kept as they finish, and only if the control before them held.
     let saved = project
         .output()
@@ -82,7 +85,7 @@ pub fn run(project: &Project, labs: &[Lab], options: &Options) -> Result<Report>
             eprintln!("mutant {}: kept from the interrupted run", fault.id);
             return Ok(row);
         }
-        let row = field.row(fault)?;
+        let row = matrix.row(fault)?;
         if row.status.is_some() {
             eprintln!("mutant {}: {}", fault.id, row.outcome);
         }
@@ -91,7 +94,7 @@ pub fn run(project: &Project, labs: &[Lab], options: &Options) -> Result<Report>
         }
         Ok(row)
     })?;
-    control_failures.extend(controls(&field, "after")?);
+    control_failures.extend(controls(&matrix, "after")?);
     let cargo_mutants =
         options.cargo_mutants.then(|| cargo_mutants::run(project, options.shard)).transpose()?;
     files::remove(&saved)?;
@@ -109,13 +112,13 @@ pub fn run(project: &Project, labs: &[Lab], options: &Options) -> Result<Report>
         cargo_mutants,
     };
     if let Some(reviewer) = &options.review {
-        review(&field, reviewer, &report)?;
+        review(&matrix, reviewer, &report)?;
     }
     Ok(report.concluded())
 }
 
 /// A check that fails with no mutant would seem to kill them all.
-fn baselines(labs: &[Lab]) -> Result<(Binary, Vec<Series>)> {
+fn baselines(labs: &[Lab]) -> Result<(Binary, Vec<Observations>)> {
     let mut all = Vec::new();
     for lab in labs {
         all.push(rows::baseline(lab, &lab.shipped()?)?.map_err(|(claim, finding)| {
@@ -157,12 +160,12 @@ fn identity(labs: &[Lab], engine: &Binary, faults: &[Fault], options: &Options) 
     ]))?))
 }
 
-fn controls(field: &Field, when: &str) -> Result<Vec<String>> {
+fn controls(matrix: &Matrix, when: &str) -> Result<Vec<String>> {
     let mut failures = Vec::new();
-    let Some(woven) = &field.builds.woven else {
+    let Some(woven) = &matrix.builds.woven else {
         return Ok(vec!["the scratch copy does not build".into()]);
     };
-    for (lab, shipped) in field.labs.iter().zip(field.shipped) {
+    for (lab, shipped) in matrix.labs.iter().zip(matrix.shipped) {
         let control = mutants::control(lab, woven, shipped.trials.keys())?;
         let differs =
             |name: &&String| control.trials[*name].behaviour() != shipped.trials[*name].behaviour();
@@ -177,10 +180,10 @@ fn controls(field: &Field, when: &str) -> Result<Vec<String>> {
     Ok(failures)
 }
 
-fn review(field: &Field, reviewer: &str, report: &Report) -> Result<()> {
-    let (project, backend) = (field.labs[0].project, &field.labs[0].plan.backend);
+fn review(matrix: &Matrix, reviewer: &str, report: &Report) -> Result<()> {
+    let (project, backend) = (matrix.labs[0].project, &matrix.labs[0].plan.backend);
     ensure!(
-        field.labs.iter().all(|lab| lab.plan.backend == *backend),
+        matrix.labs.iter().all(|lab| lab.plan.backend == *backend),
         "a review is of one back end: give --backend"
     );
     let counted = |row: &Row| {
@@ -189,7 +192,7 @@ fn review(field: &Field, reviewer: &str, report: &Report) -> Result<()> {
     let review = Review {
         format: files::FORMAT,
         reviewer: reviewer.into(),
-        build: field.engine.build.clone(),
+        build: matrix.engine.build.clone(),
         catalogue: project.catalogue.digest.clone(),
         backend: backend.clone(),
         places: report.places.iter().cloned().collect(),

@@ -7,7 +7,7 @@ use anyhow::Result;
 
 use super::Row;
 use super::faults::{Fault, Origin};
-use crate::evidence::{Series, Status};
+use crate::evidence::{Observations, Status};
 use crate::judge::rules::Finding;
 use crate::judge::verdict::{Fate, Outcome, fate_under};
 use crate::plan::{Claim, Symptom};
@@ -16,9 +16,9 @@ use crate::project::stem;
 use crate::run::lab::Lab;
 
 /// The selected specs, each with the shipped engine's trials.
-pub struct Field<'a> {
+pub struct Matrix<'a> {
     pub labs: &'a [Lab<'a>],
-    pub shipped: &'a [Series],
+    pub shipped: &'a [Observations],
     pub engine: &'a Binary,
     pub builds: &'a MutantBuilds,
     pub detector_removal: bool,
@@ -55,7 +55,7 @@ impl Check<'_> {
     }
 }
 
-impl Field<'_> {
+impl Matrix<'_> {
     pub fn row(&self, fault: &Fault) -> Result<Row> {
         let (named, others): (Vec<_>, Vec<_>) =
             checks(self.labs).into_iter().partition(|c| c.symptom(&fault.id).is_some());
@@ -108,12 +108,16 @@ impl Field<'_> {
         };
 
         let (started, subject) = (Instant::now(), self.builds.subject(&fault.id, &binary));
-        let mut series: Vec<Series> = self.labs.iter().map(|lab| lab.series(&binary)).collect();
+        let mut observations: Vec<Observations> =
+            self.labs.iter().map(|lab| lab.observations(&binary)).collect();
         let mut run = |check: &Check| {
-            let (lab, series) = (&self.labs[check.lab], &mut series[check.lab]);
-            lab.decide(check.claim, subject, series)?;
+            let (lab, observations) = (&self.labs[check.lab], &mut observations[check.lab]);
+            lab.decide(check.claim, subject, observations)?;
             let symptom = check.symptom(&fault.id).unwrap_or(&Symptom::Assertion);
-            anyhow::Ok((check.name.clone(), fate_under(&lab.judge(), check.claim, symptom, series)))
+            anyhow::Ok((
+                check.name.clone(),
+                fate_under(&lab.judge(), check.claim, symptom, observations),
+            ))
         };
         let by_named = named.iter().map(&mut run).collect::<Result<Vec<_>>>()?;
         let missed = by_named.is_empty() || by_named.iter().any(|(_, fate)| !fate.outcome.caught());
@@ -131,7 +135,7 @@ impl Field<'_> {
         self.compare_tokens(
             named.first().map_or(0, |check| check.lab),
             subject,
-            &mut series,
+            &mut observations,
             &mut row,
         )?;
         let (status, seconds) = (Some(fate.status()), started.elapsed().as_secs_f64());
@@ -167,14 +171,14 @@ fn conclude(named: &[(String, Fate)], others: &[(String, Fate)]) -> Fate {
 }
 
 /// The shipped engine's trials, or the first check that does not hold without any mutant.
-pub fn baseline(lab: &Lab, engine: &Binary) -> Result<Result<Series, (String, Finding)>> {
-    let mut series = lab.series(engine);
+pub fn baseline(lab: &Lab, engine: &Binary) -> Result<Result<Observations, (String, Finding)>> {
+    let mut observations = lab.observations(engine);
     for claim in &lab.plan.claims {
         eprintln!("{}: checking {}", lab.plan.spec, claim.id);
-        match lab.decide(claim, engine.into(), &mut series)? {
+        match lab.decide(claim, engine.into(), &mut observations)? {
             Finding::Holds(_) => {}
             finding => return Ok(Err((claim.id.clone(), finding))),
         }
     }
-    Ok(Ok(series))
+    Ok(Ok(observations))
 }

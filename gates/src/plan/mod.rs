@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 pub use self::claim::{Assertion, Claim, Compare, Corruption, Kill, Red, Rule, Symptom};
 pub use self::engine::{Adapter, Comparator};
 pub use self::timing::{Acceptance, Bench, Metric, Obligation, default_pairs};
-pub use self::trial::{Expect, Load, Script, Trial, Work, differences, run_name};
+pub use self::trial::{Expect, JobPlan, Script, Trial, Work, differences, run_name};
 pub use self::workload::{Workload, sampling};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

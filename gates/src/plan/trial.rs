@@ -34,7 +34,7 @@ pub enum Expect {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Work {
-    Job(Load),
+    Job(JobPlan),
     Ops,
     Command(Script),
 }
@@ -53,7 +53,7 @@ pub struct Script {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Load {
+pub struct JobPlan {
     pub workload: String,
     pub concurrency: usize,
     /// The oracle whose pinned tokens are probed. Its choices are forced, unless `free`.
@@ -80,7 +80,7 @@ impl Trial {
             == (&other.engine, other.served, &other.settings, &other.environment)
     }
 
-    pub fn load(&self) -> Option<&Load> {
+    pub fn load(&self) -> Option<&JobPlan> {
         match &self.work {
             Work::Job(load) => Some(load),
             Work::Ops | Work::Command(_) => None,

@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use proofmark_protocol::{Digest, list_files};
 
 use super::{Project, stem};
-use crate::evidence::red::Record;
+use crate::evidence::red::RedRecord;
 use crate::evidence::review::Review;
 use crate::plan::{Claim, Plan};
 use crate::system::files;
@@ -18,7 +18,7 @@ impl Project {
         self.root.join(&self.config.red_records).join(name)
     }
 
-    pub fn red_record(&self, plan: &Plan, claim: &Claim) -> Result<Option<Record>> {
+    pub fn red_record(&self, plan: &Plan, claim: &Claim) -> Result<Option<RedRecord>> {
         let path = self.red_record_path(plan, claim);
         (claim.red.is_some() && path.exists()).then(|| files::read_json(&path)).transpose()
     }

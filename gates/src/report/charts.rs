@@ -128,9 +128,9 @@ pub fn clocks(leg: &Leg) -> Option<Markup> {
         (line("first", [x, y], series(|sample| sample.sclk_mhz)))
         (line("second", [x, Scale::up_to(100.0)], series(|sample| sample.busy_percent)))
     };
-    let round = leg.slot.round.map_or("Profiled".into(), |round| format!("Round {}", round + 1));
+    let round = leg.turn.round.map_or("Profiled".into(), |round| format!("Round {}", round + 1));
     Some(chart(
-        &format!("{round}, {}: MHz, and busy dashed", run_name(&leg.slot.arm)),
+        &format!("{round}, {}: MHz, and busy dashed", run_name(&leg.turn.arm)),
         HEIGHT,
         content,
     ))

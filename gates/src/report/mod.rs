@@ -7,7 +7,7 @@ use maud::{DOCTYPE, Markup, PreEscaped, html};
 
 use self::tables::Table;
 use crate::evidence::Binding;
-use crate::judge::acceptance::{Assessment, Records};
+use crate::judge::acceptance::{Assessment, Journal};
 use crate::plan::run_name;
 use crate::project::receipt::Receipt;
 
@@ -71,8 +71,8 @@ pub fn gate(receipt: &Receipt) -> String {
     page(&statement.spec, "PASS", body, Some(&statement.binding))
 }
 
-pub fn acceptance(records: &Records, assessment: &Assessment) -> String {
-    let (conclusion, start) = (&assessment.conclusion, records.start.as_ref());
+pub fn acceptance(journal: &Journal, assessment: &Assessment) -> String {
+    let (conclusion, start) = (&assessment.conclusion, journal.start.as_ref());
     let workload =
         start.and_then(|start| start.plan.workloads.get(&start.plan.accept.as_ref()?.workload));
     let body = html! {
@@ -90,18 +90,18 @@ pub fn acceptance(records: &Records, assessment: &Assessment) -> String {
         (gallery("Paired throughput", assessment.comparisons.iter().map(charts::paired)))
         @for table in tables::figures(assessment) { (section(&table)) }
         (gallery("Occupancy through the first round", assessment.figures.iter().map(charts::occupancy)))
-        (gallery("Clock series, with the generate windows shaded", records.legs.iter().filter_map(charts::clocks)))
-        (section(&tables::legs(records)))
-        (section(&tables::outputs(records)))
-        (traces(records))
+        (gallery("Clock series, with the generate windows shaded", journal.legs.iter().filter_map(charts::clocks)))
+        (section(&tables::legs(journal)))
+        (section(&tables::outputs(journal)))
+        (traces(journal))
     };
     page(&assessment.spec, &conclusion.verdict.to_string(), body, start.map(|start| &start.binding))
 }
 
-fn traces(records: &Records) -> Markup {
+fn traces(journal: &Journal) -> Markup {
     html! {
-        @for leg in &records.legs { @for level in &leg.levels { @if let Some(trace) = &level.trace {
-            @let (arm, level) = (run_name(&leg.slot.arm), level.concurrency);
+        @for leg in &journal.legs { @for level in &leg.levels { @if let Some(trace) = &level.trace {
+            @let (arm, level) = (run_name(&leg.turn.arm), level.concurrency);
             @let title = format!("{arm} at c{level} under the profiler, which is no throughput");
             @match &trace.attribution {
                 Ok(attribution) => (section(&tables::kernels(&title, attribution))),

@@ -3,7 +3,7 @@
 use crate::evidence::acceptance::Conclusion;
 use crate::evidence::trace::Attribution;
 use crate::judge::acceptance::figures::Figures;
-use crate::judge::acceptance::{Assessment, Records};
+use crate::judge::acceptance::{Assessment, Journal};
 use crate::judge::metrics::{Spread, Witness};
 use crate::judge::rules;
 use crate::judge::verdict::Verdict;
@@ -113,17 +113,17 @@ pub fn figures(assessment: &Assessment) -> Vec<Table> {
 }
 
 /// Every leg, with those that were void, failed or profiled.
-pub fn legs(records: &Records) -> Table {
-    let rows = records.legs.iter().map(|leg| {
+pub fn legs(journal: &Journal) -> Table {
+    let rows = journal.legs.iter().map(|leg| {
         let stop =
-            leg.stop.as_ref().map(|stop| rules::stopped(run_name(&leg.slot.arm), stop).detail());
+            leg.stop.as_ref().map(|stop| rules::stopped(run_name(&leg.turn.arm), stop).detail());
         [
-            leg.slot.round.map_or("profiled".into(), |round| (round + 1).to_string()),
-            run_name(&leg.slot.arm).into(),
+            leg.turn.round.map_or("profiled".into(), |round| (round + 1).to_string()),
+            run_name(&leg.turn.arm).into(),
             leg.identity.as_ref().map(|found| found.hello.engine.clone()).unwrap_or_default(),
             leg.first_token_s.map(|seconds| format!("{seconds:.1}")).unwrap_or_default(),
             leg.void().map(|why| format!("void: {why}")).or(stop).unwrap_or("cleanly".into()),
-            leg.company.display_clients.join(", "),
+            leg.contention.display_clients.join(", "),
             leg.boot_id.clone(),
         ]
     });
@@ -135,13 +135,13 @@ pub fn legs(records: &Records) -> Table {
 }
 
 /// The first answer of each arm.
-pub fn outputs(records: &Records) -> Table {
-    let first = records.legs.iter().filter(|leg| leg.slot.round == Some(0));
+pub fn outputs(journal: &Journal) -> Table {
+    let first = journal.legs.iter().filter(|leg| leg.turn.round == Some(0));
     let rows = first.filter_map(|leg| {
         let answer = leg.levels.first()?.answer.completions.first()?;
         let ids = || format!("{:?}", &answer.output_ids[..answer.output_ids.len().min(16)]);
         Some([
-            run_name(&leg.slot.arm).into(),
+            run_name(&leg.turn.arm).into(),
             if answer.text.is_empty() { ids() } else { answer.text.clone() },
         ])
     });

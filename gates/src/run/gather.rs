@@ -15,7 +15,7 @@ use crate::project::builds::MutantBuilds;
 use crate::system::files;
 
 /// The evidence that needs no engine to run.
-pub fn paperwork(lab: &Lab) -> Result<Evidence> {
+pub fn before_trials(lab: &Lab) -> Result<Evidence> {
     let (project, plan, engine) = (lab.project, &lab.plan, lab.project.engine()?);
     let (mut sources, mut red, mut reviews) = (plan.sources(), BTreeMap::new(), BTreeMap::new());
     for claim in &plan.claims {
@@ -37,7 +37,7 @@ pub fn paperwork(lab: &Lab) -> Result<Evidence> {
         engine_binary: Digest::of_file(&project.root.join(&engine.path))?,
         catalogue: project.catalogue.digest.clone(),
         uncommitted: project.uncommitted(&sources)?,
-        shipped: lab.series(&engine),
+        shipped: lab.observations(&engine),
         control: None,
         mutants: BTreeMap::new(),
         red,
@@ -47,34 +47,34 @@ pub fn paperwork(lab: &Lab) -> Result<Evidence> {
 
 pub fn gather(lab: &Lab, jobs: NonZeroUsize) -> Result<Evidence> {
     let (project, plan, engine) = (lab.project, &lab.plan, lab.shipped()?);
-    let mut evidence = paperwork(lab)?;
-    let mut hunters: BTreeMap<&str, Vec<&Claim>> = BTreeMap::new();
+    let mut evidence = before_trials(lab)?;
+    let mut killers: BTreeMap<&str, Vec<&Claim>> = BTreeMap::new();
     for claim in &plan.claims {
         eprintln!("{}: checking {}", plan.spec, claim.id);
         if let Finding::Holds(_) = lab.decide(claim, (&engine).into(), &mut evidence.shipped)? {
             for kill in claim.kills.iter().filter(|kill| kill.runnable) {
-                hunters.entry(&kill.mutant).or_default().push(claim);
+                killers.entry(&kill.mutant).or_default().push(claim);
             }
         }
     }
-    if !hunters.is_empty() {
-        let builds = MutantBuilds::get(project, |id| hunters.contains_key(id))?;
-        let hunters = Vec::from_iter(hunters);
-        let hunts = mutants::in_parallel(&hunters, jobs, |(id, claims)| {
+    if !killers.is_empty() {
+        let builds = MutantBuilds::get(project, |id| killers.contains_key(id))?;
+        let killers = Vec::from_iter(killers);
+        let results = mutants::in_parallel(&killers, jobs, |(id, claims)| {
             eprintln!("{}: mutant {id}", plan.spec);
-            let hunted = match builds.mutants.get(*id) {
-                Some(Ok(binary)) => Ok(mutants::hunt(lab, builds.subject(id, binary), claims)?),
+            let result = match builds.mutants.get(*id) {
+                Some(Ok(binary)) => Ok(mutants::run(lab, builds.subject(id, binary), claims)?),
                 Some(Err(why)) => Err(why.clone()),
                 None => Err("it was not built".into()),
             };
-            Ok((id.to_string(), hunted))
+            Ok((id.to_string(), result))
         });
-        evidence.mutants = hunts?.into_iter().collect();
+        evidence.mutants = results?.into_iter().collect();
         let used = evidence.mutants.values().flatten().flat_map(|mutant| mutant.trials.keys());
         evidence.control =
             builds.woven.map(|woven| mutants::control(lab, &woven, used)).transpose()?;
     }
-    let after = paperwork(lab)?;
+    let after = before_trials(lab)?;
     evidence.uncommitted = evidence.uncommitted.or(after.uncommitted);
     if (after.engine_binary, after.shipped.build) != (evidence.engine_binary.clone(), engine.build)
     {

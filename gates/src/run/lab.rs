@@ -14,7 +14,7 @@ use proofmark_protocol::{Digest, Hello, Problem};
 use super::command;
 use super::placement::Placement;
 use super::session::Session;
-use crate::evidence::{Binding, Identity, Observation, Oracles, Pinned, Series, Stop};
+use crate::evidence::{Binding, Identity, Observation, Observations, Oracles, Pinned, Stop};
 use crate::judge::receipt::binding;
 use crate::judge::rules::{Finding, Judge};
 use crate::plan::{Claim, Plan, Rule, Trial, Work};
@@ -96,15 +96,20 @@ impl<'a> Lab<'a> {
         Ok(binding(&self.plan, &self.oracles, &binary, &engine.build, &project.catalogue.digest))
     }
 
-    pub fn series(&self, binary: &Binary) -> Series {
-        Series::new(&self.plan.backend, &binary.build)
+    pub fn observations(&self, binary: &Binary) -> Observations {
+        Observations::new(&self.plan.backend, &binary.build)
     }
 
-    /// Adds the claim's trials to `series`, until its check is decided.
-    pub fn decide(&self, claim: &Claim, subject: Subject, series: &mut Series) -> Result<Finding> {
+    /// Adds the claim's trials to `observations`, until its check is decided.
+    pub fn decide(
+        &self,
+        claim: &Claim,
+        subject: Subject,
+        observations: &mut Observations,
+    ) -> Result<Finding> {
         loop {
-            match self.judge().check(claim, series) {
-                Finding::Unobserved(name) => self.observe(&name, subject, series)?,
+            match self.judge().check(claim, observations) {
+                Finding::Unobserved(name) => self.observe(&name, subject, observations)?,
                 finding => return Ok(finding),
             }
         }
@@ -123,7 +128,12 @@ impl<'a> Lab<'a> {
         project.engine()
     }
 
-    pub fn observe(&self, name: &str, subject: Subject, series: &mut Series) -> Result<()> {
+    pub fn observe(
+        &self,
+        name: &str,
+        subject: Subject,
+        observations: &mut Observations,
+    ) -> Result<()> {
         let (trial, folder) = (&self.plan.trials[name], tempfile::tempdir()?);
         let marker = folder.path().join("fired");
         let _heartbeat = Heartbeat::start(format!("running `{name}`"));
@@ -147,7 +157,7 @@ impl<'a> Lab<'a> {
             Ok(seen) => seen,
             Err(error) => (None, Err(Stop::Reported(error.downcast::<Problem>()?))),
         };
-        series.trials.insert(
+        observations.trials.insert(
             name.into(),
             Observation { identity, outcome, fired: subject.always_fires || marker.exists() },
         );

@@ -6,7 +6,7 @@ use std::sync::Mutex;
 use anyhow::Result;
 
 use super::lab::{Lab, Subject};
-use crate::evidence::Series;
+use crate::evidence::Observations;
 use crate::judge::rules::Finding;
 use crate::plan::Claim;
 use crate::project::builds::{Binary, MutantBuilds};
@@ -18,18 +18,18 @@ impl MutantBuilds {
 }
 
 /// Runs the checks that name the mutant. If one misses it, looks for another that does not.
-pub fn hunt(lab: &Lab, subject: Subject, claims: &[&Claim]) -> Result<Series> {
-    let mut series = lab.series(subject.binary);
+pub fn run(lab: &Lab, subject: Subject, claims: &[&Claim]) -> Result<Observations> {
+    let mut observations = lab.observations(subject.binary);
     let mut missed = false;
     for claim in claims {
-        missed |= matches!(lab.decide(claim, subject, &mut series)?, Finding::Holds(_));
+        missed |= matches!(lab.decide(claim, subject, &mut observations)?, Finding::Holds(_));
     }
     for other in lab.plan.claims.iter().filter(|other| missed && other.corruptions.is_empty()) {
-        if let Finding::Broken(..) = lab.decide(other, subject, &mut series)? {
+        if let Finding::Broken(..) = lab.decide(other, subject, &mut observations)? {
             break;
         }
     }
-    Ok(series)
+    Ok(observations)
 }
 
 /// The woven build with no mutant active.
@@ -37,15 +37,15 @@ pub fn control<'a>(
     lab: &Lab,
     woven: &Binary,
     trials: impl Iterator<Item = &'a String>,
-) -> Result<Series> {
+) -> Result<Observations> {
     eprintln!("{}: control run", lab.plan.spec);
-    let mut series = lab.series(woven);
+    let mut observations = lab.observations(woven);
     for name in trials {
-        if !series.trials.contains_key(name) && lab.plan.trials[name].engine.is_none() {
-            lab.observe(name, woven.into(), &mut series)?;
+        if !observations.trials.contains_key(name) && lab.plan.trials[name].engine.is_none() {
+            lab.observe(name, woven.into(), &mut observations)?;
         }
     }
-    Ok(series)
+    Ok(observations)
 }
 
 /// The results are in the order of the items.

@@ -5,8 +5,8 @@ use serde::Serialize;
 
 use super::lab::Lab;
 use super::placement::Placement;
-use crate::evidence::red::Record;
-use crate::evidence::{Series, Status};
+use crate::evidence::red::RedRecord;
+use crate::evidence::{Observations, Status};
 use crate::judge::red::{inputs, judge_red};
 use crate::judge::rules::Finding;
 use crate::messages::suggest;
@@ -39,16 +39,16 @@ pub fn record(lab: &Lab, only: Option<&String>) -> Result<Vec<Replay>> {
     let mut replays = Vec::new();
     for id in ids {
         let (claim, red) = find(lab, id)?;
-        let (replay, series) = attempt(lab, claim, red)?;
-        if let Some(series) = series {
-            let record = Record {
+        let (replay, observations) = attempt(lab, claim, red)?;
+        if let Some(observations) = observations {
+            let record = RedRecord {
                 format: files::FORMAT,
                 spec: lab.plan.spec.clone(),
                 claim: id.clone(),
                 before: red.before().into(),
                 runtime: lab.plan.runtime.clone(),
                 inputs: inputs(&lab.judge(), claim),
-                series,
+                observations,
             };
             let path = lab.project.red_record_path(&lab.plan, claim);
             files::write_compact_json(&path, &record)?;
@@ -63,9 +63,9 @@ pub fn record(lab: &Lab, only: Option<&String>) -> Result<Vec<Replay>> {
 pub fn replay(project: &Project, paths: &[String]) -> Result<Vec<Replay>> {
     let mut replays = Vec::new();
     for path in paths {
-        let record: Record = files::read_json(&project.root.join(path))?;
+        let record: RedRecord = files::read_json(&project.root.join(path))?;
         let placement = Placement {
-            backend: Some(record.series.backend),
+            backend: Some(record.observations.backend),
             device: None,
             runtime: record.runtime,
         };
@@ -77,7 +77,7 @@ pub fn replay(project: &Project, paths: &[String]) -> Result<Vec<Replay>> {
 }
 
 /// With the old engine's trials, if the check is red there and green here.
-fn attempt(lab: &Lab, claim: &Claim, red: &Red) -> Result<(Replay, Option<Series>)> {
+fn attempt(lab: &Lab, claim: &Claim, red: &Red) -> Result<(Replay, Option<Observations>)> {
     let (project, before) = (lab.project, red.before());
     let replay = |status, detail| {
         let (spec, claim) = (lab.plan.spec.clone(), claim.id.clone());
@@ -98,17 +98,17 @@ fn attempt(lab: &Lab, claim: &Claim, red: &Red) -> Result<(Replay, Option<Series
         Ok(binary) => binary,
         Err(why) => return Ok((replay(Status::Fail, format!("not red, since {why}")), None)),
     };
-    let mut series = lab.series(&old);
-    if let Finding::Pending(why) = lab.decide(claim, (&old).into(), &mut series)? {
+    let mut observations = lab.observations(&old);
+    if let Finding::Pending(why) = lab.decide(claim, (&old).into(), &mut observations)? {
         return Ok((replay(Status::Pending, why), None));
     }
-    let detail = match judge_red(&lab.judge(), claim, red, &series) {
+    let detail = match judge_red(&lab.judge(), claim, red, &observations) {
         Ok(detail) => detail,
         Err(why) => return Ok((replay(Status::Fail, why), None)),
     };
     let engine = lab.shipped()?;
-    Ok(match lab.decide(claim, (&engine).into(), &mut lab.series(&engine))? {
-        Finding::Holds(_) => (replay(Status::Pass, detail), Some(series)),
+    Ok(match lab.decide(claim, (&engine).into(), &mut lab.observations(&engine))? {
+        Finding::Holds(_) => (replay(Status::Pass, detail), Some(observations)),
         today => {
             (replay(Status::of(&today), format!("it is not green today: {}", today.detail())), None)
         }

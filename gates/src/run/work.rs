@@ -7,7 +7,7 @@ use super::lab::Lab;
 use super::session::Session;
 use crate::evidence::{Answer, Stop};
 use crate::judge::rules::op_cases;
-use crate::plan::{Load, Trial, Workload};
+use crate::plan::{JobPlan, Trial, Workload};
 
 impl Lab<'_> {
     pub(super) fn work(
@@ -48,12 +48,12 @@ impl Lab<'_> {
     }
 
     /// The job as a user would send it.
-    pub fn plain_job(&self, load: &Load) -> Job {
+    pub fn plain_job(&self, load: &JobPlan) -> Job {
         let Workload { requests, events, .. } = self.plan.workloads[&load.workload].clone();
         Job { requests, events, concurrency: load.concurrency, ignore_eos: true, ..Job::default() }
     }
 
-    fn observed_job(&self, load: &Load, trial: &Trial, hello: &Hello) -> Job {
+    fn observed_job(&self, load: &JobPlan, trial: &Trial, hello: &Hello) -> Job {
         let mut job = self.plain_job(load);
         let Some(oracle) = &load.oracle else {
             let digests =

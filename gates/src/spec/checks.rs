@@ -8,7 +8,7 @@ use proofmark_protocol::{Digest, list_files};
 
 use super::source::Check;
 use super::{Compiler, source, spanned};
-use crate::plan::{Adapter, Compare, Load, Rule, Script, Trial, Work};
+use crate::plan::{Adapter, Compare, JobPlan, Rule, Script, Trial, Work};
 
 impl Compiler<'_> {
     pub(super) fn check(
@@ -163,7 +163,8 @@ impl Compiler<'_> {
             "a served run cannot be forced, and shows no logits or counters",
             "use the prefix rule, or compare `tokens` or `logprobs`",
         )?;
-        let work = Work::Job(Load { workload, concurrency, oracle: oracle.cloned(), free, state });
+        let work =
+            Work::Job(JobPlan { workload, concurrency, oracle: oracle.cloned(), free, state });
         Ok(Trial {
             engine: run.engine.as_ref().map(|name| name.get_ref().clone()),
             served: run.served,

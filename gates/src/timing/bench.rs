@@ -8,7 +8,7 @@ use crate::evidence::{Identity, JobAnswer, Stop};
 use crate::judge::metrics::Rates;
 use crate::judge::rules;
 use crate::judge::rules::{Asked, Finding, switches};
-use crate::judge::statistics::{Conclusion, Interval, conclude, order};
+use crate::judge::statistics::{Difference, Interval, conclude, order};
 use crate::plan::{Bench, Metric};
 use crate::project::receipt::Receipt;
 use crate::run::lab::Lab;
@@ -17,8 +17,8 @@ use crate::run::session::Session;
 const DIAGNOSTIC_RUNS: usize = 3;
 
 #[derive(Serialize)]
-pub struct Comparison {
-    pub conclusion: Conclusion,
+pub struct PairedRuns {
+    pub conclusion: Difference,
     /// Aggregate rates: candidate over baseline.
     pub gain: Interval,
     /// A second process of the baseline, over the baseline.
@@ -33,7 +33,7 @@ pub fn locked(lab: &Lab, why: &str) -> Error {
 }
 
 /// The rates of the baseline and the candidate, and what follows from their pairs.
-pub fn compare(lab: &Lab, bench: &Bench, receipt: &Receipt) -> Result<([Rates; 2], Comparison)> {
+pub fn compare(lab: &Lab, bench: &Bench, receipt: &Receipt) -> Result<([Rates; 2], PairedRuns)> {
     let start = |name| Arm::start(lab, name, Some(receipt));
     let mut arms = [start(&bench.baseline)?, start(&bench.baseline)?, start(&bench.candidate)?];
     let settings = [1, 2].map(|arm| &arms[arm].identity.hello.settings);
@@ -62,7 +62,7 @@ pub fn compare(lab: &Lab, bench: &Bench, receipt: &Receipt) -> Result<([Rates; 2
     };
     let (control, gain) = (over_baseline(0), over_baseline(2));
     let rates = [Rates::medians(&runs[1]), Rates::medians(&runs[2])];
-    Ok((rates, Comparison { conclusion: conclude(&gain, &control), gain, control, runs }))
+    Ok((rates, PairedRuns { conclusion: conclude(&gain, &control), gain, control, runs }))
 }
 
 /// Rates without a receipt, and so without a ratio.
@@ -104,7 +104,7 @@ impl<'a> Arm<'a> {
             trial,
             session.hello().map_err(|stop| refuse(rules::stopped(name, &stop)))?,
         )?;
-        rules::identity(&lab.plan, name, &lab.series(&engine), &identity).map_err(refuse)?;
+        rules::identity(&lab.plan, name, &lab.observations(&engine), &identity).map_err(refuse)?;
         let mut gated = None;
         if let Some(receipt) = receipt {
             let (statement, hello) = (receipt.statement(), &identity.hello);

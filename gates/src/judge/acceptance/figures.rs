@@ -73,7 +73,7 @@ impl Figures {
         let (rounds, windows) =
             (Vec::from_iter(rounds), Vec::from_iter(runs.iter().map(|run| run.level.window)));
         Some(Self {
-            arm: run_name(&leg.slot.arm).into(),
+            arm: run_name(&leg.turn.arm).into(),
             concurrency: level.concurrency,
             rates: Rates::medians(&rounds),
             rounds,

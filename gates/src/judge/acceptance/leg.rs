@@ -12,9 +12,9 @@ use crate::plan::{Acceptance, differences, run_name};
 impl Leg {
     /// Why it says nothing about its engine, and must be run again.
     pub fn void(&self) -> Option<String> {
-        match (&self.company.intruders[..], &self.stop) {
+        match (&self.contention.intruders[..], &self.stop) {
             ([_, ..], _) => {
-                let names = self.company.intruders.join(", ");
+                let names = self.contention.intruders.join(", ");
                 Some(format!("the GPU also ran {names}: stop that, and run the same command"))
             }
             (_, Some(Stop::Reported(problem)))
@@ -33,7 +33,7 @@ fn broken(why: String) -> Finding {
 
 /// It was the qualified engine, on the leased device, and it ended cleanly.
 pub fn leg<'l>(gate: &Evidence, accept: &Acceptance, leg: &'l Leg) -> Checked<&'l Identity> {
-    let (arm, name) = (&leg.slot.arm, run_name(&leg.slot.arm));
+    let (arm, name) = (&leg.turn.arm, run_name(&leg.turn.arm));
     if let Some(found) = &leg.identity {
         rules::identity(&gate.plan, arm, &gate.shipped, found)?;
     }
@@ -53,7 +53,7 @@ pub fn leg<'l>(gate: &Evidence, accept: &Acceptance, leg: &'l Leg) -> Checked<&'
     guard(found.engine.is_none() || rules::has_graphs(hello), || {
         format!("`{name}` runs eager, and a ratio over a slowed engine means nothing")
     })?;
-    guard(!leg.company.engine_unseen, || format!("`{name}` never ran on the leased device"))?;
+    guard(!leg.contention.engine_unseen, || format!("`{name}` never ran on the leased device"))?;
     guard(leg.levels.iter().map(|level| &level.concurrency).eq(&accept.concurrencies), || {
         format!("`{name}` did not run at the spec's concurrencies")
     })?;

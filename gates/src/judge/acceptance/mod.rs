@@ -1,19 +1,19 @@
 //! From records to a verdict. No IO.
 
 pub mod figures;
+mod journal;
 mod leg;
-mod records;
 
 use proofmark_protocol::{Digest, Settings, Site};
 use serde::Serialize;
 
 use self::figures::{Comparison, Figures, Timed};
-pub use self::records::Records;
+pub use self::journal::Journal;
 use super::receipt::Statement;
 use super::rules::{Checked, switches};
 use super::statistics::{Interval, order};
 use super::verdict::Verdict;
-use crate::evidence::acceptance::{Conclusion, Leg, Link, Slot, Standing, Start};
+use crate::evidence::acceptance::{Conclusion, Leg, Link, Standing, Start, Turn};
 use crate::evidence::device::Hardware;
 use crate::evidence::{Evidence, Status};
 use crate::plan::{Acceptance, Obligation, run_name};
@@ -34,7 +34,7 @@ pub struct Assessment {
 /// What the series should do now.
 pub enum Due {
     Gate,
-    Leg(Slot),
+    Leg(Turn),
     /// It has ended, or cannot go on.
     Nothing,
 }
@@ -43,12 +43,12 @@ fn passes(links: &[Link]) -> bool {
     links.iter().all(|link| link.status == Status::Pass)
 }
 
-impl Records {
+impl Journal {
     /// `None` for a folder in which nothing was started.
     pub fn assess(&self) -> Option<(Assessment, Due)> {
         let start = self.start.as_ref()?;
-        let mut judge = Judge {
-            records: self,
+        let mut assessor = Assessor {
+            journal: self,
             start,
             accept: start.plan.accept.as_ref()?,
             chain: start.links.clone(),
@@ -56,8 +56,8 @@ impl Records {
             figures: Vec::new(),
             comparisons: Vec::new(),
         };
-        let due = if passes(&judge.chain) { judge.all() } else { Due::Nothing };
-        let Judge { chain, claims, figures, comparisons, .. } = judge;
+        let due = if passes(&assessor.chain) { assessor.all() } else { Due::Nothing };
+        let Assessor { chain, claims, figures, comparisons, .. } = assessor;
         let (spec, hardware) = (start.plan.spec.clone(), start.hardware.clone());
         let conclusion = Conclusion::of(chain, start);
         Some((Assessment { spec, hardware, conclusion, claims, figures, comparisons }, due))
@@ -89,8 +89,8 @@ impl Conclusion {
     }
 }
 
-struct Judge<'r> {
-    records: &'r Records,
+struct Assessor<'r> {
+    journal: &'r Journal,
     start: &'r Start,
     accept: &'r Acceptance,
     chain: Vec<Link>,
@@ -99,13 +99,13 @@ struct Judge<'r> {
     comparisons: Vec<Comparison>,
 }
 
-impl<'r> Judge<'r> {
+impl<'r> Assessor<'r> {
     fn all(&mut self) -> Due {
-        let Some(gate) = &self.records.gate else {
+        let Some(gate) = &self.journal.gate else {
             self.chain.push(Link::pending("correctness", "the gate has not run"));
             return Due::Gate;
         };
-        self.claims = self.records.verdicts.get_or_init(|| gate.verdicts()).clone();
+        self.claims = self.journal.verdicts.get_or_init(|| gate.verdicts()).clone();
         let link = self.correctness(gate);
         let status = link.status;
         self.chain.push(link);
@@ -159,16 +159,16 @@ impl<'r> Judge<'r> {
 
     /// Neither void nor under the profiler.
     fn timed_legs(&self) -> impl Iterator<Item = &'r Leg> + Clone + use<'r> {
-        self.records.legs.iter().filter(|leg| leg.slot.round.is_some() && leg.void().is_none())
+        self.journal.legs.iter().filter(|leg| leg.turn.round.is_some() && leg.void().is_none())
     }
 
     /// The whole rounds, each a leg for each arm from one boot, and the next leg to run.
     fn rounds(&self) -> (Vec<Vec<&'r Leg>>, Due) {
         let (arms, mut whole) = (self.accept.arms(), Vec::new());
         for round in 0..self.accept.pairs {
-            let slot = |arm: usize| Slot { arm: arms[arm].clone(), round: Some(round) };
+            let turn = |arm: usize| Turn { arm: arms[arm].clone(), round: Some(round) };
             let find = |arm, boot: &str| {
-                self.timed_legs().find(|leg| leg.slot == slot(arm) && leg.boot_id == boot)
+                self.timed_legs().find(|leg| leg.turn == turn(arm) && leg.boot_id == boot)
             };
             let in_boot = |leg: &Leg| (0..arms.len()).map(|arm| find(arm, &leg.boot_id)).collect();
             match self.timed_legs().find_map(in_boot) {
@@ -176,7 +176,7 @@ impl<'r> Judge<'r> {
                 None => {
                     let next = order(round, arms.len())
                         .find(|arm| find(*arm, &self.start.boot_id).is_none());
-                    return (whole, next.map_or(Due::Nothing, |arm| Due::Leg(slot(arm))));
+                    return (whole, next.map_or(Due::Nothing, |arm| Due::Leg(turn(arm))));
                 }
             }
         }
@@ -184,7 +184,7 @@ impl<'r> Judge<'r> {
     }
 
     fn progress(&self, rounds: usize) -> Link {
-        let Records { legs, begun, .. } = self.records;
+        let Journal { legs, begun, .. } = self.journal;
         let (void, pairs) = (legs.iter().filter_map(Leg::void).count(), self.accept.pairs);
         let cut = begun.saturating_sub(legs.len());
         let done =
@@ -201,7 +201,7 @@ impl<'r> Judge<'r> {
         let accept = self.accept;
         let timed = |leg: &'r Leg| {
             let (found, level) = (leg::leg(gate, accept, leg)?, &leg.levels[index]);
-            Ok(Timed { leg, level, times: leg::level(gate, accept, &leg.slot.arm, found, level)? })
+            Ok(Timed { leg, level, times: leg::level(gate, accept, &leg.turn.arm, found, level)? })
         };
         self.timed_legs().try_for_each(|leg| timed(leg).map(drop))?;
         if rounds.len() < accept.pairs {

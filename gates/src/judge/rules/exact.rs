@@ -3,21 +3,21 @@
 use proofmark_protocol::{Completion, Step};
 
 use super::{Checked, Judge, fail, guard, guards};
-use crate::evidence::Series;
+use crate::evidence::Observations;
 use crate::plan::{Assertion, Compare};
 
 pub fn check(
     judge: &Judge,
     compare: Compare,
     trials: &[String],
-    series: &Series,
+    observations: &Observations,
 ) -> Checked<String> {
     guard(trials.len() > 1, || "there is nothing to compare with".into())?;
-    let first = judge.job(&trials[0], series)?;
+    let first = judge.job(&trials[0], observations)?;
     let engine = |name: &String| guards::trial(judge.plan, name).map(|trial| &trial.engine).ok();
     let has_oracle = trials.iter().any(|name| engine(name) != engine(&trials[0]));
     for name in &trials[1..] {
-        for (a, b) in first.completions.iter().zip(&judge.job(name, series)?.completions) {
+        for (a, b) in first.completions.iter().zip(&judge.job(name, observations)?.completions) {
             guard(a.prompt_ids == b.prompt_ids, || format!("`{name}` changed prompt {}", a.index))?;
             if let Some((assertion, what)) = divergence(compare, a, b) {
                 guard(!has_oracle || engine(name) != engine(&trials[0]), || {
@@ -29,7 +29,7 @@ pub fn check(
                 );
             }
         }
-        let steps = first.summary.steps.iter().zip(&judge.job(name, series)?.summary.steps);
+        let steps = first.summary.steps.iter().zip(&judge.job(name, observations)?.summary.steps);
         for (index, (a, b)) in steps.enumerate().filter(|_| compare == Compare::State) {
             if let Some(what) = state_divergence(a, b) {
                 let shape = format!("{} live rows of {}", b.live, b.padded);
@@ -42,9 +42,9 @@ pub fn check(
     }
     // After the comparison, since a run that goes wrong often also ends early.
     for name in trials {
-        guards::completed(judge.plan, name, series)?;
+        guards::completed(judge.plan, name, observations)?;
         let digested = |c: &Completion| c.digests.len() == c.output_ids.len();
-        let answer = judge.job(name, series)?;
+        let answer = judge.job(name, observations)?;
         let (all_digested, steps) =
             (answer.completions.iter().all(digested), &answer.summary.steps);
         let all_states = steps.len() == first.summary.steps.len()

@@ -5,22 +5,23 @@
 use proofmark_protocol::Hello;
 
 use super::{Checked, Judge, fail, guard, guards};
-use crate::evidence::{JobAnswer, Series};
+use crate::evidence::{JobAnswer, Observations};
 use crate::plan::{Assertion, Expect, Trial};
 
-pub fn check(judge: &Judge, trials: &[String], series: &Series) -> Checked<String> {
+pub fn check(judge: &Judge, trials: &[String], observations: &Observations) -> Checked<String> {
     let mut facts = 0;
     for name in trials {
         let trial = guards::trial(judge.plan, name)?;
-        let hello = series.hello(name).filter(|hello| hello.build == series.build);
+        let hello = observations.hello(name).filter(|hello| hello.build == observations.build);
         // Before the guards, since some of those would report the same thing.
-        if let Some(what) =
-            hello.zip(series.job(name)).and_then(|(hello, answer)| unmet(trial, hello, answer))
+        if let Some(what) = hello
+            .zip(observations.job(name))
+            .and_then(|(hello, answer)| unmet(trial, hello, answer))
         {
             return fail(Assertion::Unexpected, format!("`{name}`: {what}"));
         }
-        judge.job(name, series)?;
-        guards::completed(judge.plan, name, series)?;
+        judge.job(name, observations)?;
+        guards::completed(judge.plan, name, observations)?;
         guard(!trial.expect.is_empty(), || format!("`{name}` expects nothing"))?;
         facts += trial.expect.len();
     }

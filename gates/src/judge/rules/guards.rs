@@ -3,8 +3,8 @@
 use proofmark_protocol::{FinishReason, Hello, ProblemKind, Request, counter};
 
 use super::{Cause, Checked, Finding, expected, guard, has_graphs};
-use crate::evidence::{JobAnswer, Series, Stop};
-use crate::plan::{Load, Plan, Trial, Workload};
+use crate::evidence::{JobAnswer, Observations, Stop};
+use crate::plan::{JobPlan, Plan, Trial, Workload};
 
 /// A graph that is only captured, or replayed once, has not shown that it reads new inputs.
 const MIN_REPLAYS: u64 = 3;
@@ -28,7 +28,7 @@ pub fn trial<'p>(plan: &'p Plan, name: &str) -> Checked<&'p Trial> {
     plan.trials.get(name).ok_or_else(missing)
 }
 
-pub fn load<'p>(plan: &'p Plan, name: &str) -> Checked<&'p Load> {
+pub fn load<'p>(plan: &'p Plan, name: &str) -> Checked<&'p JobPlan> {
     let load = trial(plan, name)?.load().filter(|load| plan.workloads.contains_key(&load.workload));
     load.ok_or_else(|| Finding::Broken(Cause::Guard, format!("`{name}` has no workload")))
 }
@@ -127,9 +127,9 @@ pub fn complete(asked: &Asked, hello: &Hello, answer: &JobAnswer) -> Checked<()>
     })
 }
 
-/// [`complete`], for a trial of a series.
-pub fn completed(plan: &Plan, name: &str, series: &Series) -> Checked<()> {
-    match (series.hello(name), series.job(name)) {
+/// [`complete`], for a trial that has been observed.
+pub fn completed(plan: &Plan, name: &str, observations: &Observations) -> Checked<()> {
+    match (observations.hello(name), observations.job(name)) {
         (Some(hello), Some(answer)) => complete(&Asked::of(plan, name)?, hello, answer),
         _ => Err(Finding::Unobserved(name.into())),
     }

@@ -4,7 +4,7 @@ use proofmark_protocol::Hello;
 
 use super::guards::trial;
 use super::{Checked, Finding, guard};
-use crate::evidence::{Identity, Series};
+use crate::evidence::{Identity, Observations};
 use crate::plan::{Adapter, Comparator, Plan};
 
 pub fn has_graphs(hello: &Hello) -> bool {
@@ -12,18 +12,23 @@ pub fn has_graphs(hello: &Hello) -> bool {
 }
 
 /// The right build, on the right model, with the settings that were asked for.
-pub fn identity(plan: &Plan, name: &str, series: &Series, found: &Identity) -> Checked<()> {
+pub fn identity(
+    plan: &Plan,
+    name: &str,
+    observations: &Observations,
+    found: &Identity,
+) -> Checked<()> {
     let (trial, Identity { hello, model_files, .. }) = (trial(plan, name)?, found);
     let (comparator, model) = (plan.comparator(trial), plan.model_of(trial));
-    if comparator.is_none() && hello.build != series.build {
-        let (was, is) = (hello.build.short(), series.build.short());
+    if comparator.is_none() && hello.build != observations.build {
+        let (was, is) = (hello.build.short(), observations.build.short());
         let why = format!(
             "the engine is stale: it was built from {was}, and the source is {is}; rebuild it"
         );
         return Err(Finding::Pending(why));
     }
     let asked = trial.settings.iter().map(|(key, value)| (key.as_str(), value));
-    for (key, value) in asked.chain([("backend", &series.backend)]) {
+    for (key, value) in asked.chain([("backend", &observations.backend)]) {
         let resolved = hello.settings.get(key);
         // A server sizes its own cache, and more room than was asked for changes no result.
         let roomier = comparator.is_some() && key == "kv-tokens" && {
@@ -49,17 +54,18 @@ pub fn identity(plan: &Plan, name: &str, series: &Series, found: &Identity) -> C
         })?;
     }
     if let Some(comparator) = comparator {
-        guard(comparator.adapter != Adapter::Proofmark || hello.build != series.build, || {
-            format!("`{name}` was built from this project's source, so mutants must check it")
-        })?;
-        return as_pinned(name, comparator, hello, &series.backend);
+        guard(
+            comparator.adapter != Adapter::Proofmark || hello.build != observations.build,
+            || format!("`{name}` was built from this project's source, so mutants must check it"),
+        )?;
+        return as_pinned(name, comparator, hello, &observations.backend);
     }
     let architecture = &hello.device.architecture;
     if !plan.architectures.is_empty() && !plan.architectures.contains(architecture) {
         let wanted = plan.architectures.join(" or ");
         return Err(Finding::Pending(format!("this device is {architecture}: run on {wanted}")));
     }
-    guard(series.identity().is_none_or(|first| first.hello.device == hello.device), || {
+    guard(observations.identity().is_none_or(|first| first.hello.device == hello.device), || {
         format!("`{name}` ran on {}, and other trials ran elsewhere", hello.device)
     })
 }

@@ -19,7 +19,7 @@ pub use self::ops::op_cases;
 pub use self::oracle::{band, pinned, usable};
 pub use self::prefix::near_tie;
 use crate::evidence::Status;
-use crate::evidence::{Answer, JobAnswer, Oracles, Series};
+use crate::evidence::{Answer, JobAnswer, Observations, Oracles};
 use crate::plan::{Assertion, Claim, Plan, Rule};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -62,37 +62,41 @@ pub struct Judge<'a> {
 }
 
 impl Judge<'_> {
-    pub fn check(&self, claim: &Claim, series: &Series) -> Finding {
+    pub fn check(&self, claim: &Claim, observations: &Observations) -> Finding {
         let checked =
             guard(!claim.trials.is_empty(), || "the check has no trial".into()).and_then(|()| {
                 match claim.rule {
-                    Rule::Exact(compare) => exact::check(self, compare, &claim.trials, series),
-                    Rule::Precise | Rule::Distributional => oracle::check(self, claim, series),
-                    Rule::Prefix { least_positions } => {
-                        prefix::check(self, least_positions, &claim.trials, series)
+                    Rule::Exact(compare) => {
+                        exact::check(self, compare, &claim.trials, observations)
                     }
-                    Rule::Command => command::check(self, &claim.trials[0], series),
-                    Rule::Expected => expected::check(self, &claim.trials, series),
-                    Rule::Ops => ops::check(self, &claim.trials[0], series),
+                    Rule::Precise | Rule::Distributional => {
+                        oracle::check(self, claim, observations)
+                    }
+                    Rule::Prefix { least_positions } => {
+                        prefix::check(self, least_positions, &claim.trials, observations)
+                    }
+                    Rule::Command => command::check(self, &claim.trials[0], observations),
+                    Rule::Expected => expected::check(self, &claim.trials, observations),
+                    Rule::Ops => ops::check(self, &claim.trials[0], observations),
                 }
             });
         checked.map_or_else(|finding| finding, Finding::Holds)
     }
 
     /// The trial's answer, if it came from the engine, settings and model that the plan names.
-    fn answer<'s>(&self, name: &str, series: &'s Series) -> Checked<&'s Answer> {
+    fn answer<'s>(&self, name: &str, observations: &'s Observations) -> Checked<&'s Answer> {
         let observation =
-            series.trials.get(name).ok_or_else(|| Finding::Unobserved(name.into()))?;
+            observations.trials.get(name).ok_or_else(|| Finding::Unobserved(name.into()))?;
         if let Some(found) = &observation.identity {
-            identity(self.plan, name, series, found)?;
+            identity(self.plan, name, observations, found)?;
         }
         let answer = observation.outcome.as_ref().map_err(|stop| guards::stopped(name, stop))?;
         guard(observation.identity.is_some(), || format!("`{name}` has no handshake"))?;
         Ok(answer)
     }
 
-    fn job<'s>(&self, name: &str, series: &'s Series) -> Checked<&'s JobAnswer> {
-        match self.answer(name, series)? {
+    fn job<'s>(&self, name: &str, observations: &'s Observations) -> Checked<&'s JobAnswer> {
+        match self.answer(name, observations)? {
             Answer::Job(answer) => {
                 guards::requests(&Asked::of(self.plan, name)?, answer).map(|()| answer)
             }

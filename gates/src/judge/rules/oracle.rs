@@ -3,18 +3,18 @@
 use proofmark_oracles::{Band, Deviation, Rerun, Truth};
 
 use super::{Cause, Checked, Finding, Judge, fail, guard, guards};
-use crate::evidence::{JobAnswer, Pinned, Series};
+use crate::evidence::{JobAnswer, Observations, Pinned};
 use crate::plan::{Assertion, Claim, Rule};
 
 const PRECISE_NATS: f64 = 0.001;
 
-pub fn check(judge: &Judge, claim: &Claim, series: &Series) -> Checked<String> {
+pub fn check(judge: &Judge, claim: &Claim, observations: &Observations) -> Checked<String> {
     let pinned = pinned(judge, &claim.trials[0])?;
     let truth = &pinned.pin.truth;
     let band = (claim.rule == Rule::Distributional).then(|| band(judge, pinned)).transpose()?;
     let mut deviations = Vec::new();
     for name in &claim.trials {
-        let deviation = measure(judge, name, series, truth, band.is_some())?;
+        let deviation = measure(judge, name, observations, truth, band.is_some())?;
         let (request, position) = truth.locate(deviation.worst_position);
         let place = format!("worst at request {request}, position {position}");
         match band {
@@ -91,13 +91,13 @@ pub fn same_prompts(name: &str, answer: &JobAnswer, truth: &Truth) -> Checked<()
 fn measure(
     judge: &Judge,
     name: &str,
-    series: &Series,
+    observations: &Observations,
     truth: &Truth,
     banded: bool,
 ) -> Checked<Deviation> {
-    let answer = judge.job(name, series)?;
-    guards::completed(judge.plan, name, series)?;
-    let kv_dtype = series.hello(name).and_then(|hello| hello.settings.get("kv-dtype"));
+    let answer = judge.job(name, observations)?;
+    guards::completed(judge.plan, name, observations)?;
+    let kv_dtype = observations.hello(name).and_then(|hello| hello.settings.get("kv-dtype"));
     let pinned_dtype = pinned(judge, name)?.pin.manifest.kv_dtype();
     guard(!banded || kv_dtype.is_some_and(|dtype| dtype == pinned_dtype), || {
         format!("the band is for a {pinned_dtype} cache, and `{name}` has {kv_dtype:?}")

@@ -5,18 +5,23 @@ use proofmark_protocol::Completion;
 
 use super::oracle::{band, pinned, same_prompts};
 use super::{Cause, Checked, Finding, Judge, fail, guard, guards};
-use crate::evidence::Series;
+use crate::evidence::Observations;
 use crate::plan::Assertion;
 
-pub fn check(judge: &Judge, least: usize, trials: &[String], series: &Series) -> Checked<String> {
+pub fn check(
+    judge: &Judge,
+    least: usize,
+    trials: &[String],
+    observations: &Observations,
+) -> Checked<String> {
     let pinned = pinned(judge, &trials[0])?;
     let (truth, band) = (&pinned.pin.truth, band(judge, pinned)?);
     let mut findings = Vec::new();
     for name in trials {
-        let answer = judge.job(name, series)?;
-        guards::completed(judge.plan, name, series)?;
+        let answer = judge.job(name, observations)?;
+        guards::completed(judge.plan, name, observations)?;
         // Another engine may not say, and is then asked for BF16.
-        let own = series.hello(name).and_then(|hello| hello.settings.get("kv-dtype"));
+        let own = observations.hello(name).and_then(|hello| hello.settings.get("kv-dtype"));
         let (own, banded) = (own.map_or("bf16", String::as_str), pinned.pin.manifest.kv_dtype());
         guard(banded == "bf16" || own == banded, || {
             format!("the band is for a {banded} cache, and `{name}` has {own}")

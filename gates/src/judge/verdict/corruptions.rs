@@ -3,7 +3,7 @@
 use proofmark_oracles::TOP;
 
 use super::{Fate, Outcome};
-use crate::evidence::{Answer, JobAnswer, Series};
+use crate::evidence::{Answer, JobAnswer, Observations};
 use crate::judge::rules::{Cause, Finding, Judge};
 use crate::plan::{Claim, Corruption};
 
@@ -43,16 +43,16 @@ impl Corruption {
     }
 
     /// What the claim's check makes of its last run, corrupted.
-    pub fn fate(self, judge: &Judge, claim: &Claim, series: &Series) -> Fate {
-        let mut series = series.clone();
+    pub fn fate(self, judge: &Judge, claim: &Claim, observations: &Observations) -> Fate {
+        let mut observations = observations.clone();
         if let Some(name) = claim.trials.last()
             && let Some(Ok(Answer::Job(answer))) =
-                series.trials.get_mut(name).map(|t| &mut t.outcome)
+                observations.trials.get_mut(name).map(|t| &mut t.outcome)
         {
             let load = judge.plan.trials.get(name).and_then(|trial| trial.load());
             self.apply(answer, load.is_some_and(|load| load.oracle.is_some() && !load.free));
         }
-        let finding = judge.check(claim, &series);
+        let finding = judge.check(claim, &observations);
         let outcome = match (&finding, self) {
             (Finding::Broken(Cause::Assertion(_), _), _)
             | (Finding::Broken(Cause::Guard, _), Self::DroppedRequest) => Outcome::Killed,

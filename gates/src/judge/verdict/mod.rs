@@ -14,7 +14,7 @@ use super::review::survivor;
 use super::rules::{Cause, Finding, Judge};
 use crate::evidence::Status;
 use crate::evidence::review::Review;
-use crate::evidence::{Evidence, Series};
+use crate::evidence::{Evidence, Observations};
 use crate::plan::{Claim, Kill, Symptom};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -149,7 +149,7 @@ impl Evidence {
         if !record.is_current(&self.judge(), claim, red) {
             return Err(pending("the check has changed since its red-before record"));
         }
-        judge_red(&self.judge(), claim, red, &record.series)
+        judge_red(&self.judge(), claim, red, &record.observations)
             .map(Some)
             .map_err(|why| (Status::Fail, why))
     }
@@ -158,10 +158,11 @@ impl Evidence {
     fn control(&self, claim: &Claim) -> Result<(), Objection> {
         let mutants =
             claim.kills.iter().filter_map(|kill| self.mutants.get(&kill.mutant)?.as_ref().ok());
-        let used: BTreeSet<&String> = mutants.flat_map(|series| series.trials.keys()).collect();
+        let used: BTreeSet<&String> =
+            mutants.flat_map(|observations| observations.trials.keys()).collect();
         let own = claim.trials.iter().filter(|name| self.is_own(std::slice::from_ref(name)));
         for name in own.filter(|name| used.contains(name)) {
-            let bits = |series: &Series| series.trials.get(name)?.behaviour();
+            let bits = |observations: &Observations| observations.trials.get(name)?.behaviour();
             let Some(control) = self.control.as_ref().and_then(bits) else {
                 return Err((Status::Pending, format!("`{name}` has no control run")));
             };
@@ -177,16 +178,16 @@ impl Evidence {
 
     fn fate(&self, claim: &Claim, kill: &Kill) -> Fate {
         let unmet = |outcome, detail| Fate { outcome, satisfies: false, detail };
-        let series = match self.mutants.get(&kill.mutant).filter(|_| kill.runnable) {
+        let observations = match self.mutants.get(&kill.mutant).filter(|_| kill.runnable) {
             None => {
                 return unmet(Outcome::NotRun, format!("it did not run on {}", self.plan.backend));
             }
             Some(Err(why)) => return unmet(Outcome::Invalid, why.clone()),
-            Some(Ok(series)) => series,
+            Some(Ok(observations)) => observations,
         };
-        let fate = fate_under(&self.judge(), claim, &kill.symptom, series);
+        let fate = fate_under(&self.judge(), claim, &kill.symptom, observations);
         let catches =
-            |other: &&Claim| matches!(self.judge().check(other, series), Finding::Broken(..));
+            |other: &&Claim| matches!(self.judge().check(other, observations), Finding::Broken(..));
         match self.plan.claims.iter().filter(|_| fate.outcome == Outcome::Survived).find(catches) {
             Some(other) => {
                 unmet(Outcome::KilledByAnother, format!("only `{}` caught it", other.id))
@@ -228,10 +229,17 @@ impl Evidence {
 }
 
 /// What one check made of a mutant's trials.
-pub fn fate_under(judge: &Judge, claim: &Claim, symptom: &Symptom, series: &Series) -> Fate {
-    let fired =
-        claim.trials.iter().any(|name| series.trials.get(name).is_some_and(|seen| seen.fired));
-    let finding = judge.check(claim, series);
+pub fn fate_under(
+    judge: &Judge,
+    claim: &Claim,
+    symptom: &Symptom,
+    observations: &Observations,
+) -> Fate {
+    let fired = claim
+        .trials
+        .iter()
+        .any(|name| observations.trials.get(name).is_some_and(|seen| seen.fired));
+    let finding = judge.check(claim, observations);
     let outcome = match &finding {
         Finding::Pending(_) | Finding::Unobserved(_) => Outcome::NotRun,
         _ if !fired => Outcome::NeverFired,

@@ -16,7 +16,7 @@ pub enum Profile {
 }
 
 #[derive(Default)]
-pub struct Ask<'a> {
+pub struct ServerRequest<'a> {
     pub prompt: &'a [u32],
     pub max_tokens: usize,
     pub ignore_eos: bool,
@@ -33,7 +33,7 @@ pub struct Ask<'a> {
 
 /// What one reply has given so far.
 #[derive(Default)]
-pub struct Heard {
+pub struct ServerReply {
     pub ids: Vec<u32>,
     pub text: String,
     /// Of those ids, if the server gives them apart.
@@ -49,7 +49,7 @@ pub struct Heard {
     pub stopped: Option<bool>,
 }
 
-impl Heard {
+impl ServerReply {
     /// Whether a stop token ended the reply, if it is a whole one to this prompt.
     pub fn ending(&self, prompt: &[u32]) -> Result<bool, String> {
         let stopped = self.stopped.ok_or("the reply was cut off")?;
@@ -95,9 +95,17 @@ impl Profile {
     }
 
     /// The route and the body of a request.
-    pub fn request(self, ask: &Ask) -> (&'static str, Value) {
-        let Ask { prompt, max_tokens, ignore_eos, probed, sampled, lane, continued, steered } =
-            *ask;
+    pub fn request(self, ask: &ServerRequest) -> (&'static str, Value) {
+        let ServerRequest {
+            prompt,
+            max_tokens,
+            ignore_eos,
+            probed,
+            sampled,
+            lane,
+            continued,
+            steered,
+        } = *ask;
         let top = if probed { TOP } else { 0 };
         match self {
             Self::Vllm => (
@@ -137,56 +145,56 @@ impl Profile {
         }
     }
 
-    pub fn hear(self, event: &Value, heard: &mut Heard) {
+    pub fn read_event(self, event: &Value, reply: &mut ServerReply) {
         let new = |list: &Value| ids(list).unwrap_or_default();
         match self {
             Self::Vllm => {
                 let choice = &event["choices"][0];
-                heard.ids.extend(new(&choice["token_ids"]));
-                heard.text += choice["text"].as_str().unwrap_or_default();
-                heard.prompt_ids = heard.prompt_ids.take().or(ids(&choice["prompt_token_ids"]));
-                heard.tops.extend(items(&choice["logprobs"]["top_logprobs"]).map(|top| {
+                reply.ids.extend(new(&choice["token_ids"]));
+                reply.text += choice["text"].as_str().unwrap_or_default();
+                reply.prompt_ids = reply.prompt_ids.take().or(ids(&choice["prompt_token_ids"]));
+                reply.tops.extend(items(&choice["logprobs"]["top_logprobs"]).map(|top| {
                     let id = |key: &str| key.strip_prefix("token_id:")?.parse().ok();
                     let pairs = top.as_object().into_iter().flatten();
                     pairs.filter_map(|(key, logprob)| entry(id(key), logprob)).collect()
                 }));
                 let reason = choice["finish_reason"].as_str();
-                heard.stopped = heard.stopped.or(reason.map(|reason| reason != "length"));
+                reply.stopped = reply.stopped.or(reason.map(|reason| reason != "length"));
             }
             Self::Proofmark => {
-                Self::Vllm.hear(event, heard);
+                Self::Vllm.read_event(event, reply);
                 let logprobs = items(&event["choices"][0]["logprobs"]["token_logprobs"]);
-                heard.logprobs.extend(logprobs.filter_map(|it| Some(it.as_f64()? as f32)));
-                heard.output_tokens = event["usage"]["completion_tokens"].as_u64();
+                reply.logprobs.extend(logprobs.filter_map(|it| Some(it.as_f64()? as f32)));
+                reply.output_tokens = event["usage"]["completion_tokens"].as_u64();
             }
             Self::Sglang => {
                 // Events hold either all of the output so far or only what is new.
                 let (meta, ids) = (&event["meta_info"], new(&event["output_ids"]));
-                heard.output_tokens = meta["completion_tokens"].as_u64();
-                if heard.output_tokens == Some(ids.len() as u64) {
-                    (heard.ids, heard.text, heard.tops) = Default::default();
+                reply.output_tokens = meta["completion_tokens"].as_u64();
+                if reply.output_tokens == Some(ids.len() as u64) {
+                    (reply.ids, reply.text, reply.tops) = Default::default();
                 }
-                heard.ids.extend(ids);
-                heard.text += event["text"].as_str().unwrap_or_default();
-                heard.prompt_tokens = meta["prompt_tokens"].as_u64();
-                heard.tops.extend(items(&meta["output_top_logprobs"]).map(|top| {
+                reply.ids.extend(ids);
+                reply.text += event["text"].as_str().unwrap_or_default();
+                reply.prompt_tokens = meta["prompt_tokens"].as_u64();
+                reply.tops.extend(items(&meta["output_top_logprobs"]).map(|top| {
                     items(top).filter_map(|one| entry(one[1].as_u64(), &one[0])).collect()
                 }));
-                heard.stopped = meta["finish_reason"]["type"].as_str().map(|kind| kind != "length");
+                reply.stopped = meta["finish_reason"]["type"].as_str().map(|kind| kind != "length");
             }
             Self::LlamaCpp => {
-                heard.ids.extend(new(&event["tokens"]));
-                heard.text += event["content"].as_str().unwrap_or_default();
-                heard.prompt_tokens = event["tokens_evaluated"].as_u64();
-                heard.output_tokens = event["tokens_predicted"].as_u64();
+                reply.ids.extend(new(&event["tokens"]));
+                reply.text += event["content"].as_str().unwrap_or_default();
+                reply.prompt_tokens = event["tokens_evaluated"].as_u64();
+                reply.output_tokens = event["tokens_predicted"].as_u64();
                 // A token that ends within a character has no entry here either.
                 let mut listed = items(&event["completion_probabilities"]).peekable();
-                heard.tops.extend(heard.ids.iter().map(|id| {
+                reply.tops.extend(reply.ids.iter().map(|id| {
                     let position = listed.next_if(|position| position["id"] == *id);
                     let top = position.into_iter().flat_map(|it| items(&it["top_logprobs"]));
                     top.filter_map(|one| entry(one["id"].as_u64(), &one["logprob"])).collect()
                 }));
-                heard.stopped = event["stop_type"].as_str().map(|kind| kind == "eos");
+                reply.stopped = event["stop_type"].as_str().map(|kind| kind == "eos");
             }
         }
     }
@@ -199,10 +207,10 @@ mod tests {
     #[test]
     fn a_token_that_llama_cpp_does_not_list_shifts_no_other() {
         let listed = |id: u32| json!({"id": id, "top_logprobs": [{"id": id, "logprob": -1.0}]});
-        let reply =
+        let event =
             json!({"tokens": [5, 6, 7], "completion_probabilities": [listed(5), listed(7)]});
-        let mut heard = Heard::default();
-        Profile::LlamaCpp.hear(&reply, &mut heard);
-        assert_eq!(heard.tops, [vec![(5, -1.0)], vec![], vec![(7, -1.0)]]);
+        let mut reply = ServerReply::default();
+        Profile::LlamaCpp.read_event(&event, &mut reply);
+        assert_eq!(reply.tops, [vec![(5, -1.0)], vec![], vec![(7, -1.0)]]);
     }
 }

@@ -1,7 +1,7 @@
 //! Other engines, and servers, each made to speak the protocol by a child process of its own.
 
+mod comparator;
 pub mod dialect;
-mod foreign;
 mod relay;
 mod served;
 mod server;
@@ -15,7 +15,7 @@ use anyhow::Result;
 use proofmark_protocol::{Problem, ProblemKind, Reply, input};
 
 use self::dialect::Profile;
-use self::setup::Foreign;
+use self::setup::Product;
 use crate::plan::{Adapter, Comparator};
 use crate::project::Project;
 use crate::system::programs::locate;
@@ -82,9 +82,9 @@ pub fn run(arguments: &Arguments) -> Result<(), Problem> {
 fn converse(arguments: &Arguments) -> Result<(), Problem> {
     let (server, hello) = match arguments.profile {
         Profile::Proofmark => served::start(arguments)?,
-        Profile::Vllm => foreign::start(Foreign::Vllm, arguments)?,
-        Profile::Sglang => foreign::start(Foreign::Sglang, arguments)?,
-        Profile::LlamaCpp => foreign::start(Foreign::LlamaCpp, arguments)?,
+        Profile::Vllm => comparator::start(Product::Vllm, arguments)?,
+        Profile::Sglang => comparator::start(Product::Sglang, arguments)?,
+        Profile::LlamaCpp => comparator::start(Product::LlamaCpp, arguments)?,
     };
     emit(&Reply::Hello(hello))?;
     let relay = relay::Relay { profile: arguments.profile, server: &server };

@@ -6,7 +6,7 @@ use proofmark_protocol::{
     Completion, FinishReason, Job, Problem, Reply, Request, Summary, capability,
 };
 
-use super::dialect::{Ask, Heard, Profile};
+use super::dialect::{Profile, ServerReply, ServerRequest};
 use super::server::Server;
 use super::{dialect, emit};
 
@@ -56,23 +56,34 @@ impl Relay<'_> {
         let letter =
             self.prompt_ids(&Request { prompt: Some("a".into()), ..Request::default() })?;
         let steered = letter.last().copied();
-        let ask = Ask { prompt, max_tokens: 1, probed: true, lane, steered, ..Ask::default() };
+        let ask = ServerRequest {
+            prompt,
+            max_tokens: 1,
+            probed: true,
+            lane,
+            steered,
+            ..ServerRequest::default()
+        };
         Ok(self.ask(&ask, |_| Ok(()))?.tops.pop().unwrap_or_default())
     }
 
     /// One request and its whole reply. `made` is told how many tokens have come so far.
-    fn ask(&self, ask: &Ask, mut made: impl FnMut(usize) -> Result<()>) -> Result<Heard> {
-        let ((route, body), mut heard) = (self.profile.request(ask), Heard::default());
+    fn ask(
+        &self,
+        ask: &ServerRequest,
+        mut made: impl FnMut(usize) -> Result<()>,
+    ) -> Result<ServerReply> {
+        let ((route, body), mut reply) = (self.profile.request(ask), ServerReply::default());
         let mut receive = |event| {
-            self.profile.hear(&event, &mut heard);
-            made(heard.ids.len())
+            self.profile.read_event(&event, &mut reply);
+            made(reply.ids.len())
         };
         if self.profile.streams() {
             self.server.stream(route, &body, receive)?;
         } else {
             receive(self.server.json(route, Some(&body))?)?;
         }
-        Ok(heard)
+        Ok(reply)
     }
 
     fn complete(
@@ -91,7 +102,7 @@ impl Relay<'_> {
             let (prompt, before) =
                 ([&all.prompt_ids[..], &all.output_ids].concat(), all.output_ids.len());
             let first_alone = before == 0 && in_parts;
-            let ask = Ask {
+            let ask = ServerRequest {
                 prompt: &prompt,
                 max_tokens: if first_alone { 1 } else { max_tokens - before },
                 ignore_eos: job.ignore_eos,
@@ -101,7 +112,7 @@ impl Relay<'_> {
                 continued: before > 0,
                 steered: None,
             };
-            let mut heard = self.ask(&ask, |made| {
+            let mut reply = self.ask(&ask, |made| {
                 let new = std::mem::replace(&mut announced, before + made)..before + made;
                 new.into_iter().try_for_each(|at| match at {
                     0 => emit(&Reply::FirstToken { index }),
@@ -109,13 +120,13 @@ impl Relay<'_> {
                     _ => Ok(()),
                 })
             })?;
-            let stopped = (heard.ending(&prompt))
+            let stopped = (reply.ending(&prompt))
                 .map_err(|why| Problem::failed(format!("request {index}: {why}")))?;
-            let grew = !heard.ids.is_empty();
-            all.output_ids.append(&mut heard.ids);
-            all.logprobs.append(&mut heard.logprobs);
-            all.text += &heard.text;
-            tops.append(&mut heard.tops);
+            let grew = !reply.ids.is_empty();
+            all.output_ids.append(&mut reply.ids);
+            all.logprobs.append(&mut reply.logprobs);
+            all.text += &reply.text;
+            tops.append(&mut reply.tops);
             let passed_over = stopped && job.ignore_eos && in_parts && grew;
             let goes_on = passed_over || first_alone && !stopped && grew;
             if !goes_on || all.output_ids.len() >= max_tokens {

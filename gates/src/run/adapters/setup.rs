@@ -1,11 +1,11 @@
-//! How each foreign server is started, and how it describes itself. No IO.
+//! How each comparator's server is started, and how it describes itself. No IO.
 
 use std::path::PathBuf;
 
 use serde_json::{Value, json};
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Foreign {
+pub enum Product {
     Vllm,
     Sglang,
     LlamaCpp,
@@ -38,7 +38,7 @@ pub struct Facts {
     pub kv_tokens: Option<u64>,
 }
 
-impl Foreign {
+impl Product {
     pub fn name(self) -> &'static str {
         ["vllm", "sglang", "llama.cpp"][self as usize]
     }

@@ -15,8 +15,8 @@ use proofmark_protocol::input::{self, DATA_BYTES};
 use proofmark_protocol::{Digest, Problem, list_files};
 use serde::{Deserialize, Serialize};
 
-use crate::evidence::acceptance::Record;
-use crate::judge::acceptance::Records;
+use crate::evidence::acceptance::Entry;
+use crate::judge::acceptance::Journal;
 use crate::system::files;
 
 pub const MANIFEST: &str = "manifest.json";
@@ -27,11 +27,11 @@ const STAGED_MANIFEST: &str = ".manifest";
 struct Manifest {
     format: u32,
     /// In the order in which they were written.
-    files: Vec<Entry>,
+    files: Vec<Listed>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-struct Entry {
+struct Listed {
     name: String,
     sha256: Digest,
 }
@@ -54,7 +54,7 @@ impl Manifest {
 pub struct Folder {
     pub path: PathBuf,
     manifest: Manifest,
-    pub records: Records,
+    pub journal: Journal,
 }
 
 impl Folder {
@@ -64,7 +64,7 @@ impl Folder {
             true => files::read_json(&path.join(MANIFEST))?,
             false => Manifest { format: files::FORMAT, files: Vec::new() },
         };
-        let mut folder = Self { path: path.into(), manifest, records: Records::default() };
+        let mut folder = Self { path: path.into(), manifest, journal: Journal::default() };
         let faults = folder.faults()?;
         ensure!(
             faults.is_empty(),
@@ -79,7 +79,7 @@ impl Folder {
                 anyhow::Ok(serde_json::from_slice(&bytes)?)
             };
             let record = read().with_context(|| path.join(name).display().to_string())?;
-            folder.records.push(record);
+            folder.journal.push(record);
         }
         Ok(folder)
     }
@@ -97,7 +97,7 @@ impl Folder {
         if let Some((index, _)) = records.find(|(index, name)| !name.starts_with(&number(*index))) {
             faults.push(format!("{MANIFEST} was altered: it has no file {}*", number(index)));
         }
-        for Entry { name, sha256: digest } in &self.manifest.files {
+        for Listed { name, sha256: digest } in &self.manifest.files {
             let inside =
                 Path::new(name).components().all(|part| matches!(part, Component::Normal(_)));
             ensure!(inside, Problem::failed(format!("{MANIFEST} was altered: it lists {name}")));
@@ -115,13 +115,13 @@ impl Folder {
         Ok(faults)
     }
 
-    pub fn add(&mut self, record: Record) -> Result<()> {
+    pub fn add(&mut self, record: Entry) -> Result<()> {
         let name = match &record {
-            Record::Start(_) => "start.json.gz",
-            Record::Gate(_) => "gate.json.gz",
-            Record::Begun(_) => "begun.json",
-            Record::Leg(_) => "leg.json.gz",
-            Record::Verdict(_) => "verdict.json",
+            Entry::Start(_) => "start.json.gz",
+            Entry::Gate(_) => "gate.json.gz",
+            Entry::Begun(_) => "begun.json",
+            Entry::Leg(_) => "leg.json.gz",
+            Entry::Verdict(_) => "verdict.json",
         };
         self.add_file(number(self.manifest.records().count()) + name, |file| {
             if !name.ends_with(".gz") {
@@ -131,12 +131,12 @@ impl Folder {
             packed.write_all(&serde_json::to_vec(&record)?)?;
             packed.try_finish()
         })?;
-        self.records.push(record);
+        self.journal.push(record);
         Ok(())
     }
 
     pub fn add_trace(&mut self, source: &Path, names: &[String]) -> Result<()> {
-        let folder = format!("trace-{}", self.records.begun);
+        let folder = format!("trace-{}", self.journal.begun);
         names.iter().try_for_each(|name| {
             let copy = |file: &mut dyn Write| io::copy(&mut File::open(source.join(name))?, file);
             self.add_file(format!("{folder}/{}", name.replace('/', "-")), |file| {
@@ -158,7 +158,7 @@ impl Folder {
             }
             fs::create_dir_all(self.path.join(&name).with_file_name(""))?;
             write_synced(&staged, write)?;
-            manifest.files.push(Entry { name: name.clone(), sha256: Digest::of_file(&staged)? });
+            manifest.files.push(Listed { name: name.clone(), sha256: Digest::of_file(&staged)? });
             write_synced(&listing, |file| {
                 writeln!(file, "{}", serde_json::to_string_pretty(&manifest)?)
             })?;
@@ -196,16 +196,16 @@ fn write_synced(
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::evidence::acceptance::Slot;
+    use crate::evidence::acceptance::Turn;
 
     fn add(path: &Path) -> Result<()> {
-        Folder::read(path)?.add(Record::Begun(Slot { arm: "a".into(), round: None }))
+        Folder::read(path)?.add(Entry::Begun(Turn { arm: "a".into(), round: None }))
     }
 
     #[test]
     fn a_writer_that_died_at_any_point_lost_nothing_that_it_had_listed() {
         let folder = tempfile::tempdir().unwrap();
-        let (path, begun) = (folder.path(), || Folder::read(folder.path()).unwrap().records.begun);
+        let (path, begun) = (folder.path(), || Folder::read(folder.path()).unwrap().journal.begun);
         add(path).unwrap();
         for name in [STAGED_FILE, STAGED_MANIFEST] {
             fs::write(path.join(name), "cut o").unwrap();

@@ -12,10 +12,10 @@ use proofmark_protocol::{Digest, Job, Problem, capability};
 use rustix::time::{ClockId, clock_gettime};
 
 use crate::evidence::Stop;
-use crate::evidence::acceptance::{Leg, Level, Slot};
+use crate::evidence::acceptance::{Leg, Level, Turn};
 use crate::evidence::device::{Sample, Window};
 use crate::evidence::timeline::Event;
-use crate::hardware::{Sightings, Unit, boot_id};
+use crate::hardware::{Unit, Watch, boot_id};
 use crate::plan::{Acceptance, run_name};
 use crate::run::lab::Lab;
 use crate::run::session::Session;
@@ -30,7 +30,7 @@ struct Monitor<'a> {
     unit: &'a Unit,
     /// The system's clock may be set back, so it is read only once.
     epoch: (f64, Instant),
-    seen: Mutex<(Vec<Sample>, Sightings)>,
+    seen: Mutex<(Vec<Sample>, Watch)>,
 }
 
 impl Monitor<'_> {
@@ -39,10 +39,10 @@ impl Monitor<'_> {
     }
 
     fn sample(&self, family: Option<&Family>) {
-        let (samples, sightings) = &mut *self.seen.lock().expect("no holder panics");
+        let (samples, watch) = &mut *self.seen.lock().expect("no holder panics");
         let (timestamp, reading) = (self.now(), self.unit.read());
         let members = family.map(Family::members).unwrap_or_default();
-        sightings.note(self.unit, &reading, &members);
+        watch.note(self.unit, &reading, &members);
         samples.push(Sample {
             timestamp,
             busy_percent: reading.busy_percent,
@@ -72,23 +72,23 @@ pub fn run(
     lab: &Lab,
     accept: &Acceptance,
     unit: &Unit,
-    slot: Slot,
+    turn: Turn,
     traces: Option<&Path>,
 ) -> Result<Leg> {
     let engine = lab.project.engine()?;
-    let mut command = lab.command(&lab.plan.trials[&slot.arm], &engine)?;
+    let mut command = lab.command(&lab.plan.trials[&turn.arm], &engine)?;
     if let Some(out) = traces {
         command = under_profiler(&command, out);
     }
     let mut leg = Leg {
-        slot,
+        turn,
         boot_id: boot_id()?,
         engine_binary: Digest::of_file(&lab.project.root.join(&engine.path))?,
         identity: None,
         first_token_s: None,
         levels: Vec::new(),
         stop: None,
-        company: Default::default(),
+        contention: Default::default(),
         samples: Vec::new(),
     };
     let is_vacant = wait_until(SETTLE, || unit.read().computing.is_none_or(|pids| pids.is_empty()));
@@ -113,8 +113,8 @@ pub fn run(
         leg.stop =
             Some(Stop::Reported(Problem::absent("the GPU is in use: wait until it is idle")));
     }
-    let (samples, sightings) = monitor.seen.into_inner().expect("no holder panics");
-    Ok(Leg { samples, company: sightings.company(unit), ..leg })
+    let (samples, watch) = monitor.seen.into_inner().expect("no holder panics");
+    Ok(Leg { samples, contention: watch.contention(unit), ..leg })
 }
 
 fn drive(
@@ -126,7 +126,7 @@ fn drive(
 ) -> Result<(), Stop> {
     let (hello, ready_s) = (session.hello()?, monitor.epoch.1.elapsed().as_secs_f64());
     let stream = hello.capabilities.contains(capability::TOKEN_STREAM);
-    let identity = lab.identify(&lab.plan.trials[&leg.slot.arm], hello);
+    let identity = lab.identify(&lab.plan.trials[&leg.turn.arm], hello);
     leg.identity = Some(identity.map_err(|why| Stop::Crashed(format!("{why:#}")))?);
     let workload = &lab.plan.workloads[&accept.workload];
     for &concurrency in &accept.concurrencies {
@@ -137,10 +137,10 @@ fn drive(
         let first = warm_up.events().find(|(_, event, _)| *event == Event::First);
         leg.first_token_s = leg.first_token_s.or(first.map(|(seconds, ..)| ready_s + seconds));
         // One wave shows every kernel, and keeps a trace to a readable size.
-        if leg.slot.round.is_none() {
+        if leg.turn.round.is_none() {
             job = wave;
         }
-        let (name, count) = (run_name(&leg.slot.arm), job.requests.len());
+        let (name, count) = (run_name(&leg.turn.arm), job.requests.len());
         let progress = |ended| {
             let end = if std::io::stderr().is_terminal() && ended < count { '\r' } else { '\n' };
             eprint!(

@@ -34,15 +34,15 @@ pub fn links(lab: &Lab, accept: &Acceptance, unit: Result<&Unit, &Problem>) -> R
             ),
         });
     }
-    let paperwork: Evidence = gather::paperwork(lab)?;
+    let before_trials: Evidence = gather::before_trials(lab)?;
     links.extend(
-        paperwork
+        before_trials
             .uncommitted
             .iter()
             .map(|why| Link::pending("commit", &format!("{why}: commit it"))),
     );
     if plan.review {
-        let review = paperwork.review();
+        let review = before_trials.review();
         links.push(match review.status {
             Status::Pass => Link::pass("review", review.detail),
             _ => Link::pending("review", &review.detail),

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use proofmark_protocol::Problem;
 
 use super::{Folder, leg, preflight};
-use crate::evidence::acceptance::{Record, Slot, Standing, Start};
+use crate::evidence::acceptance::{Entry, Standing, Start, Turn};
 use crate::hardware::{Lease, Unit, boot_id};
 use crate::judge::acceptance::{Assessment, Due};
 use crate::messages;
@@ -74,30 +74,30 @@ pub fn accept(
     };
     let (mut folder, _lock) = open(&lab, &start, options.out.as_deref())?;
     eprintln!("evidence: {}", lab.project.relative(&folder.path));
-    let assess = |folder: &Folder| folder.records.assess().context("the folder has no start");
+    let assess = |folder: &Folder| folder.journal.assess().context("the folder has no start");
     if !is_finished(&folder) {
-        folder.add(Record::Start(Box::new(start)))?;
+        folder.add(Entry::Start(Box::new(start)))?;
     }
     if let Ok(unit) = unit {
         let mut has_gated = false;
         loop {
             match assess(&folder)?.1 {
                 Due::Gate if !std::mem::replace(&mut has_gated, true) => {
-                    folder.add(Record::Gate(Box::new(gather::gather(&lab, options.jobs)?)))?;
+                    folder.add(Entry::Gate(Box::new(gather::gather(&lab, options.jobs)?)))?;
                 }
-                Due::Leg(slot) if run_leg(&lab, &accept, unit, slot.clone(), &mut folder)? => {}
+                Due::Leg(turn) if run_leg(&lab, &accept, unit, turn.clone(), &mut folder)? => {}
                 _ => break,
             }
         }
         if options.profile && !assess(&folder)?.0.figures.is_empty() {
             for arm in accept.arms() {
-                run_leg(&lab, &accept, unit, Slot { arm: arm.clone(), round: None }, &mut folder)?;
+                run_leg(&lab, &accept, unit, Turn { arm: arm.clone(), round: None }, &mut folder)?;
             }
         }
     }
     let assessment = assess(&folder)?.0;
-    if folder.records.conclusion.is_none() {
-        folder.add(Record::Verdict(assessment.conclusion.clone()))?;
+    if folder.journal.conclusion.is_none() {
+        folder.add(Entry::Verdict(assessment.conclusion.clone()))?;
     }
     Ok((folder, assessment))
 }
@@ -107,19 +107,19 @@ fn run_leg(
     lab: &Lab,
     accept: &Acceptance,
     unit: &Unit,
-    slot: Slot,
+    turn: Turn,
     folder: &mut Folder,
 ) -> Result<bool> {
-    match slot.round {
+    match turn.round {
         Some(round) => {
-            eprintln!("round {} of {}: {}", round + 1, accept.pairs, run_name(&slot.arm))
+            eprintln!("round {} of {}: {}", round + 1, accept.pairs, run_name(&turn.arm))
         }
-        None => eprintln!("under the profiler: {}", run_name(&slot.arm)),
+        None => eprintln!("under the profiler: {}", run_name(&turn.arm)),
     }
-    let traces = slot.round.is_none().then(tempfile::tempdir).transpose()?;
+    let traces = turn.round.is_none().then(tempfile::tempdir).transpose()?;
     let traces = traces.as_ref().map(tempfile::TempDir::path);
-    folder.add(Record::Begun(slot.clone()))?;
-    let mut leg = leg::run(lab, accept, unit, slot, traces)?;
+    folder.add(Entry::Begun(turn.clone()))?;
+    let mut leg = leg::run(lab, accept, unit, turn, traces)?;
     if let Some(traces) = traces {
         folder.add_trace(traces, &trace::files_in(traces)?)?;
         let trace = Trace::read(traces)?;
@@ -128,16 +128,16 @@ fn run_leg(
             .for_each(|level| level.trace = Some(trace.analyse(Some(&level.window_ns))));
     }
     let counts = leg.void().is_none();
-    folder.add(Record::Leg(Box::new(leg))).map(|()| counts)
+    folder.add(Entry::Leg(Box::new(leg))).map(|()| counts)
 }
 
 fn is_finished(folder: &Folder) -> bool {
-    folder.records.conclusion.as_ref().is_some_and(|done| done.verdict != Standing::Pending)
+    folder.journal.conclusion.as_ref().is_some_and(|done| done.verdict != Standing::Pending)
 }
 
 /// What the folder was begun with that is no longer so.
 fn changed(folder: &Folder, now: &Start) -> Option<String> {
-    let then = folder.records.start.as_ref().filter(|_| folder.records.gate.is_some())?;
+    let then = folder.journal.start.as_ref().filter(|_| folder.journal.gate.is_some())?;
     let input = crate::judge::receipt::first_change(&then.binding, &now.binding).cloned();
     let moved = (&then.hardware, &then.plan.backend) != (&now.hardware, &now.plan.backend);
     input.or(moved.then(|| "the device or its driver".into()))

@@ -10,12 +10,13 @@ use proofmark_protocol::op::{Call, Output, Outputs};
 pub use self::cases::op_cases;
 use self::reference::{Expected, Rounding};
 use super::{Cause, Checked, Finding, Judge, fail, guard};
-use crate::evidence::{Answer, Series};
+use crate::evidence::{Answer, Observations};
 use crate::plan::Assertion;
 
-pub fn check(judge: &Judge, name: &str, series: &Series) -> Checked<String> {
-    let answer = judge.answer(name, series)?;
-    let (Answer::Ops(results), Some(identity)) = (answer, &series.trials[name].identity) else {
+pub fn check(judge: &Judge, name: &str, observations: &Observations) -> Checked<String> {
+    let answer = judge.answer(name, observations)?;
+    let (Answer::Ops(results), Some(identity)) = (answer, &observations.trials[name].identity)
+    else {
         return Err(Finding::Broken(Cause::Guard, format!("`{name}` ran no operations")));
     };
     let is = |setting, dtype| identity.hello.settings.get(setting).is_some_and(|it| it == dtype);

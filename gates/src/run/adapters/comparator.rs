@@ -11,18 +11,18 @@ use proofmark_protocol::{
 
 use super::Arguments;
 use super::server::Server;
-use super::setup::{Foreign, Wanted};
+use super::setup::{Product, Wanted};
 use crate::hardware::Unit;
 
 type Result<T> = std::result::Result<T, Problem>;
 
-pub fn start(profile: Foreign, arguments: &Arguments) -> Result<(Server, Hello)> {
+pub fn start(profile: Product, arguments: &Arguments) -> Result<(Server, Hello)> {
     let Arguments { server: words, flags, .. } = arguments;
     let wanted =
         Wanted::try_parse_from(flags).map_err(|why| Problem::bad_input(why.to_string()))?;
     let unit = Unit::find(&wanted.backend, wanted.device)?;
     let mut model = wanted.model.clone();
-    if profile == Foreign::LlamaCpp {
+    if profile == Product::LlamaCpp {
         model = only_gguf(&model)?;
     }
     let mut command = Command::new(&words[0]);
@@ -31,7 +31,7 @@ pub fn start(profile: Foreign, arguments: &Arguments) -> Result<(Server, Hello)>
     hello(profile, &server, &wanted, &unit).map(|hello| (server, hello))
 }
 
-fn hello(profile: Foreign, server: &Server, wanted: &Wanted, unit: &Unit) -> Result<Hello> {
+fn hello(profile: Product, server: &Server, wanted: &Wanted, unit: &Unit) -> Result<Hello> {
     let answers = profile.fact_routes().iter().map(|route| server.json(route, None));
     let answers = answers.collect::<Result<Vec<_>>>()?;
     let facts = profile.facts(&answers, |name| std::env::var_os(name).is_some());
@@ -42,7 +42,7 @@ fn hello(profile: Foreign, server: &Server, wanted: &Wanted, unit: &Unit) -> Res
     let texts = [("backend", &*wanted.backend), ("graph", graph), ("version", &facts.version)];
     let mut settings = Settings::from(texts.map(|(name, text)| (name.into(), text.into())));
     // No server reports its threads, and only llama.cpp takes a number.
-    let threads = wanted.threads.filter(|_| profile == Foreign::LlamaCpp);
+    let threads = wanted.threads.filter(|_| profile == Product::LlamaCpp);
     for (name, size) in
         [("slots", facts.slots), ("kv-tokens", facts.kv_tokens), ("threads", threads)]
     {
@@ -55,7 +55,7 @@ fn hello(profile: Foreign, server: &Server, wanted: &Wanted, unit: &Unit) -> Res
         build: Digest::of(&engine),
         engine,
         capabilities: BTreeSet::from_iter(
-            (profile != Foreign::LlamaCpp).then(|| capability::TOKEN_STREAM.into()),
+            (profile != Product::LlamaCpp).then(|| capability::TOKEN_STREAM.into()),
         ),
         settings,
         device: Device {
