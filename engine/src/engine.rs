@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use proofmark_protocol::{Completion, FinishReason, Hello, Problem, Reply, VERSION, capability};
+use proofmark_protocol::{
+    Completion, FinishReason, Floats, Hello, Problem, Reply, VERSION, capability,
+};
 
 use crate::checkpoint::Checkpoint;
 use crate::request::{Accepted, Intake, Progress};
@@ -15,6 +17,7 @@ pub const BUILD: &str = env!("PROOFMARK_BUILD");
 const CAPABILITIES: &[&str] = &[
     capability::TEACHER_FORCING,
     capability::LOGIT_DIGESTS,
+    capability::LOGITS,
     capability::OPS,
     capability::DECODE_GRAPH,
     capability::STEP_STATE,
@@ -120,6 +123,10 @@ impl Engine {
             let finish = accept_token(&self.runner, output, sequence, &mut self.made);
             if is_first && sequence.generated() == 1 {
                 emit(Reply::FirstToken { index: sequence.payload.completion.index })?;
+            }
+            if sequence.payload.rules.logits {
+                let values = Floats(self.runner.logits(output).to_vec());
+                emit(Reply::Logits { index: sequence.payload.completion.index, values })?;
             }
             if let Some(reason) = finish {
                 let sequence = self.scheduler.retire(index);

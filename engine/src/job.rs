@@ -9,9 +9,10 @@ use crate::request::{Accepted, Rules};
 use crate::{Result, backend};
 
 impl Engine {
-    /// Checks every request before it starts any.
-    pub fn run(&mut self, mut job: Job, emit: Emit) -> Result<Summary> {
-        let rules = Rules { ignore_eos: job.ignore_eos, digests: job.digests, likeliest: 0 };
+    /// Checks every request before it starts any. With `logits`, each token's row of them is sent.
+    pub fn run(&mut self, mut job: Job, logits: bool, emit: Emit) -> Result<Summary> {
+        let rules =
+            Rules { ignore_eos: job.ignore_eos, digests: job.digests, logits, likeliest: 0 };
         let accept = |(index, request)| {
             (self.intake.accept(index, request, rules))
                 .map_err(|why| Problem::bad_input(format!("request {index}: {why}")))

@@ -20,6 +20,8 @@ type Checked<T> = std::result::Result<T, String>;
 pub struct Rules {
     pub ignore_eos: bool,
     pub digests: bool,
+    /// Whether to send every row of logits.
+    pub logits: bool,
     /// How many of the likeliest tokens to list.
     pub likeliest: usize,
 }
@@ -34,7 +36,8 @@ pub struct Progress {
 
 impl Progress {
     pub fn wants_logits(&self) -> bool {
-        self.rules.digests || self.rules.likeliest > 0 || !self.probe_ids.is_empty()
+        let Rules { digests, logits, likeliest, .. } = self.rules;
+        digests || logits || likeliest > 0 || !self.probe_ids.is_empty()
     }
 }
 

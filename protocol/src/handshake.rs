@@ -15,6 +15,7 @@ pub type Settings = BTreeMap<String, String>;
 pub mod capability {
     pub const TEACHER_FORCING: &str = "teacher-forcing";
     pub const LOGIT_DIGESTS: &str = "logit-digests";
+    pub const LOGITS: &str = "logits";
     pub const OPS: &str = "ops";
     pub const DECODE_GRAPH: &str = "decode-graph";
     pub const STEP_STATE: &str = "step-state";

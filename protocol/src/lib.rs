@@ -36,6 +36,8 @@ pub enum Command {
     Run(Job),
     /// Answered by `Op`.
     Op(op::Call),
+    /// Answered as `Run` is, with a `Logits` for each output token too.
+    Logits(Job),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -55,4 +57,9 @@ pub enum Reply {
     Op(op::Outputs),
     /// The engine exits after this.
     Error(Problem),
+    /// The logits behind this request's next token.
+    Logits {
+        index: usize,
+        values: Floats,
+    },
 }

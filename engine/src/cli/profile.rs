@@ -16,7 +16,7 @@ pub fn run(mut arguments: Arguments) -> Result<()> {
     job.requests =
         lines.into_iter().map(|line| line.map_err(Problem::bad_input)).collect::<Result<_>>()?;
     engine.runner.kernel_times = Some(KernelTimes::default());
-    engine.run(job, &mut |_| Ok(()))?;
+    engine.run(job, false, &mut |_| Ok(()))?;
     let times = engine.runner.kernel_times.take().unwrap_or_default().0;
     if json {
         return times.iter().try_for_each(print_json);

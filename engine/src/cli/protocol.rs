@@ -30,7 +30,12 @@ fn converse(options: &Options) -> Result<()> {
         let bad = |why: String| Problem::bad_input(format!("bad protocol command: {why}"));
         let line = line.map_err(|error| bad(error.to_string()))?;
         let reply = match serde_json::from_slice(&line).map_err(|error| bad(error.to_string()))? {
-            Command::Run(job) => Reply::Done(engine.run(job, &mut |reply| print_json(&reply))?),
+            Command::Run(job) => {
+                Reply::Done(engine.run(job, false, &mut |reply| print_json(&reply))?)
+            }
+            Command::Logits(job) => {
+                Reply::Done(engine.run(job, true, &mut |reply| print_json(&reply))?)
+            }
             Command::Op(call) => Reply::Op(probe::run(engine.runner.backend.as_mut(), &call)?),
             _ => return Err(bad("this engine does not know it".into())),
         };

@@ -67,8 +67,11 @@ impl Desk {
         if form.is_chat && !body.ignore_eos {
             body.stop_token_ids.extend(self.chat.end_of_turn);
         }
-        let rules =
-            Rules { ignore_eos: body.ignore_eos, likeliest: listed.unwrap_or(0), digests: false };
+        let rules = Rules {
+            ignore_eos: body.ignore_eos,
+            likeliest: listed.unwrap_or(0),
+            ..Rules::default()
+        };
         let (stops, mut orders, mut choices) = (Stops::new(stops), Vec::new(), Vec::new());
         for index in 0..count {
             let prompt = &prompts[index / repeats];
