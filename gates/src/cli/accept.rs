@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::Result;
 use serde::Serialize;
 
-use super::output::Format;
+use super::output::{Format, print_predated};
 use crate::evidence::Status;
 use crate::judge::acceptance::Assessment;
 use crate::project::Project;
@@ -49,6 +49,7 @@ pub fn show(evidence: &Path, assessment: &Assessment, format: Format) -> Result<
             println!("\n{}", table.title);
             terminal::print_rows(&table.header, table.rows);
         }
+        print_predated(&assessment.predates);
         println!("\n{}. {}", conclusion.verdict, plain(&conclusion.reason));
         println!("Evidence: {}\nNext: {}", evidence.display(), plain(&conclusion.next));
     })?;

@@ -76,6 +76,12 @@ fn unlock(lab: &Lab) -> Result<Receipt> {
     let (project, plan) = (lab.project, &lab.plan);
     let receipt = Receipt::verify(&Receipt::folder(project, plan));
     let receipt = receipt.map_err(|why| bench::locked(lab, &format!("{why:#}")))?;
+    if let Some(assurance) = receipt.evidence().plan.predates().first() {
+        return Err(bench::locked(
+            lab,
+            &format!("the receipt is older than the check that {assurance}"),
+        ));
+    }
     let now = lab.binding()?;
     if let Some(what) = receipt.voided_by(&now) {
         return Err(bench::locked(lab, &format!("{what} has changed since the receipt")));
@@ -117,7 +123,7 @@ fn print(report: &Report) {
         let [aggregate, decode] =
             [rates.aggregate_tok_s, rates.decode_tok_s].map(|rate| format!("{rate:.1}"));
         [
-            name.clone(),
+            name.to_string(),
             aggregate,
             decode,
             format!("{:.1}", rates.first_token_ms),

@@ -44,3 +44,10 @@ pub fn print_verdicts(verdicts: &[Verdict]) {
     });
     terminal::print(["claim", "verdict", "mutants", "red", "detail"], rows);
 }
+
+pub fn print_predated(predates: &[&str]) {
+    if !predates.is_empty() {
+        println!("\nThis evidence is older than some checks, so it does not show that:");
+        predates.iter().for_each(|assurance| println!("  {assurance}"));
+    }
+}

@@ -4,11 +4,13 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use proofmark_protocol::Problem;
+use serde::Serialize;
 
 use super::accept;
-use super::output::{Format, print_verdicts};
+use super::output::{Format, print_predated, print_verdicts};
 use crate::evidence::Status;
 use crate::judge::acceptance::Assessment;
+use crate::judge::receipt::Statement;
 use crate::project::receipt::Receipt;
 use crate::system::terminal::plain;
 use crate::timing::accept::{Folder, MANIFEST};
@@ -41,6 +43,13 @@ impl Verified {
     }
 }
 
+#[derive(Serialize)]
+struct ReceiptReport<'a> {
+    #[serde(flatten)]
+    statement: &'a Statement,
+    predates: &'a [&'static str],
+}
+
 pub fn run(arguments: &Arguments, format: Format) -> Result<Status> {
     match Verified::read(&arguments.folder)? {
         Verified::Acceptance(folder, assessment) => {
@@ -48,9 +57,12 @@ pub fn run(arguments: &Arguments, format: Format) -> Result<Status> {
             accept::show(&folder.path, &assessment, format)
         }
         Verified::Gate(receipt) => {
-            format.print(receipt.statement(), |statement| {
+            let predates = receipt.evidence().plan.predates();
+            let statement = receipt.statement();
+            format.print(&ReceiptReport { statement, predates: &predates }, |_| {
                 println!("{}", plain(&format!("{} on {}", statement.spec, statement.device)));
                 print_verdicts(&statement.verdicts);
+                print_predated(&predates);
                 println!("The evidence bears the receipt out.");
             })?;
             Ok(Status::Pass)

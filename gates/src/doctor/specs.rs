@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use super::Item;
 use crate::evidence::Status;
-use crate::plan::{Plan, Work};
+use crate::plan::{Origin, Plan, Work};
 use crate::project::Project;
 use crate::run::lab::Lab;
 use crate::spec;
@@ -53,8 +53,12 @@ fn lacks(project: &Project, plan: Plan, machine: &[Item]) -> Result<Vec<String>>
             needs.insert(&script.run[0]);
             continue;
         }
-        needs.insert(plan.comparator(trial).map_or(programs::ENGINE, |other| &other.command[0]));
-        models.extend(project.model_folder(plan.model_of(trial)).err().map(|why| why.message));
+        let engine = plan.engine(trial);
+        needs.insert(match engine.origin {
+            Origin::Source => programs::ENGINE,
+            Origin::Installed(comparator) => &comparator.command[0],
+        });
+        models.extend(project.model_folder(engine.model).err().map(|why| why.message));
         match (runtime, plan.backend.as_str()) {
             (None, "hip") => needs.extend(["hip", "hiprtc"]),
             (None, "cuda") => needs.extend(["cuda", "nvrtc"]),

@@ -9,7 +9,7 @@ use super::device::{Contention, Hardware, Sample, Window};
 use super::timeline::Timeline;
 use super::trace::{Analysis, WindowNs};
 use super::{Binding, Evidence, Identity, JobAnswer, Status, Stop};
-use crate::plan::Plan;
+use crate::plan::{Plan, TrialId};
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -38,7 +38,7 @@ pub struct Start {
 /// A leg's place in the series.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Turn {
-    pub arm: String,
+    pub arm: TrialId,
     /// A leg under the profiler belongs to no round.
     pub round: Option<usize>,
 }

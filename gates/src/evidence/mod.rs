@@ -18,7 +18,7 @@ use serde::{Deserialize, Serialize};
 use self::red::RedRecord;
 use self::review::Review;
 pub use self::status::Status;
-use crate::plan::Plan;
+use crate::plan::{Plan, TrialId};
 
 #[derive(Serialize, Deserialize)]
 pub struct Evidence {
@@ -57,7 +57,7 @@ pub struct Observations {
     pub backend: String,
     /// The digest of the source that the binary should have been built from.
     pub build: Digest,
-    pub trials: BTreeMap<String, Observation>,
+    pub trials: BTreeMap<TrialId, Observation>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -73,7 +73,7 @@ pub struct Identity {
     pub hello: Hello,
     /// The files that the engine said it read, as the verifier hashed them.
     pub model_files: BTreeMap<String, Digest>,
-    /// The comparator that this is, unless it is the project's own engine.
+    /// The spec's name for the engine, if it has one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub engine: Option<String>,
 }
@@ -94,6 +94,18 @@ pub struct JobAnswer {
     /// The most requests that the verifier saw between their first token and their end.
     #[serde(default)]
     pub overlap: Option<usize>,
+    /// In a retraced trial: for each request that samples, one for each position.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub draws: BTreeMap<usize, Vec<ReferenceDraw>>,
+}
+
+/// What the reference sampler made of one row of logits. The rows themselves are too large to keep.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ReferenceDraw {
+    /// The token that it draws, and any other that rounding could put in its place.
+    pub tokens: Vec<u32>,
+    /// Of the token that the engine drew, if the row gives it one.
+    pub logprob: Option<f64>,
 }
 
 /// Why a trial gave no answer.
@@ -120,7 +132,7 @@ impl Observations {
         Self { backend: backend.into(), build: build.clone(), trials: BTreeMap::new() }
     }
 
-    /// Of the project's own engine, if it ran.
+    /// Returns the handshake that names the run's device. A built engine's comes before any other.
     pub fn identity(&self) -> Option<&Identity> {
         let all = self.trials.values().filter_map(|observation| observation.identity.as_ref());
         all.min_by_key(|identity| identity.engine.is_some())
@@ -134,11 +146,11 @@ impl Observations {
         self.identity().map(|identity| identity.hello.device.clone()).or(commands.then_some(host))
     }
 
-    pub fn hello(&self, trial: &str) -> Option<&Hello> {
+    pub fn hello(&self, trial: &TrialId) -> Option<&Hello> {
         Some(&self.trials.get(trial)?.identity.as_ref()?.hello)
     }
 
-    pub fn job(&self, trial: &str) -> Option<&JobAnswer> {
+    pub fn job(&self, trial: &TrialId) -> Option<&JobAnswer> {
         match &self.trials.get(trial)?.outcome {
             Ok(Answer::Job(answer)) => Some(answer),
             _ => None,

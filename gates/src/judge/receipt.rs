@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::verdict::Verdict;
 use crate::evidence::{Binding, Evidence, Oracles, Status};
-use crate::plan::Plan;
+use crate::plan::{Plan, Safeguard, TrialId};
 
 pub fn binding(
     plan: &Plan,
@@ -49,7 +49,7 @@ pub struct Statement {
     pub device: Device,
     pub binding: Binding,
     /// As the engine resolved them, by trial.
-    pub settings: BTreeMap<String, Settings>,
+    pub settings: BTreeMap<TrialId, Settings>,
     /// `source` if its faults were edits of the engine's source, `corruptions` if they were edits
     /// of another engine's replies, or `source and corruptions`.
     pub mutant_kind: String,
@@ -86,7 +86,7 @@ impl Statement {
         let settings = (shipped.trials.iter()).filter_map(|(name, seen)| {
             Some((name.clone(), seen.identity.as_ref()?.hello.settings.clone()))
         });
-        let kind = match plan.claims.iter().filter(|claim| !claim.corruptions.is_empty()).count() {
+        let kind = match plan.claims.iter().filter(|claim| !plan.can_mutate(claim)).count() {
             0 => "source",
             count if count == plan.claims.len() => "corruptions",
             _ => "source and corruptions",
@@ -108,20 +108,22 @@ pub fn first_change<'a>(then: &'a Binding, now: &'a Binding) -> Option<&'a Strin
     then.keys().chain(now.keys()).find(|name| then.get(*name) != now.get(*name))
 }
 
-/// Twins hide state that is swapped between them, so the highest concurrency needs a run in which
-/// that many prompts all have different lengths.
+/// Twins hide state that is swapped between them. So each engine's highest concurrency needs a run
+/// in which that many prompts all have different lengths.
 fn distinct_prompts(evidence: &Evidence) -> Result<(), String> {
-    let runs = evidence.plan.trials.iter().filter_map(|(name, trial)| {
-        let completions = &evidence.shipped.job(name)?.completions;
-        let lengths: BTreeSet<usize> = completions.iter().map(|c| c.prompt_ids.len()).collect();
-        Some((trial.engine.is_none(), (trial.load()?.concurrency, lengths.len())))
-    });
-    // Another engine's run does not stand in for one of the project's own.
-    let own = runs.clone().filter(|(is_own, _)| *is_own);
-    for highest in [own.map(|(_, run)| run).max(), runs.map(|(_, run)| run).max()] {
-        if let Some((concurrency, lengths)) = highest
-            && lengths < concurrency
-        {
+    let plan = &evidence.plan;
+    let mut widest = BTreeMap::new();
+    for (name, trial) in &plan.trials {
+        let Some((load, answer)) = trial.load().zip(evidence.shipped.job(name)) else { continue };
+        let lengths = BTreeSet::from_iter(answer.completions.iter().map(|c| c.prompt_ids.len()));
+        let run = (load.concurrency, lengths.len());
+        let known = widest.entry(plan.engine(trial).name).or_insert(run);
+        *known = run.max(*known);
+    }
+    let overall = widest.values().max();
+    for (engine, run @ (concurrency, lengths)) in &widest {
+        let counts = plan.has(Safeguard::EveryEngine) || engine.is_none() || Some(run) == overall;
+        if counts && lengths < concurrency {
             return Err(format!(
                 "concurrency {concurrency} needs as many prompts of unequal lengths, and its runs have {lengths}"
             ));

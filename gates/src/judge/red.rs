@@ -6,7 +6,7 @@ use serde_json::json;
 use super::rules::{Cause, Finding, Judge};
 use crate::evidence::Observations;
 use crate::evidence::red::RedRecord;
-use crate::plan::{Claim, Red, Work};
+use crate::plan::{Claim, Origin, Red, Work};
 
 impl RedRecord {
     /// Whether the record is about this claim as it stands today.
@@ -25,20 +25,20 @@ pub fn inputs(judge: &Judge, claim: &Claim) -> Digest {
             let pinned = load.oracle.as_ref().and_then(|name| judge.oracles.get(name));
             json!([workload, load.concurrency, pinned.map(|pinned| &pinned.pin.digest)])
         });
-        match &trial.work {
-            Work::Command(script) => {
+        match (&trial.work, plan.engine(trial).origin) {
+            (Work::Command(script), _) => {
                 Some(json!([name, script.run, script.passes, script.fails, script.files]))
             }
-            _ if trial.served => {
+            (_, Origin::Source) if trial.served => {
                 Some(json!([name, trial.settings, load, trial.environment, trial.expect, "served"]))
             }
-            _ if trial.engine.is_some() => {
-                Some(json!([name, trial.settings, load, trial.environment, plan.comparator(trial)]))
+            (_, Origin::Installed(comparator)) => {
+                Some(json!([name, trial.settings, load, trial.environment, comparator]))
             }
             _ if !trial.environment.is_empty() || !trial.expect.is_empty() => {
                 Some(json!([name, trial.settings, load, trial.environment, trial.expect]))
             }
-            Work::Job(_) | Work::Ops => Some(json!([name, trial.settings, load])),
+            _ => Some(json!([name, trial.settings, load])),
         }
     });
     Digest::of(json!([claim.rule, plan.model.files, Vec::from_iter(trials)]).to_string())

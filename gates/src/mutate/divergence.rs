@@ -6,6 +6,7 @@ use proofmark_protocol::{Completion, Job, Request};
 use super::rows::Matrix;
 use super::{Divergence, Row};
 use crate::evidence::Observations;
+use crate::plan::{Transport, TrialId};
 use crate::project::stem;
 use crate::run::lab::Subject;
 use crate::run::session::Session;
@@ -22,11 +23,13 @@ impl Matrix<'_> {
         row: &mut Row,
     ) -> Result<()> {
         let free_runs = |lab: usize| {
-            let loads = self.labs[lab]
-                .plan
+            let plan = &self.labs[lab].plan;
+            let loads = plan
                 .trials
                 .iter()
-                .filter(|(_, trial)| trial.is_direct())
+                .filter(move |(name, trial)| {
+                    plan.is_mutable(name) && plan.engine(trial).transport == Transport::Protocol
+                })
                 .filter_map(|(name, trial)| Some((name, trial.load()?)));
             loads.filter(move |(name, load)| {
                 load.oracle.is_none() && self.shipped[lab].job(name).is_some()
@@ -87,7 +90,7 @@ impl Matrix<'_> {
     fn shipped_logprob(
         &self,
         lab: usize,
-        trial: &str,
+        trial: &TrialId,
         shipped: &Completion,
         tokens: &[u32],
     ) -> Result<Option<f32>> {

@@ -15,6 +15,7 @@ use crate::evidence::{Observations, Status};
 use crate::judge::receipt::binding;
 use crate::judge::rules::Finding;
 use crate::messages;
+use crate::plan::TrialId;
 use crate::project::Project;
 use crate::project::builds::{Binary, MutantBuilds};
 use crate::run::lab::Lab;
@@ -167,8 +168,9 @@ fn controls(matrix: &Matrix, when: &str) -> Result<Vec<String>> {
     };
     for (lab, shipped) in matrix.labs.iter().zip(matrix.shipped) {
         let control = mutants::control(lab, woven, shipped.trials.keys())?;
-        let differs =
-            |name: &&String| control.trials[*name].behaviour() != shipped.trials[*name].behaviour();
+        let differs = |name: &&TrialId| {
+            control.trials[*name].behaviour() != shipped.trials[*name].behaviour()
+        };
         let failure = |name| {
             format!(
                 "the control run {when} differed from the shipped engine in `{name}` of {}",

@@ -34,13 +34,13 @@ pub struct Check<'a> {
 }
 
 pub fn checks<'a>(labs: &'a [Lab]) -> Vec<Check<'a>> {
-    let of_lab =
-        |(lab, plan): (usize, &'a crate::plan::Plan)| {
-            // No fault changes another engine.
-            plan.claims.iter().filter(|claim| claim.corruptions.is_empty()).map(move |claim| {
-                Check { name: format!("{}/{}", stem(&plan.spec), claim.id), lab, claim }
-            })
-        };
+    let of_lab = |(lab, plan): (usize, &'a crate::plan::Plan)| {
+        plan.claims.iter().filter(|claim| plan.can_mutate(claim)).map(move |claim| Check {
+            name: format!("{}/{}", stem(&plan.spec), claim.id),
+            lab,
+            claim,
+        })
+    };
     labs.iter().map(|lab| &lab.plan).enumerate().flat_map(of_lab).collect()
 }
 

@@ -1,5 +1,6 @@
 //! A claim: its rule, and the faults that show that its check can fail.
 
+use super::TrialId;
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -8,11 +9,17 @@ pub struct Claim {
     /// For whoever reads the evidence. Nothing is judged by it.
     pub says: String,
     pub rule: Rule,
-    pub trials: Vec<String>,
+    pub trials: Vec<TrialId>,
     pub kills: Vec<Kill>,
     #[serde(default)]
     pub corruptions: Vec<Corruption>,
     pub red: Option<Red>,
+    /// Whether not crashing is the claim, so that a declared crash or hang shows that it can fail.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub must_not_crash: bool,
+    /// Whether the verifier added it. No spec names mutants for it, so corruptions show that it can fail.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub added: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -25,6 +32,7 @@ pub enum Rule {
     Ops,
     Command,
     Expected,
+    FreeRunning,
 }
 
 /// Each includes those before it.
@@ -84,6 +92,7 @@ pub enum Assertion {
     CommandFailed,
     StateDiffers,
     Unexpected,
+    WrongChoice,
 }
 
 /// A fault for an engine whose source is not at hand: an edit of the replies that it gave.

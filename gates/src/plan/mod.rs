@@ -2,20 +2,26 @@
 
 mod claim;
 mod engine;
+mod safeguard;
+mod tie;
 mod timing;
 mod trial;
+mod trial_id;
 mod workload;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use proofmark_protocol::Digest;
 use serde::{Deserialize, Serialize};
 
 pub use self::claim::{Assertion, Claim, Compare, Corruption, Kill, Red, Rule, Symptom};
-pub use self::engine::{Adapter, Comparator};
-pub use self::timing::{Acceptance, Bench, Metric, Obligation, default_pairs};
-pub use self::trial::{Expect, JobPlan, Script, Trial, Work, differences, run_name};
-pub use self::workload::{Workload, sampling};
+pub use self::engine::{Adapter, Comparator, Engine, Origin, Transport};
+pub use self::safeguard::Safeguard;
+pub use self::tie::Claims;
+pub use self::timing::{Acceptance, Bench, Metric, Obligation};
+pub use self::trial::{Expect, JobPlan, Script, Trial, Work, differences};
+pub use self::trial_id::{Role, TrialId};
+pub use self::workload::{Workload, is_sampled, sampling};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Plan {
@@ -38,7 +44,7 @@ pub struct Plan {
     pub model: Model,
     pub workloads: BTreeMap<String, Workload>,
     pub oracles: BTreeMap<String, Oracle>,
-    pub trials: BTreeMap<String, Trial>,
+    pub trials: BTreeMap<TrialId, Trial>,
     /// Only those that apply to the back end.
     pub claims: Vec<Claim>,
     pub benches: Vec<Bench>,
@@ -46,6 +52,8 @@ pub struct Plan {
     pub comparators: BTreeMap<String, Comparator>,
     #[serde(default)]
     pub accept: Option<Acceptance>,
+    #[serde(default)]
+    pub safeguards: BTreeSet<Safeguard>,
 }
 
 /// Empty in a spec whose checks are all commands.
@@ -74,13 +82,8 @@ pub struct Oracle {
 }
 
 impl Plan {
-    pub fn comparator(&self, trial: &Trial) -> Option<&Comparator> {
-        self.comparators.get(trial.engine.as_ref()?)
-    }
-
-    /// The files that the trial's engine must read.
-    pub fn model_of(&self, trial: &Trial) -> &Model {
-        self.comparator(trial).and_then(|other| other.model.as_ref()).unwrap_or(&self.model)
+    pub fn checked(&self) -> Claims<'_> {
+        Claims { claims: &self.claims, trials: &self.trials }
     }
 
     /// The files and folders that the plan was compiled from, or will read.

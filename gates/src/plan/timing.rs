@@ -1,24 +1,19 @@
 //! What a plan times: benches, and an acceptance.
 
+use super::TrialId;
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
 pub struct Bench {
     pub id: String,
-    /// The two arms, which are trials of exact claims.
-    pub baseline: String,
-    pub candidate: String,
+    /// An arm is named by the trial that qualified it, and starts as that did.
+    pub baseline: TrialId,
+    pub candidate: TrialId,
     /// The settings in which they differ.
     pub switches: Vec<String>,
     /// Zero in one arm and not in the other, if the switches took effect.
     pub counter: String,
-    #[serde(default = "default_pairs")]
     pub pairs: usize,
-}
-
-pub fn default_pairs() -> usize {
-    10
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -27,7 +22,7 @@ pub struct Acceptance {
     pub concurrencies: Vec<usize>,
     pub pairs: usize,
     /// An arm is named by the trial that qualified it, and starts as that did.
-    pub candidate: String,
+    pub candidate: TrialId,
     pub against: Vec<Obligation>,
     /// Free on the device before the series starts.
     pub needs_device_bytes: Option<u64>,
@@ -38,7 +33,7 @@ pub struct Acceptance {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Obligation {
-    pub arm: String,
+    pub arm: TrialId,
     /// The candidate's rate over this arm's, at each concurrency.
     pub at_least: Vec<f64>,
     pub metrics: Vec<Metric>,
@@ -57,7 +52,7 @@ pub enum Metric {
 
 impl Acceptance {
     /// The candidate first.
-    pub fn arms(&self) -> Vec<&String> {
+    pub fn arms(&self) -> Vec<&TrialId> {
         [&self.candidate].into_iter().chain(self.against.iter().map(|o| &o.arm)).collect()
     }
 }

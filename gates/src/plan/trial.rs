@@ -2,16 +2,17 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use super::TrialId;
 use proofmark_protocol::{Digest, Settings};
 use serde::{Deserialize, Serialize};
 
 /// One start of the engine, and one piece of work.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Trial {
-    /// A comparator, or else the project's own engine.
+    /// The comparator that it starts, if it is not the engine of `proofmark.toml`. See `Plan::engine`.
     #[serde(default)]
     pub engine: Option<String>,
-    /// Whether the project's own engine is asked through its HTTP server.
+    /// Whether an engine that has both transports is asked through its HTTP server.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub served: bool,
     pub settings: Settings,
@@ -62,17 +63,15 @@ pub struct JobPlan {
     pub free: bool,
     #[serde(default)]
     pub state: bool,
+    /// The trial whose tokens are forced, in place of an oracle's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub retraces: Option<TrialId>,
 }
 
 impl Trial {
     pub fn new(settings: Settings, work: Work) -> Self {
         let (environment, expect) = Default::default();
         Self { engine: None, served: false, settings, work, environment, expect }
-    }
-
-    /// The project's own engine over the protocol, which must account for every step.
-    pub fn is_direct(&self) -> bool {
-        self.engine.is_none() && !self.served
     }
 
     pub fn starts_as(&self, other: &Self) -> bool {
@@ -86,11 +85,6 @@ impl Trial {
             Work::Ops | Work::Command(_) => None,
         }
     }
-}
-
-/// The spec's name for the run behind a trial.
-pub fn run_name(trial: &str) -> &str {
-    trial.split(" (").next().unwrap_or(trial)
 }
 
 /// `X.sha256` is the digest of what the setting `X` names, so it is part of a difference in `X`.

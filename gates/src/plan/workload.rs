@@ -47,3 +47,7 @@ impl Workload {
         self.events.iter().any(|event| event.action == Action::Cancel(request))
     }
 }
+
+pub fn is_sampled(request: &Request) -> bool {
+    request.temperature > Some(0.0)
+}

@@ -6,7 +6,6 @@ use crate::evidence::acceptance::Leg;
 use crate::evidence::device::Sample;
 use crate::judge::acceptance::figures::{Comparison, Figures};
 use crate::judge::metrics::Witness;
-use crate::plan::run_name;
 
 const WIDTH: f64 = 440.0;
 const HEIGHT: f64 = 130.0;
@@ -129,9 +128,5 @@ pub fn clocks(leg: &Leg) -> Option<Markup> {
         (line("second", [x, Scale::up_to(100.0)], series(|sample| sample.busy_percent)))
     };
     let round = leg.turn.round.map_or("Profiled".into(), |round| format!("Round {}", round + 1));
-    Some(chart(
-        &format!("{round}, {}: MHz, and busy dashed", run_name(&leg.turn.arm)),
-        HEIGHT,
-        content,
-    ))
+    Some(chart(&format!("{round}, {}: MHz, and busy dashed", &leg.turn.arm.name), HEIGHT, content))
 }

@@ -8,7 +8,6 @@ use maud::{DOCTYPE, Markup, PreEscaped, html};
 use self::tables::Table;
 use crate::evidence::Binding;
 use crate::judge::acceptance::{Assessment, Journal};
-use crate::plan::run_name;
 use crate::project::receipt::Receipt;
 
 fn tone(word: &str) -> Option<&'static str> {
@@ -35,6 +34,13 @@ fn section(table: &Table) -> Markup {
 fn gallery(title: &str, charts: impl Iterator<Item = Markup>) -> Markup {
     let charts = Vec::from_iter(charts);
     html! { @if !charts.is_empty() { h2 { (title) } .charts { @for chart in charts { (chart) } } } }
+}
+
+fn predated(predates: &[&str]) -> Markup {
+    html! { @if !predates.is_empty() {
+        p { "This evidence is older than some checks, so it does not show that:" }
+        ul { @for assurance in predates { li { (assurance) } } }
+    } }
 }
 
 fn page(spec: &str, verdict: &str, body: Markup, binding: Option<&Binding>) -> String {
@@ -65,6 +71,7 @@ pub fn gate(receipt: &Receipt) -> String {
     let statement = receipt.statement();
     let body = html! {
         p { "A gate on " (statement.device) ". It makes no claim about speed." }
+        (predated(&receipt.evidence().plan.predates()))
         (section(&tables::claims(&statement.verdicts)))
         (section(&tables::kill_matrix(&statement.verdicts)))
     };
@@ -84,6 +91,7 @@ pub fn acceptance(journal: &Journal, assessment: &Assessment) -> String {
                 ", " (workload.digest.short()) "."
             }
         }
+        (predated(&assessment.predates))
         (section(&tables::chain(conclusion)))
         (section(&tables::claims(&assessment.claims)))
         (section(&tables::kill_matrix(&assessment.claims)))
@@ -101,7 +109,7 @@ pub fn acceptance(journal: &Journal, assessment: &Assessment) -> String {
 fn traces(journal: &Journal) -> Markup {
     html! {
         @for leg in &journal.legs { @for level in &leg.levels { @if let Some(trace) = &level.trace {
-            @let (arm, level) = (run_name(&leg.turn.arm), level.concurrency);
+            @let (arm, level) = (&leg.turn.arm.name, level.concurrency);
             @let title = format!("{arm} at c{level} under the profiler, which is no throughput");
             @match &trace.attribution {
                 Ok(attribution) => (section(&tables::kernels(&title, attribution))),

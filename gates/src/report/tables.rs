@@ -7,7 +7,6 @@ use crate::judge::acceptance::{Assessment, Journal};
 use crate::judge::metrics::{Spread, Witness};
 use crate::judge::rules;
 use crate::judge::verdict::Verdict;
-use crate::plan::run_name;
 
 pub struct Table {
     pub title: String,
@@ -115,11 +114,10 @@ pub fn figures(assessment: &Assessment) -> Vec<Table> {
 /// Every leg, with those that were void, failed or profiled.
 pub fn legs(journal: &Journal) -> Table {
     let rows = journal.legs.iter().map(|leg| {
-        let stop =
-            leg.stop.as_ref().map(|stop| rules::stopped(run_name(&leg.turn.arm), stop).detail());
+        let stop = leg.stop.as_ref().map(|stop| rules::stopped(&leg.turn.arm.name, stop).detail());
         [
             leg.turn.round.map_or("profiled".into(), |round| (round + 1).to_string()),
-            run_name(&leg.turn.arm).into(),
+            leg.turn.arm.name.clone(),
             leg.identity.as_ref().map(|found| found.hello.engine.clone()).unwrap_or_default(),
             leg.first_token_s.map(|seconds| format!("{seconds:.1}")).unwrap_or_default(),
             leg.void().map(|why| format!("void: {why}")).or(stop).unwrap_or("cleanly".into()),
@@ -141,7 +139,7 @@ pub fn outputs(journal: &Journal) -> Table {
         let answer = leg.levels.first()?.answer.completions.first()?;
         let ids = || format!("{:?}", &answer.output_ids[..answer.output_ids.len().min(16)]);
         Some([
-            run_name(&leg.turn.arm).into(),
+            leg.turn.arm.name.clone(),
             if answer.text.is_empty() { ids() } else { answer.text.clone() },
         ])
     });

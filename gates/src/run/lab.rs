@@ -17,7 +17,7 @@ use super::session::Session;
 use crate::evidence::{Binding, Identity, Observation, Observations, Oracles, Pinned, Stop};
 use crate::judge::receipt::binding;
 use crate::judge::rules::{Finding, Judge};
-use crate::plan::{Claim, Plan, Rule, Trial, Work};
+use crate::plan::{Claim, Plan, Rule, Trial, TrialId, Work};
 use crate::project::builds::Binary;
 use crate::project::{Project, builds};
 use crate::system::progress::Heartbeat;
@@ -116,12 +116,12 @@ impl<'a> Lab<'a> {
     }
 
     /// The shipped engine. A command cannot tell a stale one as a handshake can, so for a plan
-    /// with commands it is built first. A plan about other engines only needs it to exist.
+    /// with commands it is built first. A plan about installed engines only needs it to exist.
     pub fn shipped(&self) -> Result<Binary> {
         let (project, plan) = (self.project, &self.plan);
         let has_commands = plan.claims.iter().any(|claim| claim.rule == Rule::Command);
-        let only_others = plan.trials.values().all(|trial| trial.engine.is_some());
-        if project.bundle.is_none() && (has_commands || only_others && project.engine().is_err()) {
+        let is_unused = !plan.claims.iter().any(|claim| plan.can_mutate(claim));
+        if project.bundle.is_none() && (has_commands || is_unused && project.engine().is_err()) {
             builds::run_build(&project.config.engine.build, &project.root)?
                 .map_err(Problem::failed)?;
         }
@@ -130,7 +130,7 @@ impl<'a> Lab<'a> {
 
     pub fn observe(
         &self,
-        name: &str,
+        name: &TrialId,
         subject: Subject,
         observations: &mut Observations,
     ) -> Result<()> {
@@ -148,7 +148,7 @@ impl<'a> Lab<'a> {
             Ok(match session.hello() {
                 Ok(hello) => (
                     Some(self.identify(trial, hello.clone())?),
-                    self.work(&mut session, trial, &hello),
+                    self.work(&mut session, trial, &hello, observations),
                 ),
                 Err(stop) => (None, Err(stop)),
             })
@@ -158,7 +158,7 @@ impl<'a> Lab<'a> {
             Err(error) => (None, Err(Stop::Reported(error.downcast::<Problem>()?))),
         };
         observations.trials.insert(
-            name.into(),
+            name.clone(),
             Observation { identity, outcome, fired: subject.always_fires || marker.exists() },
         );
         Ok(())

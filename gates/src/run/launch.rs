@@ -8,33 +8,33 @@ use anyhow::Result;
 use super::adapters;
 use super::command::ENGINE_VARIABLE;
 use super::lab::Lab;
-use crate::plan::{Adapter, Trial, Work};
+use crate::plan::{Trial, Work};
 use crate::project::builds::Binary;
 
 impl Lab<'_> {
+    /// `binary` is the build of the project's source to use: the shipped one, a mutant or an old one.
     pub fn command(&self, trial: &Trial, binary: &Binary) -> Result<Command> {
-        let (root, comparator) = (&self.project.root, self.plan.comparator(trial));
-        let engine = root.join(&binary.path);
-        let mut command = match (&trial.work, comparator) {
-            (Work::Command(script), _) => {
+        let root = &self.project.root;
+        let built = root.join(&binary.path);
+        let mut command = match &trial.work {
+            Work::Command(script) => {
                 let mut command = Command::new(&script.run[0]);
-                command.args(&script.run[1..]).env(ENGINE_VARIABLE, engine);
+                command.args(&script.run[1..]).env(ENGINE_VARIABLE, built);
                 command
             }
-            (_, Some(comparator)) => adapters::command(self.project, comparator)?,
-            (_, None) if trial.served => adapters::served(&engine)?,
-            (_, None) => Command::new(engine),
+            Work::Job(_) | Work::Ops => self.engine_command(trial, &built)?,
         };
         command.envs(&trial.environment).envs(&self.environment).current_dir(root);
-        if let Work::Command(_) = trial.work {
-            return Ok(command);
-        }
-        let model = self.plan.model_of(trial);
+        Ok(command)
+    }
+
+    fn engine_command(&self, trial: &Trial, built: &Path) -> Result<Command> {
+        let engine = self.plan.engine(trial);
+        let mut command = adapters::command(self.project, &engine, built)?;
         command.args(["protocol", "--backend", &self.plan.backend, "--model"]);
+        let model = engine.model;
         match &model.revision {
-            _ if comparator.is_some_and(|other| other.adapter != Adapter::Proofmark) => {
-                command.arg(self.project.model_folder(model)?)
-            }
+            _ if !engine.has_full_interface() => command.arg(self.project.model_folder(model)?),
             Some(revision) => command.args([&model.source, "--revision", revision]),
             None => command.arg(Path::new(".").join(&model.source)),
         };

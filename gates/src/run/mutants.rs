@@ -8,7 +8,7 @@ use anyhow::Result;
 use super::lab::{Lab, Subject};
 use crate::evidence::Observations;
 use crate::judge::rules::Finding;
-use crate::plan::Claim;
+use crate::plan::{Claim, TrialId};
 use crate::project::builds::{Binary, MutantBuilds};
 
 impl MutantBuilds {
@@ -24,7 +24,7 @@ pub fn run(lab: &Lab, subject: Subject, claims: &[&Claim]) -> Result<Observation
     for claim in claims {
         missed |= matches!(lab.decide(claim, subject, &mut observations)?, Finding::Holds(_));
     }
-    for other in lab.plan.claims.iter().filter(|other| missed && other.corruptions.is_empty()) {
+    for other in lab.plan.claims.iter().filter(|other| missed && lab.plan.can_mutate(other)) {
         if let Finding::Broken(..) = lab.decide(other, subject, &mut observations)? {
             break;
         }
@@ -36,12 +36,12 @@ pub fn run(lab: &Lab, subject: Subject, claims: &[&Claim]) -> Result<Observation
 pub fn control<'a>(
     lab: &Lab,
     woven: &Binary,
-    trials: impl Iterator<Item = &'a String>,
+    trials: impl Iterator<Item = &'a TrialId>,
 ) -> Result<Observations> {
     eprintln!("{}: control run", lab.plan.spec);
     let mut observations = lab.observations(woven);
     for name in trials {
-        if !observations.trials.contains_key(name) && lab.plan.trials[name].engine.is_none() {
+        if !observations.trials.contains_key(name) && lab.plan.is_mutable(name) {
             lab.observe(name, woven.into(), &mut observations)?;
         }
     }

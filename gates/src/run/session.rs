@@ -15,6 +15,8 @@ use crate::evidence::timeline::{Arrival, Event, Timeline};
 use crate::evidence::{JobAnswer, Stop};
 use crate::system::process::{Group, wait_until};
 
+/// Replies that may wait to be parsed. One can hold a whole row of logits.
+const BACKLOG_LINES: usize = 1 << 12;
 const LOG_LINES: usize = 8;
 /// How long a closed pipe may take to turn into an exit status and a complete log.
 const GRACE: Duration = Duration::from_secs(5);
@@ -70,7 +72,7 @@ impl Session {
         thread::spawn(move || {
             outgoing.iter().try_for_each(|line| stdin.write_all(line.as_bytes()))
         });
-        let (incoming, replies) = mpsc::sync_channel(1 << 16);
+        let (incoming, replies) = mpsc::sync_channel(BACKLOG_LINES);
         thread::spawn(move || {
             lines(stdout).try_for_each(|line| incoming.send((Instant::now(), line)))
         });
@@ -99,15 +101,38 @@ impl Session {
         job: &Job,
         ended: impl Fn(usize),
     ) -> Result<(JobAnswer, Timeline), Stop> {
+        self.converse(&Command::Run(job.clone()), job, ended, |_, _| {})
+    }
+
+    /// `row` is given each output position's logits, with the index of its request.
+    pub fn run_with_logits(
+        &mut self,
+        job: &Job,
+        row: impl FnMut(usize, &[f32]),
+    ) -> Result<JobAnswer, Stop> {
+        Ok(self.converse(&Command::Logits(job.clone()), job, |_| {}, row)?.0)
+    }
+
+    fn converse(
+        &mut self,
+        command: &Command,
+        job: &Job,
+        ended: impl Fn(usize),
+        mut row: impl FnMut(usize, &[f32]),
+    ) -> Result<(JobAnswer, Timeline), Stop> {
         let (mut completions, mut timeline, mut last_us) = (Vec::new(), Timeline::default(), 0);
         let tokens: usize = job.requests.iter().filter_map(|request| request.max_tokens).sum();
-        let dispatched = self.send(&Command::Run(job.clone()));
+        let dispatched = self.send(command);
         // Room for every reply twice over, so that a guard can name what was repeated.
         for _ in 0..=2 * (2 * job.requests.len() + tokens) {
             let (arrived, reply) = self.receive()?;
             let (event, requests) = match reply {
                 Reply::FirstToken { index } => (Event::First, vec![index]),
                 Reply::Tokens { indices } => (Event::Token, indices),
+                Reply::Logits { index, values } if matches!(command, Command::Logits(_)) => {
+                    row(index, &values.0);
+                    continue;
+                }
                 Reply::Completion(completion) => {
                     let index = completion.index;
                     completions.push(completion);
@@ -117,7 +142,10 @@ impl Session {
                 Reply::Done(summary) => {
                     completions.sort_by_key(|completion| completion.index);
                     let overlap = Some(timeline.peak_overlap());
-                    return Ok((JobAnswer { completions, summary, overlap }, timeline));
+                    return Ok((
+                        JobAnswer { completions, summary, overlap, draws: Default::default() },
+                        timeline,
+                    ));
                 }
                 _ => break,
             };

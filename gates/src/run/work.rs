@@ -1,12 +1,15 @@
 //! What a trial asks of an engine that has started.
 
+use std::collections::BTreeMap;
+
 use proofmark_oracles::TOP;
 use proofmark_protocol::{Hello, Job, Problem, capability};
 
 use super::lab::Lab;
 use super::session::Session;
-use crate::evidence::{Answer, Stop};
-use crate::judge::rules::op_cases;
+use crate::evidence::{Answer, JobAnswer, Observations, Stop};
+use crate::judge::rules::{op_cases, reference_draw};
+use crate::plan::is_sampled;
 use crate::plan::{JobPlan, Trial, Workload};
 
 impl Lab<'_> {
@@ -15,8 +18,11 @@ impl Lab<'_> {
         session: &mut Session,
         trial: &Trial,
         hello: &Hello,
+        earlier: &Observations,
     ) -> Result<Answer, Stop> {
-        let job = trial.load().map(|load| self.observed_job(load, trial, hello));
+        let job =
+            trial.load().map(|load| self.observed_job(load, trial, hello, earlier)).transpose()?;
+        let is_retraced = trial.load().is_some_and(|load| load.retraces.is_some());
         let asks = |asked: fn(&Job) -> bool| job.as_ref().is_some_and(asked);
         for (asked, needed) in [
             (job.is_none(), capability::OPS),
@@ -33,6 +39,9 @@ impl Lab<'_> {
             }
         }
         let answer = match job {
+            Some(job) if is_retraced && job.requests.iter().any(is_sampled) => {
+                Answer::Job(with_draws(session, hello, &job)?)
+            }
             Some(job) => Answer::Job(session.run(&job)?.0),
             None => {
                 let cases = op_cases(&hello.model.shape).into_iter();
@@ -53,19 +62,57 @@ impl Lab<'_> {
         Job { requests, events, concurrency: load.concurrency, ignore_eos: true, ..Job::default() }
     }
 
-    fn observed_job(&self, load: &JobPlan, trial: &Trial, hello: &Hello) -> Job {
+    fn observed_job(
+        &self,
+        load: &JobPlan,
+        trial: &Trial,
+        hello: &Hello,
+        earlier: &Observations,
+    ) -> Result<Job, Stop> {
         let mut job = self.plain_job(load);
-        let Some(oracle) = &load.oracle else {
-            let digests =
-                trial.is_direct() || hello.capabilities.contains(capability::LOGIT_DIGESTS);
-            return Job { digests, state: load.state, ..job };
-        };
-        let truth = &self.oracles[oracle].pin.truth;
-        let mut probes = truth.top_ids.chunks(TOP).map(<[u32]>::to_vec);
-        for (request, sequence) in job.requests.iter_mut().zip(&truth.sequences) {
-            request.forced_ids = (!load.free).then(|| sequence.output_ids.clone());
-            request.probe_ids = probes.by_ref().take(sequence.output_ids.len()).collect();
+        if let Some(free) = &load.retraces {
+            let answer = earlier
+                .job(free)
+                .ok_or_else(|| Stop::Crashed(format!("`{free}` gave no tokens")))?;
+            for (request, completion) in job.requests.iter_mut().zip(&answer.completions) {
+                let mut tokens = completion.output_ids.clone();
+                // A request that is cancelled must still be running when its event comes.
+                tokens.resize(request.max_tokens.unwrap_or(tokens.len()), 0);
+                request.probe_ids = tokens.iter().map(|token| vec![*token]).collect();
+                request.forced_ids = Some(tokens);
+            }
+        } else if let Some(oracle) = &load.oracle {
+            let truth = &self.oracles[oracle].pin.truth;
+            let mut probes = truth.top_ids.chunks(TOP).map(<[u32]>::to_vec);
+            for (request, sequence) in job.requests.iter_mut().zip(&truth.sequences) {
+                request.forced_ids = (!load.free).then(|| sequence.output_ids.clone());
+                request.probe_ids = probes.by_ref().take(sequence.output_ids.len()).collect();
+            }
+        } else {
+            job.digests = self.plan.engine(trial).reports_steps()
+                || hello.capabilities.contains(capability::LOGIT_DIGESTS);
+            job.state = load.state;
         }
-        job
+        Ok(job)
     }
+}
+
+/// Runs a retraced job, and puts each row of logits that sampled through the reference sampler.
+fn with_draws(session: &mut Session, hello: &Hello, job: &Job) -> Result<JobAnswer, Stop> {
+    if !hello.capabilities.contains(capability::LOGITS) {
+        return Err(Stop::Reported(Problem::absent(
+            "sampled tokens cannot be checked without the capability `logits`: add it to the engine, or use a greedy workload",
+        )));
+    }
+    let mut draws: BTreeMap<usize, Vec<_>> = BTreeMap::new();
+    let answer = session.run_with_logits(job, |index, logits| {
+        let Some(request) = job.requests.get(index).filter(|request| is_sampled(request)) else {
+            return;
+        };
+        let made = draws.entry(index).or_default();
+        let position = made.len();
+        let drawn = request.forced_ids.as_ref().and_then(|tokens| tokens.get(position));
+        made.push(reference_draw(request, position, logits, drawn.copied().unwrap_or(0)));
+    })?;
+    Ok(JobAnswer { draws, ..answer })
 }

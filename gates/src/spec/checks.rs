@@ -8,7 +8,7 @@ use proofmark_protocol::{Digest, list_files};
 
 use super::source::Check;
 use super::{Compiler, source, spanned};
-use crate::plan::{Adapter, Compare, JobPlan, Rule, Script, Trial, Work};
+use crate::plan::{Adapter, Compare, JobPlan, Role, Rule, Script, Trial, TrialId, Work};
 
 impl Compiler<'_> {
     pub(super) fn check(
@@ -16,7 +16,7 @@ impl Compiler<'_> {
         id: &str,
         check: &Check,
         span: Range<usize>,
-    ) -> Result<(Rule, Vec<String>)> {
+    ) -> Result<(Rule, Vec<TrialId>)> {
         let (rule, oracle, runs) = match check {
             Check::Exact { compare, runs } => (Rule::Exact(*compare), None, runs),
             Check::Precise { oracle, runs } => (Rule::Precise, Some(oracle), runs),
@@ -25,6 +25,7 @@ impl Compiler<'_> {
                 (Rule::Prefix { least_positions: least_positions.get() }, Some(oracle), runs)
             }
             Check::Expected { runs } => (Rule::Expected, None, runs),
+            Check::FreeRunning { runs } => (Rule::FreeRunning, None, runs),
             Check::Command { run, passes, fails, files } => {
                 return self.script(id, run.clone(), [passes, fails], files, span);
             }
@@ -38,7 +39,7 @@ impl Compiler<'_> {
             }
             Check::Ops { settings, environment } => {
                 let own = settings.iter().map(|(name, value)| (name, span.clone(), value));
-                let (name, settings) = (format!("{id} (ops)"), self.settings(own, false)?);
+                let (name, settings) = (TrialId::new(id, Role::Ops), self.settings(own, true)?);
                 self.trials.insert(
                     name.clone(),
                     Trial { environment: environment.clone(), ..Trial::new(settings, Work::Ops) },
@@ -69,7 +70,7 @@ impl Compiler<'_> {
             let what =
                 format!("the run `{name}` does not use the workload `{}`", workload.get_ref());
             self.require(
-                run.workload == *workload,
+                rule == Rule::FreeRunning || run.workload == *workload,
                 span.clone(),
                 &what,
                 "a check has one workload",
@@ -92,16 +93,15 @@ impl Compiler<'_> {
                 &what,
                 "give it `expect`",
             )?;
-            let name = match oracle {
-                Some(oracle) if matches!(rule, Rule::Prefix { .. }) => {
-                    format!("{name} (free beside {oracle})")
-                }
-                Some(oracle) => format!("{name} (forced by {oracle})"),
-                None if state => format!("{name} (with state)"),
-                None => name.clone(),
+            let role = match oracle.cloned() {
+                Some(oracle) if matches!(rule, Rule::Prefix { .. }) => Role::FreeBeside(oracle),
+                Some(oracle) => Role::ForcedBy(oracle),
+                None if state => Role::WithState,
+                None => Role::Free,
             };
-            self.trials.insert(name.clone(), trial);
-            names.push(name);
+            let id = TrialId::new(name, role);
+            self.add_trial(&id, trial, span.clone())?;
+            names.push(id);
         }
         if let Rule::Exact(_) = rule {
             self.repeat_oracle(&mut names, span)?;
@@ -116,7 +116,7 @@ impl Compiler<'_> {
         [passes, fails]: [&String; 2],
         entries: &[String],
         span: Range<usize>,
-    ) -> Result<(Rule, Vec<String>)> {
+    ) -> Result<(Rule, Vec<TrialId>)> {
         let empty =
             [run.is_empty(), entries.is_empty(), passes.trim().is_empty(), fails.trim().is_empty()];
         let help = "give the program, its files, and what it prints when its assertion holds and when it fails";
@@ -129,12 +129,17 @@ impl Compiler<'_> {
             self.source.error(span, &why.to_string(), "`files` lists the check's own source")
         })?;
         let script = Script { run, passes: passes.clone(), fails: fails.clone(), files };
-        let name = format!("{id} (command)");
+        let name = TrialId::new(id, Role::Command);
         self.trials.insert(name.clone(), Trial::new(BTreeMap::new(), Work::Command(script)));
         Ok((Rule::Command, vec![name]))
     }
 
-    fn trial(&self, run: &source::Run, oracle: Option<&String>, rule: Rule) -> Result<Trial> {
+    pub(super) fn trial(
+        &self,
+        run: &source::Run,
+        oracle: Option<&String>,
+        rule: Rule,
+    ) -> Result<Trial> {
         let (workload, concurrency) = (run.workload.get_ref().clone(), *run.concurrency.get_ref());
         let count = self
             .declared("workload", &workload, run.workload.span(), &self.workloads)?
@@ -147,12 +152,17 @@ impl Compiler<'_> {
             &what,
             &format!("use 1 to {count}"),
         )?;
-        let mut foreign = false;
+        let mut full_interface = true;
         if let Some(name) = &run.engine {
             let other = self.declared("comparator", name.get_ref(), name.span(), &self.comparators);
-            foreign = other?.adapter != Adapter::Proofmark;
-            let what = "`served` is for the project's own engine";
-            self.require(!run.served, name.span(), what, "remove it: the adapter decides")?;
+            full_interface = other?.adapter == Adapter::Proofmark;
+            let what = "`served` is for an engine that has both a protocol and a server of its own";
+            self.require(
+                full_interface || !run.served,
+                name.span(),
+                what,
+                "remove it: the adapter decides",
+            )?;
         }
         let (free, state) =
             (matches!(rule, Rule::Prefix { .. }), rule == Rule::Exact(Compare::State));
@@ -163,12 +173,18 @@ impl Compiler<'_> {
             "a served run cannot be forced, and shows no logits or counters",
             "use the prefix rule, or compare `tokens` or `logprobs`",
         )?;
-        let work =
-            Work::Job(JobPlan { workload, concurrency, oracle: oracle.cloned(), free, state });
+        let work = Work::Job(JobPlan {
+            workload,
+            concurrency,
+            oracle: oracle.cloned(),
+            free,
+            state,
+            retraces: None,
+        });
         Ok(Trial {
             engine: run.engine.as_ref().map(|name| name.get_ref().clone()),
             served: run.served,
-            settings: self.settings(spanned(&run.settings), foreign)?,
+            settings: self.settings(spanned(&run.settings), full_interface)?,
             work,
             environment: run.environment.clone(),
             expect: run.expect.clone(),

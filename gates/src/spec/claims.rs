@@ -64,6 +64,8 @@ impl<'a> Compiler<'a> {
                     kills: kills.transpose()?.unwrap_or_default(),
                     corruptions: corruptions.clone(),
                     red: claim.red.as_ref().map(|red| red.get_ref().clone()),
+                    must_not_crash: claim.must_not_crash,
+                    added: false,
                 });
             }
         }
@@ -76,13 +78,13 @@ impl<'a> Compiler<'a> {
                 "add a [[claim]]",
             )?;
             let mut trials = by_backend[backend].iter().flat_map(|claim| &claim.trials);
-            let tells = |it: &Trial| it.engine.is_none() && !matches!(it.work, Work::Command(_));
+            let tells = |it: &Trial| !matches!(it.work, Work::Command(_));
             self.require(
                 self.spec.scope.get_ref().architectures.is_empty()
                     || trials.any(|name| tells(&self.trials[name])),
                 self.spec.scope.span(),
                 "no check here can tell which architecture it ran on",
-                "remove `architectures`, or check a run of this project's engine",
+                "remove `architectures`, or check a run of an engine",
             )?;
         }
         Ok(by_backend)

@@ -1,4 +1,4 @@
-//! Compiles the declarations of other engines, and how claims may use them.
+//! Compiles the declarations of comparators, and how claims may use them.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -7,7 +7,7 @@ use anyhow::Result;
 use proofmark_protocol::hub::is_commit;
 
 use super::{Compiler, source};
-use crate::plan::{Adapter, Comparator, Corruption, Rule};
+use crate::plan::{Adapter, Comparator, Corruption, Rule, TrialId};
 use crate::system::programs;
 
 impl Compiler<'_> {
@@ -56,37 +56,38 @@ impl Compiler<'_> {
     /// An exact check's first run is its oracle. If that is another engine's, the run is made twice.
     pub(super) fn repeat_oracle(
         &mut self,
-        trials: &mut Vec<String>,
+        trials: &mut Vec<TrialId>,
         span: Range<usize>,
     ) -> Result<()> {
         let engines = Vec::from_iter(trials.iter().map(|name| &self.trials[name].engine));
         if engines.iter().all(|engine| *engine == engines[0]) {
             return Ok(());
         }
-        let what = "the project's own engine cannot be another engine's oracle";
-        self.require(engines[0].is_some(), span, what, "list the other engine's run first")?;
-        let repeat = format!("{} (repeated)", trials[0]);
+        let what = "an engine that mutants change cannot be another engine's oracle";
+        let is_fixed = !self.engine(&self.trials[&trials[0]]).has_source();
+        self.require(is_fixed, span, what, "list the comparator's run first")?;
+        let repeat = TrialId { repeated: true, ..trials[0].clone() };
         self.trials.insert(repeat.clone(), self.trials[&trials[0]].clone());
         trials.insert(1, repeat);
         Ok(())
     }
 
-    /// Empty for a claim about the project's own engine, which needs mutants.
+    /// Returns none for a claim about an engine whose source is here, since that needs mutants.
     pub(super) fn corruptions(
         &self,
         claim: &source::Claim,
         rule: Rule,
-        trials: &[String],
+        trials: &[TrialId],
     ) -> Result<Vec<Corruption>> {
         let (id, span) = (claim.id.get_ref(), claim.id.span());
-        if trials.iter().any(|name| self.trials[name].engine.is_none()) {
+        if trials.iter().any(|name| self.engine(&self.trials[name]).has_source()) {
             let what = format!("the claim `{id}` is about an engine whose source is here");
-            let help = "name mutants in `kills`: corruptions are for other engines";
+            let help = "name mutants in `kills`: corruptions are for comparators";
             return self.require(claim.corruptions.is_empty(), span, &what, help).map(|()| vec![]);
         }
         let mutants = claim.kills.len() + claim.crashes.len() + claim.hangs.len();
         let asserts = claim.corruptions.iter().any(|c| *c != Corruption::DroppedRequest);
-        let what = format!("the claim `{id}` is about another engine, which no mutant can change");
+        let what = format!("the claim `{id}` is about a comparator, which no mutant can change");
         let help = "check it against an oracle, with `corruptions` such as \"swapped-token\"";
         self.require(mutants == 0 && asserts && rule != Rule::Expected, span, &what, help)?;
         Ok(claim.corruptions.clone())

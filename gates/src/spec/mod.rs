@@ -1,10 +1,12 @@
 //! The spec compiler. It checks the whole spec, whichever back end the plan is for.
 
 mod acceptance;
+mod arms;
 mod benches;
 mod checks;
 mod claims;
 mod comparators;
+mod free_running;
 mod source;
 #[cfg(test)]
 mod tests;
@@ -23,6 +25,8 @@ use self::comparators::Comparators;
 pub use self::source::declares;
 use self::source::{Source, Spec};
 use crate::messages::suggest;
+use crate::plan::Acceptance;
+use crate::plan::{Engine, Safeguard, TrialId};
 use crate::plan::{Model, Oracle, Plan, Trial, Workload};
 use crate::project::Project;
 use crate::system::files;
@@ -44,8 +48,8 @@ const SETTINGS: &[&str] = &[
     "overlap",
     "sampler",
 ];
-/// Those of a spec's own settings that apply to other engines too.
-const SHARED_SETTINGS: &[&str] = &["slots", "kv-tokens", "threads"];
+/// The settings that an engine without the full interface is asked for.
+const CAPACITY_SETTINGS: &[&str] = &["slots", "kv-tokens", "threads"];
 const DEFAULT_TIMEOUT_S: u32 = 300;
 
 #[derive(Debug)]
@@ -81,6 +85,7 @@ pub fn compile_text(
         spec: &spec,
         catalogue,
         workloads: BTreeMap::new(),
+        model: Model::default(),
         comparators: BTreeMap::new(),
         trials: BTreeMap::new(),
     };
@@ -90,13 +95,24 @@ pub fn compile_text(
         scope.contains(&backend),
         OutOfScope(format!("{path} holds on {}, not on {backend}", scope.join(", ")))
     );
-    let model = spec.model.as_ref().map(|model| compiler.pinned(model)).transpose()?;
+    compiler.model =
+        spec.model.as_ref().map(|model| compiler.pinned(model)).transpose()?.unwrap_or_default();
     compiler.load_workloads()?;
     compiler.load_comparators()?;
     let oracles = compiler.oracles()?;
     let mut claims = compiler.claims(&scope)?;
-    let benches = compiler.benches(&claims)?;
-    let accept = compiler.acceptance(&claims)?;
+    let mut benches = BTreeMap::new();
+    let mut acceptances = BTreeMap::new();
+    for (backend, claims) in &claims {
+        benches.insert(*backend, compiler.benches(backend, claims)?);
+        acceptances.insert(*backend, compiler.acceptance(backend, claims)?);
+    }
+    let mut claims = claims.remove(backend).unwrap_or_default();
+    let benches = benches.remove(backend).unwrap_or_default();
+    let accept = acceptances.remove(backend).flatten();
+    let bench_arms = benches.iter().flat_map(|bench| [&bench.baseline, &bench.candidate]);
+    let arms = Vec::from_iter(bench_arms.chain(accept.iter().flat_map(Acceptance::arms)));
+    compiler.cover_free_running(&mut claims, &arms)?;
     Ok(Plan {
         spec: path.into(),
         digest: Digest::of(text),
@@ -106,14 +122,15 @@ pub fn compile_text(
         architectures: spec.scope.get_ref().architectures.clone(),
         needs: spec.scope.get_ref().needs.clone(),
         timeout_s: spec.timeout_s.unwrap_or(DEFAULT_TIMEOUT_S).into(),
-        model: model.unwrap_or_default(),
+        model: compiler.model,
         workloads: compiler.workloads,
         oracles,
         trials: compiler.trials,
-        claims: claims.remove(backend).unwrap_or_default(),
+        claims,
         benches,
         comparators: compiler.comparators,
         accept,
+        safeguards: Safeguard::ALL.iter().map(|(safeguard, _)| *safeguard).collect(),
     })
 }
 
@@ -123,8 +140,9 @@ struct Compiler<'a> {
     spec: &'a Spec,
     catalogue: &'a Catalogue,
     workloads: BTreeMap<String, Workload>,
+    model: Model,
     comparators: Comparators,
-    trials: BTreeMap<String, Trial>,
+    trials: BTreeMap<TrialId, Trial>,
 }
 
 impl<'a> Compiler<'a> {
@@ -152,6 +170,19 @@ impl<'a> Compiler<'a> {
             let what = format!("the {kind} `{name}` is named but not declared");
             self.source.error(span, &what, &suggest(name, map.keys()))
         })
+    }
+
+    fn engine<'t>(&'t self, trial: &'t Trial) -> Engine<'t> {
+        Engine::of(trial, &self.comparators, &self.model)
+    }
+
+    /// An id must read back from a file as itself, or two trials could be stored as one.
+    fn add_trial(&mut self, id: &TrialId, trial: Trial, span: Range<usize>) -> Result<()> {
+        let what = format!("`{}` cannot be the name of a run", id.name);
+        let help = "remove its parentheses: reports use them for the part that a run plays";
+        self.require(TrialId::from(id.to_string()) == *id, span, &what, help)?;
+        self.trials.insert(id.clone(), trial);
+        Ok(())
     }
 
     fn scope(&self) -> Result<Vec<&'a str>> {
@@ -221,12 +252,12 @@ impl<'a> Compiler<'a> {
     fn settings<'s>(
         &'s self,
         own: impl Iterator<Item = (&'s String, Range<usize>, &'s toml::Value)>,
-        other_engine: bool,
+        full_interface: bool,
     ) -> Result<Settings> {
         let mut settings = Settings::new();
-        let known = if other_engine { SHARED_SETTINGS } else { SETTINGS };
+        let known = if full_interface { SETTINGS } else { CAPACITY_SETTINGS };
         let common = spanned(&self.spec.settings);
-        let common = common.filter(|(name, ..)| !other_engine || known.contains(&name.as_str()));
+        let common = common.filter(|(name, ..)| full_interface || known.contains(&name.as_str()));
         for (name, span, value) in common.chain(own) {
             self.one_of("setting", name, span, known)?;
             settings

@@ -10,7 +10,7 @@ use serde::Deserialize;
 use toml::Spanned;
 
 use crate::messages::suggest;
-use crate::plan::{Adapter, Bench, Compare, Corruption, Expect, Metric, Red};
+use crate::plan::{Adapter, Compare, Corruption, Expect, Metric, Red};
 
 pub type Name = Spanned<String>;
 pub type Settings = BTreeMap<Name, toml::Value>;
@@ -84,6 +84,17 @@ pub struct Comparator {
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
+pub struct Bench {
+    pub id: String,
+    pub baseline: String,
+    pub candidate: String,
+    pub switches: Vec<String>,
+    pub counter: String,
+    pub pairs: Option<usize>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct Accept {
     pub workload: String,
     pub concurrencies: Vec<usize>,
@@ -146,6 +157,8 @@ pub struct Claim {
     #[serde(default)]
     pub corruptions: Vec<Corruption>,
     pub red: Option<Spanned<Red>>,
+    #[serde(default)]
+    pub must_not_crash: bool,
 }
 
 #[derive(Deserialize)]
@@ -175,6 +188,10 @@ pub enum Check {
         environment: BTreeMap<String, String>,
     },
     Expected {
+        runs: Vec<String>,
+    },
+    #[serde(rename = "free-running")]
+    FreeRunning {
         runs: Vec<String>,
     },
     Command {

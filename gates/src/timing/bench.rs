@@ -9,7 +9,7 @@ use crate::judge::metrics::Rates;
 use crate::judge::rules;
 use crate::judge::rules::{Asked, Finding, switches};
 use crate::judge::statistics::{Difference, Interval, conclude, order};
-use crate::plan::{Bench, Metric};
+use crate::plan::{Bench, Metric, TrialId};
 use crate::project::receipt::Receipt;
 use crate::run::lab::Lab;
 use crate::run::session::Session;
@@ -78,7 +78,7 @@ pub fn diagnose(lab: &Lab, bench: &Bench) -> Result<(Device, [Rates; 2])> {
 
 struct Arm<'a> {
     lab: &'a Lab<'a>,
-    name: &'a str,
+    name: &'a TrialId,
     session: Session,
     identity: Identity,
     job: Job,
@@ -93,7 +93,7 @@ fn failure(finding: &Finding) -> Problem {
 }
 
 impl<'a> Arm<'a> {
-    fn start(lab: &'a Lab, name: &'a str, receipt: Option<&'a Receipt>) -> Result<Self> {
+    fn start(lab: &'a Lab, name: &'a TrialId, receipt: Option<&'a Receipt>) -> Result<Self> {
         let (engine, trial) = (lab.project.engine()?, &lab.plan.trials[name]);
         let refuse = |finding: Finding| match receipt {
             Some(_) => locked(lab, &finding.detail()),

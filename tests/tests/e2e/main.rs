@@ -10,6 +10,7 @@ mod evidence;
 mod faulty;
 mod generate;
 mod hub;
+mod layers;
 mod layouts;
 mod limits;
 mod mutate;

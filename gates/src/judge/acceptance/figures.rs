@@ -9,7 +9,7 @@ use crate::evidence::timeline::RequestTimes;
 use crate::judge::clocks::Clocks;
 use crate::judge::metrics::{Latency, Occupancy, Rates, peak_kv_tokens};
 use crate::judge::statistics::Interval;
-use crate::plan::{Metric, run_name};
+use crate::plan::Metric;
 
 /// A level that passed its checks.
 pub struct Timed<'r> {
@@ -73,7 +73,7 @@ impl Figures {
         let (rounds, windows) =
             (Vec::from_iter(rounds), Vec::from_iter(runs.iter().map(|run| run.level.window)));
         Some(Self {
-            arm: run_name(&leg.turn.arm).into(),
+            arm: leg.turn.arm.name.clone(),
             concurrency: level.concurrency,
             rates: Rates::medians(&rounds),
             rounds,

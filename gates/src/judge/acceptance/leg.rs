@@ -7,7 +7,8 @@ use crate::evidence::timeline::RequestTimes;
 use crate::evidence::{Evidence, Identity, Stop};
 use crate::judge::rules;
 use crate::judge::rules::{Asked, Cause, Checked, Finding, guard};
-use crate::plan::{Acceptance, differences, run_name};
+use crate::plan::{Acceptance, differences};
+use crate::plan::{Plan, Role, Safeguard, TrialId};
 
 impl Leg {
     /// Why it says nothing about its engine, and must be run again.
@@ -33,7 +34,7 @@ fn broken(why: String) -> Finding {
 
 /// It was the qualified engine, on the leased device, and it ended cleanly.
 pub fn leg<'l>(gate: &Evidence, accept: &Acceptance, leg: &'l Leg) -> Checked<&'l Identity> {
-    let (arm, name) = (&leg.turn.arm, run_name(&leg.turn.arm));
+    let (arm, name) = (&leg.turn.arm, &leg.turn.arm.name);
     if let Some(found) = &leg.identity {
         rules::identity(&gate.plan, arm, &gate.shipped, found)?;
     }
@@ -47,10 +48,11 @@ pub fn leg<'l>(gate: &Evidence, accept: &Acceptance, leg: &'l Leg) -> Checked<&'
         format!("`{name}` is not the build, or not on the device, that was qualified")
     })?;
     // A server sizes its cache by what is free, which varies from start to start.
-    guard(changed.iter().all(|key| found.engine.is_some() && *key == "kv-tokens"), || {
+    let engine = gate.plan.engine(&gate.plan.trials[arm]);
+    guard(changed.iter().all(|key| !engine.has_full_interface() && *key == "kv-tokens"), || {
         format!("`{name}` has changed its settings {changed:?} since it was qualified")
     })?;
-    guard(found.engine.is_none() || rules::has_graphs(hello), || {
+    guard(!must_have_graphs(&gate.plan, accept, arm) || rules::has_graphs(hello), || {
         format!("`{name}` runs eager, and a ratio over a slowed engine means nothing")
     })?;
     guard(!leg.contention.engine_unseen, || format!("`{name}` never ran on the leased device"))?;
@@ -60,15 +62,21 @@ pub fn leg<'l>(gate: &Evidence, accept: &Acceptance, leg: &'l Leg) -> Checked<&'
     Ok(found)
 }
 
+/// A comparator is pinned with graphs, and no engine may be eager as another's denominator.
+fn must_have_graphs(plan: &Plan, accept: &Acceptance, arm: &TrialId) -> bool {
+    let [engine, candidate] = [arm, &accept.candidate].map(|id| plan.engine(&plan.trials[id]));
+    !engine.has_source() || plan.has(Safeguard::EveryEngine) && engine.name != candidate.name
+}
+
 /// It did the whole workload, at the concurrency, and gave tokens that the gate vouches for.
 pub fn level(
     gate: &Evidence,
     accept: &Acceptance,
-    arm: &str,
+    arm: &TrialId,
     found: &Identity,
     level: &Level,
 ) -> Checked<Vec<RequestTimes>> {
-    let (name, workload) = (run_name(arm), &gate.plan.workloads[&accept.workload]);
+    let (name, workload) = (&arm.name, &gate.plan.workloads[&accept.workload]);
     let Level { concurrency, answer, timeline, .. } = level;
     guard(level.workload == workload.digest, || {
         format!("`{name}` ran another version of the workload")
@@ -76,7 +84,14 @@ pub fn level(
     // The run's `expect` is about the job that qualified it.
     let trial = crate::plan::Trial { expect: Default::default(), ..gate.plan.trials[arm].clone() };
     let (requests, concurrency) = (workload.at(*concurrency), *concurrency);
-    let asked = Asked { name, trial: &trial, workload, requests, concurrency };
+    let asked = Asked {
+        name: &arm.in_role(Role::Free),
+        trial: &trial,
+        engine: gate.plan.engine(&trial),
+        workload,
+        requests,
+        concurrency,
+    };
     rules::complete(&asked, &found.hello, answer)?;
     guard(answer.overlap == Some(timeline.peak_overlap()), || format!("`{name}` has no overlap"))?;
     let times = timeline.requests(requests.len(), concurrency);
@@ -95,10 +110,15 @@ pub fn level(
     capacity(name, found, level).map(|()| times)
 }
 
-/// The project's engine is batch-invariant, so it must repeat its gated tokens. Another engine may
-/// leave the oracle's, but only at a near-tie.
-fn tokens(gate: &Evidence, arm: &str, request: &Request, completion: &Completion) -> Checked<()> {
-    let (name, index, qualified) = (run_name(arm), completion.index, Asked::of(&gate.plan, arm)?);
+/// An arm that exact claims qualified must repeat its gated tokens. One that the prefix rule
+/// qualified may leave the oracle's, but only at a near-tie.
+fn tokens(
+    gate: &Evidence,
+    arm: &TrialId,
+    request: &Request,
+    completion: &Completion,
+) -> Checked<()> {
+    let (name, index, qualified) = (&arm.name, completion.index, Asked::of(&gate.plan, arm)?);
     let gated = qualified.workload.covering(request);
     let (at, gated) = (gated
         .and_then(|at| Some((at, gate.shipped.job(arm)?.completions.get(at)?))))
@@ -106,7 +126,7 @@ fn tokens(gate: &Evidence, arm: &str, request: &Request, completion: &Completion
     guard(completion.prompt_ids == gated.prompt_ids, || {
         format!("`{name}` changed the prompt of request {index}")
     })?;
-    if qualified.trial.engine.is_none() {
+    if arm.role == Role::Free {
         return guard(gated.output_ids.starts_with(&completion.output_ids), || {
             format!("`{name}` left its gated tokens in request {index}")
         });

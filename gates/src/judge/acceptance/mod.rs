@@ -16,7 +16,7 @@ use super::verdict::Verdict;
 use crate::evidence::acceptance::{Conclusion, Leg, Link, Standing, Start, Turn};
 use crate::evidence::device::Hardware;
 use crate::evidence::{Evidence, Status};
-use crate::plan::{Acceptance, Obligation, run_name};
+use crate::plan::{Acceptance, Obligation};
 
 const MEND: &str = "mend the engine or its set-up, and start a new run";
 
@@ -29,6 +29,8 @@ pub struct Assessment {
     pub claims: Vec<Verdict>,
     pub figures: Vec<Figures>,
     pub comparisons: Vec<Comparison>,
+    /// What today's verifier makes sure of, and the one that ran this series did not.
+    pub predates: Vec<&'static str>,
 }
 
 /// What the series should do now.
@@ -60,7 +62,18 @@ impl Journal {
         let Assessor { chain, claims, figures, comparisons, .. } = assessor;
         let (spec, hardware) = (start.plan.spec.clone(), start.hardware.clone());
         let conclusion = Conclusion::of(chain, start);
-        Some((Assessment { spec, hardware, conclusion, claims, figures, comparisons }, due))
+        Some((
+            Assessment {
+                spec,
+                hardware,
+                conclusion,
+                claims,
+                figures,
+                comparisons,
+                predates: start.plan.predates(),
+            },
+            due,
+        ))
     }
 }
 
@@ -222,7 +235,7 @@ impl<'r> Assessor<'r> {
 
     fn obligation(&mut self, obligation: &Obligation, index: usize, [ours, theirs]: [&Figures; 2]) {
         let (concurrency, at_least) = (ours.concurrency, obligation.at_least[index]);
-        let (stage, against) = (format!("c{concurrency}"), run_name(&obligation.arm));
+        let (stage, against) = (format!("c{concurrency}"), &obligation.arm.name);
         for &metric in &obligation.metrics {
             let ratios = ours.rounds.iter().zip(&theirs.rounds).map(|(a, b)| metric.ratio(a, b));
             let (ratios, name) = (Vec::from_iter(ratios), metric.name());

@@ -5,11 +5,12 @@ use proofmark_protocol::exit;
 
 use super::{Cause, Checked, Finding, Judge, fail, guard, guards};
 use crate::evidence::{Answer, Observations};
+use crate::plan::TrialId;
 use crate::plan::{Assertion, Work};
 
-pub fn check(judge: &Judge, name: &str, observations: &Observations) -> Checked<String> {
+pub fn check(judge: &Judge, name: &TrialId, observations: &Observations) -> Checked<String> {
     let observation =
-        observations.trials.get(name).ok_or_else(|| Finding::Unobserved(name.into()))?;
+        observations.trials.get(name).ok_or_else(|| Finding::Unobserved(name.clone()))?;
     let answer = observation.outcome.as_ref().map_err(|stop| guards::stopped(name, stop))?;
     let work = judge.plan.trials.get(name).map(|trial| &trial.work);
     let (Some(Work::Command(command)), Answer::Command { exit_code, output }) = (work, answer)

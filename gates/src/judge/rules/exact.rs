@@ -4,17 +4,18 @@ use proofmark_protocol::{Completion, Step};
 
 use super::{Checked, Judge, fail, guard, guards};
 use crate::evidence::Observations;
+use crate::plan::TrialId;
 use crate::plan::{Assertion, Compare};
 
 pub fn check(
     judge: &Judge,
     compare: Compare,
-    trials: &[String],
+    trials: &[TrialId],
     observations: &Observations,
 ) -> Checked<String> {
     guard(trials.len() > 1, || "there is nothing to compare with".into())?;
     let first = judge.job(&trials[0], observations)?;
-    let engine = |name: &String| guards::trial(judge.plan, name).map(|trial| &trial.engine).ok();
+    let engine = |name: &TrialId| guards::trial(judge.plan, name).map(|trial| &trial.engine).ok();
     let has_oracle = trials.iter().any(|name| engine(name) != engine(&trials[0]));
     for name in &trials[1..] {
         for (a, b) in first.completions.iter().zip(&judge.job(name, observations)?.completions) {

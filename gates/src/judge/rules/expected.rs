@@ -6,9 +6,10 @@ use proofmark_protocol::Hello;
 
 use super::{Checked, Judge, fail, guard, guards};
 use crate::evidence::{JobAnswer, Observations};
+use crate::plan::TrialId;
 use crate::plan::{Assertion, Expect, Trial};
 
-pub fn check(judge: &Judge, trials: &[String], observations: &Observations) -> Checked<String> {
+pub fn check(judge: &Judge, trials: &[TrialId], observations: &Observations) -> Checked<String> {
     let mut facts = 0;
     for name in trials {
         let trial = guards::trial(judge.plan, name)?;

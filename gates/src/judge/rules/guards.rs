@@ -1,15 +1,18 @@
 //! What every trial must satisfy, whatever its rule: asked for is not the same as happened.
 
+use std::fmt::Display;
+
 use proofmark_protocol::{FinishReason, Hello, ProblemKind, Request, counter};
 
 use super::{Cause, Checked, Finding, expected, guard, has_graphs};
 use crate::evidence::{JobAnswer, Observations, Stop};
-use crate::plan::{JobPlan, Plan, Trial, Workload};
+use crate::plan::TrialId;
+use crate::plan::{Engine, JobPlan, Plan, Trial, Workload};
 
 /// A graph that is only captured, or replayed once, has not shown that it reads new inputs.
 const MIN_REPLAYS: u64 = 3;
 
-pub fn stopped(name: &str, stop: &Stop) -> Finding {
+pub fn stopped(name: impl Display, stop: &Stop) -> Finding {
     let (cause, why) = match stop {
         Stop::Reported(problem) => match &problem.kind {
             ProblemKind::Absent => return Finding::Pending(problem.message.clone()),
@@ -23,30 +26,38 @@ pub fn stopped(name: &str, stop: &Stop) -> Finding {
     Finding::Broken(cause, format!("`{name}`: {why}"))
 }
 
-pub fn trial<'p>(plan: &'p Plan, name: &str) -> Checked<&'p Trial> {
+pub fn trial<'p>(plan: &'p Plan, name: &TrialId) -> Checked<&'p Trial> {
     let missing = || Finding::Broken(Cause::Guard, format!("the plan has no trial `{name}`"));
     plan.trials.get(name).ok_or_else(missing)
 }
 
-pub fn load<'p>(plan: &'p Plan, name: &str) -> Checked<&'p JobPlan> {
+pub fn load<'p>(plan: &'p Plan, name: &TrialId) -> Checked<&'p JobPlan> {
     let load = trial(plan, name)?.load().filter(|load| plan.workloads.contains_key(&load.workload));
     load.ok_or_else(|| Finding::Broken(Cause::Guard, format!("`{name}` has no workload")))
 }
 
 /// The work that an answer must be to.
 pub struct Asked<'p> {
-    pub name: &'p str,
+    pub name: &'p TrialId,
     pub trial: &'p Trial,
+    pub engine: Engine<'p>,
     pub workload: &'p Workload,
     pub requests: &'p [Request],
     pub concurrency: usize,
 }
 
 impl<'p> Asked<'p> {
-    pub fn of(plan: &'p Plan, name: &'p str) -> Checked<Self> {
+    pub fn of(plan: &'p Plan, name: &'p TrialId) -> Checked<Self> {
         let (trial, load) = (trial(plan, name)?, load(plan, name)?);
         let (workload, concurrency) = (&plan.workloads[&load.workload], load.concurrency);
-        Ok(Self { name, trial, workload, requests: &workload.requests, concurrency })
+        Ok(Self {
+            name,
+            trial,
+            engine: plan.engine(trial),
+            workload,
+            requests: &workload.requests,
+            concurrency,
+        })
     }
 }
 
@@ -72,10 +83,10 @@ pub fn requests(asked: &Asked, answer: &JobAnswer) -> Checked<()> {
 /// Every token was produced, at the concurrency and in the graph mode that the trial states.
 pub fn complete(asked: &Asked, hello: &Hello, answer: &JobAnswer) -> Checked<()> {
     requests(asked, answer)?;
-    let Asked { name, trial, workload, concurrency, .. } = *asked;
+    let Asked { name, trial, engine, workload, concurrency, .. } = *asked;
     for (request, completion) in asked.requests.iter().zip(&answer.completions) {
         // A server pays for log-probabilities, so it gives them only when they are probed.
-        let logprobs = trial.engine.is_none().then_some(completion.logprobs.len());
+        let logprobs = engine.has_full_interface().then_some(completion.logprobs.len());
         let counts = [Some(completion.output_ids.len()), logprobs.or(request.max_tokens)];
         let whole = match workload.cancels(completion.index) {
             true => {
@@ -97,7 +108,7 @@ pub fn complete(asked: &Asked, hello: &Hello, answer: &JobAnswer) -> Checked<()>
         return Err(Finding::Broken(Cause::Guard, format!("`{name}`: {what}")));
     }
     let (summary, steps) = (&answer.summary, &answer.summary.steps);
-    let stepless = !trial.is_direct() && steps.is_empty();
+    let stepless = !engine.reports_steps() && steps.is_empty();
     let peak = steps.iter().map(|step| step.live).max().unwrap_or(0);
     guard(stepless || peak == concurrency, || {
         format!("`{name}` asked for concurrency {concurrency}, and its widest step had {peak}")
@@ -128,9 +139,9 @@ pub fn complete(asked: &Asked, hello: &Hello, answer: &JobAnswer) -> Checked<()>
 }
 
 /// [`complete`], for a trial that has been observed.
-pub fn completed(plan: &Plan, name: &str, observations: &Observations) -> Checked<()> {
+pub fn completed(plan: &Plan, name: &TrialId, observations: &Observations) -> Checked<()> {
     match (observations.hello(name), observations.job(name)) {
         (Some(hello), Some(answer)) => complete(&Asked::of(plan, name)?, hello, answer),
-        _ => Err(Finding::Unobserved(name.into())),
+        _ => Err(Finding::Unobserved(name.clone())),
     }
 }

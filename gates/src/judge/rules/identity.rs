@@ -1,72 +1,113 @@
 //! Whether the engine that answered is the one that the plan names.
 
 use proofmark_protocol::Hello;
+use proofmark_protocol::op::BLOCK_TOKENS;
 
 use super::guards::trial;
 use super::{Checked, Finding, guard};
 use crate::evidence::{Identity, Observations};
-use crate::plan::{Adapter, Comparator, Plan};
+use crate::plan::TrialId;
+use crate::plan::{Comparator, Engine, Origin, Plan, Safeguard};
 
 pub fn has_graphs(hello: &Hello) -> bool {
     hello.settings.get("graph").is_some_and(|mode| mode == "on")
 }
 
-/// The right build, on the right model, with the settings that were asked for.
+/// Checks that it is the right build, on the right model and device, with the settings asked for.
 pub fn identity(
     plan: &Plan,
-    name: &str,
+    name: &TrialId,
     observations: &Observations,
     found: &Identity,
 ) -> Checked<()> {
-    let (trial, Identity { hello, model_files, .. }) = (trial(plan, name)?, found);
-    let (comparator, model) = (plan.comparator(trial), plan.model_of(trial));
-    if comparator.is_none() && hello.build != observations.build {
-        let (was, is) = (hello.build.short(), observations.build.short());
-        let why = format!(
-            "the engine is stale: it was built from {was}, and the source is {is}; rebuild it"
-        );
-        return Err(Finding::Pending(why));
+    let trial = trial(plan, name)?;
+    let engine = plan.engine(trial);
+    let hello = &found.hello;
+    if engine.has_source() && hello.build != observations.build {
+        return Err(Finding::Pending(format!(
+            "the engine is stale: it was built from {}, and the source is {}; rebuild it",
+            hello.build.short(),
+            observations.build.short()
+        )));
     }
     let asked = trial.settings.iter().map(|(key, value)| (key.as_str(), value));
     for (key, value) in asked.chain([("backend", &observations.backend)]) {
         let resolved = hello.settings.get(key);
-        // A server sizes its own cache, and more room than was asked for changes no result.
-        let roomier = comparator.is_some() && key == "kv-tokens" && {
-            resolved.and_then(|tokens| tokens.parse::<u64>().ok()) > value.parse().ok()
-        };
-        guard(roomier || resolved.is_some_and(|r| r == value || value == "auto"), || {
-            format!("`{name}` asked for {key} = {value}, and the engine has {resolved:?}")
+        guard(resolved.is_some_and(|resolved| honours(&engine, key, value, resolved)), || {
+            let resolved = resolved.map_or("no such setting", String::as_str);
+            format!("`{name}` asked for {key} = {value}, and the engine has {resolved}")
         })?;
     }
-    // Another engine is handed the revision's folder, so only the files' hashes speak for it.
-    guard(comparator.is_some() || hello.model.revision == model.revision, || {
-        format!(
-            "the model is at {:?}, and the spec pins {:?}",
-            hello.model.revision, model.revision
-        )
+    pinned_model(&engine, found)?;
+    if let Origin::Installed(comparator) = engine.origin {
+        guard(!engine.has_full_interface() || hello.build != observations.build, || {
+            format!("`{name}` was built from this project's source, so mutants must check it")
+        })?;
+        pinned_version(name, comparator, hello)?;
+    }
+    // No run can set such an engine's graph mode, so the spec's `graphs = true` is all that is asked.
+    guard(
+        engine.has_full_interface() || observations.backend == "cpu" || has_graphs(hello),
+        || format!("`{name}` runs eager, and the spec pins it with graphs"),
+    )?;
+    if engine.has_source() || plan.has(Safeguard::EveryEngine) {
+        right_device(plan, name, observations, found)?;
+    }
+    Ok(())
+}
+
+/// Whether the engine's resolved value is what a run that asked for `asked` must get.
+fn honours(engine: &Engine, key: &str, asked: &str, resolved: &str) -> bool {
+    let tokens = asked.parse::<usize>().ok().zip(resolved.parse::<usize>().ok());
+    match tokens.filter(|_| key == "kv-tokens") {
+        Some((asked, resolved)) if engine.has_full_interface() => {
+            resolved == asked.next_multiple_of(BLOCK_TOKENS)
+        }
+        // A server sizes its own cache, and more room than was asked for changes no result.
+        Some((asked, resolved)) => resolved >= asked,
+        None => resolved == asked || asked == "auto",
+    }
+}
+
+fn pinned_model(engine: &Engine, found: &Identity) -> Checked<()> {
+    let model = engine.model;
+    let revision = &found.hello.model.revision;
+    // An engine that is handed a folder knows no revision, so only the files' hashes speak for it.
+    guard(!engine.has_full_interface() || *revision == model.revision, || {
+        let [found, pinned] =
+            [revision, &model.revision].map(|it| it.as_deref().unwrap_or("no revision"));
+        format!("the model is at {found}, and the spec pins {pinned}")
     })?;
-    for file in model_files.keys().chain(model.files.keys()) {
-        guard(model_files.get(file) == model.files.get(file), || match model_files.get(file) {
+    let read = &found.model_files;
+    read.keys().chain(model.files.keys()).try_for_each(|file| {
+        guard(read.get(file) == model.files.get(file), || match read.get(file) {
             Some(digest) => {
                 format!("the model's {file} has SHA-256 {digest}, which the spec does not pin")
             }
             None => format!("the spec pins the model's {file}, which the engine did not read"),
-        })?;
-    }
-    if let Some(comparator) = comparator {
-        guard(
-            comparator.adapter != Adapter::Proofmark || hello.build != observations.build,
-            || format!("`{name}` was built from this project's source, so mutants must check it"),
-        )?;
-        return as_pinned(name, comparator, hello, &observations.backend);
-    }
-    let architecture = &hello.device.architecture;
-    if !plan.architectures.is_empty() && !plan.architectures.contains(architecture) {
+        })
+    })
+}
+
+/// Engines name one device differently, so a trial is compared with those of the same engine.
+fn right_device(
+    plan: &Plan,
+    name: &TrialId,
+    observations: &Observations,
+    found: &Identity,
+) -> Checked<()> {
+    let device = &found.hello.device;
+    if !plan.architectures.is_empty() && !plan.architectures.contains(&device.architecture) {
         let wanted = plan.architectures.join(" or ");
-        return Err(Finding::Pending(format!("this device is {architecture}: run on {wanted}")));
+        return Err(Finding::Pending(format!(
+            "this device is {}: run on {wanted}",
+            device.architecture
+        )));
     }
-    guard(observations.identity().is_none_or(|first| first.hello.device == hello.device), || {
-        format!("`{name}` ran on {}, and other trials ran elsewhere", hello.device)
+    let mut identities = observations.trials.values().filter_map(|seen| seen.identity.as_ref());
+    let first = identities.find(|other| other.engine == found.engine);
+    guard(first.is_none_or(|first| first.hello.device == *device), || {
+        format!("`{name}` ran on {device}, and other trials ran elsewhere")
     })
 }
 
@@ -76,17 +117,13 @@ fn holds_commit(version: &str, commit: &str) -> bool {
     words.map(|word| word.trim_start_matches('g')).any(|w| w.len() >= 7 && commit.starts_with(w))
 }
 
-fn as_pinned(name: &str, comparator: &Comparator, hello: &Hello, backend: &str) -> Checked<()> {
+fn pinned_version(name: &TrialId, comparator: &Comparator, hello: &Hello) -> Checked<()> {
     let found = hello.settings.get("version").map_or("no version", String::as_str);
     let release = found.split('+').next().unwrap_or(found);
     let versions = comparator.version.iter().map(|pin| (pin, pin == found || pin == release));
     let commits = comparator.revision.iter().map(|pin| (pin, holds_commit(found, pin)));
-    for (pin, holds) in versions.chain(commits) {
-        guard(holds, || format!("`{name}` reports {found}, and the spec pins {pin}"))?;
-    }
-    // An installed Proofmark engine is asked for its graph mode, run by run.
-    guard(backend == "cpu" || comparator.adapter == Adapter::Proofmark || has_graphs(hello), || {
-        format!("`{name}` runs eager, and the spec pins it with graphs")
+    versions.chain(commits).try_for_each(|(pin, holds)| {
+        guard(holds, || format!("`{name}` reports {found}, and the spec pins {pin}"))
     })
 }
 

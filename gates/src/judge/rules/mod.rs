@@ -6,11 +6,13 @@
 mod command;
 mod exact;
 mod expected;
+mod free_running;
 mod guards;
 mod identity;
 mod ops;
 mod oracle;
 mod prefix;
+mod sampler;
 pub mod switches;
 
 pub use self::guards::{Asked, complete, stopped};
@@ -18,8 +20,10 @@ pub use self::identity::{has_graphs, identity};
 pub use self::ops::op_cases;
 pub use self::oracle::{band, pinned, usable};
 pub use self::prefix::near_tie;
+pub use self::sampler::reference_draw;
 use crate::evidence::Status;
 use crate::evidence::{Answer, JobAnswer, Observations, Oracles};
+use crate::plan::TrialId;
 use crate::plan::{Assertion, Claim, Plan, Rule};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -30,7 +34,7 @@ pub enum Finding {
     /// With what is missing, and the next action.
     Pending(String),
     /// The decision needs this trial.
-    Unobserved(String),
+    Unobserved(TrialId),
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -77,6 +81,7 @@ impl Judge<'_> {
                     }
                     Rule::Command => command::check(self, &claim.trials[0], observations),
                     Rule::Expected => expected::check(self, &claim.trials, observations),
+                    Rule::FreeRunning => free_running::check(self, &claim.trials, observations),
                     Rule::Ops => ops::check(self, &claim.trials[0], observations),
                 }
             });
@@ -84,9 +89,9 @@ impl Judge<'_> {
     }
 
     /// The trial's answer, if it came from the engine, settings and model that the plan names.
-    fn answer<'s>(&self, name: &str, observations: &'s Observations) -> Checked<&'s Answer> {
+    fn answer<'s>(&self, name: &TrialId, observations: &'s Observations) -> Checked<&'s Answer> {
         let observation =
-            observations.trials.get(name).ok_or_else(|| Finding::Unobserved(name.into()))?;
+            observations.trials.get(name).ok_or_else(|| Finding::Unobserved(name.clone()))?;
         if let Some(found) = &observation.identity {
             identity(self.plan, name, observations, found)?;
         }
@@ -95,7 +100,7 @@ impl Judge<'_> {
         Ok(answer)
     }
 
-    fn job<'s>(&self, name: &str, observations: &'s Observations) -> Checked<&'s JobAnswer> {
+    fn job<'s>(&self, name: &TrialId, observations: &'s Observations) -> Checked<&'s JobAnswer> {
         match self.answer(name, observations)? {
             Answer::Job(answer) => {
                 guards::requests(&Asked::of(self.plan, name)?, answer).map(|()| answer)

@@ -4,9 +4,10 @@ use proofmark_oracles::{Band, Deviation, Rerun, Truth};
 
 use super::{Cause, Checked, Finding, Judge, fail, guard, guards};
 use crate::evidence::{JobAnswer, Observations, Pinned};
+use crate::plan::TrialId;
 use crate::plan::{Assertion, Claim, Rule};
 
-const PRECISE_NATS: f64 = 0.001;
+pub const PRECISE_NATS: f64 = 0.001;
 
 pub fn check(judge: &Judge, claim: &Claim, observations: &Observations) -> Checked<String> {
     let pinned = pinned(judge, &claim.trials[0])?;
@@ -44,7 +45,7 @@ pub fn check(judge: &Judge, claim: &Claim, observations: &Observations) -> Check
 }
 
 /// The trial's pin, if it was captured for this model and workload.
-pub fn pinned<'j>(judge: &Judge<'j>, trial: &str) -> Checked<&'j Pinned> {
+pub fn pinned<'j>(judge: &Judge<'j>, trial: &TrialId) -> Checked<&'j Pinned> {
     let load = guards::load(judge.plan, trial)?;
     usable(judge, load.oracle.as_deref().unwrap_or_default(), &load.workload)
 }
@@ -80,7 +81,7 @@ pub fn band(judge: &Judge, pinned: &Pinned) -> Checked<Band> {
     ratified.band(&pinned.pin).map_err(|why| Finding::Broken(Cause::Guard, why.to_string()))
 }
 
-pub fn same_prompts(name: &str, answer: &JobAnswer, truth: &Truth) -> Checked<()> {
+pub fn same_prompts(name: &TrialId, answer: &JobAnswer, truth: &Truth) -> Checked<()> {
     answer.completions.iter().zip(&truth.sequences).try_for_each(|(completion, sequence)| {
         guard(completion.prompt_ids == sequence.prompt_ids, || {
             format!("`{name}` tokenized prompt {} otherwise than the oracle", completion.index)
@@ -90,7 +91,7 @@ pub fn same_prompts(name: &str, answer: &JobAnswer, truth: &Truth) -> Checked<()
 
 fn measure(
     judge: &Judge,
-    name: &str,
+    name: &TrialId,
     observations: &Observations,
     truth: &Truth,
     banded: bool,

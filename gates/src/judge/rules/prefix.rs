@@ -7,11 +7,12 @@ use super::oracle::{band, pinned, same_prompts};
 use super::{Cause, Checked, Finding, Judge, fail, guard, guards};
 use crate::evidence::Observations;
 use crate::plan::Assertion;
+use crate::plan::TrialId;
 
 pub fn check(
     judge: &Judge,
     least: usize,
-    trials: &[String],
+    trials: &[TrialId],
     observations: &Observations,
 ) -> Checked<String> {
     let pinned = pinned(judge, &trials[0])?;
@@ -20,7 +21,7 @@ pub fn check(
     for name in trials {
         let answer = judge.job(name, observations)?;
         guards::completed(judge.plan, name, observations)?;
-        // Another engine may not say, and is then asked for BF16.
+        // An engine that does not say was asked for BF16.
         let own = observations.hello(name).and_then(|hello| hello.settings.get("kv-dtype"));
         let (own, banded) = (own.map_or("bf16", String::as_str), pinned.pin.manifest.kv_dtype());
         guard(banded == "bf16" || own == banded, || {

@@ -22,10 +22,11 @@ impl Corruption {
 
     /// Forced tokens are no result of the engine's, and stay.
     fn apply(self, answer: &mut JobAnswer, forced: bool) {
+        let first = answer.completions.iter().position(|c| !c.output_ids.is_empty());
         for (index, c) in answer.completions.iter_mut().enumerate() {
             let choices = if forced { &mut c.top_ids } else { &mut c.output_ids };
             match self {
-                Self::SwappedToken if index == 0 => {
+                Self::SwappedToken if Some(index) == first => {
                     choices.iter_mut().take(1).for_each(|token| *token ^= 1);
                 }
                 Self::ShiftedRow => {

@@ -3,6 +3,7 @@
 mod corruptions;
 #[cfg(test)]
 pub mod tests;
+mod timed_work;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
@@ -15,7 +16,7 @@ use super::rules::{Cause, Finding, Judge};
 use crate::evidence::Status;
 use crate::evidence::review::Review;
 use crate::evidence::{Evidence, Observations};
-use crate::plan::{Claim, Kill, Symptom};
+use crate::plan::{Claim, Kill, Safeguard, Symptom, TrialId};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Verdict {
@@ -79,6 +80,12 @@ impl Outcome {
     }
 }
 
+impl Verdict {
+    fn new(claim: &str, status: Status, detail: String) -> Self {
+        Self { claim: claim.into(), status, detail, red: None, mutants: BTreeMap::new() }
+    }
+}
+
 /// Why a claim does not pass.
 type Objection = (Status, String);
 
@@ -89,24 +96,26 @@ impl Evidence {
 
     pub fn verdicts(&self) -> Vec<Verdict> {
         let claims = self.plan.claims.iter().map(|claim| self.verdict(claim));
-        claims.chain(self.plan.review.then(|| self.review())).collect()
+        let review = self.plan.review.then(|| self.review());
+        claims.chain(self.timed_work()).chain(review).collect()
+    }
+
+    fn timed_work(&self) -> Option<Verdict> {
+        let checked = timed_work::check(self).filter(|_| self.plan.has(Safeguard::TimedWork))?;
+        let finding = checked.map_or_else(|finding| finding, Finding::Holds);
+        Some(Verdict::new("(timed-work)", Status::of(&finding), finding.detail()))
     }
 
     fn verdict(&self, claim: &Claim) -> Verdict {
         let finding = self.judge().check(claim, &self.shipped);
-        let (status, detail) = (Status::of(&finding), finding.detail());
-        let mut verdict = Verdict {
-            claim: claim.id.clone(),
-            status,
-            detail,
-            red: None,
-            mutants: BTreeMap::new(),
-        };
-        if status != Status::Pass {
+        let mut verdict = Verdict::new(&claim.id, Status::of(&finding), finding.detail());
+        if verdict.status != Status::Pass {
             return verdict;
         }
         let mut objections = Vec::from_iter(self.control(claim).err());
-        let corruptions = claim.corruptions.iter().filter(|_| !self.is_own(&claim.trials));
+        // Where a mutant is possible, an edit of the replies does not stand in for it.
+        let corruptions =
+            claim.corruptions.iter().filter(|_| claim.added || !self.plan.can_mutate(claim));
         let corrupted =
             corruptions.map(|c| (c.id(), true, c.fate(&self.judge(), claim, &self.shipped)));
         let mutated = claim.kills.iter().map(|k| (&*k.mutant, k.runnable, self.fate(claim, k)));
@@ -123,6 +132,12 @@ impl Evidence {
             }
             verdict.mutants.insert(id.into(), fate);
         }
+        let is_shown = verdict.mutants.values().any(|fate| fate.outcome == Outcome::Killed);
+        if !is_shown && !claim.must_not_crash && self.plan.has(Safeguard::OwnAssertion) {
+            let why = "its mutants only crash or hang, so nothing shows that its assertion can fail: \
+                       name one in `kills`, or set `must_not_crash = true` if that is the claim";
+            objections.push((Status::Pending, why.into()));
+        }
         match self.red_before(claim) {
             Ok(red) => verdict.red = red,
             Err(objection) => objections.push(objection),
@@ -131,11 +146,6 @@ impl Evidence {
             (verdict.status, verdict.detail) = worst;
         }
         verdict
-    }
-
-    /// Whether any of the trials is of the project's own engine.
-    fn is_own(&self, trials: &[String]) -> bool {
-        trials.iter().any(|name| self.plan.trials.get(name).is_none_or(|t| t.engine.is_none()))
     }
 
     fn red_before(&self, claim: &Claim) -> Result<Option<String>, Objection> {
@@ -158,10 +168,10 @@ impl Evidence {
     fn control(&self, claim: &Claim) -> Result<(), Objection> {
         let mutants =
             claim.kills.iter().filter_map(|kill| self.mutants.get(&kill.mutant)?.as_ref().ok());
-        let used: BTreeSet<&String> =
+        let used: BTreeSet<&TrialId> =
             mutants.flat_map(|observations| observations.trials.keys()).collect();
-        let own = claim.trials.iter().filter(|name| self.is_own(std::slice::from_ref(name)));
-        for name in own.filter(|name| used.contains(name)) {
+        let mutable = claim.trials.iter().filter(|name| self.plan.is_mutable(name));
+        for name in mutable.filter(|name| used.contains(name)) {
             let bits = |observations: &Observations| observations.trials.get(name)?.behaviour();
             let Some(control) = self.control.as_ref().and_then(bits) else {
                 return Err((Status::Pending, format!("`{name}` has no control run")));
@@ -224,7 +234,7 @@ impl Evidence {
                 )
             }
         };
-        Verdict { claim: "(review)".into(), status, detail, red: None, mutants: BTreeMap::new() }
+        Verdict::new("(review)", status, detail)
     }
 }
 

@@ -1,4 +1,4 @@
-//! Starts another engine's server, and makes a handshake of what it says about itself.
+//! Starts a comparator's server, and makes a handshake of what it says about itself.
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};

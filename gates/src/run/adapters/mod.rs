@@ -1,4 +1,4 @@
-//! Other engines, and servers, each made to speak the protocol by a child process of its own.
+//! Starts an engine so that it speaks the protocol. For a server, a child process relays it.
 
 mod comparator;
 pub mod dialect;
@@ -7,6 +7,8 @@ mod served;
 mod server;
 mod setup;
 
+use std::collections::BTreeMap;
+use std::ffi::OsString;
 use std::io::Write;
 use std::path::Path;
 use std::process::Command;
@@ -16,7 +18,7 @@ use proofmark_protocol::{Problem, ProblemKind, Reply, input};
 
 use self::dialect::Profile;
 use self::setup::Product;
-use crate::plan::{Adapter, Comparator};
+use crate::plan::{Adapter, Engine, Origin, Transport};
 use crate::project::Project;
 use crate::system::programs::locate;
 
@@ -34,38 +36,35 @@ pub struct Arguments {
     flags: Vec<String>,
 }
 
-/// It then takes the engine's own `protocol` arguments.
-pub fn command(project: &Project, comparator: &Comparator) -> Result<Command> {
-    let words = &comparator.command;
-    let own = || {
-        let mut command = Command::new(locate(&project.root, &words[0]));
-        command.args(&words[1..]);
-        command
-    };
-    let mut command = match comparator.adapter {
-        Adapter::Vllm => relayed("vllm", words)?,
-        Adapter::Sglang => relayed("sglang", words)?,
-        Adapter::LlamaCpp => relayed("llama-cpp", words)?,
-        Adapter::Protocol | Adapter::Proofmark => own(),
-        Adapter::Pytorch => {
-            let mut command = own();
-            command.arg(proofmark_oracles::pytorch_baseline(&project.output().join("python"))?);
-            command
+/// Returns the program that speaks the protocol for the engine. `built` is the project's binary.
+pub fn command(project: &Project, engine: &Engine, built: &Path) -> Result<Command> {
+    let mut words: Vec<OsString> = Vec::new();
+    let mut environment = &BTreeMap::new();
+    match engine.origin {
+        Origin::Source => words.push(built.into()),
+        Origin::Installed(comparator) => {
+            words.push(locate(&project.root, &comparator.command[0]).into());
+            words.extend(comparator.command[1..].iter().map(Into::into));
+            environment = &comparator.environment;
         }
-    };
-    command.envs(&comparator.environment);
-    Ok(command)
-}
-
-/// The same, for the project's own engine behind its server.
-pub fn served(engine: &Path) -> Result<Command> {
-    relayed("proofmark", &[engine.to_string_lossy().into()])
-}
-
-fn relayed(profile: &str, words: &[String]) -> Result<Command> {
-    let mut command = Command::new(std::env::current_exe()?);
-    command.args(["adapter", "--profile", profile]);
-    command.args(words.iter().map(|word| format!("--server={word}")));
+    }
+    if engine.adapter == Adapter::Pytorch {
+        words.push(proofmark_oracles::pytorch_baseline(&project.output().join("python"))?.into());
+    }
+    if engine.transport == Transport::Http {
+        let profile = match engine.adapter {
+            Adapter::Vllm => "vllm",
+            Adapter::Sglang => "sglang",
+            Adapter::LlamaCpp => "llama-cpp",
+            Adapter::Proofmark | Adapter::Protocol | Adapter::Pytorch => "proofmark",
+        };
+        let relay =
+            [std::env::current_exe()?.into(), "adapter".into(), "--profile".into(), profile.into()];
+        let server = words.into_iter().flat_map(|word| ["--server".into(), word]);
+        words = relay.into_iter().chain(server).collect();
+    }
+    let mut command = Command::new(&words[0]);
+    command.args(&words[1..]).envs(environment);
     Ok(command)
 }
 

@@ -1,4 +1,4 @@
-//! Starts the project's own server, which takes the protocol's flags and gives its own handshake.
+//! Starts a `proofmark-engine` server, which takes the protocol's flags and gives its own handshake.
 
 use std::process::{Command, Stdio};
 

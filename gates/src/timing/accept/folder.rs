@@ -199,7 +199,7 @@ mod tests {
     use crate::evidence::acceptance::Turn;
 
     fn add(path: &Path) -> Result<()> {
-        Folder::read(path)?.add(Entry::Begun(Turn { arm: "a".into(), round: None }))
+        Folder::read(path)?.add(Entry::Begun(Turn { arm: "a".to_owned().into(), round: None }))
     }
 
     #[test]

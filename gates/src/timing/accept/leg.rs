@@ -16,7 +16,7 @@ use crate::evidence::acceptance::{Leg, Level, Turn};
 use crate::evidence::device::{Sample, Window};
 use crate::evidence::timeline::Event;
 use crate::hardware::{Unit, Watch, boot_id};
-use crate::plan::{Acceptance, run_name};
+use crate::plan::Acceptance;
 use crate::run::lab::Lab;
 use crate::run::session::Session;
 use crate::system::process::{Family, wait_until};
@@ -140,7 +140,7 @@ fn drive(
         if leg.turn.round.is_none() {
             job = wave;
         }
-        let (name, count) = (run_name(&leg.turn.arm), job.requests.len());
+        let (name, count) = (&leg.turn.arm.name, job.requests.len());
         let progress = |ended| {
             let end = if std::io::stderr().is_terminal() && ended < count { '\r' } else { '\n' };
             eprint!(

@@ -13,7 +13,7 @@ use crate::evidence::acceptance::{Entry, Standing, Start, Turn};
 use crate::hardware::{Lease, Unit, boot_id};
 use crate::judge::acceptance::{Assessment, Due};
 use crate::messages;
-use crate::plan::{Acceptance, run_name};
+use crate::plan::Acceptance;
 use crate::project::stem;
 use crate::run::gather;
 use crate::run::lab::Lab;
@@ -112,9 +112,9 @@ fn run_leg(
 ) -> Result<bool> {
     match turn.round {
         Some(round) => {
-            eprintln!("round {} of {}: {}", round + 1, accept.pairs, run_name(&turn.arm))
+            eprintln!("round {} of {}: {}", round + 1, accept.pairs, &turn.arm.name)
         }
-        None => eprintln!("under the profiler: {}", run_name(&turn.arm)),
+        None => eprintln!("under the profiler: {}", &turn.arm.name),
     }
     let traces = turn.round.is_none().then(tempfile::tempdir).transpose()?;
     let traces = traces.as_ref().map(tempfile::TempDir::path);

@@ -12,8 +12,9 @@ use self::reference::{Expected, Rounding};
 use super::{Cause, Checked, Finding, Judge, fail, guard};
 use crate::evidence::{Answer, Observations};
 use crate::plan::Assertion;
+use crate::plan::TrialId;
 
-pub fn check(judge: &Judge, name: &str, observations: &Observations) -> Checked<String> {
+pub fn check(judge: &Judge, name: &TrialId, observations: &Observations) -> Checked<String> {
     let answer = judge.answer(name, observations)?;
     let (Answer::Ops(results), Some(identity)) = (answer, &observations.trials[name].identity)
     else {

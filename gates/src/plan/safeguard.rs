@@ -1,0 +1,45 @@
+//! Checks that the verifier has gained since its first release.
+//!
+//! A plan lists those that were in force when it was compiled, and evidence holds its plan. So old
+//! evidence is judged as it was when it was gathered, and `verify` can name what it predates.
+
+use serde::{Deserialize, Serialize};
+
+use super::Plan;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Safeguard {
+    EveryEngine,
+    FreeRunning,
+    TimedWork,
+    OwnAssertion,
+}
+
+impl Safeguard {
+    /// Each one, with what it makes sure of.
+    pub const ALL: &[(Self, &str)] = &[
+        (
+            Self::EveryEngine,
+            "every engine meets the guards on architecture, device and twin prompts",
+        ),
+        (
+            Self::FreeRunning,
+            "the tokens that an engine chooses are those that its checked logits give",
+        ),
+        (Self::TimedWork, "an oracle has checked each timed arm at as long a context"),
+        (Self::OwnAssertion, "each claim's own assertion has caught a fault"),
+    ];
+}
+
+impl Plan {
+    pub fn has(&self, safeguard: Safeguard) -> bool {
+        self.safeguards.contains(&safeguard)
+    }
+
+    /// Returns what today's verifier makes sure of, and the one that compiled this plan did not.
+    pub fn predates(&self) -> Vec<&'static str> {
+        let missing = Safeguard::ALL.iter().filter(|(safeguard, _)| !self.has(*safeguard));
+        missing.map(|(_, assurance)| *assurance).collect()
+    }
+}
