@@ -79,7 +79,8 @@ impl Catalogue {
 impl Mutant {
     /// Where the anchor lies in `text`, the content of the mutant's file.
     pub fn locate(&self, text: &str) -> Result<Range<usize>> {
-        let (file, anchor) = (&self.file, &self.anchor);
+        let file = &self.file;
+        let anchor = &self.anchor;
         let bare = |text: &str| text.split_whitespace().collect::<String>();
         ensure!(bare(anchor) != bare(&self.replacement), "its replacement changes nothing");
         match (text.find(anchor), text.rfind(anchor)) {

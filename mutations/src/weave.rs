@@ -139,7 +139,8 @@ fn straddle(a: &Range<usize>, b: &Range<usize>) -> bool {
 
 /// `edits` lie within `range`, outermost first.
 fn render(text: &str, range: Range<usize>, mut edits: &[Edit]) -> String {
-    let (mut out, mut at) = (String::new(), range.start);
+    let mut out = String::new();
+    let mut at = range.start;
     while let Some((edit, rest)) = edits.split_first() {
         let inside;
         (inside, edits) =

@@ -47,7 +47,8 @@ impl Truth {
 
     /// `None` unless the run covers exactly the pinned positions. NaN counts as infinitely far.
     pub fn deviation(&self, run: &Rerun) -> Option<Deviation> {
-        let (truth, count) = (&self.top_logprobs.0, self.top_ids.len());
+        let truth = &self.top_logprobs.0;
+        let count = self.top_ids.len();
         let complete = [run.logprobs.0.len(), run.choices.len() * TOP, truth.len()] == [count; 3];
         if count == 0 || !complete {
             return None;

@@ -85,7 +85,8 @@ impl Pin {
         ensure!(Digest::of(&bytes) == manifest.outputs, "{OUTPUTS} was changed after its capture");
         let file = Tensors(SafeTensors::deserialize(&bytes).context(OUTPUTS)?);
 
-        let (prompts, outputs) = (file.ragged("prompt")?, file.ragged("output")?);
+        let prompts = file.ragged("prompt")?;
+        let outputs = file.ragged("output")?;
         ensure!(prompts.len() == outputs.len(), "it has more prompts than outputs, or fewer");
         let positions: usize = outputs.iter().map(Vec::len).sum();
         let sequences = (prompts.into_iter().zip(outputs))

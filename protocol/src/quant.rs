@@ -53,7 +53,8 @@ impl Quant {
 
     /// Every product here is exact in F32, so only the subtraction rounds.
     pub fn values(self, group: &Group) -> [f32; GROUP] {
-        let ([step, least], own) = (group.shared.map(f16::to_f32), group.own);
+        let [step, least] = group.shared.map(f16::to_f32);
+        let own = group.own;
         std::array::from_fn(|column| {
             let code = f32::from(group.codes[column]);
             let centred = code - (1 << (self.bits() - 1)) as f32;
@@ -79,7 +80,8 @@ impl Quant {
         let signed = |byte: u8| (64 + (byte & 63) as i8) * (1 - (byte >> 5 & 2) as i8);
         let (own, shared) = match self {
             Self::Q4K | Self::Q5K => {
-                let (factor, step) = (32 + (low & 31), unit / 4096.0);
+                let factor = 32 + (low & 31);
+                let step = unit / 4096.0;
                 ([factor, factor ^ (high & 3)], [step, step * (half - 0.5)])
             }
             Self::Q6K => ([low, high].map(|byte| signed(byte) as u8), [unit / 8192.0, 0.0]),
@@ -100,7 +102,8 @@ mod tests {
         for quant in Quant::ALL {
             let group = |index| quant.values(&quant.seeded(Seeded::centred(1, "w", 0.02), index));
             let values = || (0..4000).flat_map(group).map(f64::from);
-            let (mean, square) = (values().sum::<f64>(), values().map(|v| v * v).sum::<f64>());
+            let mean = values().sum::<f64>();
+            let square = values().map(|v| v * v).sum::<f64>();
             assert!((mean / 128e3).abs() < 2e-4, "{quant:?}");
             assert!(((square / 128e3).sqrt() - 0.02).abs() < 1e-3, "{quant:?}");
         }

@@ -73,7 +73,8 @@ pub fn run(arguments: &Arguments, format: Format) -> Result<Status> {
 }
 
 fn unlock(lab: &Lab) -> Result<Receipt> {
-    let (project, plan) = (lab.project, &lab.plan);
+    let project = lab.project;
+    let plan = &lab.plan;
     let receipt = Receipt::verify(&Receipt::folder(project, plan));
     let receipt = receipt.map_err(|why| bench::locked(lab, &format!("{why:#}")))?;
     if let Some(assurance) = receipt.evidence().plan.predates().first() {

@@ -37,7 +37,8 @@ pub fn run(arguments: &Arguments, format: Format) -> Result<Status> {
     if let Some(why) = project.uncommitted(&data)? {
         return Err(Problem::absent(format!("a bundle needs a clean commit, and {why}")).into());
     }
-    let (mut engine, mut mutants) = (project.engine()?, MutantBuilds::get(&project, |_| true)?);
+    let mut engine = project.engine()?;
+    let mut mutants = MutantBuilds::get(&project, |_| true)?;
 
     // Where each file of the bundle comes from.
     let mut origins: BTreeMap<String, PathBuf> =

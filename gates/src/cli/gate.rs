@@ -71,7 +71,8 @@ pub fn run(arguments: &Arguments, format: Format) -> Result<Status> {
 }
 
 fn gate(lab: &Lab, replays: &[Replay], jobs: NonZeroUsize) -> Result<SpecReport> {
-    let (project, plan) = (lab.project, &lab.plan);
+    let project = lab.project;
+    let plan = &lab.plan;
     let folder = Receipt::folder(project, plan);
     let _lock = files::lock(&folder.join(".lock"))?;
     // Whatever this run finds, an older pass no longer speaks for the spec.

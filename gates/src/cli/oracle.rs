@@ -87,7 +87,8 @@ fn capture(
         .filter(|trial| trial.load().is_some_and(|load| load.oracle.as_ref() == Some(name)));
     let fp8_cache =
         checked.any(|trial| trial.settings.get("kv-dtype").is_some_and(|it| it == "fp8"));
-    let (model, workload) = (&plan.model, &plan.workloads[&oracle.workload]);
+    let model = &plan.model;
+    let workload = &plan.workloads[&oracle.workload];
     let folder = project.root.join(&model.source).to_string_lossy().into_owned();
     let capture = Capture {
         python: &arguments.python,

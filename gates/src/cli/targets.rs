@@ -22,7 +22,8 @@ pub struct Targets {
 impl Targets {
     pub fn open<'a>(&self, project: &'a Project) -> Result<Vec<Lab<'a>>> {
         let specs = project.select(&self.specs, self.suite.as_deref())?;
-        let (mut labs, mut outside) = (Vec::new(), None);
+        let mut labs = Vec::new();
+        let mut outside = None;
         // Those that were named come first. One of a suite may claim nothing on this back end.
         for (index, spec) in specs.iter().enumerate() {
             match Lab::open(project, spec, &self.placement) {

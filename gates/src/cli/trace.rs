@@ -24,7 +24,8 @@ pub struct Arguments {
 
 fn window(text: &str) -> Result<WindowNs> {
     let (start, end) = text.split_once("..").context("a window is START..END")?;
-    let (start, end) = (start.parse()?, end.parse()?);
+    let start = start.parse()?;
+    let end = end.parse()?;
     ensure!(start < end, "the window ends before it starts");
     Ok(start..=end)
 }
@@ -71,8 +72,8 @@ fn print_steps(attribution: &Attribution) {
         seen[*pattern as usize] = (seen[*pattern as usize].0 + 1, step);
     }
     let rows = attribution.patterns.iter().zip(seen).map(|(pattern, (count, first))| {
-        let (stage, calls) =
-            (format!("{:?}", pattern.stage), [&pattern.allocations, &pattern.synchronisations]);
+        let stage = format!("{:?}", pattern.stage);
+        let calls = [&pattern.allocations, &pattern.synchronisations];
         [count.to_string(), first.to_string(), stage, list(calls[0]), list(calls[1])]
     });
     terminal::print(

@@ -35,7 +35,8 @@ impl Verified {
             return Ok(Self::Gate(Box::new(Receipt::verify(path)?)));
         }
         let (assessment, _) = folder.journal.assess().context("the folder holds no acceptance")?;
-        let (recorded, again) = (folder.journal.conclusion.as_ref(), &assessment.conclusion);
+        let recorded = folder.journal.conclusion.as_ref();
+        let again = &assessment.conclusion;
         let why =
             format!("the last verdict.json was altered: its evidence gives {}", again.verdict);
         ensure!(recorded.is_none_or(|recorded| recorded.agrees_with(again)), Problem::failed(why));

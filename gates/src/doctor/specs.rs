@@ -24,7 +24,8 @@ pub struct Readiness {
 }
 
 pub fn readiness(project: &Project, path: &str, machine: &[Item]) -> Readiness {
-    let (spec, mut runs_on) = (path.into(), Vec::new());
+    let spec = path.into();
+    let mut runs_on = Vec::new();
     if let Err(why) = spec::compile(project, path, None) {
         return Readiness { spec, runs_on, missing: vec![format!("{why:#}")] };
     }
@@ -45,7 +46,8 @@ pub fn readiness(project: &Project, path: &str, machine: &[Item]) -> Readiness {
 fn lacks(project: &Project, plan: Plan, machine: &[Item]) -> Result<Vec<String>> {
     let item = |name: &str| machine.iter().find(|item| item.name == name);
     let mut needs = BTreeSet::from_iter(plan.needs.iter().map(String::as_str));
-    let (mut missing, mut models) = (Vec::new(), BTreeSet::new());
+    let mut missing = Vec::new();
+    let mut models = BTreeSet::new();
     let runtime = plan.runtime.as_ref().map(|name| project.runtime(name)).transpose()?;
     needs.extend(runtime.iter().flat_map(|runtime| &runtime.needs).map(String::as_str));
     for trial in plan.claims.iter().flat_map(|claim| &claim.trials).map(|name| &plan.trials[name]) {

@@ -40,7 +40,8 @@ impl Timeline {
 
     /// Or how the replies were not those of a closed loop that takes requests in order.
     pub fn requests(&self, count: usize, concurrency: usize) -> Result<Vec<RequestTimes>, String> {
-        let (mut all, mut ended) = (vec![RequestTimes::default(); count], vec![false; count]);
+        let mut all = vec![RequestTimes::default(); count];
+        let mut ended = vec![false; count];
         let mut admitted = concurrency;
         for (now, event, index) in self.events() {
             let times = all.get_mut(index).ok_or(format!("there is no request {index}"))?;

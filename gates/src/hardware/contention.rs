@@ -70,7 +70,8 @@ mod tests {
     /// Our processes are 1 and 2, and 2 has the device open. Those above 99 have no name here.
     fn strangers(computing: &[u32]) -> (String, bool) {
         let computing = computing.iter().map(|pid| (*pid, (*pid < 100).then(|| "x".into())));
-        let (ours, attached) = ([1, 2].into(), [2].into());
+        let ours = [1, 2].into();
+        let attached = [2].into();
         let seen = Watch { computing: computing.collect(), ours, attached, blind: false };
         let (names, listed) = seen.strangers();
         (names.join(", "), listed)

@@ -53,7 +53,8 @@ pub fn locker<'a>(locks: &'a str, place: &str) -> Option<&'a str> {
 
 fn holder(file: &File) -> Option<String> {
     let metadata = file.metadata().ok()?;
-    let (device, inode) = (metadata.dev(), metadata.ino());
+    let device = metadata.dev();
+    let inode = metadata.ino();
     let place = format!("{:02x}:{:02x}:{inode}", major(device), minor(device));
     let locks = text("/proc/locks")?;
     let pid = locker(&locks, &place)?;

@@ -66,8 +66,8 @@ pub fn find(ordinal: u16, variable: impl Fn(&str) -> Option<String>) -> Result<U
     let (hardware, minor) = gpu
         .describe()
         .ok_or_else(|| Problem::absent("NVML cannot describe the GPU: mend the driver"))?;
-    let (variables, node) =
-        ([(name.into(), gpu.uuid.clone())].into(), format!("/dev/nvidia{minor}"));
+    let variables = [(name.into(), gpu.uuid.clone())].into();
+    let node = format!("/dev/nvidia{minor}");
     Ok(Unit { hardware, variables, node: node.into(), probe: Some(Box::new(gpu)) })
 }
 
@@ -75,7 +75,9 @@ impl Gpu {
     /// With the number of its device file.
     fn describe(&self) -> Option<(Hardware, c_uint)> {
         let Self { library, handle, .. } = *self;
-        let (mut major, mut minor, mut file) = (0, 0, 0);
+        let mut major = 0;
+        let mut minor = 0;
+        let mut file = 0;
         call!(library, b"nvmlDeviceGetMinorNumber", handle => Handle, &mut file => *mut c_uint)?;
         call!(library, b"nvmlDeviceGetCudaComputeCapability", handle => Handle,
             &mut major => *mut c_int, &mut minor => *mut c_int)?;
@@ -85,7 +87,8 @@ impl Gpu {
         let driver = text(
             |to, size| call!(library, b"nvmlSystemGetDriverVersion", to => *mut u8, size => c_uint),
         )?;
-        let (architecture, id) = (format!("sm_{major}{minor}"), self.uuid.clone());
+        let architecture = format!("sm_{major}{minor}");
+        let id = self.uuid.clone();
         Some((Hardware { name, architecture, id, driver, integrated: false }, file))
     }
 }
@@ -94,7 +97,8 @@ impl Gpu {
 fn processes(
     list: impl FnOnce(*mut c_uint, *mut [u64; 3]) -> Option<c_int>,
 ) -> Option<BTreeSet<u32>> {
-    let (mut count, mut entries) = (MAX_PROCESSES as c_uint, vec![[0; 3]; MAX_PROCESSES]);
+    let mut count = MAX_PROCESSES as c_uint;
+    let mut entries = vec![[0; 3]; MAX_PROCESSES];
     list(&mut count, entries.as_mut_ptr())?;
     Some(entries.iter().take(count as usize).map(|entry| entry[0] as u32).collect())
 }
@@ -103,7 +107,9 @@ impl Probe for Gpu {
     fn read(&self) -> Reading {
         let Self { library, handle, .. } = *self;
         // The GPU's and the memory's percentages; then version, total, reserved, free and used.
-        let (mut busy, mut memory, mut mhz) = ([0; 2], [MEMORY_V2, 0, 0, 0, 0], 0);
+        let mut busy = [0; 2];
+        let mut memory = [MEMORY_V2, 0, 0, 0, 0];
+        let mut mhz = 0;
         let has_busy = call!(library, b"nvmlDeviceGetUtilizationRates", handle => Handle,
             &mut busy => *mut [c_uint; 2]);
         let has_clock = call!(library, b"nvmlDeviceGetClockInfo", handle => Handle,

@@ -29,7 +29,8 @@ impl Mean {
             let values = Vec::from_iter(samples.clone().filter_map(field));
             (values.len() >= MIN_SAMPLES).then(|| values.iter().sum::<f64>() / values.len() as f64)
         };
-        let (busy_percent, sclk_mhz) = (mean(|s| s.busy_percent), mean(|s| s.sclk_mhz));
+        let busy_percent = mean(|s| s.busy_percent);
+        let sclk_mhz = mean(|s| s.sclk_mhz);
         let read = samples.filter(|s| s.busy_percent.or(s.sclk_mhz).is_some());
         Self { samples: read.count(), busy_percent, sclk_mhz }
     }

@@ -97,7 +97,8 @@ impl Latency {
 
 /// The most prompt and output tokens that live requests held at once. The replies are checked.
 pub fn peak_kv_tokens(completions: &[Completion], timeline: &Timeline, streams: bool) -> usize {
-    let (mut held, mut peak) = (0, 0);
+    let mut held = 0;
+    let mut peak = 0;
     for (_, event, index) in timeline.events() {
         let Completion { prompt_ids, output_ids, .. } = &completions[index];
         match event {
@@ -161,7 +162,8 @@ impl Occupancy {
         let below = |parts: &[Stretch]| {
             parts.iter().filter(|part| Some(part.live) != peak).fold(0.0, |sum, p| sum + p.length)
         };
-        let (refill, tail) = (below(&series[..last]), below(&series[last..]));
+        let refill = below(&series[..last]);
+        let tail = below(&series[last..]);
         Self { witness, histogram, refill, tail, series }
     }
 }
@@ -206,7 +208,8 @@ mod tests {
             first_token_ms: 0.0,
         };
         let metrics = [Metric::Aggregate, Metric::OutputWindow, Metric::RequestDecode];
-        let (over, under) = (rates(2.0, 30.0, 400.0), rates(1.0, 10.0, 100.0));
+        let over = rates(2.0, 30.0, 400.0);
+        let under = rates(1.0, 10.0, 100.0);
         assert_eq!(metrics.map(|metric| metric.ratio(&over, &under)), [2.0, 3.0, 4.0]);
     }
 

@@ -52,16 +52,19 @@ impl Interval {
         if !ratios.iter().all(|ratio| ratio.is_finite()) {
             return None;
         }
-        let (count, sorted) = (ratios.len(), sorted(ratios));
+        let count = ratios.len();
+        let sorted = sorted(ratios);
         // The chance that exactly, and at most, `dropped` ratios lie below the true median.
-        let (mut log_chance, mut tail) = (-(count as f64) * 2f64.ln(), 0.0);
+        let mut log_chance = -(count as f64) * 2f64.ln();
+        let mut tail = 0.0;
         let mut interval = None;
         for dropped in 0..count / 2 {
             tail += log_chance.exp();
             if 2.0 * tail > ALPHA {
                 break;
             }
-            let (low, high) = (sorted[dropped], sorted[count - 1 - dropped]);
+            let low = sorted[dropped];
+            let high = sorted[count - 1 - dropped];
             interval =
                 Some(Self { median: median(ratios), low, high, confidence: 1.0 - 2.0 * tail });
             log_chance += ((count - dropped) as f64 / (dropped + 1) as f64).ln();
@@ -123,10 +126,12 @@ mod tests {
     /// The shares of 4,000 series that `accept` and `bench` call a win. Each run has 1% noise. A
     /// hostile machine also drifts by up to 1% a run, and halves or doubles one run in ten.
     fn wins(gain: f64, pairs: usize, hostile: bool) -> [f64; 2] {
-        let (mut state, mut wins) = (pairs as u64, [0.0; 2]);
+        let mut state = pairs as u64;
+        let mut wins = [0.0; 2];
         for _ in 0..4000 {
             let mut random = || uniform(&mut state);
-            let (drift, mut level) = (if hostile { 0.99 + 0.02 * random() } else { 1.0 }, 1.0);
+            let drift = if hostile { 0.99 + 0.02 * random() } else { 1.0 };
+            let mut level = 1.0;
             let mut series = |gains: &[f64]| {
                 let mut rates = vec![Vec::new(); gains.len()];
                 for arm in (0..pairs).flat_map(|round| order(round, gains.len())) {

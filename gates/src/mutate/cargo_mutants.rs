@@ -63,7 +63,8 @@ pub fn run(project: &Project, shard: Shard) -> Result<Tally> {
         )
     );
 
-    let (folder, started) = (project.output().join("cargo-mutants"), std::time::Instant::now());
+    let folder = project.output().join("cargo-mutants");
+    let started = std::time::Instant::now();
     files::remove(&folder)?;
     std::fs::create_dir_all(&folder)?;
     let part = format!("--shard={}/{}", shard.index - 1, shard.count);

@@ -45,7 +45,8 @@ impl Matrix<'_> {
         if !observations[lab].trials.contains_key(name) {
             self.labs[lab].observe(name, subject, &mut observations[lab])?;
         }
-        let (mut subtle, mut divergences) = (true, Vec::new());
+        let mut subtle = true;
+        let mut divergences = Vec::new();
         for (lab, observations) in observations.iter().enumerate() {
             for (name, _) in
                 free_runs(lab).filter(|(name, _)| observations.trials.contains_key(*name))

@@ -105,14 +105,17 @@ fn catalogue_diff(project: &Project, mutant: &Mutant) -> String {
 /// Any text before the diff itself says what the fault is.
 fn patch(project: &Project, path: &Path) -> Result<Fault> {
     ensure!(project.bundle.is_none(), "a patch needs the engine's source, and a bundle has none");
-    let (text, name) = (files::read_text(path)?, path.to_string_lossy());
+    let text = files::read_text(path)?;
+    let name = path.to_string_lossy();
     let preamble =
         text.lines().take_while(|line| !line.starts_with("diff ") && !line.starts_with("--- "));
-    let (sources, folder) = (builds::sources(project)?, tempfile::tempdir()?);
+    let sources = builds::sources(project)?;
+    let folder = tempfile::tempdir()?;
     sources
         .iter()
         .try_for_each(|(name, text)| files::write(&folder.path().join(name), text.as_bytes()))?;
-    let (mut edited, mut diff) = (Sources::new(), String::new());
+    let mut edited = Sources::new();
+    let mut diff = String::new();
     let applied = Git(folder.path()).apply(&text);
     for (file, old) in &sources {
         let new = std::fs::read_to_string(folder.path().join(file)).unwrap_or_default();

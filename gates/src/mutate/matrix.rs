@@ -59,8 +59,8 @@ pub fn run(project: &Project, labs: &[Lab], options: &Options) -> Result<Report>
         project.command(),
         Vec::from_iter(labs.iter().map(|lab| messages::quote(&lab.plan.spec))).join(" ")
     );
-    let (command, detector_removal) =
-        (command + &options.placement.flags(), options.detector_removal);
+    let command = command + &options.placement.flags();
+    let detector_removal = options.detector_removal;
     let matrix = Matrix {
         labs: labs,
         shipped: &shipped,
@@ -100,7 +100,8 @@ pub fn run(project: &Project, labs: &[Lab], options: &Options) -> Result<Report>
         options.cargo_mutants.then(|| cargo_mutants::run(project, options.shard)).transpose()?;
     files::remove(&saved)?;
 
-    let (checks, shard) = (checks.into_iter().map(|check| check.name).collect(), options.shard);
+    let checks = checks.into_iter().map(|check| check.name).collect();
+    let shard = options.shard;
     let report = Report {
         format: files::FORMAT,
         status: Status::Fail,
@@ -183,7 +184,8 @@ fn controls(matrix: &Matrix, when: &str) -> Result<Vec<String>> {
 }
 
 fn review(matrix: &Matrix, reviewer: &str, report: &Report) -> Result<()> {
-    let (project, backend) = (matrix.labs[0].project, &matrix.labs[0].plan.backend);
+    let project = matrix.labs[0].project;
+    let backend = &matrix.labs[0].plan.backend;
     ensure!(
         matrix.labs.iter().all(|lab| lab.plan.backend == *backend),
         "a review is of one back end: give --backend"

@@ -85,8 +85,10 @@ fn summary(report: &Report) -> Vec<String> {
         report.control_failures.iter().map(|failure| format!("No kill counts, since {failure}.")),
     );
     if let Some(tally) = &report.cargo_mutants {
-        let (caught, hung, viable, unviable) =
-            (tally.caught, tally.timed_out, tally.viable(), tally.unviable);
+        let caught = tally.caught;
+        let hung = tally.timed_out;
+        let viable = tally.viable();
+        let unviable = tally.unviable;
         let each = tally.seconds / (viable + unviable).max(1) as f64;
         lines.push(format!("cargo-mutants: of {viable} viable, {caught} were caught and {hung} timed out; {unviable} unviable; {each:.1} s each."));
         lines.extend(tally.missed.iter().map(|mutant| format!("Missed: {mutant}")));
@@ -163,7 +165,8 @@ pub fn junit(report: &Report) -> String {
             Some(_) => format!("failure message=\"{message}\""),
             None => "skipped".into(),
         };
-        let (name, tag) = (escape(&plain(name)), body.split(' ').next().unwrap_or_default());
+        let name = escape(&plain(name));
+        let tag = body.split(' ').next().unwrap_or_default();
         let text = escape(&lines.join("\n"));
         format!(
             "  <testcase classname=\"mutants\" name=\"{name}\" time=\"{seconds:.3}\"><{body}>{text}</{tag}></testcase>\n"

@@ -107,11 +107,13 @@ impl Matrix<'_> {
             }
         };
 
-        let (started, subject) = (Instant::now(), self.builds.subject(&fault.id, &binary));
+        let started = Instant::now();
+        let subject = self.builds.subject(&fault.id, &binary);
         let mut observations: Vec<Observations> =
             self.labs.iter().map(|lab| lab.observations(&binary)).collect();
         let mut run = |check: &Check| {
-            let (lab, observations) = (&self.labs[check.lab], &mut observations[check.lab]);
+            let lab = &self.labs[check.lab];
+            let observations = &mut observations[check.lab];
             lab.decide(check.claim, subject, observations)?;
             let symptom = check.symptom(&fault.id).unwrap_or(&Symptom::Assertion);
             anyhow::Ok((
@@ -138,7 +140,8 @@ impl Matrix<'_> {
             &mut observations,
             &mut row,
         )?;
-        let (status, seconds) = (Some(fate.status()), started.elapsed().as_secs_f64());
+        let status = Some(fate.status());
+        let seconds = started.elapsed().as_secs_f64();
         Ok(Row { status, outcome: fate.outcome, detail: fate.detail, seconds, ..row })
     }
 }

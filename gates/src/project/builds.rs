@@ -37,7 +37,8 @@ impl MutantBuilds {
         if let Some(bundle) = &project.bundle {
             return Ok(bundle.mutants.clone());
         }
-        let (sources, mut mutants) = (sources(project)?, project.catalogue.mutants.clone());
+        let sources = sources(project)?;
+        let mut mutants = project.catalogue.mutants.clone();
         // A mutant that breaks the shared build moves to one of its own, so that it spoils no other.
         let (weave, woven) = loop {
             let weave = Weave::new(&sources, mutants.values());
@@ -101,10 +102,11 @@ fn build(
     key: &str,
     write_source: impl FnOnce(&Path) -> Result<()>,
 ) -> Result<Built> {
-    let (scratch, kept) =
-        (project.output().join("scratch"), project.output().join("builds").join(key));
+    let scratch = project.output().join("scratch");
+    let kept = project.output().join("builds").join(key);
     let _lock = files::lock(&project.output().join("scratch.lock"))?;
-    let (path, marker) = (kept.join("engine"), kept.join("build"));
+    let path = kept.join("engine");
+    let marker = kept.join("build");
     let binary = |build| Binary { path: project.relative(&path), build };
     if let Some(build) = fs::read_to_string(&marker).ok().and_then(|text| text.try_into().ok()) {
         return Ok(Ok(binary(build)));

@@ -32,7 +32,8 @@ impl Receipt {
 
     /// Needs nothing but the folder.
     pub fn verify(folder: &Path) -> Result<Self> {
-        let (receipt, evidence) = (folder.join(RECEIPT), folder.join(EVIDENCE));
+        let receipt = folder.join(RECEIPT);
+        let evidence = folder.join(EVIDENCE);
         ensure!(
             receipt.exists(),
             Problem::absent(format!("there is no receipt in {}", folder.display()))
@@ -73,7 +74,8 @@ mod tests {
 
     #[test]
     fn a_receipt_verifies_until_it_or_what_it_binds_changes() {
-        let (folder, evidence) = (tempfile::tempdir().unwrap(), evidence([]));
+        let folder = tempfile::tempdir().unwrap();
+        let evidence = evidence([]);
         let verify = || {
             Receipt::verify(folder.path())
                 .map_err(|why| why.downcast::<Problem>().unwrap().exit_code())

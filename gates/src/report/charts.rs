@@ -48,7 +48,8 @@ fn line(class: &str, [x, y]: [Scale; 2], points: impl Iterator<Item = (f64, f64)
 }
 
 fn axes([x, y]: [Scale; 2], unit: &str) -> Markup {
-    let ([left, right], [bottom, top]) = (x.pixels, y.pixels);
+    let [left, right] = x.pixels;
+    let [bottom, top] = y.pixels;
     html! {
         path.axis d={ "M" (left) " " (top) "V" (bottom) "H" (right) } {}
         text.end x=(left - 4.0) y=(top + 4.0) { (format!("{:.0}", y.values[1])) }
@@ -88,8 +89,8 @@ pub fn occupancy(figures: &Figures) -> Markup {
     ];
     let stairs = |height: fn(&crate::judge::metrics::Stretch) -> Option<usize>| {
         let corners = series.iter().scan(0.0, move |end, part| {
-            let (start, height) =
-                (std::mem::replace(end, *end + part.length), height(part)? as f64);
+            let start = std::mem::replace(end, *end + part.length);
+            let height = height(part)? as f64;
             Some([(start, height), (*end, height)])
         });
         corners.flatten()
@@ -108,14 +109,16 @@ pub fn occupancy(figures: &Figures) -> Markup {
 
 /// Nothing for a leg without clock readings.
 pub fn clocks(leg: &Leg) -> Option<Markup> {
-    let (start, end) = (leg.samples.first()?.timestamp, leg.samples.last()?.timestamp);
+    let start = leg.samples.first()?.timestamp;
+    let end = leg.samples.last()?.timestamp;
     let series = |field: fn(&Sample) -> Option<f64>| {
         leg.samples
             .iter()
             .filter_map(move |sample| Some((sample.timestamp - start, field(sample)?)))
     };
     let fastest = series(|sample| sample.sclk_mhz).map(|(_, mhz)| mhz).reduce(f64::max)?;
-    let (x, y) = (Scale::across(0.0, end - start), Scale::up_to(fastest));
+    let x = Scale::across(0.0, end - start);
+    let y = Scale::up_to(fastest);
     let content = html! {
         @for level in &leg.levels {
             @let (from, to) = (x.at(level.window.0 - start), x.at(level.window.1 - start));

@@ -79,7 +79,8 @@ pub fn gate(receipt: &Receipt) -> String {
 }
 
 pub fn acceptance(journal: &Journal, assessment: &Assessment) -> String {
-    let (conclusion, start) = (&assessment.conclusion, journal.start.as_ref());
+    let conclusion = &assessment.conclusion;
+    let start = journal.start.as_ref();
     let workload =
         start.and_then(|start| start.plan.workloads.get(&start.plan.accept.as_ref()?.workload));
     let body = html! {

@@ -16,8 +16,12 @@ use crate::system::files;
 
 /// The evidence that needs no engine to run.
 pub fn before_trials(lab: &Lab) -> Result<Evidence> {
-    let (project, plan, engine) = (lab.project, &lab.plan, lab.project.engine()?);
-    let (mut sources, mut red, mut reviews) = (plan.sources(), BTreeMap::new(), BTreeMap::new());
+    let project = lab.project;
+    let plan = &lab.plan;
+    let engine = lab.project.engine()?;
+    let mut sources = plan.sources();
+    let mut red = BTreeMap::new();
+    let mut reviews = BTreeMap::new();
     for claim in &plan.claims {
         if let Some(record) = project.red_record(plan, claim)? {
             sources.push(project.relative(&project.red_record_path(plan, claim)));
@@ -46,7 +50,9 @@ pub fn before_trials(lab: &Lab) -> Result<Evidence> {
 }
 
 pub fn gather(lab: &Lab, jobs: NonZeroUsize) -> Result<Evidence> {
-    let (project, plan, engine) = (lab.project, &lab.plan, lab.shipped()?);
+    let project = lab.project;
+    let plan = &lab.plan;
+    let engine = lab.shipped()?;
     let mut evidence = before_trials(lab)?;
     let mut killers: BTreeMap<&str, Vec<&Claim>> = BTreeMap::new();
     for claim in &plan.claims {

@@ -91,7 +91,8 @@ impl<'a> Lab<'a> {
 
     /// What a receipt would bind, as things stand.
     pub fn binding(&self) -> Result<Binding> {
-        let (project, engine) = (self.project, self.project.engine()?);
+        let project = self.project;
+        let engine = self.project.engine()?;
         let binary = Digest::of_file(&project.root.join(&engine.path))?;
         Ok(binding(&self.plan, &self.oracles, &binary, &engine.build, &project.catalogue.digest))
     }
@@ -118,7 +119,8 @@ impl<'a> Lab<'a> {
     /// The shipped engine. A command cannot tell a stale one as a handshake can, so for a plan
     /// with commands it is built first. A plan about installed engines only needs it to exist.
     pub fn shipped(&self) -> Result<Binary> {
-        let (project, plan) = (self.project, &self.plan);
+        let project = self.project;
+        let plan = &self.plan;
         let has_commands = plan.claims.iter().any(|claim| claim.rule == Rule::Command);
         let is_unused = !plan.claims.iter().any(|claim| plan.can_mutate(claim));
         if project.bundle.is_none() && (has_commands || is_unused && project.engine().is_err()) {
@@ -134,7 +136,8 @@ impl<'a> Lab<'a> {
         subject: Subject,
         observations: &mut Observations,
     ) -> Result<()> {
-        let (trial, folder) = (&self.plan.trials[name], tempfile::tempdir()?);
+        let trial = &self.plan.trials[name];
+        let folder = tempfile::tempdir()?;
         let marker = folder.path().join("fired");
         let _heartbeat = Heartbeat::start(format!("running `{name}`"));
         let run = |mut command: Command| {

@@ -78,9 +78,11 @@ pub fn replay(project: &Project, paths: &[String]) -> Result<Vec<Replay>> {
 
 /// With the old engine's trials, if the check is red there and green here.
 fn attempt(lab: &Lab, claim: &Claim, red: &Red) -> Result<(Replay, Option<Observations>)> {
-    let (project, before) = (lab.project, red.before());
+    let project = lab.project;
+    let before = red.before();
     let replay = |status, detail| {
-        let (spec, claim) = (lab.plan.spec.clone(), claim.id.clone());
+        let spec = lab.plan.spec.clone();
+        let claim = claim.id.clone();
         Replay { spec, claim, before: before.into(), status, detail }
     };
     project.git().commit(before)?;

@@ -40,7 +40,8 @@ struct Log {
 
 /// A line that cannot be read becomes an error, and is the last.
 fn lines(pipe: impl Read) -> impl Iterator<Item = String> {
-    let (mut lines, mut broken) = (input::lines(BufReader::new(pipe)), false);
+    let mut lines = input::lines(BufReader::new(pipe));
+    let mut broken = false;
     std::iter::from_fn(move || match (!broken).then(|| lines.next())?? {
         Ok(line) => Some(String::from_utf8_lossy(&line).trim_end().to_owned()),
         Err(why) => {
@@ -120,7 +121,9 @@ impl Session {
         ended: impl Fn(usize),
         mut row: impl FnMut(usize, &[f32]),
     ) -> Result<(JobAnswer, Timeline), Stop> {
-        let (mut completions, mut timeline, mut last_us) = (Vec::new(), Timeline::default(), 0);
+        let mut completions = Vec::new();
+        let mut timeline = Timeline::default();
+        let mut last_us = 0;
         let tokens: usize = job.requests.iter().filter_map(|request| request.max_tokens).sum();
         let dispatched = self.send(command);
         // Room for every reply twice over, so that a guard can name what was repeated.
@@ -190,7 +193,8 @@ impl Session {
     }
 
     fn receive(&mut self) -> Result<(Instant, Reply), Stop> {
-        let (started, mut exited) = (Instant::now(), false);
+        let started = Instant::now();
+        let mut exited = false;
         let (arrived, line) = loop {
             match self.replies.recv_timeout(POLL) {
                 Ok(reply) => break reply,

@@ -14,7 +14,8 @@ impl Compiler<'_> {
         claims: &[Claim],
     ) -> Result<Option<Acceptance>> {
         let Some(spanned) = &self.spec.accept else { return Ok(None) };
-        let (accept, span) = (spanned.get_ref(), spanned.span());
+        let accept = spanned.get_ref();
+        let span = spanned.span();
         let others = accept.against.iter().map(|against| &against.get_ref().run);
         let arms = [&accept.candidate].into_iter().chain(others);
         let trials = arms
@@ -91,7 +92,8 @@ impl Compiler<'_> {
                 "name a `counter`",
             )?;
         }
-        let (switches, counter) = (switches.clone(), counter.clone());
+        let switches = switches.clone();
+        let counter = counter.clone();
         Ok(Obligation { arm: arms[1].clone(), at_least, metrics, switches, counter })
     }
 }

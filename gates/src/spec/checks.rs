@@ -39,7 +39,8 @@ impl Compiler<'_> {
             }
             Check::Ops { settings, environment } => {
                 let own = settings.iter().map(|(name, value)| (name, span.clone(), value));
-                let (name, settings) = (TrialId::new(id, Role::Ops), self.settings(own, true)?);
+                let name = TrialId::new(id, Role::Ops);
+                let settings = self.settings(own, true)?;
                 self.trials.insert(
                     name.clone(),
                     Trial { environment: environment.clone(), ..Trial::new(settings, Work::Ops) },
@@ -140,7 +141,8 @@ impl Compiler<'_> {
         oracle: Option<&String>,
         rule: Rule,
     ) -> Result<Trial> {
-        let (workload, concurrency) = (run.workload.get_ref().clone(), *run.concurrency.get_ref());
+        let workload = run.workload.get_ref().clone();
+        let concurrency = *run.concurrency.get_ref();
         let count = self
             .declared("workload", &workload, run.workload.span(), &self.workloads)?
             .requests
@@ -164,8 +166,8 @@ impl Compiler<'_> {
                 "remove it: the adapter decides",
             )?;
         }
-        let (free, state) =
-            (matches!(rule, Rule::Prefix { .. }), rule == Rule::Exact(Compare::State));
+        let free = matches!(rule, Rule::Prefix { .. });
+        let state = rule == Rule::Exact(Compare::State);
         let over_http = free || matches!(rule, Rule::Exact(Compare::Tokens | Compare::Logprobs));
         self.require(
             over_http || !run.served,

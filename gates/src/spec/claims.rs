@@ -13,7 +13,8 @@ impl<'a> Compiler<'a> {
         let mut by_backend: BTreeMap<&str, Vec<Claim>> = BTreeMap::new();
         let mut ids = BTreeSet::new();
         for claim in &self.spec.claim {
-            let (id, span) = (claim.id.get_ref(), claim.id.span());
+            let id = claim.id.get_ref();
+            let span = claim.id.span();
             let plain = !id.is_empty() && id.chars().all(|c| c.is_ascii_alphanumeric() || c == '-');
             let help = "give each claim its own id of letters, digits and dashes";
             self.require(
@@ -106,8 +107,8 @@ impl<'a> Compiler<'a> {
                 &format!("in {}, list some of {}", mutant.defined_in, BACKENDS.join(", ")),
             )?;
             let runnable = mutant.backends.iter().any(|name| name == backend);
-            let (vague, help) =
-                (symptom == Symptom::Crash(String::new()), "quote a few words of the error");
+            let vague = symptom == Symptom::Crash(String::new());
+            let help = "quote a few words of the error";
             self.require(!vague, name.span(), "any crash at all would count as this kill", help)?;
             kills.push(Kill { mutant: mutant.id.clone(), symptom, runnable });
         }

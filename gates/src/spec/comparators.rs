@@ -79,7 +79,8 @@ impl Compiler<'_> {
         rule: Rule,
         trials: &[TrialId],
     ) -> Result<Vec<Corruption>> {
-        let (id, span) = (claim.id.get_ref(), claim.id.span());
+        let id = claim.id.get_ref();
+        let span = claim.id.span();
         if trials.iter().any(|name| self.engine(&self.trials[name]).has_source()) {
             let what = format!("the claim `{id}` is about an engine whose source is here");
             let help = "name mutants in `kills`: corruptions are for comparators";

@@ -186,7 +186,8 @@ impl<'a> Compiler<'a> {
     }
 
     fn scope(&self) -> Result<Vec<&'a str>> {
-        let (scope, span) = (self.spec.scope.get_ref(), self.spec.scope.span());
+        let scope = self.spec.scope.get_ref();
+        let span = self.spec.scope.span();
         self.require(
             !scope.backends.is_empty(),
             span,
@@ -204,7 +205,8 @@ impl<'a> Compiler<'a> {
     }
 
     fn pinned(&self, model: &toml::Spanned<source::Model>) -> Result<Model> {
-        let (model, span) = (model.get_ref(), model.span());
+        let span = model.span();
+        let model = model.get_ref();
         let source = match (&model.path, &model.hub, &model.revision) {
             (Some(path), None, None) => path,
             (None, Some(id), Some(revision)) if is_commit(revision) => id,

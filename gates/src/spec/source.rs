@@ -251,8 +251,8 @@ impl<'a> Source<'a> {
                 Some((opener, ..)) if fence.starts_with(opener) && info.is_empty() => open = None,
                 Some((_, true, _)) => source.toml += line,
                 _ if DEMANDS.contains(&trimmed) => {
-                    let (at, what) =
-                        (source.toml.len(), format!("this {trimmed} would be left out"));
+                    let at = source.toml.len();
+                    let what = format!("this {trimmed} would be left out");
                     source.toml += line;
                     let help = "open its block with ```toml, and close the block before it";
                     return Err(source.error(at..at, &what, help));
@@ -271,7 +271,8 @@ impl<'a> Source<'a> {
 
     pub fn parse(&self) -> Result<Spec> {
         toml::from_str(&self.toml).map_err(|error| {
-            let (mut span, message) = (error.span().unwrap_or(0..0), error.message());
+            let mut span = error.span().unwrap_or(0..0);
+            let message = error.message();
             let mut quoted = message.split('`').skip(1).step_by(2);
             let unknown = quoted.next().filter(|_| message.starts_with("unknown "));
             let Some(word) = unknown else {

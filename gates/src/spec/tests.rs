@@ -176,7 +176,8 @@ fn the_standard_workloads_are_as_their_versions_define_them() {
     for (six, balanced) in [("six-request", "balanced"), ("six-request-ids", "balanced-ids")] {
         assert_eq!(load(balanced).requests, vec![load(six).requests; 16].concat());
     }
-    let (ragged, mut prompts) = (load("ragged-128"), BTreeSet::new());
+    let ragged = load("ragged-128");
+    let mut prompts = BTreeSet::new();
     for concurrency in [2, 4, 8, 16] {
         let cohort = ragged.at(concurrency).iter().flat_map(|request| &request.prompt_ids);
         assert_eq!(cohort.clone().map(Vec::len).sum::<usize>(), 470 * concurrency);
@@ -210,7 +211,8 @@ fn a_claim_outside_a_toml_block_is_not_left_out() {
 
 #[test]
 fn a_mutant_with_a_misspelt_back_end_is_not_left_out() {
-    let (mut project, path) = (project(), "specs/qwen3-seeded.md");
+    let mut project = project();
+    let path = "specs/qwen3-seeded.md";
     project.catalogue.mutants.get_mut("frozen-slot").unwrap().backends = vec!["cuad".into()];
     assert!(compile(&project, path, None).unwrap_err().to_string().contains("would never run"));
 }
@@ -231,7 +233,8 @@ fn a_served_run_is_only_for_the_rules_that_a_server_can_answer() {
 
 #[test]
 fn a_spec_and_its_workloads_compile_alike_however_they_were_saved() {
-    let (project, saved) = (project(), tempfile::tempdir().unwrap());
+    let project = project();
+    let saved = tempfile::tempdir().unwrap();
     let plan = compile(&project, "specs/smollm2.md", None).unwrap();
     let resave = |path: &str| {
         let text = files::read_text(&project.root.join(path)).unwrap();
@@ -247,7 +250,8 @@ fn a_spec_and_its_workloads_compile_alike_however_they_were_saved() {
 
 #[test]
 fn every_spec_example_in_the_manual_compiles() {
-    let (Project { root, catalogue, .. }, mut examples) = (project(), 0);
+    let Project { root, catalogue, .. } = project();
+    let mut examples = 0;
     for page in proofmark_protocol::list_files(&root, &["README.md", "docs"]).unwrap() {
         for rest in files::read_text(&root.join(&page)).unwrap().split("```toml").skip(1) {
             let example = format!("```toml{}```", rest.split("```").next().unwrap());

@@ -57,7 +57,8 @@ pub fn load(root: &Path, path: &str) -> Result<Workload> {
     let mut file: File = files::read_toml(&root.join(path))?;
     let mut events = std::mem::take(&mut file.events);
     events.sort_by_key(|event| event.step);
-    let (version, cohorts) = (file.version, std::mem::take(&mut file.cohorts));
+    let version = file.version;
+    let cohorts = std::mem::take(&mut file.cohorts);
     let requests = file.requests().context(path.to_owned())?;
     let total = cohorts.iter().fold(0usize, |total, size| total.saturating_add(*size));
     ensure!(
@@ -81,7 +82,8 @@ pub fn load(root: &Path, path: &str) -> Result<Workload> {
 impl File {
     fn requests(self) -> Result<Vec<Request>> {
         let repeat = self.repeat.unwrap_or(1);
-        let (mut requests, mut tokens) = (Vec::new(), 0usize);
+        let mut requests = Vec::new();
+        let mut tokens = 0usize;
         for (index, entry) in self.requests.into_iter().enumerate() {
             let max_tokens = entry.max_tokens.unwrap_or(self.max_tokens);
             ensure!(max_tokens > 0, "request {index} has `max_tokens` 0");

@@ -41,7 +41,8 @@ impl Group {
         let mut watchdog = Command::new("/bin/sh");
         watchdog.args(["-c", WATCHDOG]).process_group(0).stdin(Stdio::piped());
         let mut watchdog = watchdog.stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
-        let (leader, count) = (watchdog.id(), COUNT.fetch_add(1, Ordering::Relaxed));
+        let leader = watchdog.id();
+        let count = COUNT.fetch_add(1, Ordering::Relaxed);
         let marker = format!("PROOFMARK_GROUP_{leader}_{count}");
         match command.process_group(leader as i32).env(&marker, "1").spawn() {
             Ok(child) => Ok(Self { child, watchdog, family: Family { leader, marker } }),

@@ -15,7 +15,8 @@ pub struct Heartbeat {
 
 impl Heartbeat {
     pub fn start(doing: String) -> Self {
-        let ((alive, ended), started) = (mpsc::channel(), Instant::now());
+        let (alive, ended) = mpsc::channel();
+        let started = Instant::now();
         std::thread::spawn(move || {
             let pause = || started.elapsed().clamp(FIRST_BEAT, LONGEST_PAUSE);
             while ended.recv_timeout(pause()) == Err(RecvTimeoutError::Timeout) {

@@ -60,7 +60,8 @@ pub fn compare(lab: &Lab, bench: &Bench, receipt: &Receipt) -> Result<([Rates; 2
             runs[arm].iter().zip(&runs[1]).map(|(run, base)| Metric::Aggregate.ratio(run, base));
         Interval::of(&Vec::from_iter(ratios)).expect("the compiler requires enough pairs")
     };
-    let (control, gain) = (over_baseline(0), over_baseline(2));
+    let control = over_baseline(0);
+    let gain = over_baseline(2);
     let rates = [Rates::medians(&runs[1]), Rates::medians(&runs[2])];
     Ok((rates, PairedRuns { conclusion: conclude(&gain, &control), gain, control, runs }))
 }
@@ -94,7 +95,8 @@ fn failure(finding: &Finding) -> Problem {
 
 impl<'a> Arm<'a> {
     fn start(lab: &'a Lab, name: &'a TrialId, receipt: Option<&'a Receipt>) -> Result<Self> {
-        let (engine, trial) = (lab.project.engine()?, &lab.plan.trials[name]);
+        let engine = lab.project.engine()?;
+        let trial = &lab.plan.trials[name];
         let refuse = |finding: Finding| match receipt {
             Some(_) => locked(lab, &finding.detail()),
             None => failure(&finding).into(),
@@ -107,7 +109,8 @@ impl<'a> Arm<'a> {
         rules::identity(&lab.plan, name, &lab.observations(&engine), &identity).map_err(refuse)?;
         let mut gated = None;
         if let Some(receipt) = receipt {
-            let (statement, hello) = (receipt.statement(), &identity.hello);
+            let statement = receipt.statement();
+            let hello = &identity.hello;
             gated = receipt.evidence().shipped.job(name);
             if gated.is_none()
                 || statement.device != hello.device

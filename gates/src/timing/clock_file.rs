@@ -39,7 +39,8 @@ struct Line {
 
 /// A file of JSON lines, all from one boot.
 pub fn read(path: &Path) -> Result<Vec<Sample>> {
-    let (text, mut boots) = (files::read_data(path)?, BTreeSet::new());
+    let text = files::read_data(path)?;
+    let mut boots = BTreeSet::new();
     let mut sample = |text: &str| {
         ensure!(text.trim_start().starts_with('{'), "each line must be one whole JSON object");
         let line: Line = serde_json::from_str(text)?;

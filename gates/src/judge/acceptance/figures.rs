@@ -49,7 +49,8 @@ pub struct Comparison {
 impl Timed<'_> {
     /// Those in the window, and the one that was taken as it closed.
     fn samples(&self) -> &[Sample] {
-        let (samples, window) = (&self.leg.samples, self.level.window);
+        let samples = &self.leg.samples;
+        let window = self.level.window;
         let before = |time: f64| samples.partition_point(|sample| sample.timestamp < time);
         samples.get(before(window.0)..samples.len().min(before(window.1) + 1)).unwrap_or_default()
     }
@@ -70,8 +71,8 @@ impl Figures {
     pub(super) fn of(runs: &[Timed]) -> Option<Self> {
         let Timed { leg, level, .. } = runs.first()?;
         let rounds = runs.iter().map(|run| Rates::of(&run.level.answer.completions, &run.times));
-        let (rounds, windows) =
-            (Vec::from_iter(rounds), Vec::from_iter(runs.iter().map(|run| run.level.window)));
+        let rounds = Vec::from_iter(rounds);
+        let windows = Vec::from_iter(runs.iter().map(|run| run.level.window));
         Some(Self {
             arm: leg.turn.arm.name.clone(),
             concurrency: level.concurrency,

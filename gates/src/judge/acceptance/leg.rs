@@ -34,14 +34,16 @@ fn broken(why: String) -> Finding {
 
 /// It was the qualified engine, on the leased device, and it ended cleanly.
 pub fn leg<'l>(gate: &Evidence, accept: &Acceptance, leg: &'l Leg) -> Checked<&'l Identity> {
-    let (arm, name) = (&leg.turn.arm, &leg.turn.arm.name);
+    let arm = &leg.turn.arm;
+    let name = &leg.turn.arm.name;
     if let Some(found) = &leg.identity {
         rules::identity(&gate.plan, arm, &gate.shipped, found)?;
     }
     leg.stop.iter().try_for_each(|stop| Err(rules::stopped(name, stop)))?;
     let (found, gated) = (leg.identity.as_ref().zip(gate.shipped.hello(arm)))
         .ok_or_else(|| broken(format!("`{name}` has no handshake")))?;
-    let (hello, changed) = (&found.hello, differences(&found.hello.settings, &gated.settings));
+    let hello = &found.hello;
+    let changed = differences(&found.hello.settings, &gated.settings);
     let same = (&hello.engine, &hello.build, &hello.device)
         == (&gated.engine, &gated.build, &gated.device);
     guard(same && leg.engine_binary == gate.engine_binary, || {
@@ -76,14 +78,16 @@ pub fn level(
     found: &Identity,
     level: &Level,
 ) -> Checked<Vec<RequestTimes>> {
-    let (name, workload) = (&arm.name, &gate.plan.workloads[&accept.workload]);
+    let name = &arm.name;
+    let workload = &gate.plan.workloads[&accept.workload];
     let Level { concurrency, answer, timeline, .. } = level;
     guard(level.workload == workload.digest, || {
         format!("`{name}` ran another version of the workload")
     })?;
     // The run's `expect` is about the job that qualified it.
     let trial = crate::plan::Trial { expect: Default::default(), ..gate.plan.trials[arm].clone() };
-    let (requests, concurrency) = (workload.at(*concurrency), *concurrency);
+    let requests = workload.at(*concurrency);
+    let concurrency = *concurrency;
     let asked = Asked {
         name: &arm.in_role(Role::Free),
         trial: &trial,
@@ -118,7 +122,9 @@ fn tokens(
     request: &Request,
     completion: &Completion,
 ) -> Checked<()> {
-    let (name, index, qualified) = (&arm.name, completion.index, Asked::of(&gate.plan, arm)?);
+    let name = &arm.name;
+    let index = completion.index;
+    let qualified = Asked::of(&gate.plan, arm)?;
     let gated = qualified.workload.covering(request);
     let (at, gated) = (gated
         .and_then(|at| Some((at, gate.shipped.job(arm)?.completions.get(at)?))))
@@ -131,7 +137,8 @@ fn tokens(
             format!("`{name}` left its gated tokens in request {index}")
         });
     }
-    let (judge, wrong) = (gate.judge(), |why| broken(format!("`{name}`: {why}")));
+    let judge = gate.judge();
+    let wrong = |why| broken(format!("`{name}`: {why}"));
     let pinned = rules::pinned(&judge, arm)?;
     let band = pinned.ratified.as_ref().map(|ratified| ratified.stated());
     let band = band.ok_or_else(|| wrong("its band is not ratified".into()))?;

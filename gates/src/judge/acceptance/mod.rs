@@ -60,7 +60,8 @@ impl Journal {
         };
         let due = if passes(&assessor.chain) { assessor.all() } else { Due::Nothing };
         let Assessor { chain, claims, figures, comparisons, .. } = assessor;
-        let (spec, hardware) = (start.plan.spec.clone(), start.hardware.clone());
+        let spec = start.plan.spec.clone();
+        let hardware = start.hardware.clone();
         let conclusion = Conclusion::of(chain, start);
         Some((
             Assessment {
@@ -164,7 +165,8 @@ impl<'r> Assessor<'r> {
                 "a simulated device unlocks no speed figure: use a physical one",
             ),
             Ok(receipt) => {
-                let (count, kind) = (self.claims.len(), receipt.mutant_kind);
+                let count = self.claims.len();
+                let kind = receipt.mutant_kind;
                 Link::pass(STAGE, format!("{count} claims hold, and caught their faults ({kind})"))
             }
         }
@@ -177,7 +179,8 @@ impl<'r> Assessor<'r> {
 
     /// The whole rounds, each a leg for each arm from one boot, and the next leg to run.
     fn rounds(&self) -> (Vec<Vec<&'r Leg>>, Due) {
-        let (arms, mut whole) = (self.accept.arms(), Vec::new());
+        let arms = self.accept.arms();
+        let mut whole = Vec::new();
         for round in 0..self.accept.pairs {
             let turn = |arm: usize| Turn { arm: arms[arm].clone(), round: Some(round) };
             let find = |arm, boot: &str| {
@@ -198,7 +201,8 @@ impl<'r> Assessor<'r> {
 
     fn progress(&self, rounds: usize) -> Link {
         let Journal { legs, begun, .. } = self.journal;
-        let (void, pairs) = (legs.iter().filter_map(Leg::void).count(), self.accept.pairs);
+        let void = legs.iter().filter_map(Leg::void).count();
+        let pairs = self.accept.pairs;
         let cut = begun.saturating_sub(legs.len());
         let done =
             format!("{rounds} of {pairs} rounds, with {void} legs void and {cut} interrupted");
@@ -213,7 +217,8 @@ impl<'r> Assessor<'r> {
     fn level(&mut self, gate: &Evidence, rounds: &[Vec<&'r Leg>], index: usize) -> Checked<()> {
         let accept = self.accept;
         let timed = |leg: &'r Leg| {
-            let (found, level) = (leg::leg(gate, accept, leg)?, &leg.levels[index]);
+            let found = leg::leg(gate, accept, leg)?;
+            let level = &leg.levels[index];
             Ok(Timed { leg, level, times: leg::level(gate, accept, &leg.turn.arm, found, level)? })
         };
         self.timed_legs().try_for_each(|leg| timed(leg).map(drop))?;
@@ -234,11 +239,14 @@ impl<'r> Assessor<'r> {
     }
 
     fn obligation(&mut self, obligation: &Obligation, index: usize, [ours, theirs]: [&Figures; 2]) {
-        let (concurrency, at_least) = (ours.concurrency, obligation.at_least[index]);
-        let (stage, against) = (format!("c{concurrency}"), &obligation.arm.name);
+        let concurrency = ours.concurrency;
+        let at_least = obligation.at_least[index];
+        let stage = format!("c{concurrency}");
+        let against = &obligation.arm.name;
         for &metric in &obligation.metrics {
             let ratios = ours.rounds.iter().zip(&theirs.rounds).map(|(a, b)| metric.ratio(a, b));
-            let (ratios, name) = (Vec::from_iter(ratios), metric.name());
+            let ratios = Vec::from_iter(ratios);
+            let name = metric.name();
             let Some(interval @ Interval { median, low, high, .. }) = Interval::of(&ratios) else {
                 self.chain.push(Link::fail(
                     &stage,

@@ -46,8 +46,8 @@ pub fn check(
         guards::completed(judge.plan, name, observations)?;
         let digested = |c: &Completion| c.digests.len() == c.output_ids.len();
         let answer = judge.job(name, observations)?;
-        let (all_digested, steps) =
-            (answer.completions.iter().all(digested), &answer.summary.steps);
+        let all_digested = answer.completions.iter().all(digested);
+        let steps = &answer.summary.steps;
         let all_states = steps.len() == first.summary.steps.len()
             && steps.iter().all(|step| step.state.is_some());
         guard(compare != Compare::State || all_states, || {
@@ -95,7 +95,8 @@ fn divergence(compare: Compare, a: &Completion, b: &Completion) -> Option<(Asser
 }
 
 fn state_divergence(a: &Step, b: &Step) -> Option<&'static str> {
-    let (a, b) = (a.state.as_ref()?, b.state.as_ref()?);
+    let a = a.state.as_ref()?;
+    let b = b.state.as_ref()?;
     let differences = [
         (a.metadata != b.metadata, "the inputs on the device differ"),
         (a.cache != b.cache, "the cache differs"),

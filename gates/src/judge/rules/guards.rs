@@ -48,8 +48,10 @@ pub struct Asked<'p> {
 
 impl<'p> Asked<'p> {
     pub fn of(plan: &'p Plan, name: &'p TrialId) -> Checked<Self> {
-        let (trial, load) = (trial(plan, name)?, load(plan, name)?);
-        let (workload, concurrency) = (&plan.workloads[&load.workload], load.concurrency);
+        let trial = trial(plan, name)?;
+        let load = load(plan, name)?;
+        let workload = &plan.workloads[&load.workload];
+        let concurrency = load.concurrency;
         Ok(Self {
             name,
             trial,
@@ -99,7 +101,8 @@ pub fn complete(asked: &Asked, hello: &Hello, answer: &JobAnswer) -> Checked<()>
             }
         };
         guard(whole, || {
-            let (index, count) = (completion.index, completion.output_ids.len());
+            let index = completion.index;
+            let count = completion.output_ids.len();
             let why = completion.error.clone().unwrap_or(format!("{:?}", completion.finish_reason));
             format!("`{name}`: request {index} ended after {count} tokens: {why}")
         })?;
@@ -107,7 +110,8 @@ pub fn complete(asked: &Asked, hello: &Hello, answer: &JobAnswer) -> Checked<()>
     if let Some(what) = expected::unmet(trial, hello, answer) {
         return Err(Finding::Broken(Cause::Guard, format!("`{name}`: {what}")));
     }
-    let (summary, steps) = (&answer.summary, &answer.summary.steps);
+    let summary = &answer.summary;
+    let steps = &answer.summary.steps;
     let stepless = !engine.reports_steps() && steps.is_empty();
     let peak = steps.iter().map(|step| step.live).max().unwrap_or(0);
     guard(stepless || peak == concurrency, || {
@@ -125,8 +129,8 @@ pub fn complete(asked: &Asked, hello: &Hello, answer: &JobAnswer) -> Checked<()>
     guard(steps.iter().map(|step| step.live).sum::<usize>() == decoded, || {
         format!("the steps of `{name}` do not add up to its {decoded} decoded tokens")
     })?;
-    let (replays, eager) =
-        (summary.count(counter::GRAPH_REPLAYS), summary.count(counter::EAGER_STEPS));
+    let replays = summary.count(counter::GRAPH_REPLAYS);
+    let eager = summary.count(counter::EAGER_STEPS);
     let graphs = has_graphs(hello);
     let witnessed = if graphs { replays >= MIN_REPLAYS && eager == 0 } else { replays == 0 };
     guard(witnessed && replays + eager == steps.len() as u64, || {

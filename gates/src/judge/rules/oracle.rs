@@ -60,7 +60,8 @@ pub fn usable<'j>(judge: &Judge<'j>, name: &str, workload: &str) -> Checked<&'j 
     };
     let pinned = judge.oracles.get(name).ok_or_else(|| pending("is not captured"))?;
     let manifest = &pinned.pin.manifest;
-    let (workload, sequences) = (&plan.workloads[workload], &pinned.pin.truth.sequences);
+    let workload = &plan.workloads[workload];
+    let sequences = &pinned.pin.truth.sequences;
     let lengths = sequences.iter().map(|sequence| Some(sequence.output_ids.len()));
     if manifest.workload != workload.digest
         || !lengths.eq(workload.requests.iter().map(|it| it.max_tokens))
@@ -75,7 +76,8 @@ pub fn usable<'j>(judge: &Judge<'j>, name: &str, workload: &str) -> Checked<&'j 
 
 pub fn band(judge: &Judge, pinned: &Pinned) -> Checked<Band> {
     let ratified = pinned.ratified.as_ref().ok_or_else(|| {
-        let (command, spec) = (judge.command, &judge.plan.spec);
+        let command = judge.command;
+        let spec = &judge.plan.spec;
         Finding::Pending(format!("the band is not ratified: run `{command} oracle ratify {spec}`"))
     })?;
     ratified.band(&pinned.pin).map_err(|why| Finding::Broken(Cause::Guard, why.to_string()))

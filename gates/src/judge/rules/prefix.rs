@@ -16,19 +16,22 @@ pub fn check(
     observations: &Observations,
 ) -> Checked<String> {
     let pinned = pinned(judge, &trials[0])?;
-    let (truth, band) = (&pinned.pin.truth, band(judge, pinned)?);
+    let truth = &pinned.pin.truth;
+    let band = band(judge, pinned)?;
     let mut findings = Vec::new();
     for name in trials {
         let answer = judge.job(name, observations)?;
         guards::completed(judge.plan, name, observations)?;
         // An engine that does not say was asked for BF16.
         let own = observations.hello(name).and_then(|hello| hello.settings.get("kv-dtype"));
-        let (own, banded) = (own.map_or("bf16", String::as_str), pinned.pin.manifest.kv_dtype());
+        let own = own.map_or("bf16", String::as_str);
+        let banded = pinned.pin.manifest.kv_dtype();
         guard(banded == "bf16" || own == banded, || {
             format!("the band is for a {banded} cache, and `{name}` has {own}")
         })?;
         same_prompts(name, answer, truth)?;
-        let (mut shared, mut run) = (Truth::default(), Rerun::default());
+        let mut shared = Truth::default();
+        let mut run = Rerun::default();
         for (request, completion) in answer.completions.iter().enumerate() {
             let count = near_tie(truth, request, &band, completion)
                 .or_else(|why| fail(Assertion::OutOfBand, format!("`{name}`: {why}")))?;
@@ -40,8 +43,8 @@ pub fn check(
         }
         let incomplete =
             || Finding::Broken(Cause::Guard, format!("`{name}` lacks some log-probabilities"));
-        let (deviation, count) =
-            (shared.deviation(&run).ok_or_else(incomplete)?, run.choices.len());
+        let deviation = shared.deviation(&run).ok_or_else(incomplete)?;
+        let count = run.choices.len();
         if !band.admits(&deviation) {
             return fail(
                 Assertion::OutOfBand,
@@ -63,7 +66,8 @@ pub fn near_tie(
     band: &Band,
     completion: &Completion,
 ) -> Result<usize, String> {
-    let (ours, theirs) = (&completion.output_ids, &truth.sequences[request].output_ids);
+    let ours = &completion.output_ids;
+    let theirs = &truth.sequences[request].output_ids;
     let Some(at) = ours.iter().zip(theirs).position(|(a, b)| a != b) else {
         return Ok(ours.len().min(theirs.len()));
     };

@@ -151,7 +151,9 @@ impl Evidence {
     fn red_before(&self, claim: &Claim) -> Result<Option<String>, Objection> {
         let Some(red) = &claim.red else { return Ok(None) };
         let pending = |why| {
-            let (command, spec, id) = (&self.command, &self.plan.spec, &claim.id);
+            let command = &self.command;
+            let spec = &self.plan.spec;
+            let id = &claim.id;
             (Status::Pending, format!("{why}: run `{command} red {spec} --claim {id}`"))
         };
         let record =

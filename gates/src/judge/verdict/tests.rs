@@ -126,10 +126,8 @@ fn a_red_record_must_be_current_and_red() {
     };
     let current = evidence([]);
     let record = |before: &str, observation| {
-        let (inputs, series) = (
-            inputs(&current.judge(), &current.plan.claims[0]),
-            series(json!({"main": observation})),
-        );
+        let inputs = inputs(&current.judge(), &current.plan.claims[0]);
+        let series = series(json!({"main": observation}));
         (
             "/red/main",
             json!({"format": 1, "spec": "", "claim": "", "before": before, "inputs": inputs, "series": series}),

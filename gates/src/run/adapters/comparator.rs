@@ -48,8 +48,8 @@ fn hello(profile: Product, server: &Server, wanted: &Wanted, unit: &Unit) -> Res
     {
         settings.extend(size.map(|size| (name.into(), size.to_string())));
     }
-    let (engine, (folder, files)) =
-        (format!("{} {}", profile.name(), facts.version), model_files(&facts.model));
+    let engine = format!("{} {}", profile.name(), facts.version);
+    let (folder, files) = model_files(&facts.model);
     Ok(Hello {
         protocol: VERSION,
         build: Digest::of(&engine),

@@ -53,7 +53,8 @@ impl ServerReply {
     /// Whether a stop token ended the reply, if it is a whole one to this prompt.
     pub fn ending(&self, prompt: &[u32]) -> Result<bool, String> {
         let stopped = self.stopped.ok_or("the reply was cut off")?;
-        let (counted, sent) = (self.prompt_tokens == Some(prompt.len() as u64), self.ids.len());
+        let counted = self.prompt_tokens == Some(prompt.len() as u64);
+        let sent = self.ids.len();
         if !self.prompt_ids.as_ref().map_or(counted, |echo| echo == prompt) {
             return Err("the server changed the prompt".into());
         }
@@ -169,7 +170,8 @@ impl Profile {
             }
             Self::Sglang => {
                 // Events hold either all of the output so far or only what is new.
-                let (meta, ids) = (&event["meta_info"], new(&event["output_ids"]));
+                let meta = &event["meta_info"];
+                let ids = new(&event["output_ids"]);
                 reply.output_tokens = meta["completion_tokens"].as_u64();
                 if reply.output_tokens == Some(ids.len() as u64) {
                     (reply.ids, reply.text, reply.tops) = Default::default();

@@ -73,7 +73,8 @@ impl Relay<'_> {
         ask: &ServerRequest,
         mut made: impl FnMut(usize) -> Result<()>,
     ) -> Result<ServerReply> {
-        let ((route, body), mut reply) = (self.profile.request(ask), ServerReply::default());
+        let (route, body) = self.profile.request(ask);
+        let mut reply = ServerReply::default();
         let mut receive = |event| {
             self.profile.read_event(&event, &mut reply);
             made(reply.ids.len())
@@ -97,10 +98,12 @@ impl Relay<'_> {
             request.max_tokens.ok_or(Problem::bad_input("a request has no `max_tokens`"))?;
         let mut all =
             Completion { index, prompt_ids: self.prompt_ids(request)?, ..Completion::default() };
-        let (mut tops, mut announced, in_parts) = (Vec::new(), 0, !self.profile.streams());
+        let mut tops = Vec::new();
+        let mut announced = 0;
+        let in_parts = !self.profile.streams();
         loop {
-            let (prompt, before) =
-                ([&all.prompt_ids[..], &all.output_ids].concat(), all.output_ids.len());
+            let prompt = [&all.prompt_ids[..], &all.output_ids].concat();
+            let before = all.output_ids.len();
             let first_alone = before == 0 && in_parts;
             let ask = ServerRequest {
                 prompt: &prompt,

@@ -89,8 +89,10 @@ impl Product {
         let info = answers.last()?;
         Some(match self {
             Self::Vllm => {
-                let (config, none) = (&info["vllm_config"], [json!(0), json!("NONE"), Value::Null]);
-                let (model, cache) = (&config["model_config"], &config["cache_config"]);
+                let config = &info["vllm_config"];
+                let none = [json!(0), json!("NONE"), Value::Null];
+                let model = &config["model_config"];
+                let cache = &config["cache_config"];
                 Facts {
                     version: text(&answers[0]["version"])?,
                     model: text(&model["model"])?.into(),

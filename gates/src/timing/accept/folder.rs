@@ -86,7 +86,8 @@ impl Folder {
 
     /// The newest file may still have its staging name.
     fn locate(&self, name: &str) -> PathBuf {
-        let (path, newest) = (self.path.join(name), self.manifest.names().last());
+        let path = self.path.join(name);
+        let newest = self.manifest.names().last();
         let is_staged = !path.exists() && newest.is_some_and(|newest| newest == name);
         if is_staged { self.path.join(STAGED_FILE) } else { path }
     }
@@ -205,7 +206,8 @@ mod tests {
     #[test]
     fn a_writer_that_died_at_any_point_lost_nothing_that_it_had_listed() {
         let folder = tempfile::tempdir().unwrap();
-        let (path, begun) = (folder.path(), || Folder::read(folder.path()).unwrap().journal.begun);
+        let path = folder.path();
+        let begun = || Folder::read(folder.path()).unwrap().journal.begun;
         add(path).unwrap();
         for name in [STAGED_FILE, STAGED_MANIFEST] {
             fs::write(path.join(name), "cut o").unwrap();

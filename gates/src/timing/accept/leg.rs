@@ -40,7 +40,8 @@ impl Monitor<'_> {
 
     fn sample(&self, family: Option<&Family>) {
         let (samples, watch) = &mut *self.seen.lock().expect("no holder panics");
-        let (timestamp, reading) = (self.now(), self.unit.read());
+        let timestamp = self.now();
+        let reading = self.unit.read();
         let members = family.map(Family::members).unwrap_or_default();
         watch.note(self.unit, &reading, &members);
         samples.push(Sample {
@@ -98,8 +99,10 @@ pub fn run(
     monitor.sample(None);
     if is_vacant {
         let mut session = Session::start(&mut command, lab.timeout())?;
-        let (family, (running, ended)) = (session.group.family.clone(), mpsc::channel::<()>());
-        let (monitor, family) = (&monitor, &family);
+        let family = session.group.family.clone();
+        let (running, ended) = mpsc::channel::<()>();
+        let monitor = &monitor;
+        let family = &family;
         std::thread::scope(|scope| {
             scope.spawn(move || {
                 while ended.recv_timeout(SAMPLE_PERIOD) == Err(RecvTimeoutError::Timeout) {
@@ -124,7 +127,8 @@ fn drive(
     monitor: &Monitor,
     leg: &mut Leg,
 ) -> Result<(), Stop> {
-    let (hello, ready_s) = (session.hello()?, monitor.epoch.1.elapsed().as_secs_f64());
+    let hello = session.hello()?;
+    let ready_s = monitor.epoch.1.elapsed().as_secs_f64();
     let stream = hello.capabilities.contains(capability::TOKEN_STREAM);
     let identity = lab.identify(&lab.plan.trials[&leg.turn.arm], hello);
     leg.identity = Some(identity.map_err(|why| Stop::Crashed(format!("{why:#}")))?);
@@ -140,7 +144,8 @@ fn drive(
         if leg.turn.round.is_none() {
             job = wave;
         }
-        let (name, count) = (&leg.turn.arm.name, job.requests.len());
+        let name = &leg.turn.arm.name;
+        let count = job.requests.len();
         let progress = |ended| {
             let end = if std::io::stderr().is_terminal() && ended < count { '\r' } else { '\n' };
             eprint!(
@@ -150,7 +155,8 @@ fn drive(
         };
         let started = (monitor.now(), profiler_now_ns());
         let (answer, timeline) = session.run_with_progress(&job, progress)?;
-        let (window, window_ns) = (Window(started.0, monitor.now()), started.1..=profiler_now_ns());
+        let window = Window(started.0, monitor.now());
+        let window_ns = started.1..=profiler_now_ns();
         // However short the job was, this sees its memory.
         monitor.sample(Some(&session.group.family));
         let workload = workload.digest.clone();

@@ -14,7 +14,8 @@ use crate::run::lab::Lab;
 use crate::system::programs;
 
 pub fn links(lab: &Lab, accept: &Acceptance, unit: Result<&Unit, &Problem>) -> Result<Vec<Link>> {
-    let (project, plan) = (lab.project, &lab.plan);
+    let project = lab.project;
+    let plan = &lab.plan;
     let mut links = vec![device(lab, accept, unit)];
     let converted = plan.comparators.values().filter_map(|other| other.model.as_ref());
     for model in [&plan.model].into_iter().chain(converted) {
@@ -23,7 +24,8 @@ pub fn links(lab: &Lab, accept: &Acceptance, unit: Result<&Unit, &Problem>) -> R
     links.extend(oracles(lab));
     for (name, other) in &plan.comparators {
         let pins = other.revision.iter().chain(&other.version).map(String::as_str);
-        let (program, pin) = (&other.command[0], Vec::from_iter(pins).join(", "));
+        let program = &other.command[0];
+        let pin = Vec::from_iter(pins).join(", ");
         links.push(match programs::find(&project.root, program).is_some() {
             true => {
                 Link::pass("comparator", format!("`{program}` is there, and must report {pin}"))
@@ -52,8 +54,8 @@ pub fn links(lab: &Lab, accept: &Acceptance, unit: Result<&Unit, &Problem>) -> R
 }
 
 fn device(lab: &Lab, accept: &Acceptance, unit: Result<&Unit, &Problem>) -> Link {
-    let (wanted, pending) =
-        (lab.plan.architectures.join(" or "), |why: &str| Link::pending("device", why));
+    let wanted = lab.plan.architectures.join(" or ");
+    let pending = |why: &str| Link::pending("device", why);
     let unit = match unit {
         _ if lab.plan.runtime.is_some() => {
             return pending("a simulated device unlocks no speed figure: run on a physical one");
@@ -62,7 +64,8 @@ fn device(lab: &Lab, accept: &Acceptance, unit: Result<&Unit, &Problem>) -> Link
         Err(problem) => return pending(&format!("the spec needs {wanted}, and {problem}")),
         Ok(unit) => unit,
     };
-    let (hardware, free) = (&unit.hardware, unit.read().free_bytes);
+    let hardware = &unit.hardware;
+    let free = unit.read().free_bytes;
     if !wanted.is_empty() && !lab.plan.architectures.contains(&hardware.architecture) {
         return pending(&format!("this device is {}: run on {wanted}", hardware.architecture));
     }
@@ -96,14 +99,15 @@ fn model_files(lab: &Lab, model: &Model) -> Result<Link> {
 }
 
 pub fn oracles(lab: &Lab) -> Vec<Link> {
-    let (plan, judge) = (&lab.plan, lab.judge());
+    let plan = &lab.plan;
+    let judge = lab.judge();
     let banded =
         plan.claims.iter().filter(|c| matches!(c.rule, Rule::Distributional | Rule::Prefix { .. }));
     let banded = banded.filter_map(|claim| plan.trials[&claim.trials[0]].load()?.oracle.as_ref());
     let mut links = Vec::new();
     for (name, oracle) in &plan.oracles {
-        let (pinned, has_band) =
-            (rules::usable(&judge, name, &oracle.workload), banded.clone().any(|n| n == name));
+        let pinned = rules::usable(&judge, name, &oracle.workload);
+        let has_band = banded.clone().any(|n| n == name);
         let checked = pinned
             .clone()
             .and_then(|pinned| has_band.then(|| rules::band(&judge, pinned)).transpose());

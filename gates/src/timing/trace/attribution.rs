@@ -63,8 +63,8 @@ impl Tally<'_> {
             }
             counts
         };
-        let (allocations, synchronisations) =
-            (count(Role::Allocation), count(Role::Synchronisation));
+        let allocations = count(Role::Allocation);
+        let synchronisations = count(Role::Synchronisation);
         let index = self.patterns.entry(Pattern { stage, allocations, synchronisations });
         let index = *index.or_insert_with_key(|pattern| {
             self.result.patterns.push(pattern.clone());
@@ -80,13 +80,14 @@ pub fn attribute(trace: &Trace, window: Option<&WindowNs>) -> Attribution {
         let stages = [(Stage::Prefill, PREFILL_WORDS), (Stage::Decode, DECODE_WORDS)];
         stages.iter().find(|(_, words)| has_word(name, words)).map_or(Stage::Unknown, |s| s.0)
     };
-    let (tells, (kernel_ns, patterns, result)) =
-        (trace.names.iter().map(tell).collect(), <_>::default());
+    let tells = trace.names.iter().map(tell).collect();
+    let (kernel_ns, patterns, result) = <_>::default();
     let mut tally = Tally { trace, tells, kernel_ns, patterns, result };
     for process in &trace.processes {
         let mut step = Step::default();
         for call in process.calls.iter().filter(|call| inside(window, call)) {
-            let (role, kernels) = (trace.roles[call.name as usize], process.kernels_of(call));
+            let role = trace.roles[call.name as usize];
+            let kernels = process.kernels_of(call);
             let is_graph = role == Role::GraphLaunch;
             if role.launches() && step.waited || is_graph && (step.graph || step.prefill) {
                 tally.close(std::mem::take(&mut step));
@@ -100,8 +101,8 @@ pub fn attribute(trace: &Trace, window: Option<&WindowNs>) -> Attribution {
         tally.close(step);
     }
     for ((stage, name), ns) in tally.kernel_ns {
-        let (time, name) =
-            (tally.result.stages.entry(stage).or_default(), &trace.names[name as usize]);
+        let time = tally.result.stages.entry(stage).or_default();
+        let name = &trace.names[name as usize];
         let family = FAMILIES.iter().find(|(_, words)| has_word(name, words));
         let total = time.family_ns.entry(family.map_or("other", |f| f.0).into()).or_default();
         *total = total.saturating_add(ns);

@@ -34,10 +34,14 @@ pub fn gaps(trace: &Trace, window: Option<&WindowNs>) -> Vec<String> {
 }
 
 fn joins(trace: &Trace, process: &Process, window: Option<&WindowNs>) -> Vec<String> {
-    let (mut capturing, mut empty, mut joined) = (false, [0; 2], 0);
-    let (mut graphs, mut seen) = (Vec::<&[Row]>::new(), HashSet::new());
+    let mut capturing = false;
+    let mut empty = [0; 2];
+    let mut joined = 0;
+    let mut graphs = Vec::<&[Row]>::new();
+    let mut seen = HashSet::new();
     for call in &process.calls {
-        let (name, role) = (&trace.names[call.name as usize], trace.roles[call.name as usize]);
+        let name = &trace.names[call.name as usize];
+        let role = trace.roles[call.name as usize];
         // Launches within a capture are recorded, and run nothing.
         capturing = name.starts_with("hipStreamBeginCapture")
             || capturing && !name.starts_with("hipStreamEndCapture");

@@ -66,7 +66,8 @@ impl Trace {
             "{} is not a folder: give the one that rocprofv3 wrote",
             folder.display()
         );
-        let (mut trace, mut processes) = (Self::default(), BTreeMap::<String, Process>::new());
+        let mut trace = Self::default();
+        let mut processes = BTreeMap::<String, Process>::new();
         for name in files_in(folder)? {
             let path: PathBuf = folder.join(&name);
             let (stem, column) = match name.strip_suffix(KERNELS) {
@@ -102,7 +103,8 @@ impl Trace {
     }
 
     fn rows(&mut self, path: &Path, file: &str, name_column: &str) -> Result<Vec<Row>> {
-        let (source, end) = (File::open(path)?, File::open(path)?);
+        let source = File::open(path)?;
+        let end = File::open(path)?;
         ensure!(
             end.metadata()?.len() <= FILE_BYTES,
             "it is over the limit of {} GiB",
@@ -124,13 +126,18 @@ impl Trace {
                 )
             })
         };
-        let (name, dispatch) = (column(name_column)?, column("dispatch_id").ok());
+        let name = column(name_column)?;
+        let dispatch = column("dispatch_id").ok();
         let numbers =
             [column("start_timestamp")?, column("end_timestamp")?, column("correlation_id")?];
         self.columns.extend(header.iter().cloned());
 
-        let (mut rows, mut record) = (Vec::<Row>::new(), csv::ByteRecord::new());
-        let (mut swapped, mut last_swapped, mut bad, mut dispatches) = (0, false, None, Vec::new());
+        let mut rows = Vec::<Row>::new();
+        let mut record = csv::ByteRecord::new();
+        let mut swapped = 0;
+        let mut last_swapped = false;
+        let mut bad = None;
+        let mut dispatches = Vec::new();
         while reader.read_byte_record(&mut record)? {
             next_row(&mut reader)?;
             let number =

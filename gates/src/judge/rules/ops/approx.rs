@@ -56,7 +56,10 @@ impl Approx {
 
     /// In any order.
     pub fn sum(terms: impl IntoIterator<Item = Self>) -> Self {
-        let (mut value, mut error, mut magnitude, mut count) = (0.0, 0.0, 0.0, 0.0);
+        let mut value = 0.0;
+        let mut error = 0.0;
+        let mut magnitude = 0.0;
+        let mut count = 0.0;
         for term in terms {
             value += term.value;
             error += term.error;

@@ -108,7 +108,8 @@ fn hybrid_cases(Hybrid { delta, .. }: Hybrid) -> [Call; 3] {
                 positive("biases", 1.0),
                 positive("gains", 1.0),
             ];
-            let (inputs, states) = (centred("inputs", size), centred("states", size));
+            let inputs = centred("inputs", size);
+            let states = centred("states", size);
             let heads = DeltaHeads { key: 2, value: 4, tiled, ..delta };
             let mut call = call(
                 phase,
@@ -200,13 +201,17 @@ fn operations(shape: &Shape, phase: Phase, count: u32, seed: u64) -> Vec<Operati
         weight: centred("weight", 1.0 / (inputs as f64).sqrt()),
         quant: None,
     };
-    let (squares, gain, epsilon) =
-        (positive("squares", 16.0 * size * size), positive("gain", 1.0), EPSILON);
-    let (width, residual) = (shape.hidden, centred("residual", size));
+    let squares = positive("squares", 16.0 * size * size);
+    let gain = positive("gain", 1.0);
+    let epsilon = EPSILON;
+    let width = shape.hidden;
+    let residual = centred("residual", size);
     let heads = Heads { query: shape.heads, kv: shape.kv_heads, size: shape.head_size };
-    let (qkv, gains) = (centred("qkv", size), Some([gain, positive("key gain", 1.0)]));
-    let (queries, keys, values) =
-        (centred("queries", 2.0), centred("keys", 1.0), centred("values", 1.0));
+    let qkv = centred("qkv", size);
+    let gains = Some([gain, positive("key gain", 1.0)]);
+    let queries = centred("queries", 2.0);
+    let keys = centred("keys", 1.0);
+    let values = centred("values", 1.0);
     let hybrid = shape.hybrid.map(|hybrid| hybrid.rotated);
     let gates = hybrid.map(|_| centred("gates", 2.0));
     let mut operations = vec![

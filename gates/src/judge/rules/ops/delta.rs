@@ -14,7 +14,8 @@ pub fn evaluate(
     epsilon: f32,
     rounding: Rounding,
 ) -> Results {
-    let (mut operand, mut states) = (Expected::new(), Expected::new());
+    let mut operand = Expected::new();
+    let mut states = Expected::new();
     let zeros = |count| vec![Approx::exact(0.0); count];
     for (index, row) in rows.iter().enumerate() {
         let inputs = exact_row(inputs, index, heads.inputs());
@@ -61,7 +62,8 @@ fn step(
         let scale = inverse_rms(sum_of_squares(x), 1, DELTA_EPSILON);
         Vec::from_iter(x.iter().map(|x| *x * scale))
     };
-    let (query, key) = (unit(&convolved[..key_size]), unit(&convolved[key_size..2 * key_size]));
+    let query = unit(&convolved[..key_size]);
+    let key = unit(&convolved[key_size..2 * key_size]);
 
     let (gates, scalars) = inputs[heads.channels()..].split_at(heads.outputs());
     let time = scalars[heads.value + head] + Approx::exact(biases.value(head));

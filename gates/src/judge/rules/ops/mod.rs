@@ -31,7 +31,9 @@ pub fn check(judge: &Judge, name: &TrialId, observations: &Observations) -> Chec
         match compare(call, outputs, rounding) {
             Ok(share) => worst = worst.max(share),
             Err(what) => {
-                let (kind, phase, rows) = (cases::kind(call), call.phase, call.rows.len());
+                let kind = cases::kind(call);
+                let phase = call.phase;
+                let rows = call.rows.len();
                 return fail(
                     Assertion::OpWrong,
                     format!("{kind} ({phase:?}, {rows} rows): {what}"),
@@ -41,7 +43,8 @@ pub fn check(judge: &Judge, name: &TrialId, observations: &Observations) -> Chec
     }
     // By kind, so that evidence stays valid when a later verifier adds cases.
     for wanted in op_cases(&identity.hello.model.shape) {
-        let (kind, phase) = (cases::kind(&wanted), wanted.phase);
+        let kind = cases::kind(&wanted);
+        let phase = wanted.phase;
         let ran = results.iter().any(|(call, _)| (cases::kind(call), call.phase) == (kind, phase));
         guard(ran, || format!("`{name}` has no {kind} case for {phase:?}"))?;
     }
@@ -73,7 +76,8 @@ fn compare_output(expected: &Expected, output: &Output) -> Result<f64, String> {
         for (column, (found, wanted)) in found.0.iter().zip(wanted).enumerate() {
             let error = (f64::from(*found) - wanted.value).abs();
             if error.is_nan() || wanted.error.is_nan() || error > wanted.error {
-                let (value, bound) = (wanted.value, wanted.error);
+                let value = wanted.value;
+                let bound = wanted.error;
                 return Err(format!(
                     "[{row}][{column}] is {found:e}, not {value:.6e} ± {bound:.1e}"
                 ));

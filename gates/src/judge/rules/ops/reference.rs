@@ -204,7 +204,8 @@ fn rotate(
     turned: usize,
     epsilon: f32,
 ) -> Vec<Approx> {
-    let (half, scale) = (turned / 2, inverse_rms(sum_of_squares(head), head.len(), epsilon));
+    let half = turned / 2;
+    let scale = inverse_rms(sum_of_squares(head), head.len(), epsilon);
     let x = |i: usize| gain.map_or(head[i], |gain| head[i] * scale * Approx::exact(gain.value(i)));
     let rotated = |i: usize| {
         // The angle is an F32 product, of a frequency that is itself an F32 power.
@@ -224,7 +225,9 @@ fn attend(
     inputs: [Seeded; 3],
     rounding: Rounding,
 ) -> Vec<Approx> {
-    let ([queries, keys, values], row, size) = (inputs, call.rows[index], heads.size);
+    let [queries, keys, values] = inputs;
+    let row = call.rows[index];
+    let size = heads.size;
     if row.length == 0 {
         return vec![Approx::exact(0.0); heads.query * size];
     }
@@ -244,7 +247,8 @@ fn attend(
                 )
                 .collect()
         };
-        let (keys, values) = (cached(keys), cached(values));
+        let keys = cached(keys);
+        let values = cached(values);
         for head in kv_head * group..(kv_head + 1) * group {
             let query = row_of(queries, index * heads.query + head, size);
             let scores: Vec<_> = keys.iter().map(|key| Approx::dot(&query, key) * scale).collect();
