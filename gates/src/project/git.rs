@@ -74,6 +74,25 @@ impl Git<'_> {
             .map(drop)
     }
 
+    /// Returns the path, and each one that the file had before it was moved.
+    pub fn names(&self, path: &str) -> Result<Vec<String>> {
+        let log = [
+            "log",
+            "--follow",
+            "--format=",
+            "--name-status",
+            "--relative",
+            "--diff-filter=RC",
+            "-z",
+            "--",
+            path,
+        ];
+        let changes = self.paths(&log)?;
+        // A copy is another file, with a history of its own.
+        let moves = changes.chunks_exact(3).take_while(|change| change[0].trim().starts_with('R'));
+        Ok([path.into()].into_iter().chain(moves.map(|change| change[1].clone())).collect())
+    }
+
     /// The commit's copy of a file, if it has one.
     pub fn show(&self, commit: &str, path: &str) -> Option<String> {
         self.run(&["show", &format!("{commit}:./{path}")]).ok()

@@ -159,17 +159,33 @@ impl Project {
         })
     }
 
+    /// Finds a spec by its path, by its name, or by a path from which it has moved into a subfolder.
     pub fn find_spec(&self, name: &str) -> Result<String> {
         if Path::new(name).is_file() {
             return Ok(self.relative(&Path::new(name).canonicalize()?));
         }
+        self.listed_spec(name)
+    }
+
+    /// Finds a spec by a path from the root, or as [`Self::find_spec`] does among those of the suites.
+    pub fn listed_spec(&self, name: &str) -> Result<String> {
+        if self.root.join(name).is_file() {
+            return Ok(name.into());
+        }
+        let given = Path::new(name.trim_start_matches("./"));
+        let has_moved = |path: &Path| {
+            path.file_name() == given.file_name()
+                && given.parent().is_some_and(|folder| path.starts_with(folder))
+        };
         let specs = self.all_specs();
-        match specs.iter().find(|path| *path == name || stem(path) == name) {
-            Some(path) => Ok(path.clone()),
-            None => bail!(
+        let found = specs.iter().filter(|path| stem(path) == name || has_moved(Path::new(path)));
+        match &Vec::from_iter(found.map(String::as_str))[..] {
+            [path] => Ok((*path).into()),
+            [] => bail!(
                 "there is no spec `{name}`; {}",
                 suggest(name, specs.iter().map(|path| stem(path)))
             ),
+            paths => bail!("`{name}` could be {}: give its path", paths.join(" or ")),
         }
     }
 

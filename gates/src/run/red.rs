@@ -69,7 +69,7 @@ pub fn replay(project: &Project, paths: &[String]) -> Result<Vec<Replay>> {
             device: None,
             runtime: record.runtime,
         };
-        let lab = Lab::open(project, &record.spec, &placement)?;
+        let lab = Lab::open(project, &project.listed_spec(&record.spec)?, &placement)?;
         let (claim, red) = find(&lab, &record.claim).with_context(|| path.clone())?;
         replays.push(attempt(&lab, claim, red)?.0);
     }
@@ -89,7 +89,12 @@ fn attempt(lab: &Lab, claim: &Claim, red: &Red) -> Result<(Replay, Option<Observ
     if !project.git().is_ancestor(before, "HEAD") {
         return Ok((replay(Status::Fail, "that commit is not an ancestor of HEAD".into()), None));
     }
-    if !project.git().show(before, &lab.plan.spec).is_some_and(|spec| declares(&spec, &claim.id)) {
+    let names = project.git().names(&lab.plan.spec)?;
+    if !names
+        .iter()
+        .filter_map(|name| project.git().show(before, name))
+        .any(|spec| declares(&spec, &claim.id))
+    {
         return Ok((
             replay(Status::Fail, "the claim was not committed before its fix".into()),
             None,

@@ -60,6 +60,19 @@ fn a_regression_goes_through_red_before_and_mutants_to_a_receipt() {
 }
 
 #[test]
+fn a_spec_that_has_moved_is_found_by_its_old_path_and_its_record_still_replays() {
+    let project = with_history(last_number_ignored);
+    project.proofmark("red starter").exits(0);
+    project.commit();
+    project.git(&["mv", SPEC, "proofmark/example/starter.md"]);
+    project.edit("proofmark.toml", SPEC, "proofmark/example/starter.md");
+    project.commit();
+    project.proofmark(&format!("gate {SPEC}")).exits(0).says("proofmark/example/starter.md on cpu");
+    project.proofmark("red --all").exits(0);
+    project.proofmark("gate elsewhere/starter.md").exits(2).says("there is no spec");
+}
+
+#[test]
 fn a_shallow_clone_gates_but_cannot_replay() {
     let project = with_history(last_number_ignored);
     project.proofmark("red starter").exits(0);
