@@ -1,4 +1,4 @@
-"""Writes the GGUF files of `specs/models/gguf`, with llama.cpp's converter and llama-quantize.
+"""Writes the GGUF files of `specs/fixtures/models/gguf`, with llama.cpp's converter and llama-quantize.
 
 Run it as `target/engines/bin/python tests/gguf/make.py`, after `.ci/engines`. `unpacked.json` gets
 the digest of each quantised tensor's F32 values, as the `gguf` package unpacks them.
@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).parents[2]
-SOURCE, OUT = ROOT / "target/engines/source", ROOT / "specs/models/gguf"
+SOURCE, OUT = ROOT / "target/engines/source", ROOT / "specs/fixtures/models/gguf"
 sys.path[:0] = map(str, [SOURCE, SOURCE / "gguf-py", ROOT / "oracles/python"])
 
 import convert_hf_to_gguf  # noqa: E402

@@ -10,7 +10,7 @@ use safetensors::tensor::TensorView;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-pub const SEEDED_LLAMA: &str = "specs/models/llama-tiny";
+pub const SEEDED_LLAMA: &str = "specs/fixtures/models/llama-tiny";
 
 pub struct Checkpoint {
     pub config: Value,

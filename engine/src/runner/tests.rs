@@ -18,7 +18,7 @@ fn runner(use_graphs: bool) -> Runner {
         #[command(flatten)]
         options: Options,
     }
-    let model = concat!(env!("CARGO_MANIFEST_DIR"), "/../specs/models/qwen3-micro");
+    let model = concat!(env!("CARGO_MANIFEST_DIR"), "/../specs/fixtures/models/qwen3-micro");
     let options = Flags::parse_from([
         "",
         "--backend=cpu",

@@ -103,7 +103,8 @@ mod tests {
     /// One has a SentencePiece vocabulary, and the other a byte-level one.
     fn intakes() -> [Arc<Intake>; 2] {
         ["llama", "qwen3"].map(|name| {
-            let path = format!("{}/../specs/models/gguf/{name}.gguf", env!("CARGO_MANIFEST_DIR"));
+            let path =
+                format!("{}/../specs/fixtures/models/gguf/{name}.gguf", env!("CARGO_MANIFEST_DIR"));
             let tokenizer = Checkpoint::open(&path, "main").unwrap().tokenizer(None).unwrap();
             Arc::new(Intake { tokenizer, vocab: 0, model_context: 999, context: 999 })
         })

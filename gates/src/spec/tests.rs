@@ -10,7 +10,7 @@ fn project() -> Project {
 
 fn compile_edited(edit: impl Fn(String) -> String) -> Result<Plan> {
     let project = project();
-    let text = files::read_text(&project.root.join("specs/qwen3-seeded.md")).unwrap();
+    let text = files::read_text(&project.root.join("specs/models/qwen3-seeded.md")).unwrap();
     compile_text(&project.root, &project.catalogue, "spec.md", &edit(text), None)
 }
 
@@ -21,7 +21,8 @@ fn refused(from: &str, to: &str, line: &str, message: &str) {
     let error = compile_edited(edit).map(drop).unwrap_err().to_string();
     assert!(error.contains(message), "{error}");
     let number: usize = error.split(':').nth(1).unwrap().parse().unwrap();
-    let text = edit(files::read_text(&project().root.join("specs/qwen3-seeded.md")).unwrap());
+    let text =
+        edit(files::read_text(&project().root.join("specs/models/qwen3-seeded.md")).unwrap());
     assert!(text.lines().nth(number - 1).unwrap().contains(line), "{error}");
 }
 
@@ -143,7 +144,7 @@ fn every_mutant_applies_and_some_spec_must_kill_it() {
 #[test]
 fn an_acceptance_times_only_what_its_claims_have_qualified() {
     let project = project();
-    let text = files::read_text(&project.root.join("specs/h100-balanced.md")).unwrap();
+    let text = files::read_text(&project.root.join("specs/acceptance/h100-balanced.md")).unwrap();
     for (from, to, message) in [
         ("run = \"pytorch\"", "run = \"wide-c1\"", "not checked on every timed prompt"),
         ("rule = \"prefix\"", "rule = \"prefix\", gap = 1", "hand-typed tolerance"),
@@ -171,8 +172,9 @@ fn an_acceptance_times_only_what_its_claims_have_qualified() {
 
 #[test]
 fn the_standard_workloads_are_as_their_versions_define_them() {
-    let load =
-        |name| workload::load(&project().root, &format!("specs/workloads/{name}.toml")).unwrap();
+    let load = |name| {
+        workload::load(&project().root, &format!("specs/fixtures/workloads/{name}.toml")).unwrap()
+    };
     for (six, balanced) in [("six-request", "balanced"), ("six-request-ids", "balanced-ids")] {
         assert_eq!(load(balanced).requests, vec![load(six).requests; 16].concat());
     }
@@ -212,7 +214,7 @@ fn a_claim_outside_a_toml_block_is_not_left_out() {
 #[test]
 fn a_mutant_with_a_misspelt_back_end_is_not_left_out() {
     let mut project = project();
-    let path = "specs/qwen3-seeded.md";
+    let path = "specs/models/qwen3-seeded.md";
     project.catalogue.mutants.get_mut("frozen-slot").unwrap().backends = vec!["cuad".into()];
     assert!(compile(&project, path, None).unwrap_err().to_string().contains("would never run"));
 }
@@ -220,7 +222,7 @@ fn a_mutant_with_a_misspelt_back_end_is_not_left_out() {
 #[test]
 fn commands_alone_cannot_claim_an_architecture() {
     let Project { root, catalogue, .. } = project();
-    let text = files::read_text(&root.join("specs/generate.md")).unwrap();
+    let text = files::read_text(&root.join("specs/interface/generate.md")).unwrap();
     let text = text.replace("[scope]", "[scope]\narchitectures = [\"gfx1151\"]");
     let error = compile_text(&root, &catalogue, "spec.md", &text, None).unwrap_err();
     assert!(error.to_string().contains("which architecture"));
@@ -235,7 +237,7 @@ fn a_served_run_is_only_for_the_rules_that_a_server_can_answer() {
 fn a_spec_and_its_workloads_compile_alike_however_they_were_saved() {
     let project = project();
     let saved = tempfile::tempdir().unwrap();
-    let plan = compile(&project, "specs/smollm2.md", None).unwrap();
+    let plan = compile(&project, "specs/models/smollm2.md", None).unwrap();
     let resave = |path: &str| {
         let text = files::read_text(&project.root.join(path)).unwrap();
         let text = format!("\u{feff}{}", text.trim_end().replace('\n', "\r\n\r\n"));

@@ -46,7 +46,7 @@ fn each_obligation_is_judged_at_each_level() {
 #[test]
 fn cohorts_are_timed_each_at_its_own_concurrency() {
     let project = project();
-    let text = project.read("specs/workloads/scenarios/short.toml");
+    let text = project.read("specs/fixtures/workloads/scenarios/short.toml");
     project.write("cohorts.toml", format!("cohorts = [1, 4]\n{text}"));
     amend(&project, "oracles.", "workloads.cohorts = \"cohorts.toml\"\noracles.");
     amend(&project, "[accept]\nworkload = \"short\"", "[accept]\nworkload = \"cohorts\"");
@@ -65,7 +65,7 @@ fn a_denominator_that_always_runs_eager_is_not_timed() {
 #[test]
 fn a_model_that_changed_under_its_name_is_not_accepted() {
     let project = project();
-    project.edit("specs/models/qwen3-micro/config.json", "{", "{ ");
+    project.edit("specs/fixtures/models/qwen3-micro/config.json", "{", "{ ");
     project.commit();
     project.proofmark(ACCEPT).exits(1).says("model: config.json has SHA-256");
     assert!(starts(&project).is_empty());
@@ -169,7 +169,7 @@ fn the_amd_campaigns_list_all_that_they_lack() {
     };
     let review = |spec| {
         format!(
-            "review: have a reviewer run `cargo xtask mutate specs/{spec}.md --backend hip --review NAME`"
+            "review: have a reviewer run `cargo xtask mutate specs/acceptance/{spec}.md --backend hip --review NAME`"
         )
     };
     let device = "device: run on a machine, or in a job, that has one";
@@ -177,8 +177,8 @@ fn the_amd_campaigns_list_all_that_they_lack() {
     let strix = [
         device,
         "model: run `hf download Qwen/Qwen3-4B --revision 1cfa9a7208912126459214e8b04321603b3df60c`",
-        "oracle: run `cargo xtask oracle capture specs/strix-campaign.md`",
-        "oracle: then run `cargo xtask oracle ratify specs/strix-campaign.md`",
+        "oracle: run `cargo xtask oracle capture specs/acceptance/strix-campaign.md`",
+        "oracle: then run `cargo xtask oracle ratify specs/acceptance/strix-campaign.md`",
         "comparator: install vllm at e126687a9a828d513c01a07cd69f025f27d63280",
         &review("strix-campaign"),
     ];

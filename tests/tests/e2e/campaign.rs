@@ -14,10 +14,10 @@ pub const HEAD: &str = r#"```toml
 format = 1
 timeout_s = 300
 scope.backends = ["cpu"]
-model.path = "specs/models/qwen3-micro"
+model.path = "specs/fixtures/models/qwen3-micro"
 model.sha256."config.json" = "706f4a44aaa9c33a110068d227e635b52053cba8109b6c99558553cd1535ed53"
 settings = { slots = 4, kv-tokens = 512 }
-workloads.short = "specs/workloads/scenarios/short.toml"
+workloads.short = "specs/fixtures/workloads/scenarios/short.toml"
 oracles.transformers = { pin = "oracles/pins/qwen3-micro.short", workload = "short" }
 "#;
 

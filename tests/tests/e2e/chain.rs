@@ -3,7 +3,7 @@
 use proofmark_tests::project::Project;
 use proofmark_tests::{command, run};
 
-pub const SPEC: &str = "specs/llama-seeded.md";
+pub const SPEC: &str = "specs/models/llama-seeded.md";
 const BENCH: &str = "bench llama-seeded";
 const EVIDENCE: &str = "target/proofmark/evidence/llama-seeded.cpu";
 
@@ -59,9 +59,9 @@ fn a_receipt_unlocks_the_bench_until_anything_that_it_binds_changes() {
 
     for (file, from, to, why) in [
         (SPEC, "# A seeded", "# One seeded", "the spec has changed"),
-        ("specs/workloads/mixed.toml", "= 64", "= 63", "the workload `mixed` has changed"),
+        ("specs/fixtures/workloads/mixed.toml", "= 64", "= 63", "the workload `mixed` has changed"),
         (
-            "specs/models/llama-tiny/config.json",
+            "specs/fixtures/models/llama-tiny/config.json",
             "seed\": 2",
             "seed\": 3",
             "config.json has SHA-256",

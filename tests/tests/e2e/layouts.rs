@@ -5,7 +5,7 @@ use proofmark_tests::{Ran, engine, root, run};
 use safetensors::Dtype;
 use serde_json::json;
 
-const GGUF: &str = "specs/models/gguf/qwen3.gguf";
+const GGUF: &str = "specs/fixtures/models/gguf/qwen3.gguf";
 
 fn generate(model: impl AsRef<std::ffi::OsStr>, request: &str, flags: &[&str]) -> Ran {
     let mut command = engine();

@@ -177,7 +177,7 @@ fn a_check_that_never_reaches_its_mutant_kills_nothing() {
     let project = Project::workspace();
     // Both runs of this check are eager.
     project.edit(
-        "specs/qwen3-seeded.md",
+        "specs/models/qwen3-seeded.md",
         "[\"shared-block-table\"]",
         "[\"shared-block-table\", \"cpu-launch-deleted\"]",
     );

@@ -38,13 +38,13 @@ fn doctor_gives_the_command_for_each_thing_that_a_spec_lacks() {
     }
     let spec = |name: &str| {
         let mut specs = report["specs"].as_array().unwrap().iter();
-        specs.find(|spec| spec["spec"] == format!("specs/{name}.md")).unwrap()
+        specs.find(|spec| spec["spec"].as_str().unwrap().ends_with(&format!("/{name}.md"))).unwrap()
     };
     assert_eq!(spec("qwen3-seeded")["runs_on"][0], "cpu");
     for (name, remedy) in [
         ("smollm2", "`hf download HuggingFaceTB/SmolLM2-135M-Instruct --revision 12fd"),
         ("other-engines", "llama-server: run `.ci/engines`"),
-        ("strix-campaign", "`cargo xtask oracle capture specs/strix-campaign.md`"),
+        ("strix-campaign", "`cargo xtask oracle capture specs/acceptance/strix-campaign.md`"),
     ] {
         assert!(spec(name)["missing"].to_string().contains(remedy), "{}", spec(name));
     }

@@ -3,7 +3,7 @@
 use proofmark_tests::{engine, root, run};
 use serde_json::json;
 
-const MODEL: [&str; 2] = ["--backend=cpu", "--model=specs/models/qwen3-micro"];
+const MODEL: [&str; 2] = ["--backend=cpu", "--model=specs/fixtures/models/qwen3-micro"];
 
 #[test]
 fn a_streamed_job_announces_each_token_once_and_before_its_completion() {

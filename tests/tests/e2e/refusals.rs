@@ -34,9 +34,9 @@ fn a_missing_gpu_pin_or_band_is_pending_and_never_a_pass() {
 #[test]
 fn a_missing_or_changed_model_fails() {
     let project = project();
-    project.edit("specs/models/llama-tiny/config.json", "10000.0", "10000.00");
+    project.edit("specs/fixtures/models/llama-tiny/config.json", "10000.0", "10000.00");
     project.proofmark(GATE).exits(1).says("which the spec does not pin");
-    project.git(&["rm", "--quiet", "-rf", "specs/models/llama-tiny"]);
+    project.git(&["rm", "--quiet", "-rf", "specs/fixtures/models/llama-tiny"]);
     project.proofmark(GATE).exits(1).says("neither a folder nor a hub id");
 }
 
@@ -103,10 +103,14 @@ fn a_switch_without_effect_gives_no_ratio() {
 fn twins_earn_no_receipt_at_a_concurrency_that_they_fill() {
     let project = project();
     project.write(
-        "specs/workloads/twins.toml",
+        "specs/fixtures/workloads/twins.toml",
         "format = 1\nmax_tokens = 8\nrepeat = 9\nrequests = [{ prompt_ids = [1] }]",
     );
-    project.edit(SPEC, "[workloads]", "[workloads]\ntwins = \"specs/workloads/twins.toml\"");
+    project.edit(
+        SPEC,
+        "[workloads]",
+        "[workloads]\ntwins = \"specs/fixtures/workloads/twins.toml\"",
+    );
     let claim = r#"
 ```toml
 [runs.a]

@@ -8,7 +8,7 @@ const DRAWS: usize = 3000;
 
 fn outputs(requests: impl Iterator<Item = Value>) -> Vec<Vec<u32>> {
     let lines = String::from_iter(requests.map(|request| format!("{request}\n")));
-    let flags = "generate --backend=cpu --model=specs/models/qwen3-micro --precision=f32 \
+    let flags = "generate --backend=cpu --model=specs/fixtures/models/qwen3-micro --precision=f32 \
                  --requests=/dev/stdin --concurrency=32 --ignore-eos --json";
     let ran = run(engine().args(flags.split(' ')).current_dir(root()), &lines).exits(0);
     let ids = |line: &Value| serde_json::from_value(line["output_ids"].clone()).unwrap();

@@ -21,7 +21,8 @@ fn every_kernel_fits_every_target() {
     let small = ["llama-tiny", "gguf/llama.gguf", "gguf/qwen35.gguf"];
     for model in ["qwen3-4b-shape", "qwen35-4b-shape", "qwen3-4b-q4km"].iter().chain(&small) {
         for target in TARGETS {
-            let ran = kernels(&["--arch", target, "--model", &format!("specs/models/{model}")]);
+            let ran =
+                kernels(&["--arch", target, "--model", &format!("specs/fixtures/models/{model}")]);
             assert!(!ran.stderr.contains("takes arguments"), "an unfit kernel: {}", ran.stderr);
             let lines = ran.exits(0).json_lines();
             assert!(lines.len() > 20);

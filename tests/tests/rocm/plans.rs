@@ -6,7 +6,8 @@ fn simulated(arguments: &str, plan: &std::path::Path, input: &str) -> Ran {
     let mut engine = engine();
     engine.args(arguments.split(' ')).arg("--plan").arg(plan);
     engine.args(
-        "--backend=hip --slots=2 --kv-tokens=256 --model=specs/models/qwen3-micro".split(' '),
+        "--backend=hip --slots=2 --kv-tokens=256 --model=specs/fixtures/models/qwen3-micro"
+            .split(' '),
     );
     run(engine.env("ROCM_PATH", "target/hip-sim").current_dir(root()), input)
 }

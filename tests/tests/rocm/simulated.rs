@@ -12,7 +12,7 @@ fn job(failing: &str) -> Ran {
     let events = [json!({"step": 1, "action": {"grow_cache": 1}})];
     let job = json!({"run": {"concurrency": 1, "requests": requests, "events": events}});
     let mut engine = engine();
-    engine.args("protocol --backend=hip --graph=on --slots=1 --kv-tokens=96 --model=specs/models/qwen3-micro".split(' '));
+    engine.args("protocol --backend=hip --graph=on --slots=1 --kv-tokens=96 --model=specs/fixtures/models/qwen3-micro".split(' '));
     engine
         .env("ROCM_PATH", "target/hip-sim")
         .env("PROOFMARK_SIM_FAIL", failing)

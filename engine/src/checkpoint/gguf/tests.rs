@@ -9,8 +9,10 @@ use proptest::prelude::*;
 use super::*;
 
 fn read(name: &str) -> Vec<u8> {
-    std::fs::read(Path::new(env!("CARGO_MANIFEST_DIR")).join("../specs/models/gguf").join(name))
-        .unwrap()
+    std::fs::read(
+        Path::new(env!("CARGO_MANIFEST_DIR")).join("../specs/fixtures/models/gguf").join(name),
+    )
+    .unwrap()
 }
 
 fn map(bytes: &[u8]) -> Arc<Mmap> {
