@@ -10,8 +10,8 @@ use super::output::Format;
 use crate::evidence::Status;
 use crate::judge::metrics::Rates;
 use crate::plan::Bench;
+use crate::project::Project;
 use crate::project::receipt::Receipt;
-use crate::project::{Project, stem};
 use crate::run::lab::Lab;
 use crate::run::placement::Placement;
 use crate::system::{files, terminal};
@@ -63,7 +63,8 @@ pub fn run(arguments: &Arguments, format: Format) -> Result<Status> {
         for bench in lab.plan.benches.iter().filter(selected) {
             let report = report(lab, bench, receipt.as_ref())?;
             let now = SystemTime::now().duration_since(UNIX_EPOCH)?.as_millis();
-            let name = format!("bench/{}.{}.{now}.json", stem(&report.spec), lab.plan.backend);
+            let spec = project.spec_name(&report.spec);
+            let name = format!("bench/{spec}.{}.{now}.json", lab.plan.backend);
             files::write_json(&project.output().join(name), &report)?;
             reports.push(report);
         }
@@ -75,7 +76,7 @@ pub fn run(arguments: &Arguments, format: Format) -> Result<Status> {
 fn unlock(lab: &Lab) -> Result<Receipt> {
     let project = lab.project;
     let plan = &lab.plan;
-    let receipt = Receipt::verify(&Receipt::folder(project, plan));
+    let receipt = Receipt::of(project, plan);
     let receipt = receipt.map_err(|why| bench::locked(lab, &format!("{why:#}")))?;
     if let Some(assurance) = receipt.evidence().plan.predates().first() {
         return Err(bench::locked(

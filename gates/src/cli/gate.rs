@@ -76,7 +76,7 @@ fn gate(lab: &Lab, replays: &[Replay], jobs: NonZeroUsize) -> Result<SpecReport>
     let folder = Receipt::folder(project, plan);
     let _lock = files::lock(&folder.join(".lock"))?;
     // Whatever this run finds, an older pass no longer speaks for the spec.
-    files::remove(&folder.join(RECEIPT))?;
+    Receipt::withdraw(project, plan)?;
     let evidence = gather(lab, jobs)?;
     files::write_compact_json(&folder.join(EVIDENCE), &evidence)?;
 

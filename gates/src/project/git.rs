@@ -46,6 +46,10 @@ impl Git<'_> {
         self.paths(&["ls-files", "-z"])
     }
 
+    pub fn not_ignored(&self) -> Result<Vec<String>> {
+        self.paths(&["ls-files", "--cached", "--others", "--exclude-standard", "-z"])
+    }
+
     /// Files under `folder` that were added or changed since `base`, committed or not.
     pub fn changed_since(&self, base: &str, folder: &str) -> Result<Vec<String>> {
         let base = self.commit(base)?;

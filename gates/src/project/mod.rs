@@ -2,6 +2,7 @@
 
 pub mod builds;
 pub mod git;
+mod names;
 pub mod receipt;
 mod records;
 

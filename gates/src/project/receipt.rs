@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, ensure};
 use proofmark_protocol::{Digest, Problem};
 
-use super::{Project, stem};
+use super::Project;
 use crate::evidence::{Binding, Evidence};
 use crate::judge::receipt::{Statement, first_change};
 use crate::plan::Plan;
@@ -23,11 +23,34 @@ pub struct Receipt {
 
 impl Receipt {
     pub fn folder(project: &Project, plan: &Plan) -> PathBuf {
-        project.output().join("evidence").join(format!(
-            "{}.{}",
-            stem(&plan.spec),
-            plan.runtime.as_ref().unwrap_or(&plan.backend)
-        ))
+        folder_named(project, plan, &project.spec_name(&plan.spec))
+    }
+
+    /// Returns the receipt that the last gate of this very spec earned, in the same place.
+    pub fn of(project: &Project, plan: &Plan) -> Result<Self> {
+        let folder = Self::folder(project, plan);
+        let receipt = Self::verify(&folder)?;
+        let gated = &receipt.evidence.plan;
+        let key = |plan: &Plan| {
+            (project.real_path(&plan.spec), plan.backend.clone(), plan.runtime.clone())
+        };
+        let why = format!("the receipt in {} is for {}", folder.display(), gated.arguments());
+        ensure!(key(gated) == key(plan), Problem::absent(why));
+        Ok(receipt)
+    }
+
+    /// Removes the spec's receipt, and any that it earned before a namesake came or went.
+    pub fn withdraw(project: &Project, plan: &Plan) -> Result<()> {
+        files::remove(&Self::folder(project, plan).join(RECEIPT))?;
+        for name in project.spec_names(&plan.spec) {
+            let path = folder_named(project, plan, &name).join(RECEIPT);
+            let is_own =
+                |old: Statement| project.real_path(&old.spec) == project.real_path(&plan.spec);
+            if files::read_json(&path).is_ok_and(is_own) {
+                files::remove(&path)?;
+            }
+        }
+        Ok(())
     }
 
     /// Needs nothing but the folder.
@@ -65,6 +88,11 @@ impl Receipt {
     pub fn voided_by<'a>(&'a self, now: &'a Binding) -> Option<&'a String> {
         first_change(&self.statement.binding, now)
     }
+}
+
+fn folder_named(project: &Project, plan: &Plan, name: &str) -> PathBuf {
+    let place = plan.runtime.as_ref().unwrap_or(&plan.backend);
+    project.output().join("evidence").join(format!("{name}.{place}"))
 }
 
 #[cfg(test)]

@@ -84,6 +84,14 @@ fn a_receipt_unlocks_the_bench_until_anything_that_it_binds_changes() {
         project.proofmark(BENCH).exits(3).says(why);
         project.git(&["checkout", "--", file]);
     }
+    // A copy binds the very same digests, and is still another spec.
+    project.write("specs/copy.md", project.read(SPEC));
+    std::os::unix::fs::symlink(
+        project.path(EVIDENCE),
+        project.path("target/proofmark/evidence/copy.cpu"),
+    )
+    .unwrap();
+    project.proofmark("bench specs/copy.md").exits(3).says(&format!("is for {SPEC}"));
     project.wrap_engine(r#"exec "$REAL" "$@""#);
     project.proofmark(BENCH).exits(3).says("the engine binary has changed");
 }

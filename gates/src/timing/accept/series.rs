@@ -14,7 +14,6 @@ use crate::hardware::{Lease, Unit, boot_id};
 use crate::judge::acceptance::{Assessment, Due};
 use crate::messages;
 use crate::plan::Acceptance;
-use crate::project::stem;
 use crate::run::gather;
 use crate::run::lab::Lab;
 use crate::system::programs;
@@ -145,8 +144,9 @@ fn changed(folder: &Folder, now: &Start) -> Option<String> {
 
 /// With a lock that keeps other writers out.
 fn open(lab: &Lab, start: &Start, out: Option<&Path>) -> Result<(Folder, File)> {
+    let spec = lab.project.spec_name(&lab.plan.spec);
     let numbered = |number: u32| {
-        let name = format!("accept/{}.{}.{number}", stem(&lab.plan.spec), lab.plan.backend);
+        let name = format!("accept/{spec}.{}.{number}", lab.plan.backend);
         lab.project.output().join(name)
     };
     let path = out.map_or_else(
