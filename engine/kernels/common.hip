@@ -1,4 +1,4 @@
-// Layouts and helpers that all kernels share. The structs mirror `batch.rs`, `sampler.rs` and `ops.rs`.
+// Layouts and helpers that all kernels share. The structs mirror `batch.rs` and `ops.rs`.
 
 constexpr u32 NONE = 0xffffffff;
 constexpr u32 TILE = 16 * 32;

@@ -4,10 +4,11 @@ use bytemuck::{Pod, Zeroable};
 use proofmark_protocol::Phase;
 
 use crate::ops::Buffer;
-use crate::sampler::Draw;
 
 /// Stands for "no slot", "no state" and "no forced token".
 pub const NONE: u32 = u32::MAX;
+/// Tables are a power of two wide, and at least this, so that their width rarely changes.
+const MIN_TABLE_WIDTH: usize = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
 #[repr(C)]
@@ -27,6 +28,24 @@ pub struct Row {
 impl Row {
     pub const PADDING: Self =
         Self { token: 0, position: 0, length: 0, slot: NONE, table: 0, state: NONE };
+}
+
+/// All that decides one token, besides the logits. The default is greedy.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Draw {
+    pub inverse_temperature: f32,
+    /// 0 keeps every token.
+    pub top_k: u32,
+    /// Fractions of 2^32. `NONE` keeps every token.
+    pub top_p: u32,
+    pub uniform: u32,
+}
+
+impl Draw {
+    pub fn is_greedy(self) -> bool {
+        self.inverse_temperature == 0.0
+    }
 }
 
 /// A row whose logits are wanted.
@@ -65,6 +84,10 @@ impl Batch {
             samples: self.outputs.iter().any(|output| !output.draw.is_greedy()),
         }
     }
+}
+
+pub fn table_width(blocks: usize) -> usize {
+    blocks.next_power_of_two().max(MIN_TABLE_WIDTH)
 }
 
 /// The sizes that a command list is built for.

@@ -8,10 +8,10 @@ use proofmark_protocol::{
 
 use crate::checkpoint::Checkpoint;
 use crate::request::{Accepted, Intake, Progress};
-use crate::runner::Runner;
+use crate::runner::{Runner, graph_policy, inspect};
 use crate::scheduler::Scheduler;
 use crate::settings::{Options, Switch, settings, spelling};
-use crate::{Result, admission, backend, inspect, sampler};
+use crate::{Result, backend, sampler};
 
 pub const BUILD: &str = env!("PROOFMARK_BUILD");
 const CAPABILITIES: &[&str] = &[
@@ -55,7 +55,7 @@ impl Engine {
         let backend = backend::open(options)?;
         let mut checkpoint = Checkpoint::open(&options.model, &options.revision)?;
         let tokenizer = checkpoint.tokenizer(options.tokenizer.as_deref())?;
-        let use_graphs = admission::admits(
+        let use_graphs = graph_policy::uses_graphs(
             options.graph,
             &options.graph_allow,
             &backend.device(),

@@ -1,14 +1,15 @@
 //! Each parser of the engine, as a function from bytes to whether it accepts them.
 
-use crate::admission::Allowance;
-use crate::backend::gpu::{Compiled, Plan, usage};
+use crate::backend::gpu::compiler::Compiled;
+use crate::backend::gpu::plan::Plan;
+use crate::backend::gpu::usage;
 use crate::backend::host;
 use crate::checkpoint::{Checkpoint, Config};
-use crate::footprint::Tally;
 use crate::model::Model;
 use crate::request::{Intake, Rules};
+use crate::runner::footprint::Tally;
 use crate::serve::{body, chat};
-use crate::settings::Dtype;
+use crate::settings::{Allowance, Dtype};
 
 pub type Parser = (&'static str, fn(&[u8]) -> bool);
 

@@ -5,24 +5,11 @@
 
 use std::hash::{BuildHasher, RandomState};
 
-use bytemuck::{Pod, Zeroable};
 use proofmark_protocol::Request;
 use rayon::prelude::*;
 
-use crate::batch::{NONE, Output};
+use crate::batch::{Draw, NONE, Output};
 use crate::ops::Picked;
-
-/// All that decides one token, besides the logits. The default is greedy.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Pod, Zeroable)]
-#[repr(C)]
-pub struct Draw {
-    inverse_temperature: f32,
-    /// 0 keeps every token.
-    top_k: u32,
-    /// Fractions of 2^32. `NONE` keeps every token.
-    top_p: u32,
-    uniform: u32,
-}
 
 /// A request's settings. The default is greedy.
 #[derive(Clone, Copy, Default)]
@@ -81,10 +68,6 @@ fn reach(needed: u64, mut weights: impl Iterator<Item = u64>) -> usize {
 }
 
 impl Draw {
-    pub fn is_greedy(self) -> bool {
-        self.inverse_temperature == 0.0
-    }
-
     /// `top` is the largest logit, and none is NaN.
     fn token(self, logits: &[f32], top: f32) -> usize {
         let weight = |logit: f32, least: f32| match logit >= least {

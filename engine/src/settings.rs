@@ -1,14 +1,17 @@
 //! The flags that configure an engine, and their resolved values.
 
+use std::fmt;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
+use std::str::FromStr;
 
 use clap::{Args, ValueEnum};
 use proofmark_protocol::op::BLOCK_TOKENS;
 use proofmark_protocol::{Problem, Settings};
 
 use crate::Result;
-use crate::admission::Allowance;
+use crate::checkpoint::Family;
+use crate::vendor::Vendor;
 
 #[derive(Args, Clone, Debug)]
 pub struct Options {
@@ -117,6 +120,34 @@ impl Dtype {
             Self::Bf16 => 2,
             Self::F32 => 4,
         }
+    }
+}
+
+/// One value of `--graph-allow`: `ARCH`, or `ARCH:FAMILY`.
+#[derive(Clone, Debug)]
+pub struct Allowance {
+    pub architecture: String,
+    pub family: Option<Family>,
+}
+
+impl FromStr for Allowance {
+    type Err = String;
+
+    fn from_str(text: &str) -> std::result::Result<Self, String> {
+        let (architecture, family) =
+            text.split_once(':').map_or((text, None), |(a, f)| (a, Some(f)));
+        Vendor::of(architecture).map_err(|why| why.message)?;
+        let unknown = |_| "the model family must be llama, qwen3 or qwen3.5";
+        let family =
+            family.map(|name| Family::from_str(name, false).map_err(unknown)).transpose()?;
+        Ok(Self { architecture: architecture.into(), family })
+    }
+}
+
+impl fmt::Display for Allowance {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.architecture)?;
+        self.family.map_or(Ok(()), |family| write!(f, ":{}", spelling(family)))
     }
 }
 

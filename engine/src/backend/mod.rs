@@ -14,12 +14,13 @@ use proofmark_protocol::{Device, Problem, Settings, counter};
 pub use self::cpu::host;
 pub use self::element::Element;
 use self::gpu::Gpu;
-pub use self::gpu::{Search, Tuned, Vendor, compiler_version, devices, survey};
+pub use self::gpu::{compiler_version, devices};
 pub use self::recordings::Graph;
 use crate::Result;
 use crate::checkpoint::Tensor;
 use crate::ops::{Buffer, Command, Matrix};
 use crate::settings::{BackendChoice, Dtype, Options, Switch};
+use crate::vendor::Vendor;
 
 /// Buffers hold a multiple of this many rows, so that kernels can read whole tiles.
 pub const ROW_ALIGNMENT: usize = 64;
@@ -152,7 +153,7 @@ pub trait Backend: Memory {
 }
 
 /// `auto` passes over a vendor only if it has no device here. A GPU that fails is an error.
-fn vendor(options: &Options) -> Result<Option<Vendor>> {
+pub fn vendor(options: &Options) -> Result<Option<Vendor>> {
     Ok(match options.backend {
         BackendChoice::Hip => Some(Vendor::Hip),
         BackendChoice::Cuda => Some(Vendor::Cuda),
@@ -174,14 +175,4 @@ pub fn open(options: &Options) -> Result<Box<dyn Backend>> {
         }
         None => Ok(Box::new(cpu::Cpu::new(options)?)),
     }
-}
-
-pub fn tune(
-    options: &Options,
-    search: &Search,
-    report: &mut dyn FnMut(&Tuned) -> Result<()>,
-) -> Result<()> {
-    let vendor =
-        vendor(options)?.ok_or_else(|| Problem::absent("only a GPU has a plan to tune"))?;
-    gpu::tune(vendor, options, search, report)
 }

@@ -7,20 +7,13 @@ use proofmark_protocol::op::{DeltaHeads, Heads, Hybrid};
 use serde::Deserialize;
 use serde_json::Value;
 
+use super::family::Family;
 use super::rotary::Rotary;
 use super::variants;
 
 pub const MAX_HEAD_SIZE: usize = 256;
 /// Far above any real model, and low enough that no size computation overflows.
 const MAX_DIMENSION: usize = 1 << 20;
-
-#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
-pub enum Family {
-    Llama,
-    Qwen3,
-    #[value(name = "qwen3.5")]
-    Qwen35,
-}
 
 #[derive(Clone, Debug)]
 pub struct Config {

@@ -3,6 +3,7 @@
 mod blocks;
 mod chat;
 mod config;
+mod family;
 mod folder;
 mod gguf;
 mod hub;
@@ -20,7 +21,8 @@ use serde_json::json;
 use tokenizers::Tokenizer;
 
 pub use self::chat::ChatFiles;
-pub use self::config::{Config, Family, MAX_HEAD_SIZE};
+pub use self::config::{Config, MAX_HEAD_SIZE};
+pub use self::family::Family;
 use self::folder::Folder;
 pub use self::rotary::Rotary;
 use self::stock::Stock;

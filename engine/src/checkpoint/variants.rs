@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::Family;
+use super::family::Family;
 
 /// Relatives of Llama have these.
 const ABSENT: [&str; 11] = [

@@ -4,8 +4,8 @@ use proofmark_protocol::Device;
 use serde::Serialize;
 
 use super::{print_json, print_line};
-use crate::Result;
-use crate::backend::{self, Vendor};
+use crate::vendor::Vendor;
+use crate::{Result, backend};
 
 #[derive(clap::Args)]
 pub struct Arguments {

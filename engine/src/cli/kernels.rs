@@ -7,9 +7,9 @@ use proofmark_protocol::op::BLOCK_TOKENS;
 
 use super::{print_json, print_line};
 use crate::Result;
-use crate::backend::survey;
 use crate::checkpoint::Checkpoint;
 use crate::settings::Limits;
+use crate::tools::survey::survey;
 
 #[derive(clap::Args)]
 pub struct Arguments {

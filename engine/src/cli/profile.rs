@@ -5,7 +5,7 @@ use proofmark_protocol::{Phase, Problem};
 use super::generate::Arguments;
 use super::{print_json, print_line};
 use crate::Result;
-use crate::kernel_times::KernelTimes;
+use crate::runner::kernel_times::KernelTimes;
 use crate::settings::Switch;
 
 pub fn run(mut arguments: Arguments) -> Result<()> {

@@ -3,9 +3,10 @@
 use proofmark_protocol::{Command, Problem, Reply, input};
 
 use super::print_json;
+use crate::Result;
 use crate::engine::Engine;
 use crate::settings::Options;
-use crate::{Result, probe};
+use crate::tools::probe;
 
 #[derive(clap::Args)]
 pub struct Arguments {

@@ -2,8 +2,8 @@
 
 use super::{print_json, print_line};
 use crate::Result;
-use crate::backend::{self, Search, Tuned};
 use crate::settings::Options;
+use crate::tools::tune::{Search, Tuned, tune};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -17,7 +17,7 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: &Arguments) -> Result<()> {
-    backend::tune(&arguments.options, &arguments.search, &mut |tuned| {
+    tune(&arguments.options, &arguments.search, &mut |tuned| {
         if arguments.json {
             return print_json(tuned);
         }

@@ -9,8 +9,9 @@ pub use self::buffers::{HeadBuffers, Scratch};
 use self::weights::Mixer;
 pub use self::weights::Model;
 use crate::batch::{Extent, InputBuffers};
-use crate::cache::Cache;
-use crate::ops::{Attend, Command, Delta, Embed, Finish, Gather, Linear, Norm, Op, Pick, Rope};
+use crate::ops::{
+    Attend, Buffer, Command, Delta, Embed, Finish, Gather, Kv, Linear, Norm, Op, Pick, Rope,
+};
 
 /// Everything besides the weights that one forward pass touches.
 pub struct Pass<'a> {
@@ -19,7 +20,10 @@ pub struct Pass<'a> {
     pub inputs: InputBuffers,
     pub scratch: Scratch,
     pub head: HeadBuffers,
-    pub cache: &'a Cache,
+    /// The cache of each attention layer.
+    pub kv: &'a [Kv],
+    /// The recurrent states of each Gated DeltaNet layer.
+    pub states: &'a [Buffer],
 }
 
 impl Model {
@@ -59,8 +63,7 @@ impl Model {
         let (InputBuffers { rows, tables, .. }, epsilon) = (pass.inputs, self.config.epsilon);
         match mixer {
             Mixer::Attention { index, gains } => {
-                let (heads, kv, angles) =
-                    (self.config.heads(), pass.cache.layers[index], self.angles);
+                let (heads, kv, angles) = (self.config.heads(), pass.kv[index], self.angles);
                 let (rotated, gated) =
                     (self.config.rotary.dimensions(), self.config.shape.hybrid.is_some());
                 let (qkv, table_width) = (projected, pass.extent.table_width);
@@ -89,7 +92,7 @@ impl Model {
                 }));
             }
             Mixer::Delta { index, heads, constants } => {
-                let (sequences, states) = (pass.extent.tables, pass.cache.states[index]);
+                let (sequences, states) = (pass.extent.tables, pass.states[index]);
                 let inputs = projected;
                 push(Op::Delta(Delta {
                     rows,

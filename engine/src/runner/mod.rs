@@ -1,5 +1,12 @@
 //! Runs the model on a batch: one upload, the commands or their graph, and one readback.
 
+mod cache;
+pub mod footprint;
+pub mod graph_policy;
+mod graphs;
+pub mod inspect;
+pub mod kernel_times;
+pub mod resident;
 #[cfg(test)]
 mod tests;
 
@@ -8,17 +15,17 @@ use std::ops::Range;
 
 use proofmark_protocol::{Phase, counter};
 
+use self::graphs::{Graphs, bucket};
+use self::kernel_times::KernelTimes;
+use self::resident::Resident;
 use crate::backend::{Backend, Levers};
 use crate::batch::{Batch, Extent, Inputs};
 use crate::checkpoint::Checkpoint;
-use crate::graphs::{Graphs, bucket};
-use crate::kernel_times::KernelTimes;
 use crate::model::Scratch;
 use crate::ops::{Command, Picked};
-use crate::resident::Resident;
 use crate::scheduler::Swap;
 use crate::settings::{Limits, Sampler};
-use crate::{Result, footprint, sampler};
+use crate::{Result, sampler};
 
 /// Every job reports all of these, so that a zero is a fact and not an omission.
 const COUNTERS: [&str; 12] = [

@@ -13,12 +13,9 @@ use proofmark_protocol::Phase;
 use proofmark_protocol::op::BLOCK_TOKENS;
 
 use crate::Result;
-use crate::batch::{Batch, NONE, Output, Row};
+use crate::batch::{Batch, NONE, Output, Row, table_width};
 use crate::sampler::Sampling;
 use crate::settings::Limits;
-
-/// Tables are a power of two wide, and at least this, so that their width rarely changes.
-const MIN_TABLE_WIDTH: usize = 4;
 
 /// Moves a sequence's cache blocks and recurrent state to the host and back.
 pub trait Swap {
@@ -223,8 +220,4 @@ impl<T> Scheduler<T> {
             }
         }
     }
-}
-
-pub fn table_width(blocks: usize) -> usize {
-    blocks.next_power_of_two().max(MIN_TABLE_WIDTH)
 }

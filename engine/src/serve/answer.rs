@@ -9,12 +9,12 @@ use axum::http::header::CONTENT_TYPE;
 use axum::response::sse::{Event, KeepAlive, Sse};
 use axum::response::{IntoResponse, Response};
 use futures_util::{Stream, StreamExt, stream};
+use proofmark_protocol::Digest;
 use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::body::Body;
 use super::choice::{self, Choice, Part};
-use super::desk::Desk;
 use super::logprobs::{Logprobs, Speller};
 use super::refusal::{Answered, Refusal};
 use crate::request::Intake;
@@ -89,7 +89,9 @@ fn events(form: Form, choices: Vec<Choice>) -> impl Stream<Item = Result<Event, 
 
 impl Form {
     pub fn new(
-        desk: &Desk,
+        model: &str,
+        build: &Digest,
+        intake: Arc<Intake>,
         body: &Body,
         is_chat: bool,
         logprobs: bool,
@@ -102,8 +104,8 @@ impl Form {
         };
         let head = json!({
             "id": format!("{prefix}-{:016x}", RandomState::new().hash_one(0)),
-            "object": object, "created": now(), "model": desk.name,
-            "system_fingerprint": desk.hello.build.short(),
+            "object": object, "created": now(), "model": model,
+            "system_fingerprint": build.short(),
         });
         Self {
             is_chat,
@@ -111,10 +113,10 @@ impl Form {
             stream: body.stream,
             streams_usage: body.stream_options.include_usage == Some(true),
             logprobs,
-            token_ids: body.return_token_ids || desk.intake.tokenizer.is_none(),
+            token_ids: body.return_token_ids || intake.tokenizer.is_none(),
             ids_as_tokens: body.return_tokens_as_token_ids,
             prompt_tokens,
-            intake: desk.intake.clone(),
+            intake,
         }
     }
 

@@ -62,8 +62,15 @@ impl Desk {
         let mut places = self.reserve(count)?;
         let (prompts, serial) =
             (self.prompts(input)?, self.serial.fetch_add(count, Ordering::Relaxed));
-        let form =
-            Form::new(self, &body, is_chat, listed.is_some(), prompts.iter().map(Vec::len).sum());
+        let form = Form::new(
+            &self.name,
+            &self.hello.build,
+            self.intake.clone(),
+            &body,
+            is_chat,
+            listed.is_some(),
+            prompts.iter().map(Vec::len).sum(),
+        );
         if form.is_chat && !body.ignore_eos {
             body.stop_token_ids.extend(self.chat.end_of_turn);
         }

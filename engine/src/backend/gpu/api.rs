@@ -5,8 +5,9 @@ use std::ptr;
 
 use proofmark_protocol::{Device, Problem, Site};
 
-use super::vendor::{Shared, Vendor, function_table};
+use super::library::{Shared, function_table};
 use crate::Result;
+use crate::vendor::Vendor;
 
 /// A stream, module, function or graph; or an address on the device.
 pub type Handle = *mut c_void;
@@ -72,7 +73,7 @@ impl Api {
             _ => {
                 let (stem, versions) =
                     vendor.choose(("libamdhip64", &[".7", ".6"][..]), ("libcuda", &[".1"]));
-                let library = vendor.open(stem, versions)?;
+                let library = Shared::open(vendor, stem, versions)?;
                 (library, Functions::bind(vendor, library)?)
             }
         };

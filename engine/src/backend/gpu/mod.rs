@@ -1,21 +1,18 @@
 //! The GPU back end: one kernel source and one code path, over HIP or CUDA.
 
 mod api;
-mod candidates;
-mod compiler;
-mod kernel;
-mod launch;
+pub mod compiler;
+pub mod kernel;
+pub mod launch;
+mod library;
 #[cfg(feature = "hip-sys")]
 mod linked;
 mod overlap;
-mod plan;
+pub mod plan;
 mod queue;
 mod self_test;
-mod survey;
-mod tiling;
-mod tune;
+pub mod tiling;
 pub mod usage;
-mod vendor;
 mod weights;
 
 use std::collections::{BTreeSet, HashMap};
@@ -26,20 +23,16 @@ use proofmark_protocol::op::{BLOCK_TOKENS, Heads};
 use proofmark_protocol::{Device, Problem, ProblemKind, Settings, counter};
 use rayon::prelude::*;
 
-#[cfg(feature = "parsers")]
-pub use self::compiler::Compiled;
 use self::compiler::Compiler;
 use self::kernel::Kernel;
 use self::launch::{Argument, Launch};
-pub use self::plan::Plan;
+use self::plan::Plan;
 use self::queue::{Allocation, Executable, Function, Queue, Staging};
-pub use self::survey::survey;
-pub use self::tune::{Search, Tuned};
-pub use self::vendor::Vendor;
 use super::recordings::Recordings;
 use super::{Backend, Graph, Layout, Levers, Memory, Parts};
 use crate::ops::{Buffer, Command, Matrix};
 use crate::settings::{Dtype, Options, Switch, settings};
+use crate::vendor::Vendor;
 use crate::{Result, progress};
 
 const STAGING_BYTES: usize = 8 << 20;
@@ -56,21 +49,10 @@ pub struct Gpu {
     queue: Rc<Queue>,
     ordinal: u16,
     kv_dtype: Dtype,
-    plan: Plan,
+    pub plan: Plan,
     plan_choice: String,
     /// Whether a kernel may start before the one ahead of it ends.
     overlap: bool,
-}
-
-pub fn tune(
-    vendor: Vendor,
-    options: &Options,
-    search: &Search,
-    report: &mut dyn FnMut(&Tuned) -> Result<()>,
-) -> Result<()> {
-    // The plan's file need not exist yet.
-    let mut gpu = Gpu::open(vendor, &Options { plan: "none".into(), ..options.clone() })?;
-    tune::tune(&mut gpu, options, search, report)
 }
 
 pub fn has_device(vendor: Vendor) -> bool {
@@ -113,7 +95,17 @@ impl Gpu {
         })
     }
 
-    fn load_kernels(&mut self, kernels: impl Iterator<Item = Kernel>) -> Result<()> {
+    /// Returns how long the device takes over what `submit` gives it, by its own clock.
+    pub fn elapsed(&mut self, submit: impl FnOnce(&mut Self) -> Result<()>) -> Result<Duration> {
+        let start = self.queue.event()?;
+        let end = self.queue.event()?;
+        start.record()?;
+        submit(self)?;
+        end.record()?;
+        end.since(&start)
+    }
+
+    pub fn load_kernels(&mut self, kernels: impl Iterator<Item = Kernel>) -> Result<()> {
         let missing: BTreeSet<Kernel> =
             kernels.filter(|kernel| !self.functions.contains_key(kernel)).collect();
         let (compiler, bar) = (&self.compiler, progress::items("compiling kernels", missing.len()));
@@ -161,7 +153,7 @@ fn tiled(row: usize, column: usize, width: usize) -> usize {
     (row / 16 * (width / 32) + column / 32) * 512 + row % 16 * 32 + column % 32
 }
 
-fn element(layout: Layout, kv_dtype: Dtype) -> Dtype {
+pub fn element(layout: Layout, kv_dtype: Dtype) -> Dtype {
     match layout {
         Layout::Plain(_) => Dtype::F32,
         Layout::Operand(_) => Dtype::Bf16,

@@ -6,7 +6,7 @@ use std::ptr;
 use proofmark_protocol::Device;
 
 use super::api::Handle;
-use super::vendor::Shared;
+use super::library::Shared;
 use crate::Result;
 
 const PROGRAMMATIC_STREAM_SERIALIZATION: c_uint = 6;

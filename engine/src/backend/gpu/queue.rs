@@ -12,8 +12,8 @@ use proofmark_protocol::{Device, Problem};
 
 use super::api::{Api, CAPTURE_THREAD_LOCAL, ERROR_NOT_SUPPORTED, Handle, STREAM_NON_BLOCKING};
 use super::overlap::Overlapped;
-use super::vendor::Vendor;
 use crate::Result;
+use crate::vendor::Vendor;
 
 pub const MAX_ARGUMENTS: usize = 12;
 

@@ -16,7 +16,7 @@ pub struct Usage {
     pub code: Vec<u8>,
     /// On AMD: the offset and size of each argument in the code object.
     #[serde(skip)]
-    pub(super) arguments: Option<Vec<(usize, usize)>>,
+    pub arguments: Option<Vec<(usize, usize)>>,
 }
 
 #[derive(Deserialize)]

@@ -14,13 +14,12 @@ use proofmark_protocol::{Floats, Problem, Seeded};
 use self::bench::{Bench, INPUT_POISON};
 use crate::Result;
 use crate::backend::{Backend, Layout, POISON, Parts};
-use crate::batch::{self, Batch, InputBuffers, Inputs, NONE};
+use crate::batch::{self, Batch, InputBuffers, Inputs, NONE, table_width};
 use crate::checkpoint::{Rotary, Tensor};
 use crate::ops::{
     Attend, Buffer, Command, Delta, Embed, Finish, Gather, Kv, Linear, Norm, Op, Pick, Picked,
     Rope, Stream, qkv_width,
 };
-use crate::scheduler::table_width;
 
 pub fn run(backend: &mut dyn Backend, call: &Call) -> Result<Outputs> {
     if call.rows.is_empty() || call.tables.is_empty() {

@@ -3,14 +3,13 @@
 use proofmark_protocol::Phase;
 use proofmark_protocol::op::BLOCK_TOKENS;
 
+use super::cache::Cache;
 use crate::Result;
 use crate::backend::{Memory, ROW_ALIGNMENT};
-use crate::batch::Extent;
-use crate::cache::Cache;
+use crate::batch::{Extent, table_width};
 use crate::checkpoint::Checkpoint;
 use crate::model::{HeadBuffers, Model, Pass, Scratch};
 use crate::ops::{Buffer, Command};
-use crate::scheduler::table_width;
 use crate::settings::Limits;
 
 pub struct Resident {
@@ -46,9 +45,16 @@ impl Resident {
     }
 
     pub fn forward(&self, phase: Phase, extent: Extent, commands: &mut Vec<Command>) {
-        let (scratch, head, cache) = (self.scratch, self.head, &self.cache);
-        let inputs = extent.buffers(self.inputs);
-        self.model.forward(&Pass { phase, extent, inputs, scratch, head, cache }, commands);
+        let pass = Pass {
+            phase,
+            extent,
+            inputs: extent.buffers(self.inputs),
+            scratch: self.scratch,
+            head: self.head,
+            kv: &self.cache.layers,
+            states: &self.cache.states,
+        };
+        self.model.forward(&pass, commands);
     }
 
     /// Commands that between them need every kernel that any batch could. They are not for running.

@@ -5,24 +5,25 @@ use std::collections::BTreeMap;
 use proofmark_protocol::{Problem, Seeded};
 use rayon::prelude::*;
 
-use super::compiler::Compiler;
-use super::kernel::Kernel;
-use super::launch::{self, Launch, PackSource};
-use super::plan::Plan;
-use super::usage::{self, Usage};
-use super::vendor::Vendor;
+use crate::backend::gpu;
+use crate::backend::gpu::compiler::Compiler;
+use crate::backend::gpu::kernel::Kernel;
+use crate::backend::gpu::launch::{self, Launch, PackSource};
+use crate::backend::gpu::plan::Plan;
+use crate::backend::gpu::usage::{self, Usage};
 use crate::checkpoint::Checkpoint;
-use crate::footprint::{NOWHERE, Tally};
 use crate::ops::Matrix;
-use crate::resident::Resident;
+use crate::runner::footprint::{NOWHERE, Tally};
+use crate::runner::resident::Resident;
 use crate::settings::{Dtype, Limits};
+use crate::vendor::Vendor;
 use crate::{Result, progress};
 
 pub fn survey(architecture: &str, checkpoint: &Checkpoint, limits: Limits) -> Result<Vec<Usage>> {
     let compiler = Compiler::open(architecture)?;
     let mut commands = Vec::new();
     for kv_dtype in [Dtype::Bf16, Dtype::Fp8] {
-        let mut tally = Tally::new(|layout| super::element(layout, kv_dtype));
+        let mut tally = Tally::new(|layout| gpu::element(layout, kv_dtype));
         commands.extend(Resident::load(&mut tally, checkpoint, limits)?.repertoire(true));
         tally.matrices.iter().try_for_each(|matrix| launch::check_width(matrix.columns))?;
     }

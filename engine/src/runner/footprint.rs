@@ -2,9 +2,9 @@
 
 use proofmark_protocol::Problem;
 
+use super::cache::Cache;
 use crate::Result;
 use crate::backend::{Backend, Layout, Memory, Parts};
-use crate::cache::Cache;
 use crate::checkpoint::Checkpoint;
 use crate::model::Model;
 use crate::ops::{Buffer, Matrix};

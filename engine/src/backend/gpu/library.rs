@@ -1,4 +1,4 @@
-//! The two vendors, and finding their libraries at run time.
+//! Finds a vendor's libraries at run time, and the functions in them.
 
 use std::path::PathBuf;
 
@@ -6,34 +6,15 @@ use libloading::Library;
 use proofmark_protocol::Problem;
 
 use crate::Result;
+use crate::vendor::Vendor;
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Vendor {
-    Hip,
-    Cuda,
-}
+#[derive(Clone, Copy)]
+pub struct Shared(&'static Library);
 
-impl Vendor {
-    pub fn choose<T>(self, hip: T, cuda: T) -> T {
-        if self == Self::Hip { hip } else { cuda }
-    }
-
-    /// The vendor of an architecture that the kernels are written for.
-    pub fn of(architecture: &str) -> Result<Self> {
-        let number = |prefix| architecture.strip_prefix(prefix)?.parse::<u32>().ok();
-        match (number("gfx"), number("sm_")) {
-            (Some(1100..1250), _) => Ok(Self::Hip),
-            (_, Some(80..)) => Ok(Self::Cuda),
-            _ => Err(Problem::bad_input(format!(
-                "unknown architecture `{architecture}`: the kernels are for RDNA 3 and 4 (such as \
-                 gfx1100, gfx1151 and gfx1200), and for NVIDIA sm_80 and later"
-            ))),
-        }
-    }
-
+impl Shared {
     /// Looks under the toolkit's own variable, then on the loader's path, then in the usual place.
-    pub fn open(self, stem: &str, versions: &[&str]) -> Result<Shared> {
-        let (variable, usual, lib) = self
+    pub fn open(vendor: Vendor, stem: &str, versions: &[&str]) -> Result<Self> {
+        let (variable, usual, lib) = vendor
             .choose(("ROCM_PATH", "/opt/rocm", "lib"), ("CUDA_PATH", "/usr/local/cuda", "lib64"));
         let chosen = std::env::var_os(variable).map(|root| PathBuf::from(root).join(lib));
         let folders = chosen.into_iter().chain([PathBuf::new(), PathBuf::from(usual).join(lib)]);
@@ -44,29 +25,25 @@ impl Vendor {
                 // SAFETY: these are the vendor's libraries, whose initialisers may run at any time.
                 match unsafe { Library::new(&path) } {
                     // Never unloaded: they leave threads and exit handlers behind.
-                    Ok(library) => return Ok(Shared(Box::leak(Box::new(library)))),
+                    Ok(library) => return Ok(Self(Box::leak(Box::new(library)))),
                     Err(why) if path.is_absolute() && path.exists() => complaint = Some(why),
                     Err(_) => {}
                 }
             }
         }
-        let toolkit = self.choose("ROCm 6 or later", "the NVIDIA driver and CUDA 12 or later");
+        let toolkit = vendor.choose("ROCm 6 or later", "the NVIDIA driver and CUDA 12 or later");
         let why = complaint.map(|why| format!(" ({why})")).unwrap_or_default();
         Err(Problem::absent(format!(
             "cannot load {stem}.so{why}: install {toolkit}, or set {variable}"
         )))
     }
-}
 
-#[derive(Clone, Copy)]
-pub struct Shared(&'static Library);
-
-impl Shared {
     /// This binary, and the libraries that it was linked with.
     #[cfg(feature = "hip-sys")]
     pub fn linked() -> Self {
         Self(Box::leak(Box::new(libloading::os::unix::Library::this().into())))
     }
+
     /// # Safety
     /// `F` must be the symbol's true type.
     pub unsafe fn function<F: Copy>(self, name: &str) -> Result<F> {
@@ -100,7 +77,7 @@ macro_rules! function_table {
             pub fn linked() -> Self {
                 Self {
                     $($field: super::linked::same_abi(
-                        hip_sys::hiprt::$hip as unsafe extern "C" fn($(super::vendor::inferred!($argument)),*) -> _
+                        hip_sys::hiprt::$hip as unsafe extern "C" fn($(super::library::inferred!($argument)),*) -> _
                     ),)*
                 }
             }

@@ -2,7 +2,7 @@
 
 use proofmark_protocol::Phase;
 
-use super::tiling::Tiling;
+use crate::backend::gpu::tiling::Tiling;
 
 /// `waves`, `tiles` and `depth`.
 type Shape = ([u8; 2], [u8; 2], u8);
@@ -53,43 +53,42 @@ const STAGED: [Shape; 22] = [
     ([4, 2], [4, 4], 4),
 ];
 
-impl Tiling {
-    pub const FIELDS: usize = 4;
+/// How many fields `neighbours` can vary.
+pub const FIELDS: usize = 4;
 
-    /// The tilings that differ from this one in its shape, its depth, `ahead` or `lead`.
-    pub fn neighbours(
-        self,
-        field: usize,
-        phase: Phase,
-        rows: usize,
-        architecture: &str,
-    ) -> Vec<Self> {
-        let shaped = |staged, (waves, tiles, depth): Shape| Self {
-            staged,
-            waves,
-            tiles,
-            depth,
-            ahead: if staged { 0 } else { self.ahead },
-            ..self
-        };
-        let mut all: Vec<Self> = match field {
-            0 => (DIRECT.map(|shape| shaped(false, shape)).into_iter())
-                .chain(STAGED.map(|shape| shaped(true, shape)))
-                .collect(),
-            1 => [2, 3, 4, 5, 6, 8, 10, 16].map(|depth| Self { depth, ..self }).into(),
-            2 if self.staged => Vec::new(),
-            2 => [0, 2, 4, 8, 16, 32, 80].map(|ahead| Self { ahead, ..self }).into(),
-            _ => [0, 1, 3, 6, 10, 16, 32, 1000].map(|lead| Self { lead, ..self }).into(),
-        };
-        // A block that is taller than the batch, or a small part of it, never wins.
-        let heights = (rows / 8).min(64)..=rows.max(16);
-        all.retain(|other| {
-            *other != self
-                && other.check(phase, architecture).is_ok()
-                && heights.contains(&other.block()[1])
-        });
-        all
-    }
+/// Returns the tilings that differ from this one in its shape, its depth, `ahead` or `lead`.
+pub fn neighbours(
+    tiling: Tiling,
+    field: usize,
+    phase: Phase,
+    rows: usize,
+    architecture: &str,
+) -> Vec<Tiling> {
+    let shaped = |staged, (waves, tiles, depth): Shape| Tiling {
+        staged,
+        waves,
+        tiles,
+        depth,
+        ahead: if staged { 0 } else { tiling.ahead },
+        ..tiling
+    };
+    let mut all: Vec<Tiling> = match field {
+        0 => (DIRECT.map(|shape| shaped(false, shape)).into_iter())
+            .chain(STAGED.map(|shape| shaped(true, shape)))
+            .collect(),
+        1 => [2, 3, 4, 5, 6, 8, 10, 16].map(|depth| Tiling { depth, ..tiling }).into(),
+        2 if tiling.staged => Vec::new(),
+        2 => [0, 2, 4, 8, 16, 32, 80].map(|ahead| Tiling { ahead, ..tiling }).into(),
+        _ => [0, 1, 3, 6, 10, 16, 32, 1000].map(|lead| Tiling { lead, ..tiling }).into(),
+    };
+    // A block that is taller than the batch, or a small part of it, never wins.
+    let heights = (rows / 8).min(64)..=rows.max(16);
+    all.retain(|other| {
+        *other != tiling
+            && other.check(phase, architecture).is_ok()
+            && heights.contains(&other.block()[1])
+    });
+    all
 }
 
 #[cfg(test)]

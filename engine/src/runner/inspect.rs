@@ -3,9 +3,9 @@
 use proofmark_protocol::op::BLOCK_TOKENS;
 use proofmark_protocol::{Digest, StepState};
 
+use super::Runner;
 use crate::Result;
 use crate::batch::{Inputs, Row};
-use crate::runner::Runner;
 
 pub fn digest(bytes: &[u8]) -> String {
     Digest::of(bytes).short().into()

@@ -9,17 +9,19 @@ use proofmark_protocol::op::BLOCK_TOKENS;
 use proofmark_protocol::{Phase, Problem};
 use serde::Serialize;
 
-use super::plan::{Plan, Product, bucket};
-use super::tiling::Tiling;
-use super::{Gpu, launch};
-use crate::backend::{Backend, Memory};
+use super::candidates;
+use crate::Result;
+use crate::backend::gpu::plan::{Plan, Product, bucket};
+use crate::backend::gpu::tiling::Tiling;
+use crate::backend::gpu::{Gpu, launch};
+use crate::backend::{self, Backend, Memory};
 use crate::batch::{Batch, Inputs, Output, Row};
 use crate::checkpoint::Checkpoint;
 use crate::model::Scratch;
 use crate::ops::{Command, Op, Picked};
-use crate::resident::Resident;
+use crate::runner::graph_policy;
+use crate::runner::resident::Resident;
 use crate::settings::Options;
-use crate::{Result, admission};
 
 /// A candidate must save this fraction of a pass, which is more than the timer's noise.
 const LEAST_GAIN: f64 = 0.0007;
@@ -52,11 +54,14 @@ pub struct Tuned {
 }
 
 pub fn tune(
-    gpu: &mut Gpu,
     options: &Options,
     search: &Search,
     report: &mut dyn FnMut(&Tuned) -> Result<()>,
 ) -> Result<()> {
+    let vendor = backend::vendor(options)?
+        .ok_or_else(|| Problem::absent("only a GPU has a plan to tune"))?;
+    // The plan's file need not exist yet.
+    let gpu = &mut Gpu::open(vendor, &Options { plan: "none".into(), ..options.clone() })?;
     let (device, limits) = (gpu.device(), options.limits());
     let path = Plan::path(&options.plan, &device.architecture)
         .ok_or_else(|| Problem::bad_input("there is nowhere to keep the plan: use --plan FILE"))?;
@@ -68,7 +73,7 @@ pub fn tune(
 
     let checkpoint = Checkpoint::open(&options.model, &options.revision)?;
     let family = checkpoint.config.family;
-    let graphs = admission::admits(options.graph, &options.graph_allow, &device, family);
+    let graphs = graph_policy::uses_graphs(options.graph, &options.graph_allow, &device, family);
     gpu.self_test(graphs)?;
     let mut resident = Resident::load(gpu, &checkpoint, limits)?;
     let most = limits.prefill_chunk.max(limits.slots);
@@ -154,14 +159,18 @@ impl Pass<'_> {
     fn time(&mut self, best_us: f64) -> Result<(f64, Vec<Picked>)> {
         let (gpu, commands) = (&mut *self.gpu, &self.commands);
         gpu.prepare(commands)?;
-        let graph =
-            self.graph.then(|| gpu.queue.capture(|| gpu.submit_all(commands))).transpose()?;
-        let submit = || graph.as_ref().map_or_else(|| gpu.submit_all(commands), |it| it.launch());
-        let (start, end, mut times) = (gpu.queue.event()?, gpu.queue.event()?, Vec::new());
-        submit()?;
+        let graph = self.graph.then(|| gpu.capture(commands)).transpose()?;
+        let submit = |gpu: &mut Gpu| match &graph {
+            Some(graph) => gpu.launch(graph),
+            None => gpu.run(commands),
+        };
+        let mut times = Vec::new();
+        submit(gpu)?;
         while times.len() < SAMPLES && times.iter().all(|time| *time < best_us * 1.03) {
-            start.record().and_then(|()| submit()).and_then(|()| end.record())?;
-            times.push(end.since(&start)?.as_secs_f64() * 1e6);
+            times.push(gpu.elapsed(submit)?.as_secs_f64() * 1e6);
+        }
+        if let Some(graph) = graph {
+            gpu.destroy(graph);
         }
         times.sort_by(f64::total_cmp);
         let mut picks = vec![Picked::default(); commands[commands.len() - 1].rows];
@@ -179,7 +188,7 @@ impl Pass<'_> {
             return Err(Problem::failed("the logits are not finite: check the weights for NaN"));
         }
         let (mut best_us, mut candidates) = (before_us, 0);
-        for field in (0..rounds).flat_map(|_| 0..Tiling::FIELDS) {
+        for field in (0..rounds).flat_map(|_| 0..candidates::FIELDS) {
             let trials = self.compile(&products, field);
             // Compiling lets the device's clocks settle elsewhere.
             best_us = self.time(f64::INFINITY)?.0;
@@ -213,8 +222,9 @@ impl Pass<'_> {
         for (&product, command) in products {
             let Op::Linear(op) = &command.op else { continue };
             let (held, architecture) =
-                (self.gpu.plan.tiling(product), &self.gpu.queue.device.architecture);
-            let near = held.neighbours(field, product.phase, product.rows, architecture);
+                (self.gpu.plan.tiling(product), &self.gpu.device().architecture);
+            let near =
+                candidates::neighbours(held, field, product.phase, product.rows, architecture);
             trials.extend(near.into_iter().filter(|tiling| product.can_take(*tiling)).map(
                 |tiling| {
                     (
