@@ -8,21 +8,21 @@
 constexpr u32 THREADS = 32 * WAVES;
 constexpr u32 SPLIT_TOKENS = WAVES * BLOCK_TOKENS;
 // A partial result: the mixed values of one head, then its peak and its mass.
-constexpr u32 PEAK = SIZE, MASS = SIZE + 1, RECORD = SIZE + 2;
+constexpr u32 PEAK = SIZE, MASS = SIZE + 1, PARTIAL = SIZE + 2;
 
 struct Merged { float peak, mass, mixed; };
 
-// Of `count` records that lie `GROUP * RECORD` apart. CHUNK of them load at once.
+// Of `count` partial results that lie `GROUP * PARTIAL` apart. CHUNK of them load at once.
 template <int CHUNK, class Float>
-DEVICE Merged merge(const Float* records, u32 count, u32 dimension) {
+DEVICE Merged merge(const Float* partials, u32 count, u32 dimension) {
   Merged all = {FLOOR, 0, 0};
   for (u32 start = 0; start < count; start += CHUNK) {
     Merged chunk[CHUNK];
     float peak = all.peak;
 #pragma unroll
     for (int i = 0; i < CHUNK; i++) {
-      const Float* record = records + smaller(start + i, count - 1) * GROUP * RECORD;
-      chunk[i] = {record[PEAK], record[MASS], record[dimension]};
+      const Float* partial = partials + smaller(start + i, count - 1) * GROUP * PARTIAL;
+      chunk[i] = {partial[PEAK], partial[MASS], partial[dimension]};
     }
 #pragma unroll
     for (int i = 0; i < CHUNK; i++) peak = larger(peak, chunk[i].peak);
@@ -44,7 +44,7 @@ KERNEL(THREADS) attend_decode(const Row* rows, const u32* tables, u32 table_widt
                               u32* tickets) {
   SHARED Part query_parts[KEY_STEPS * TILE / 8];
   SHARED Exchange exchanges[WAVES];
-  SHARED float records[WAVES][GROUP][RECORD];
+  SHARED float per_wave[WAVES][GROUP][PARTIAL];
   const u32 pair = block_index() / spread, index = pair / KV_HEADS, kv_head = pair % KV_HEADS;
   const Row row = rows[index];
   // A padding row has one empty split, and so writes zeros.
@@ -80,7 +80,7 @@ KERNEL(THREADS) attend_decode(const Row* rows, const u32* tables, u32 table_widt
     value = gated(value, head_gates(gates, index, kv_head * GROUP + i / SIZE) + i % SIZE);
     out[tiled(index, kv_head * GROUP * SIZE + i, HEADS * SIZE)] = narrow(value);
   };
-  float* mine = partials + u64(pair) * ((table_width + WAVES - 1) / WAVES) * GROUP * RECORD;
+  float* mine = partials + u64(pair) * ((table_width + WAVES - 1) / WAVES) * GROUP * PARTIAL;
 
   for (u32 split = block_index() % spread; split < splits; split += spread) {
     block_sync();
@@ -96,28 +96,28 @@ KERNEL(THREADS) attend_decode(const Row* rows, const u32* tables, u32 table_widt
 #pragma unroll
         for (int e = 0; e < 8; e++)
           if (b_row(e) < GROUP)
-            records[wave()][b_row(e)][slice + tile * 16 + a_row(e)] = running.mixed[tile][e];
+            per_wave[wave()][b_row(e)][slice + tile * 16 + a_row(e)] = running.mixed[tile][e];
       if (lane() < GROUP) {
-        records[wave()][lane()][PEAK] = running.peak;
-        records[wave()][lane()][MASS] = running.mass;
+        per_wave[wave()][lane()][PEAK] = running.peak;
+        per_wave[wave()][lane()][MASS] = running.mass;
       }
     }
     block_sync();
 
     for (u32 i = thread_index(); i < GROUP * SIZE; i += THREADS) {
-      const Merged all = merge<WAVES>(&records[0][0][0] + i / SIZE * RECORD, WAVES, i % SIZE);
-      float* record = mine + (split * GROUP + i / SIZE) * RECORD;
+      const Merged all = merge<WAVES>(&per_wave[0][0][0] + i / SIZE * PARTIAL, WAVES, i % SIZE);
+      float* partial = mine + (split * GROUP + i / SIZE) * PARTIAL;
       if (splits == 1) {
         store(i, all);
         continue;
       }
-      record[i % SIZE] = all.mixed;
-      if (i % SIZE == 0) record[PEAK] = all.peak, record[MASS] = all.mass;
+      partial[i % SIZE] = all.mixed;
+      if (i % SIZE == 0) partial[PEAK] = all.peak, partial[MASS] = all.mass;
     }
   }
   if (splits == 1) return;
 
   if (!is_last(tickets + pair, smaller(splits, spread))) return;
   for (u32 i = thread_index(); i < GROUP * SIZE; i += THREADS)
-    store(i, merge<20>((const volatile float*)mine + i / SIZE * RECORD, splits, i % SIZE));
+    store(i, merge<20>((const volatile float*)mine + i / SIZE * PARTIAL, splits, i % SIZE));
 }

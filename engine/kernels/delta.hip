@@ -1,16 +1,16 @@
 // The Gated DeltaNet: a short convolution, the delta rule, and the gated norm of its result.
 //
-// Tiling: a block takes one value head of one sequence, CHUNK rows at a time, with the head's record
+// Tiling: a block takes one value head of one sequence, CHUNK rows at a time, with the head's state
 // in registers. Eight lanes share four columns of the state, each with an eighth of its rows. Every
 // value head keeps its own window on the query and key that it shares, so no two blocks meet.
 // Order: a lane's rows of the state in turn, and then the eight lanes pairwise.
-// Bytes: each record is read once and written once.
+// Bytes: each state is read once and written once.
 
 constexpr u32 THREADS = 2 * VALUE_SIZE;
 constexpr u32 CHANNELS = 2 * KEY_SIZE + VALUE_SIZE;
 constexpr int OWN_CHANNELS = (CHANNELS + THREADS - 1) / THREADS;
 constexpr int OWN_KEYS = KEY_SIZE / 8;
-constexpr u32 WINDOW = KEY_SIZE * VALUE_SIZE, RECORD = WINDOW + (TAPS - 1) * CHANNELS;
+constexpr u32 WINDOW = KEY_SIZE * VALUE_SIZE, STATE_SIZE = WINDOW + (TAPS - 1) * CHANNELS;
 constexpr float UNIT_EPSILON = 1e-6f;
 
 // One row: its query, key and value, of which the result replaces the last.
@@ -83,7 +83,7 @@ KERNEL(THREADS) delta(const Row* rows, u32 count, u32 key_heads, u32 heads, u32 
   const u32 keys = key_heads * KEY_SIZE, outputs = heads * VALUE_SIZE, channels = 2 * keys + outputs;
   const u32 width = channels + outputs + 2 * heads, column = thread_index() / 8 * 4;
   const Row head_row = rows[first];
-  const u32 slot = head_row.state;
+  const u32 slot = head_row.slot;
   if (slot == NONE) {
     await_previous();
     for (u32 row = first; row < end && lane() % 8 == 0; row++)
@@ -91,13 +91,13 @@ KERNEL(THREADS) delta(const Row* rows, u32 count, u32 key_heads, u32 heads, u32 
     return;
   }
 
-  // The record and the constants load while the product before this finishes.
-  float* record = states + (u64(slot) * heads + head) * RECORD;
+  // The state and the constants load while the product before this finishes.
+  float* stored = states + (u64(slot) * heads + head) * STATE_SIZE;
   const bool fresh = head_row.position == 0;
   Quad state[OWN_KEYS] = {};
 #pragma unroll
   for (int k = 0; k < OWN_KEYS; k++)
-    if (!fresh) state[k] = *(const Quad*)(record + key_index(k) * VALUE_SIZE + column);
+    if (!fresh) state[k] = *(const Quad*)(stored + key_index(k) * VALUE_SIZE + column);
   u32 sources[OWN_CHANNELS];
   float taps[OWN_CHANNELS][TAPS], window[OWN_CHANNELS][TAPS - 1];
 #pragma unroll
@@ -109,7 +109,7 @@ KERNEL(THREADS) delta(const Row* rows, u32 count, u32 key_heads, u32 heads, u32 
 #pragma unroll
     for (int tap = 0; tap < TAPS; tap++) {
       taps[own][tap] = constants[sources[own] * TAPS + tap];
-      if (tap + 1 < TAPS) window[own][tap] = fresh ? 0 : record[WINDOW + tap * CHANNELS + channel];
+      if (tap + 1 < TAPS) window[own][tap] = fresh ? 0 : stored[WINDOW + tap * CHANNELS + channel];
     }
   }
   const float* scalars = constants + channels * TAPS;
@@ -171,11 +171,11 @@ KERNEL(THREADS) delta(const Row* rows, u32 count, u32 key_heads, u32 heads, u32 
   }
 
 #pragma unroll
-  for (int k = 0; k < OWN_KEYS; k++) *(Quad*)(record + key_index(k) * VALUE_SIZE + column) = state[k];
+  for (int k = 0; k < OWN_KEYS; k++) *(Quad*)(stored + key_index(k) * VALUE_SIZE + column) = state[k];
 #pragma unroll
   for (int own = 0; own < OWN_CHANNELS; own++)
 #pragma unroll
     for (int tap = 0; tap + 1 < TAPS; tap++)
       if (own * THREADS + thread_index() < CHANNELS)
-        record[WINDOW + tap * CHANNELS + own * THREADS + thread_index()] = window[own][tap];
+        stored[WINDOW + tap * CHANNELS + own * THREADS + thread_index()] = window[own][tap];
 }

@@ -18,7 +18,7 @@ KERNEL(128) rope(const Row* rows, u32 count, const float* qkv, const float* gain
   if (index >= count * ALL_HEADS) return;
   const Row row = rows[index / ALL_HEADS];
   const bool is_query = head < HEADS, is_value = head >= HEADS + KV_HEADS;
-  if (!is_query && row.slot == NONE) return;
+  if (!is_query && row.cache_row == NONE) return;
 
   // The constants load while the product before this finishes.
   const float* turn = angles + u64(row.position) * ROTATED;
@@ -43,8 +43,8 @@ KERNEL(128) rope(const Row* rows, u32 count, const float* qkv, const float* gain
     squares += low[pair] * low[pair] + high[pair] * high[pair];
   }
   const float scale = inverse_rms(lane_sum<32>(squares), SIZE, epsilon);
-  const u32 token = row.slot % BLOCK_TOKENS, kv_head = (head - HEADS) % KV_HEADS;
-  const u64 page = cache_page(row.slot / BLOCK_TOKENS, kv_head, KV_HEADS, SIZE);
+  const u32 token = row.cache_row % BLOCK_TOKENS, kv_head = (head - HEADS) % KV_HEADS;
+  const u64 page = cache_page(row.cache_row / BLOCK_TOKENS, kv_head, KV_HEADS, SIZE);
 
 #pragma unroll
   for (int pair = 0; pair < PAIRS; pair++) {

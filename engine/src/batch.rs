@@ -5,7 +5,7 @@ use proofmark_protocol::Phase;
 
 use crate::ops::Buffer;
 
-/// Stands for "no slot", "no state" and "no forced token".
+/// Stands for "no cache row", "no slot" and "no forced token".
 pub const NONE: u32 = u32::MAX;
 /// Tables are a power of two wide, and at least this, so that their width rarely changes.
 const MIN_TABLE_WIDTH: usize = 4;
@@ -18,16 +18,16 @@ pub struct Row {
     /// The row attends to positions `0..length`.
     pub length: u32,
     /// The cache row that receives its key and value.
-    pub slot: u32,
+    pub cache_row: u32,
     /// Which block table its sequence has.
     pub table: u32,
-    /// The slot of its sequence's recurrent state.
-    pub state: u32,
+    /// The slot of its sequence, which holds the recurrent state.
+    pub slot: u32,
 }
 
 impl Row {
     pub const PADDING: Self =
-        Self { token: 0, position: 0, length: 0, slot: NONE, table: 0, state: NONE };
+        Self { token: 0, position: 0, length: 0, cache_row: NONE, table: 0, slot: NONE };
 }
 
 /// All that decides one token, besides the logits. The default is greedy.

@@ -7,7 +7,7 @@ use proofmark_protocol::{
 };
 
 use crate::checkpoint::Checkpoint;
-use crate::request::{Accepted, Intake, Progress};
+use crate::request::{Accepted, InputProcessor, RequestState};
 use crate::runner::{Runner, graph_policy, inspect};
 use crate::scheduler::Scheduler;
 use crate::settings::{Options, Switch, settings, spelling};
@@ -33,11 +33,11 @@ const CAPABILITIES: &[&str] = &[
 pub struct Engine {
     pub hello: Hello,
     pub runner: Runner,
-    pub scheduler: Scheduler<Progress>,
-    pub intake: Arc<Intake>,
+    pub scheduler: Scheduler<RequestState>,
+    pub processor: Arc<InputProcessor>,
     pub slots: usize,
     /// The tokens of the last step, with the indices of their requests.
-    pub made: Vec<(usize, Token)>,
+    pub new_tokens: Vec<(usize, Token)>,
 }
 
 pub type Emit<'a> = &'a mut dyn FnMut(Reply) -> Result<()>;
@@ -77,7 +77,7 @@ impl Engine {
             ("kv-tokens", limits.kv_tokens().to_string()),
             ("prefill-chunk", limits.prefill_chunk.to_string()),
         ]));
-        let intake = Arc::new(Intake {
+        let processor = Arc::new(InputProcessor {
             tokenizer,
             vocab: checkpoint.config.shape.vocab,
             model_context: checkpoint.config.context,
@@ -93,12 +93,15 @@ impl Engine {
             model: checkpoint.info.clone(),
         };
         let (scheduler, slots) = (Scheduler::new(limits), limits.slots);
-        Ok((Self { hello, runner, scheduler, intake, slots, made: Vec::new() }, checkpoint))
+        Ok((
+            Self { hello, runner, scheduler, processor, slots, new_tokens: Vec::new() },
+            checkpoint,
+        ))
     }
 
     /// Takes a request out, if it has been submitted and has not ended.
     pub fn cancel(&mut self, index: usize) -> Option<Accepted> {
-        self.scheduler.cancel(|progress| progress.completion.index == index)
+        self.scheduler.cancel(|state| state.completion.index == index)
     }
 
     /// There must be a live request. With `stream`, every token is announced.
@@ -106,7 +109,7 @@ impl Engine {
         self.scheduler.prepare(&mut self.runner)?;
         self.runner.run(&self.scheduler.batch)?;
         self.read_wanted_logits()?;
-        self.made.clear();
+        self.new_tokens.clear();
         if stream {
             let producers = self.scheduler.producers.iter().map(|at| &self.scheduler.running[*at]);
             let later = producers.filter(|sequence| sequence.generated() > 0);
@@ -120,11 +123,11 @@ impl Engine {
             let index = self.scheduler.producers[output];
             let sequence = &mut self.scheduler.running[index];
             let is_first = sequence.generated() == 0;
-            let finish = accept_token(&self.runner, output, sequence, &mut self.made);
+            let finish = accept_token(&self.runner, output, sequence, &mut self.new_tokens);
             if is_first && sequence.generated() == 1 {
                 emit(Reply::FirstToken { index: sequence.payload.completion.index })?;
             }
-            if sequence.payload.rules.logits {
+            if sequence.payload.output_options.logits {
                 let values = Floats(self.runner.logits(output).to_vec());
                 emit(Reply::Logits { index: sequence.payload.completion.index, values })?;
             }
@@ -149,7 +152,7 @@ impl Engine {
     pub fn complete(&self, sequence: Accepted, reason: FinishReason) -> Result<Completion> {
         let mut prompt_ids = sequence.tokens;
         let output_ids = prompt_ids.split_off(sequence.prompt_length);
-        let text = self.intake.text(&output_ids)?;
+        let text = self.processor.text(&output_ids)?;
         let completion = sequence.payload.completion;
         Ok(Completion { prompt_ids, output_ids, text, finish_reason: reason, ..completion })
     }
@@ -160,10 +163,10 @@ fn accept_token(
     runner: &Runner,
     output: usize,
     sequence: &mut Accepted,
-    made: &mut Vec<(usize, Token)>,
+    new_tokens: &mut Vec<(usize, Token)>,
 ) -> Option<FinishReason> {
     let (picked, position) = (runner.picks[output], sequence.generated());
-    let Progress { max_tokens, probe_ids, rules, completion } = &mut sequence.payload;
+    let RequestState { max_tokens, probe_ids, output_options, completion } = &mut sequence.payload;
     let forced = sequence.forced.get(position);
     let (token, logprob) = (*forced.unwrap_or(&picked.top), picked.logprob(picked.forced_logit));
     if !logprob.is_finite() {
@@ -180,15 +183,17 @@ fn accept_token(
         completion.top_ids.push(picked.top);
         completion.probes.0.extend(ids.iter().map(|id| picked.logprob(logits()[*id as usize])));
     }
-    if rules.digests {
+    if output_options.digests {
         completion.digests.push(inspect::digest(bytemuck::cast_slice(logits())));
         completion.batches.push([runner.live_rows, runner.extent.rows]);
     }
-    let listed = (rules.likeliest > 0).then(|| sampler::largest(logits(), rules.likeliest));
+    let listed = (output_options.likeliest > 0)
+        .then(|| sampler::largest(logits(), output_options.likeliest));
     let likeliest = listed.into_iter().flatten().map(|(id, logit)| (id, picked.logprob(logit)));
-    made.push((completion.index, Token { id: token, logprob, likeliest: likeliest.collect() }));
+    new_tokens
+        .push((completion.index, Token { id: token, logprob, likeliest: likeliest.collect() }));
 
-    let may_stop = !rules.ignore_eos && forced.is_none();
+    let may_stop = !output_options.ignore_eos && forced.is_none();
     if may_stop && runner.resident.model.config.stop_tokens.contains(&token) {
         return Some(FinishReason::Stop);
     }

@@ -5,16 +5,20 @@ use std::collections::VecDeque;
 use proofmark_protocol::{Action, FinishReason, Job, Phase, Problem, Reply, Step, Summary};
 
 use crate::engine::{Emit, Engine};
-use crate::request::{Accepted, Rules};
+use crate::request::{Accepted, OutputOptions};
 use crate::{Result, backend};
 
 impl Engine {
     /// Checks every request before it starts any. With `logits`, each token's row of them is sent.
     pub fn run(&mut self, mut job: Job, logits: bool, emit: Emit) -> Result<Summary> {
-        let rules =
-            Rules { ignore_eos: job.ignore_eos, digests: job.digests, logits, likeliest: 0 };
+        let output_options = OutputOptions {
+            ignore_eos: job.ignore_eos,
+            digests: job.digests,
+            logits,
+            likeliest: 0,
+        };
         let accept = |(index, request)| {
-            (self.intake.accept(index, request, rules))
+            (self.processor.accept(index, request, output_options))
                 .map_err(|why| Problem::bad_input(format!("request {index}: {why}")))
         };
         let queue = job.requests.drain(..).enumerate().map(accept).collect::<Result<_>>()?;

@@ -133,7 +133,7 @@ pub struct Delta {
     /// The convolution's weights, the rates, the biases and the norm's gains.
     pub constants: Buffer,
     pub epsilon: f32,
-    /// A record for each slot and value head.
+    /// This holds a recurrent state for each slot and value head.
     pub states: Buffer,
     pub out: Buffer,
 }

@@ -1,13 +1,13 @@
 //! Each parser of the engine, as a function from bytes to whether it accepts them.
 
 use crate::backend::gpu::compiler::Compiled;
-use crate::backend::gpu::plan::Plan;
+use crate::backend::gpu::launch_plan::LaunchPlan;
 use crate::backend::gpu::usage;
 use crate::backend::host;
 use crate::checkpoint::{Checkpoint, Config};
 use crate::model::Model;
-use crate::request::{Intake, Rules};
-use crate::runner::footprint::Tally;
+use crate::request::{InputProcessor, OutputOptions};
+use crate::runner::footprint::DryRun;
 use crate::serve::{body, chat};
 use crate::settings::{Allowance, Dtype};
 
@@ -21,7 +21,7 @@ pub const ALL: &[Parser] = &[
     ("config", |bytes| serde_json::from_slice(bytes).is_ok_and(|json| Config::parse(json).is_ok())),
     ("gguf", |bytes| {
         open(&[("it.gguf", bytes)], "it.gguf").is_some_and(|mut checkpoint| {
-            let loads = Model::load(&mut Tally::new(|_| Dtype::Bf16), &checkpoint, 1).is_ok();
+            let loads = Model::load(&mut DryRun::new(|_| Dtype::Bf16), &checkpoint, 1).is_ok();
             loads & checkpoint.chat_files().is_ok() & checkpoint.tokenizer(None).is_ok()
         })
     }),
@@ -36,10 +36,12 @@ pub const ALL: &[Parser] = &[
     }),
     ("chat-template", |bytes| chat::compile(&String::from_utf8_lossy(bytes)).is_ok()),
     ("meminfo", |bytes| host::figure(&String::from_utf8_lossy(bytes), "MemAvailable:").is_some()),
-    ("plan", |bytes| Plan::empty("sm_90").add(&String::from_utf8_lossy(bytes)).is_ok()),
+    ("plan", |bytes| LaunchPlan::empty("sm_90").add(&String::from_utf8_lossy(bytes)).is_ok()),
     ("request", |bytes| {
-        let intake = Intake { tokenizer: None, vocab: 99, model_context: 99, context: 64 };
-        serde_json::from_slice(bytes).is_ok_and(|it| intake.accept(0, it, Rules::default()).is_ok())
+        let processor =
+            InputProcessor { tokenizer: None, vocab: 99, model_context: 99, context: 64 };
+        serde_json::from_slice(bytes)
+            .is_ok_and(|it| processor.accept(0, it, OutputOptions::default()).is_ok())
     }),
     ("completion-body", |bytes| body::parse(bytes, false).is_ok()),
     ("chat-body", |bytes| body::parse(bytes, true).is_ok()),

@@ -11,13 +11,13 @@ pub const DEFAULT_MAX_TOKENS: usize = 128;
 /// Far above what any text averages. A longer prompt is refused without the cost of tokenizing it.
 const MOST_BYTES_PER_TOKEN: usize = 64;
 
-pub type Accepted = Sequence<Progress>;
+pub type Accepted = Sequence<RequestState>;
 /// Or what is wrong with the request.
 type Checked<T> = std::result::Result<T, String>;
 
 /// What applies to each of a request's tokens.
 #[derive(Clone, Copy, Default)]
-pub struct Rules {
+pub struct OutputOptions {
     pub ignore_eos: bool,
     pub digests: bool,
     /// Whether to send every row of logits.
@@ -27,29 +27,34 @@ pub struct Rules {
 }
 
 /// What the engine keeps beside a sequence's tokens.
-pub struct Progress {
+pub struct RequestState {
     pub max_tokens: usize,
     pub probe_ids: Vec<Vec<u32>>,
-    pub rules: Rules,
+    pub output_options: OutputOptions,
     pub completion: Completion,
 }
 
-impl Progress {
+impl RequestState {
     pub fn wants_logits(&self) -> bool {
-        let Rules { digests, logits, likeliest, .. } = self.rules;
+        let OutputOptions { digests, logits, likeliest, .. } = self.output_options;
         digests || logits || likeliest > 0 || !self.probe_ids.is_empty()
     }
 }
 
-pub struct Intake {
+pub struct InputProcessor {
     pub tokenizer: Option<Tokenizer>,
     pub vocab: usize,
     pub model_context: usize,
     pub context: usize,
 }
 
-impl Intake {
-    pub fn accept(&self, index: usize, request: Request, rules: Rules) -> Checked<Accepted> {
+impl InputProcessor {
+    pub fn accept(
+        &self,
+        index: usize,
+        request: Request,
+        output_options: OutputOptions,
+    ) -> Checked<Accepted> {
         let sampling = Sampling::of(&request)?;
         let prompt = match (request.prompt, request.prompt_ids) {
             (None, Some(ids)) => ids,
@@ -73,8 +78,9 @@ impl Intake {
         self.check_length(prompt.len(), max_tokens)?;
         let completion =
             Completion { index, logprobs: Vec::with_capacity(max_tokens), ..Completion::default() };
-        let progress = Progress { max_tokens, probe_ids: request.probe_ids, rules, completion };
-        let mut sequence = Sequence::new(prompt, max_tokens, forced, progress);
+        let state =
+            RequestState { max_tokens, probe_ids: request.probe_ids, output_options, completion };
+        let mut sequence = Sequence::new(prompt, max_tokens, forced, state);
         sequence.sampling = sampling;
         Ok(sequence)
     }

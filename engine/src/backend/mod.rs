@@ -1,21 +1,21 @@
 //! What the engine needs from a device, and the choice of one.
 
+mod captured;
 mod cpu;
 mod element;
 pub mod gpu;
 mod packed;
-mod recordings;
 
 use std::time::{Duration, Instant};
 
 use proofmark_protocol::op::Heads;
 use proofmark_protocol::{Device, Problem, Settings, counter};
 
+pub use self::captured::Graph;
 pub use self::cpu::host;
 pub use self::element::Element;
 use self::gpu::Gpu;
 pub use self::gpu::{compiler_version, devices};
-pub use self::recordings::Graph;
 use crate::Result;
 use crate::checkpoint::Tensor;
 use crate::ops::{Buffer, Command, Matrix};
@@ -75,7 +75,7 @@ impl Parts<'_> {
         Matrix { id, rows, columns: first.columns, quant }
     }
 
-    fn rows(&self) -> Vec<packed::Row<'_>> {
+    fn rows(&self) -> Vec<packed::TensorRow<'_>> {
         let tensors = self.tensors().iter();
         tensors.flat_map(|tensor| (0..tensor.rows).map(move |row| (tensor, row))).collect()
     }
@@ -106,14 +106,14 @@ pub trait Memory {
 }
 
 /// For each counter of a switch, whether a pass uses it.
-pub type Levers = [(&'static str, bool); 2];
+pub type SwitchUse = [(&'static str, bool); 2];
 
 /// One device with one in-order queue.
 pub trait Backend: Memory {
     fn device(&self) -> Device;
     /// The resolved settings that belong to this back end.
     fn settings(&self) -> Settings;
-    fn levers(&self, _commands: &[Command]) -> Levers {
+    fn switch_use(&self, _commands: &[Command]) -> SwitchUse {
         [(counter::PLANNED_PASSES, false), (counter::OVERLAPPED_PASSES, false)]
     }
     /// How many bytes are free, if an allocation that is too large would not say so itself.

@@ -12,7 +12,7 @@ pub const STRIP_ROWS: usize = 16;
 /// The words of low bits that one row has in a tile.
 pub const LOW_WORDS: usize = 4;
 
-pub type Row<'a> = (&'a Tensor, usize);
+pub type TensorRow<'a> = (&'a Tensor, usize);
 
 #[derive(Clone, Copy)]
 pub struct Strip {
@@ -35,7 +35,12 @@ impl Strip {
     }
 
     /// `place(row, word, words)` is where a row's word lies in a plane with so many for each row.
-    pub fn pack(self, rows: &[Row], place: impl Fn(usize, usize, usize) -> usize, out: &mut [u32]) {
+    pub fn pack(
+        self,
+        rows: &[TensorRow],
+        place: impl Fn(usize, usize, usize) -> usize,
+        out: &mut [u32],
+    ) {
         out.fill(0);
         let (tiles, blocks) = out.split_at_mut(self.tiles * self.tile_words());
         let high_bits = self.quant.bits() - 4;

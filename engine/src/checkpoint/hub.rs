@@ -11,7 +11,7 @@ use std::time::Duration;
 use proofmark_protocol::hub::{is_commit, model_cache};
 use proofmark_protocol::{Digest, Problem};
 
-use super::shards::{INDEX, Index, SINGLE};
+use super::shards::{INDEX, SINGLE, ShardIndex};
 use super::{CONFIG, Folder, GENERATION_CONFIG, TOKENIZER};
 use crate::{Result, files, progress};
 
@@ -47,7 +47,7 @@ pub fn fetch(id: &str, revision: &str) -> Result<PathBuf> {
     }
     require(INDEX)?;
     let mut folder = Folder::at(&snapshot);
-    for shard in folder.json::<Index>(INDEX)?.files().map_err(|why| folder.bad(INDEX, why))? {
+    for shard in folder.json::<ShardIndex>(INDEX)?.files().map_err(|why| folder.bad(INDEX, why))? {
         require(&shard)?;
     }
     Ok(folder.path)

@@ -10,8 +10,8 @@ mod hub;
 mod rotary;
 mod seeded;
 mod shards;
-mod stock;
 mod tensor;
+mod tensor_index;
 mod variants;
 
 use std::path::Path;
@@ -25,8 +25,8 @@ pub use self::config::{Config, MAX_HEAD_SIZE};
 pub use self::family::Family;
 use self::folder::Folder;
 pub use self::rotary::Rotary;
-use self::stock::Stock;
 pub use self::tensor::Tensor;
+use self::tensor_index::TensorIndex;
 use crate::Result;
 
 const CONFIG: &str = "config.json";
@@ -46,8 +46,8 @@ pub struct Checkpoint {
 
 enum Source {
     Seed(u64),
-    Safetensors(Stock),
-    Gguf(Stock, gguf::Metadata),
+    Safetensors(TensorIndex),
+    Gguf(TensorIndex, gguf::Metadata),
 }
 
 impl Checkpoint {
@@ -59,9 +59,9 @@ impl Checkpoint {
         } else if path.is_file() || model.ends_with(".gguf") {
             let mut folder = Folder::at(path.parent().unwrap_or(path));
             let name = path.file_name().unwrap_or_default().to_string_lossy();
-            let (config, stock, metadata) =
+            let (config, tensors, metadata) =
                 gguf::open(folder.map(&name)?, path).map_err(|why| folder.bad(&name, why))?;
-            Ok(Self::new(config, Source::Gguf(stock, metadata), folder, None))
+            Ok(Self::new(config, Source::Gguf(tensors, metadata), folder, None))
         } else if hub::is_id(model) {
             let snapshot = hub::fetch(model, revision)?;
             let commit = snapshot.file_name().map(|name| name.to_string_lossy().into_owned());
@@ -111,9 +111,9 @@ impl Checkpoint {
         let source = match config.seed {
             Some(seed) => Source::Seed(seed),
             None => {
-                let mut stock = shards::open(&mut folder)?;
-                config.tied = config.tied && stock.tie();
-                Source::Safetensors(stock)
+                let mut tensors = shards::open(&mut folder)?;
+                config.tied = config.tied && tensors.tie();
+                Source::Safetensors(tensors)
             }
         };
         Ok(Self::new(config, source, folder, revision))
@@ -127,10 +127,10 @@ impl Checkpoint {
                 let file = if path.is_dir() { path.join(TOKENIZER) } else { path.into() };
                 std::path::absolute(&file).unwrap_or(file)
             }
-            (None, Source::Gguf(stock, metadata)) => {
+            (None, Source::Gguf(tensors, metadata)) => {
                 return gguf::tokenizer(metadata).map_err(|why| {
                     let advice = "give its tokenizer.json with --tokenizer";
-                    Problem::bad_input(format!("{}: {why}; {advice}", stock.path.display()))
+                    Problem::bad_input(format!("{}: {why}; {advice}", tensors.path.display()))
                 });
             }
             (None, _) if folder.has(TOKENIZER) => TOKENIZER.into(),
@@ -148,15 +148,15 @@ impl Checkpoint {
 
     pub fn tensor(&self, name: &str, shape: &[usize]) -> Result<Tensor> {
         match &self.source {
-            Source::Safetensors(stock) | Source::Gguf(stock, _) => stock.tensor(name, shape),
+            Source::Safetensors(tensors) | Source::Gguf(tensors, _) => tensors.tensor(name, shape),
             Source::Seed(seed) => seeded::tensor(&self.config, *seed, name, shape),
         }
     }
 
     /// Once the model has been loaded: as transformers does, says that weights were left over.
     pub fn warn_of_unused(&self) {
-        if let Source::Safetensors(stock) | Source::Gguf(stock, _) = &self.source
-            && let Some(name) = stock.unused()
+        if let Source::Safetensors(tensors) | Source::Gguf(tensors, _) = &self.source
+            && let Some(name) = tensors.unused()
         {
             eprintln!("warning: the config has no use for `{name}`: check that it is this model's");
         }

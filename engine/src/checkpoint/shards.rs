@@ -7,19 +7,19 @@ use safetensors::{Dtype, SafeTensors};
 use serde::Deserialize;
 
 use super::Folder;
-use super::stock::{Entry, Stock};
 use super::tensor::{Stored, Tensor};
+use super::tensor_index::{Entry, TensorIndex};
 use crate::Result;
 
 pub const SINGLE: &str = "model.safetensors";
 pub const INDEX: &str = "model.safetensors.index.json";
 
 #[derive(Deserialize)]
-pub struct Index {
+pub struct ShardIndex {
     weight_map: BTreeMap<String, String>,
 }
 
-impl Index {
+impl ShardIndex {
     pub fn files(self) -> std::result::Result<BTreeSet<String>, String> {
         let files: BTreeSet<String> = self.weight_map.into_values().collect();
         let inside =
@@ -31,9 +31,9 @@ impl Index {
     }
 }
 
-pub(super) fn open(folder: &mut Folder) -> Result<Stock> {
+pub(super) fn open(folder: &mut Folder) -> Result<TensorIndex> {
     let files = if !folder.has(SINGLE) && folder.has(INDEX) {
-        folder.json::<Index>(INDEX)?.files().map_err(|why| folder.bad(INDEX, why))?
+        folder.json::<ShardIndex>(INDEX)?.files().map_err(|why| folder.bad(INDEX, why))?
     } else if !folder.has(SINGLE) {
         let advice = "give a folder with safetensors weights, or a GGUF file itself";
         return Err(folder.bad(SINGLE, format!("there is no such file, and no {INDEX}: {advice}")));
@@ -71,5 +71,5 @@ pub(super) fn open(folder: &mut Folder) -> Result<Stock> {
             }
         }
     }
-    Ok(Stock { path: folder.path.clone(), entries })
+    Ok(TensorIndex { path: folder.path.clone(), entries })
 }

@@ -8,7 +8,7 @@ use proofmark_protocol::{Completion, FinishReason, Job, Problem, Reply, Request,
 
 use super::{print_json, print_line};
 use crate::engine::Engine;
-use crate::request::Rules;
+use crate::request::OutputOptions;
 use crate::settings::{DEFAULT_SLOTS, Options};
 use crate::{Result, progress};
 
@@ -63,11 +63,11 @@ impl Arguments {
 pub fn run(arguments: Arguments) -> Result<()> {
     let mut printer = Printer { json: arguments.json, ..Printer::default() };
     let (mut engine, job, lines) = arguments.start()?;
-    printer.has_text = engine.intake.tokenizer.is_some();
-    let rules = Rules { ignore_eos: job.ignore_eos, ..Rules::default() };
+    printer.has_text = engine.processor.tokenizer.is_some();
+    let output_options = OutputOptions { ignore_eos: job.ignore_eos, ..OutputOptions::default() };
     let (mut sequences, mut refused) = (VecDeque::new(), Vec::new());
     for (index, line) in lines.into_iter().enumerate() {
-        match line.and_then(|request| engine.intake.accept(index, request, rules)) {
+        match line.and_then(|request| engine.processor.accept(index, request, output_options)) {
             Ok(sequence) => sequences.push_back(sequence),
             Err(why) => {
                 refused.push(refusal(index, why));

@@ -4,13 +4,13 @@ use serde_json::json;
 
 use super::{print_json, print_line};
 use crate::Result;
-use crate::serve::{self, Settings};
+use crate::serve::{self, ServerOptions};
 use crate::settings::Options;
 
 #[derive(clap::Args)]
 pub struct Arguments {
     #[command(flatten)]
-    settings: Settings,
+    settings: ServerOptions,
     /// Say where it listens as a JSON line
     #[arg(long)]
     json: bool,

@@ -59,12 +59,12 @@ impl Cache {
         blocks.iter().flat_map(page).collect()
     }
 
-    fn slot(&self, state: u32) -> Vec<Buffer> {
-        self.states.iter().map(|buffer| buffer.at(state as usize * self.state_bytes)).collect()
+    fn states_of(&self, slot: u32) -> Vec<Buffer> {
+        self.states.iter().map(|buffer| buffer.at(slot as usize * self.state_bytes)).collect()
     }
 
-    pub fn save(&self, backend: &mut dyn Backend, blocks: &[u32], state: u32) -> Result<Vec<u8>> {
-        let mut saved = download(backend, &self.slot(state), self.state_bytes)?;
+    pub fn save(&self, backend: &mut dyn Backend, blocks: &[u32], slot: u32) -> Result<Vec<u8>> {
+        let mut saved = download(backend, &self.states_of(slot), self.state_bytes)?;
         saved.append(&mut download(backend, &self.pages(blocks), self.block_bytes)?);
         Ok(saved)
     }
@@ -73,12 +73,12 @@ impl Cache {
         &self,
         backend: &mut dyn Backend,
         blocks: &[u32],
-        state: u32,
+        slot: u32,
         saved: &[u8],
     ) -> Result<()> {
         let (states, pages) = saved.split_at(self.states.len() * self.state_bytes);
         upload(backend, &self.pages(blocks), pages, self.block_bytes)?;
-        upload(backend, &self.slot(state), states, self.state_bytes)
+        upload(backend, &self.states_of(slot), states, self.state_bytes)
     }
 
     pub fn contents(&self, backend: &mut dyn Backend) -> Result<Vec<u8>> {

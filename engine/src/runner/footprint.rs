@@ -13,20 +13,20 @@ use crate::settings::{Dtype, Limits};
 pub const NOWHERE: Buffer = Buffer { id: 0, offset_bytes: 0 };
 
 /// Hands out handles, and only counts.
-pub struct Tally<F> {
+pub struct DryRun<F> {
     element: F,
     pub matrices: Vec<Matrix>,
     /// At least this many.
     bytes: usize,
 }
 
-impl<F: Fn(Layout) -> Dtype> Tally<F> {
+impl<F: Fn(Layout) -> Dtype> DryRun<F> {
     pub fn new(element: F) -> Self {
         Self { element, matrices: Vec::new(), bytes: 0 }
     }
 }
 
-impl<F: Fn(Layout) -> Dtype> Memory for Tally<F> {
+impl<F: Fn(Layout) -> Dtype> Memory for DryRun<F> {
     fn allocate(&mut self, bytes: usize) -> Result<Buffer> {
         self.bytes = self.bytes.saturating_add(bytes);
         Ok(NOWHERE)
@@ -50,12 +50,12 @@ impl<F: Fn(Layout) -> Dtype> Memory for Tally<F> {
 
 /// A host grants memory that it does not have, and kills the process that then uses it.
 pub fn check(backend: &dyn Backend, checkpoint: &Checkpoint, limits: Limits) -> Result<()> {
-    let mut tally = Tally::new(|layout| backend.element(layout));
-    Model::load(&mut tally, checkpoint, 0)?;
+    let mut dry_run = DryRun::new(|layout| backend.element(layout));
+    Model::load(&mut dry_run, checkpoint, 0)?;
     checkpoint.warn_of_unused();
-    let weights = std::mem::take(&mut tally.bytes);
-    Cache::new(&mut tally, &checkpoint.config, limits)?;
-    let (cache, room) = (tally.bytes, backend.room().unwrap_or(usize::MAX));
+    let weights = std::mem::take(&mut dry_run.bytes);
+    Cache::new(&mut dry_run, &checkpoint.config, limits)?;
+    let (cache, room) = (dry_run.bytes, backend.room().unwrap_or(usize::MAX));
     let short = |what: &str, bytes: usize, advice: &str| {
         let [needed, room] = [bytes, room].map(|bytes| bytes / 1_000_000);
         format!(

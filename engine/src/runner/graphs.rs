@@ -4,7 +4,7 @@
 //! are, so few graphs ever exist. Everything else that varies goes through the inputs.
 
 use crate::Result;
-use crate::backend::{Backend, Graph, Levers};
+use crate::backend::{Backend, Graph, SwitchUse};
 use crate::batch::{Batch, Extent, Inputs};
 use crate::ops::Buffer;
 
@@ -16,7 +16,7 @@ pub fn bucket(batch: &Batch) -> Extent {
 struct Captured {
     extent: Extent,
     graph: Graph,
-    levers: Levers,
+    switch_use: SwitchUse,
     inputs: Inputs,
 }
 
@@ -32,10 +32,10 @@ impl Graphs {
         self.0.iter().position(|captured| captured.extent == extent)
     }
 
-    pub fn insert(&mut self, graph: Graph, levers: Levers, batch: &Batch) -> usize {
+    pub fn insert(&mut self, graph: Graph, switch_use: SwitchUse, batch: &Batch) -> usize {
         let (extent, mut inputs) = (bucket(batch), Inputs::default());
         inputs.fill(batch, extent);
-        self.0.push(Captured { extent, graph, levers, inputs });
+        self.0.push(Captured { extent, graph, switch_use, inputs });
         self.0.len() - 1
     }
 
@@ -52,8 +52,8 @@ impl Graphs {
         backend.upload(target, graph.inputs.bytes())
     }
 
-    pub fn levers(&self, index: usize) -> Levers {
-        self.0[index].levers
+    pub fn switch_use(&self, index: usize) -> SwitchUse {
+        self.0[index].switch_use
     }
 
     pub fn launch(&self, backend: &mut dyn Backend, index: usize) -> Result<()> {

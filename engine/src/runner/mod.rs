@@ -18,7 +18,7 @@ use proofmark_protocol::{Phase, counter};
 use self::graphs::{Graphs, bucket};
 use self::kernel_times::KernelTimes;
 use self::resident::Resident;
-use crate::backend::{Backend, Levers};
+use crate::backend::{Backend, SwitchUse};
 use crate::batch::{Batch, Extent, Inputs};
 use crate::checkpoint::Checkpoint;
 use crate::model::Scratch;
@@ -45,7 +45,7 @@ const COUNTERS: [&str; 12] = [
 
 /// How a pass was submitted.
 #[derive(Clone, Copy)]
-enum Route {
+enum Dispatch {
     Eager,
     Graph(usize),
 }
@@ -63,7 +63,7 @@ pub struct Runner {
     inputs: Inputs,
     commands: Vec<Command>,
     /// `None` once anything that the last pass used has gone.
-    last_route: Option<Route>,
+    last_dispatch: Option<Dispatch>,
     /// Of the last pass, padding included.
     pub extent: Extent,
     pub live_rows: usize,
@@ -85,7 +85,7 @@ impl Runner {
         backend.self_test(use_graphs)?;
         footprint::check(backend.as_ref(), checkpoint, limits)?;
         let resident = Resident::load(backend.as_mut(), checkpoint, limits)?;
-        backend.prepare(&resident.repertoire(sampler == Sampler::Device))?;
+        backend.prepare(&resident.commands_to_prepare(sampler == Sampler::Device))?;
         Ok(Self {
             backend,
             resident,
@@ -96,7 +96,7 @@ impl Runner {
             outgrown: Vec::new(),
             inputs: Inputs::default(),
             commands: Vec::new(),
-            last_route: None,
+            last_dispatch: None,
             extent: Extent::default(),
             live_rows: 0,
             picks: Vec::new(),
@@ -164,8 +164,8 @@ impl Runner {
             Phase::Prefill => counter::PREFILL_PASSES,
             Phase::Decode => counter::EAGER_STEPS,
         });
-        self.count_levers(self.backend.levers(&self.commands));
-        let Some(times) = &mut self.kernel_times else { return self.submit(Route::Eager) };
+        self.count_switch_use(self.backend.switch_use(&self.commands));
+        let Some(times) = &mut self.kernel_times else { return self.submit(Dispatch::Eager) };
         for (command, elapsed) in self.commands.iter().zip(self.backend.time(&self.commands)?) {
             times.add(batch.phase, command, elapsed);
         }
@@ -181,34 +181,34 @@ impl Runner {
         };
         self.graphs.refresh(self.backend.as_mut(), index, batch, self.resident.inputs)?;
         self.count(counter::GRAPH_REPLAYS);
-        self.count_levers(self.graphs.levers(index));
-        self.submit(Route::Graph(index))
+        self.count_switch_use(self.graphs.switch_use(index));
+        self.submit(Dispatch::Graph(index))
     }
 
     fn capture(&mut self, batch: &Batch) -> Result<usize> {
         self.build(Phase::Decode);
         self.count(counter::GRAPH_CAPTURES);
-        let levers = self.backend.levers(&self.commands);
-        Ok(self.graphs.insert(self.backend.capture(&self.commands)?, levers, batch))
+        let switch_use = self.backend.switch_use(&self.commands);
+        Ok(self.graphs.insert(self.backend.capture(&self.commands)?, switch_use, batch))
     }
 
-    fn submit(&mut self, route: Route) -> Result<()> {
-        self.last_route = Some(route);
-        match route {
-            Route::Eager => self.backend.run(&self.commands),
-            Route::Graph(index) => self.graphs.launch(self.backend.as_mut(), index),
+    fn submit(&mut self, dispatch: Dispatch) -> Result<()> {
+        self.last_dispatch = Some(dispatch);
+        match dispatch {
+            Dispatch::Eager => self.backend.run(&self.commands),
+            Dispatch::Graph(index) => self.graphs.launch(self.backend.as_mut(), index),
         }
     }
 
     pub fn relaunch(&mut self) -> Result<()> {
-        let Some(route) = self.last_route else { return Ok(()) };
+        let Some(dispatch) = self.last_dispatch else { return Ok(()) };
         self.count(counter::RELAUNCHES);
         // A cache row can be written twice, but a state would advance twice. So no row is live.
         if self.resident.cache.has_states() {
             self.inputs.fill(&Batch::default(), self.extent);
             self.backend.upload(self.resident.inputs, self.inputs.bytes())?;
         }
-        self.submit(route)
+        self.submit(dispatch)
     }
 
     fn grow_scratch(&mut self, rows: usize) -> Result<()> {
@@ -226,7 +226,7 @@ impl Runner {
     }
 
     pub fn drop_graphs(&mut self) -> Result<()> {
-        self.last_route = None;
+        self.last_dispatch = None;
         self.graphs.clear(self.backend.as_mut());
         self.free_outgrown()
     }
@@ -241,8 +241,11 @@ impl Runner {
         *self.counters.entry(counter).or_default() += 1;
     }
 
-    fn count_levers(&mut self, levers: Levers) {
-        levers.into_iter().filter(|(_, used)| *used).for_each(|(counter, _)| self.count(counter));
+    fn count_switch_use(&mut self, switch_use: SwitchUse) {
+        switch_use
+            .into_iter()
+            .filter(|(_, used)| *used)
+            .for_each(|(counter, _)| self.count(counter));
     }
 
     /// The counts since this was last called.
@@ -256,12 +259,12 @@ impl Runner {
 }
 
 impl Swap for Runner {
-    fn save(&mut self, blocks: &[u32], state: u32) -> Result<Vec<u8>> {
+    fn save(&mut self, blocks: &[u32], slot: u32) -> Result<Vec<u8>> {
         self.count(counter::PREEMPTIONS);
-        self.resident.cache.save(self.backend.as_mut(), blocks, state)
+        self.resident.cache.save(self.backend.as_mut(), blocks, slot)
     }
 
-    fn restore(&mut self, blocks: &[u32], state: u32, saved: &[u8]) -> Result<()> {
-        self.resident.cache.restore(self.backend.as_mut(), blocks, state, saved)
+    fn restore(&mut self, blocks: &[u32], slot: u32, saved: &[u8]) -> Result<()> {
+        self.resident.cache.restore(self.backend.as_mut(), blocks, slot, saved)
     }
 }

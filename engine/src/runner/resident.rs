@@ -58,7 +58,7 @@ impl Resident {
     }
 
     /// Commands that between them need every kernel that any batch could. They are not for running.
-    pub fn repertoire(&self, samples: bool) -> Vec<Command> {
+    pub fn commands_to_prepare(&self, samples: bool) -> Vec<Command> {
         let (mut all, mut commands) = (Vec::new(), Vec::new());
         for (phase, most) in
             [(Phase::Prefill, self.largest.rows), (Phase::Decode, self.largest.outputs)]

@@ -50,9 +50,9 @@ fn decode(runner: &mut Runner, tokens: &[u32]) -> Vec<u32> {
             token,
             position: 0,
             length: 1,
-            slot: 32 * row,
+            cache_row: 32 * row,
             table: row,
-            state: row,
+            slot: row,
         });
         batch.outputs.push(Output::greedy(row));
         batch.tables.extend([row, 0, 0, 0]);

@@ -19,8 +19,8 @@ use crate::settings::Limits;
 
 /// Moves a sequence's cache blocks and recurrent state to the host and back.
 pub trait Swap {
-    fn save(&mut self, blocks: &[u32], state: u32) -> Result<Vec<u8>>;
-    fn restore(&mut self, blocks: &[u32], state: u32, saved: &[u8]) -> Result<()>;
+    fn save(&mut self, blocks: &[u32], slot: u32) -> Result<Vec<u8>>;
+    fn restore(&mut self, blocks: &[u32], slot: u32, saved: &[u8]) -> Result<()>;
 }
 
 pub struct Sequence<T> {
@@ -34,7 +34,7 @@ pub struct Sequence<T> {
     cached: usize,
     blocks: Vec<u32>,
     /// Its slot, while it is running.
-    state: u32,
+    slot: u32,
     saved: Option<Vec<u8>>,
 }
 
@@ -51,7 +51,7 @@ impl<T> Sequence<T> {
             payload,
             cached: 0,
             blocks,
-            state: NONE,
+            slot: NONE,
             saved: None,
         }
     }
@@ -115,7 +115,7 @@ impl<T> Scheduler<T> {
     pub fn retire(&mut self, index: usize) -> Sequence<T> {
         let mut sequence = self.running.remove(index);
         self.free.append(&mut sequence.blocks);
-        self.vacant_slots.push(sequence.state);
+        self.vacant_slots.push(sequence.slot);
         sequence
     }
 
@@ -151,7 +151,7 @@ impl<T> Scheduler<T> {
             let youngest = self.running.len() - 1;
             let victim = &mut self.running[youngest];
             let written = &victim.blocks[..victim.cached.div_ceil(BLOCK_TOKENS)];
-            victim.saved = Some(swap.save(written, victim.state)?);
+            victim.saved = Some(swap.save(written, victim.slot)?);
             let victim = self.retire(youngest);
             self.waiting.push_front(victim);
         }
@@ -164,7 +164,7 @@ impl<T> Scheduler<T> {
             && let Some(slot) = self.vacant_slots.pop()
             && let Some(mut sequence) = self.waiting.pop_front()
         {
-            sequence.state = slot;
+            sequence.slot = slot;
             sequence.grow(&mut self.free);
             if let Some(saved) = sequence.saved.take() {
                 swap.restore(&sequence.blocks, slot, &saved)?;
@@ -204,9 +204,9 @@ impl<T> Scheduler<T> {
                     token: sequence.tokens[position],
                     position: position as u32,
                     length: position as u32 + 1,
-                    slot: (block * BLOCK_TOKENS + position % BLOCK_TOKENS) as u32,
+                    cache_row: (block * BLOCK_TOKENS + position % BLOCK_TOKENS) as u32,
                     table: table as u32,
-                    state: sequence.state,
+                    slot: sequence.slot,
                 });
             }
             batch.tables.extend(&sequence.blocks);

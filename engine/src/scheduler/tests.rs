@@ -1,4 +1,4 @@
-//! The scheduler against a model of the cache, in which each slot holds whose token it is.
+//! The scheduler against a model of the cache, in which each cache row holds whose token it is.
 
 use std::collections::BTreeSet;
 
@@ -9,18 +9,18 @@ use super::*;
 
 const CHUNK: usize = 24;
 
-/// A token is `1000 × its sequence + its position`, so a slot shows what was written to it. The
+/// A token is `1000 × its sequence + its position`, so a cache row shows what was written to it. The
 /// second field counts the saves.
 struct Cache(Vec<u32>, usize);
 
 impl Swap for Cache {
-    fn save(&mut self, blocks: &[u32], _state: u32) -> Result<Vec<u8>> {
+    fn save(&mut self, blocks: &[u32], _slot: u32) -> Result<Vec<u8>> {
         self.1 += 1;
         let page = |block: &u32| &self.0[*block as usize * BLOCK_TOKENS..][..BLOCK_TOKENS];
         Ok(blocks.iter().flat_map(page).flat_map(|token| token.to_le_bytes()).collect())
     }
 
-    fn restore(&mut self, blocks: &[u32], _state: u32, saved: &[u8]) -> Result<()> {
+    fn restore(&mut self, blocks: &[u32], _slot: u32, saved: &[u8]) -> Result<()> {
         for (index, word) in saved.as_chunks().0.iter().enumerate() {
             self.0[blocks[index / BLOCK_TOKENS] as usize * BLOCK_TOKENS + index % BLOCK_TOKENS] =
                 u32::from_le_bytes(*word);
@@ -74,7 +74,7 @@ impl World {
             Vec::from_iter(0..(self.cache.0.len() / BLOCK_TOKENS) as u32),
             "each block has one owner"
         );
-        let held = self.scheduler.running.iter().map(|sequence| &sequence.state);
+        let held = self.scheduler.running.iter().map(|sequence| &sequence.slot);
         let mut slots: Vec<u32> = held.chain(&self.scheduler.vacant_slots).copied().collect();
         slots.sort_unstable();
         assert_eq!(slots, Vec::from_iter(0..self.slots as u32), "each slot has one owner");
@@ -115,7 +115,7 @@ impl World {
         }
         assert!(!batch.rows.is_empty());
 
-        batch.rows.iter().for_each(|row| self.cache.0[row.slot as usize] = row.token);
+        batch.rows.iter().for_each(|row| self.cache.0[row.cache_row as usize] = row.token);
         for rows in batch.rows.chunk_by(|a, b| a.table == b.table) {
             let (first, last) = (rows[0], rows[rows.len() - 1]);
             let sequence =

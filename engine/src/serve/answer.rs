@@ -15,12 +15,12 @@ use serde_json::{Value, json};
 
 use super::body::Body;
 use super::choice::{self, Choice, Part};
-use super::logprobs::{Logprobs, Speller};
-use super::refusal::{Answered, Refusal};
-use crate::request::Intake;
+use super::error::{ApiError, ApiResult};
+use super::logprobs::{LogprobFormat, Logprobs};
+use crate::request::InputProcessor;
 
 /// How one request is answered.
-pub struct Form {
+pub struct Format {
     pub is_chat: bool,
     /// The fields that every chunk repeats.
     head: Value,
@@ -30,14 +30,14 @@ pub struct Form {
     token_ids: bool,
     ids_as_tokens: bool,
     prompt_tokens: usize,
-    intake: Arc<Intake>,
+    processor: Arc<InputProcessor>,
 }
 
 #[derive(Serialize)]
 struct Object<'a> {
     #[serde(flatten)]
     head: &'a Value,
-    choices: Vec<Shown>,
+    choices: Vec<ChoiceObject>,
     #[serde(skip_serializing_if = "Option::is_none")]
     usage: Option<Value>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -46,7 +46,7 @@ struct Object<'a> {
 
 /// A choice. Its log-probabilities would take ten times their size as a [`Value`].
 #[derive(Serialize)]
-struct Shown {
+struct ChoiceObject {
     #[serde(flatten)]
     fields: Value,
     logprobs: Option<Logprobs>,
@@ -56,42 +56,42 @@ pub fn now() -> u64 {
     UNIX_EPOCH.elapsed().map_or(0, |time| time.as_secs())
 }
 
-pub async fn respond(form: Form, choices: Vec<Choice>) -> Answered<Response> {
-    if form.stream {
-        return Ok(Sse::new(events(form, choices)).keep_alive(KeepAlive::new()).into_response());
+pub async fn respond(format: Format, choices: Vec<Choice>) -> ApiResult<Response> {
+    if format.stream {
+        return Ok(Sse::new(events(format, choices)).keep_alive(KeepAlive::new()).into_response());
     }
     let mut wholes = Vec::from_iter(choices.iter().map(|_| Part::default()));
     let mut parts = choice::parts(choices);
     while let Some(part) = parts.next().await.transpose()? {
         wholes[part.index].append(part);
     }
-    let made = wholes.iter().map(|whole| whole.tokens.len()).sum();
+    let generated = wholes.iter().map(|whole| whole.tokens.len()).sum();
     // A long answer takes time to write, which the thread that streams tokens does not have.
-    let json = tokio::task::spawn_blocking(move || form.json(&wholes, Some(made))).await;
-    Ok(([(CONTENT_TYPE, "application/json")], json.map_err(Refusal::internal)?).into_response())
+    let json = tokio::task::spawn_blocking(move || format.json(&wholes, Some(generated))).await;
+    Ok(([(CONTENT_TYPE, "application/json")], json.map_err(ApiError::internal)?).into_response())
 }
 
-fn events(form: Form, choices: Vec<Choice>) -> impl Stream<Item = Result<Event, Infallible>> {
-    let chunks = stream::unfold(Some((form, choice::parts(choices), 0)), |state| async {
-        let (form, mut parts, made) = state?;
+fn events(format: Format, choices: Vec<Choice>) -> impl Stream<Item = Result<Event, Infallible>> {
+    let chunks = stream::unfold(Some((format, choice::parts(choices), 0)), |state| async {
+        let (format, mut parts, generated) = state?;
         match parts.next().await {
             Some(Ok(part)) => {
-                let made = made + part.tokens.len();
-                Some((form.json(&[part], None), Some((form, parts, made))))
+                let generated = generated + part.tokens.len();
+                Some((format.json(&[part], None), Some((format, parts, generated))))
             }
-            Some(Err(refusal)) => Some((refusal.json().to_string(), None)),
-            None => form.streams_usage.then(|| (form.json(&[], Some(made)), None)),
+            Some(Err(error)) => Some((error.json().to_string(), None)),
+            None => format.streams_usage.then(|| (format.json(&[], Some(generated)), None)),
         }
     });
     let texts = chunks.chain(stream::iter(["[DONE]".into()]));
     texts.map(|text| Ok(Event::default().data(text)))
 }
 
-impl Form {
+impl Format {
     pub fn new(
         model: &str,
         build: &Digest,
-        intake: Arc<Intake>,
+        processor: Arc<InputProcessor>,
         body: &Body,
         is_chat: bool,
         logprobs: bool,
@@ -113,18 +113,18 @@ impl Form {
             stream: body.stream,
             streams_usage: body.stream_options.include_usage == Some(true),
             logprobs,
-            token_ids: body.return_token_ids || intake.tokenizer.is_none(),
+            token_ids: body.return_token_ids || processor.tokenizer.is_none(),
             ids_as_tokens: body.return_tokens_as_token_ids,
             prompt_tokens,
-            intake,
+            processor,
         }
     }
 
-    /// With usage, if it is told how many tokens were `made`.
-    fn json(&self, parts: &[Part], made: Option<usize>) -> String {
-        let usage = made.map(|made| {
-            let (prompt, total) = (self.prompt_tokens, self.prompt_tokens + made);
-            json!({ "prompt_tokens": prompt, "completion_tokens": made, "total_tokens": total })
+    /// With usage, if it is told how many tokens were `generated`.
+    fn json(&self, parts: &[Part], generated: Option<usize>) -> String {
+        let usage = generated.map(|generated| {
+            let (prompt, total) = (self.prompt_tokens, self.prompt_tokens + generated);
+            json!({ "prompt_tokens": prompt, "completion_tokens": generated, "total_tokens": total })
         });
         let prompt = parts.first().and_then(|part| part.prompt.as_deref());
         let object = Object {
@@ -136,7 +136,7 @@ impl Form {
         serde_json::to_string(&object).expect("it has string keys")
     }
 
-    fn choice(&self, part: &Part) -> Shown {
+    fn choice(&self, part: &Part) -> ChoiceObject {
         let mut fields = json!({ "index": part.index, "finish_reason": part.finish });
         if self.is_chat {
             let message = &mut fields[if self.stream { "delta" } else { "message" }];
@@ -153,11 +153,11 @@ impl Form {
                 fields["prompt_token_ids"] = json!(prompt);
             }
         }
-        let speller = Speller {
-            tokenizer: self.intake.tokenizer.as_ref(),
+        let format = LogprobFormat {
+            tokenizer: self.processor.tokenizer.as_ref(),
             ids_as_tokens: self.ids_as_tokens,
         };
-        let form = if self.is_chat { Speller::chat } else { Speller::completion };
-        Shown { fields, logprobs: self.logprobs.then(|| form(&speller, part)) }
+        let write = if self.is_chat { LogprobFormat::chat } else { LogprobFormat::completion };
+        ChoiceObject { fields, logprobs: self.logprobs.then(|| write(&format, part)) }
     }
 }

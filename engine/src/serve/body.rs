@@ -27,7 +27,7 @@ pub enum Prompt {
     Ids(Vec<u32>),
 }
 
-pub struct Asked {
+pub struct Parsed {
     pub input: Input,
     /// With log-probabilities: how many of the likeliest tokens to list beside each.
     pub listed: Option<usize>,
@@ -100,7 +100,7 @@ pub fn tokenize(bytes: &[u8]) -> Checked<Tokenize> {
     rest(fields(bytes)?)
 }
 
-pub fn parse(bytes: &[u8], is_chat: bool) -> Checked<Asked> {
+pub fn parse(bytes: &[u8], is_chat: bool) -> Checked<Parsed> {
     let mut fields = fields(bytes)?;
     remove_neutral(&mut fields)?;
     let (input, listed) = if is_chat { chat(&mut fields)? } else { completion(&mut fields)? };
@@ -118,7 +118,7 @@ pub fn parse(bytes: &[u8], is_chat: bool) -> Checked<Asked> {
     if body.stop_token_ids.len() > MOST_STOPS {
         return Err(format!("give at most {MOST_STOPS} `stop_token_ids`"));
     }
-    Ok(Asked { input, listed, stops, body })
+    Ok(Parsed { input, listed, stops, body })
 }
 
 /// What is not implemented may still be sent with the value that switches it off.

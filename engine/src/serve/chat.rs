@@ -12,7 +12,7 @@ use serde_json::{Map, Value};
 
 use crate::Result;
 use crate::checkpoint::{ChatFiles, Checkpoint};
-use crate::request::Intake;
+use crate::request::InputProcessor;
 
 const NAME: &str = "chat template";
 /// Instructions for one rendering. A real template takes a few hundred for each message.
@@ -30,7 +30,11 @@ pub struct Chat {
 
 impl Chat {
     /// Only a template that was `given` has to be usable, since completions need none.
-    pub fn open(checkpoint: &Checkpoint, given: Option<&Path>, intake: &Intake) -> Result<Self> {
+    pub fn open(
+        checkpoint: &Checkpoint,
+        given: Option<&Path>,
+        processor: &InputProcessor,
+    ) -> Result<Self> {
         let ChatFiles { template, tokens } = checkpoint.chat_files()?;
         let template = match given {
             Some(path) => {
@@ -43,7 +47,7 @@ impl Chat {
                 .map_err(|why| format!("{why}: start the server with --chat-template FILE"))
                 .inspect_err(|why| eprintln!("warning: chats will be refused, since {why}")),
         };
-        let end = intake.tokenizer.as_ref().zip(tokens.get("eos_token"));
+        let end = processor.tokenizer.as_ref().zip(tokens.get("eos_token"));
         Ok(Self { template, end_of_turn: end.and_then(|(all, end)| all.token_to_id(end)), tokens })
     }
 

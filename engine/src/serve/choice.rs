@@ -6,7 +6,7 @@ use proofmark_protocol::FinishReason;
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::sync::mpsc::UnboundedReceiver;
 
-use super::refusal::{Answered, Refusal};
+use super::error::{ApiError, ApiResult};
 use super::stops::Stops;
 use super::text::Detokenizer;
 use super::worker::Event;
@@ -18,14 +18,14 @@ pub struct Choice {
     /// Until the first part takes it.
     pub prompt: Option<Vec<u32>>,
     /// Whether the first part has no token. Clients take a chat's first chunk for its role alone.
-    pub greets: bool,
+    pub role_first: bool,
     pub events: UnboundedReceiver<Event>,
     pub text: Detokenizer,
     pub stops: Stops,
     pub stop_ids: Vec<u32>,
     /// How many have been decoded.
     pub characters: usize,
-    pub _place: Option<OwnedSemaphorePermit>,
+    pub _permit: Option<OwnedSemaphorePermit>,
 }
 
 /// A chunk of a choice, or all of it.
@@ -52,14 +52,14 @@ impl Part {
 }
 
 impl Choice {
-    async fn next(&mut self) -> Answered<Part> {
+    async fn next(&mut self) -> ApiResult<Part> {
         let mut part = Part { index: self.index, prompt: self.prompt.take(), ..Part::default() };
-        if self.greets && part.prompt.is_some() {
+        if self.role_first && part.prompt.is_some() {
             return Ok(part);
         }
         let mut new = String::new();
-        match self.events.recv().await.ok_or_else(Refusal::engine_stopped)? {
-            Event::Failed(why) => return Err(Refusal::internal(why)),
+        match self.events.recv().await.ok_or_else(ApiError::engine_stopped)? {
+            Event::Failed(why) => return Err(ApiError::internal(why)),
             Event::End(reason) => part.finish = Some(reason),
             Event::Token(token) => {
                 match self.stop_ids.contains(&token.id) {
@@ -86,7 +86,7 @@ impl Choice {
 }
 
 /// The parts of all the choices, as they come.
-pub fn parts(choices: Vec<Choice>) -> impl Stream<Item = Answered<Part>> + Unpin {
+pub fn parts(choices: Vec<Choice>) -> impl Stream<Item = ApiResult<Part>> + Unpin {
     let step = |choice: Option<Choice>| async {
         let mut choice = choice?;
         let part = choice.next().await;

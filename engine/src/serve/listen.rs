@@ -11,13 +11,13 @@ use tokio::runtime::{Builder, Runtime};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::oneshot;
 
-use super::desk::Desk;
 use super::routes;
+use super::submit::Server;
 use crate::Result;
 
 const BACKLOG: u32 = 4096;
 /// How many bodies are parsed and tokenized at once, which bounds the memory that this takes.
-const INTAKE_THREADS: usize = 4;
+const INPUT_THREADS: usize = 4;
 /// How long a client may leave its answer unread. A drain waits as long for a request that is half sent.
 const STALL: Duration = Duration::from_secs(60);
 
@@ -58,7 +58,7 @@ impl Listener {
     pub fn open(socket: TcpSocket) -> Result<Self> {
         let attempt = || {
             let mut builder = Builder::new_current_thread();
-            let runtime = builder.max_blocking_threads(INTAKE_THREADS).enable_all().build()?;
+            let runtime = builder.max_blocking_threads(INPUT_THREADS).enable_all().build()?;
             let _inside = runtime.enter();
             let signals =
                 Signals(signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
@@ -69,15 +69,15 @@ impl Listener {
     }
 
     /// Until a signal comes or the engine has `stopped`, and then until every client is answered.
-    pub fn serve(self, desk: Desk, stopped: oneshot::Receiver<()>) -> Result<()> {
+    pub fn serve(self, server: Server, stopped: oneshot::Receiver<()>) -> Result<()> {
         let Self { socket, mut signals, runtime, .. } = self;
-        let (places, capacity) = (desk.places.clone(), desk.capacity);
-        let is_idle = || places.available_permits() == capacity;
+        let (permits, capacity) = (server.permits.clone(), server.capacity);
+        let is_idle = || permits.available_permits() == capacity;
         let (drain, draining) = oneshot::channel::<()>();
         // Each token goes out when it is made. Without this it only goes later.
         let socket = socket.tap_io(|stream| _ = stream.set_nodelay(true));
-        let server = axum::serve(socket, routes::router(desk));
-        let server = server.with_graceful_shutdown(async { _ = draining.await });
+        let serving = axum::serve(socket, routes::router(server));
+        let serving = serving.with_graceful_shutdown(async { _ = draining.await });
         let ending = async {
             tokio::select! {
                 () = signals.next() => eprintln!("finishing the open requests; signal again to quit"),
@@ -94,7 +94,7 @@ impl Listener {
         };
         runtime.block_on(async {
             tokio::select! {
-                served = server => served.map_err(|why| Problem::failed(why.to_string())),
+                served = serving => served.map_err(|why| Problem::failed(why.to_string())),
                 ended = ending => ended,
             }
         })

@@ -32,12 +32,12 @@ pub struct Entry {
     top_logprobs: Option<Vec<Entry>>,
 }
 
-pub struct Speller<'a> {
+pub struct LogprobFormat<'a> {
     pub tokenizer: Option<&'a Tokenizer>,
     pub ids_as_tokens: bool,
 }
 
-impl Speller<'_> {
+impl LogprobFormat<'_> {
     fn entry(&self, (id, logprob): (u32, f32)) -> Entry {
         let bytes = self.tokenizer.and_then(|tokenizer| text::bytes(tokenizer, id));
         let token = match bytes.as_deref().filter(|_| !self.ids_as_tokens) {

@@ -1,18 +1,18 @@
 //! The HTTP server.
 //!
 //! The engine stays on the main thread, as the `worker`. On another, `routes` reads a `body`, the
-//! `desk` queues a `choice` for each of its sequences, and their tokens become `text` and an `answer`.
+//! `submit` module queues a `choice` for each of its sequences, and their tokens become `text` and an `answer`.
 
 mod answer;
 pub mod body;
 pub mod chat;
 mod choice;
-mod desk;
+mod error;
 mod listen;
 mod logprobs;
-mod refusal;
 mod routes;
 mod stops;
+mod submit;
 mod text;
 mod worker;
 
@@ -24,15 +24,15 @@ use proofmark_protocol::Digest;
 use tokio::sync::{Semaphore, oneshot};
 
 use self::chat::Chat;
-use self::desk::Desk;
 use self::listen::Listener;
+use self::submit::Server;
 use self::worker::Gauge;
 use crate::Result;
 use crate::engine::Engine;
 use crate::settings::Options;
 
 #[derive(clap::Args)]
-pub struct Settings {
+pub struct ServerOptions {
     /// The address to listen on
     #[arg(long, default_value = "127.0.0.1")]
     host: String,
@@ -56,14 +56,14 @@ pub struct Settings {
 
 /// Returns once a signal has drained it. `ready` is told its URL and the model's name.
 pub fn run(
-    settings: &Settings,
+    settings: &ServerOptions,
     options: &Options,
     ready: impl FnOnce(&str, &str) -> Result<()>,
 ) -> Result<()> {
     // A port that is taken is found out before the model loads.
     let socket = listen::bind(&settings.host, settings.port)?;
     let (mut engine, checkpoint) = Engine::start(options)?;
-    let chat = Chat::open(&checkpoint, settings.chat_template.as_deref(), &engine.intake)?;
+    let chat = Chat::open(&checkpoint, settings.chat_template.as_deref(), &engine.processor)?;
     drop(checkpoint);
     let listener = Listener::open(socket)?;
     if settings.api_key.is_none() && !listener.address.ip().is_loopback() {
@@ -72,24 +72,24 @@ pub fn run(
     let name = settings.served_model_name.as_ref().unwrap_or(&options.model);
     ready(&format!("http://{}", listener.address), name)?;
 
-    let ((orders, queue), gauge) = (mpsc::channel(), Arc::<Gauge>::default());
+    let ((submissions, queue), gauge) = (mpsc::channel(), Arc::<Gauge>::default());
     let capacity = engine.slots + usize::from(settings.queue);
-    let desk = Desk {
+    let server = Server {
         name: name.clone(),
         key: settings.api_key.as_ref().map(Digest::of),
         hello: engine.hello.clone(),
-        intake: engine.intake.clone(),
+        processor: engine.processor.clone(),
         chat,
         capacity,
-        places: Arc::new(Semaphore::new(capacity)),
+        permits: Arc::new(Semaphore::new(capacity)),
         gauge: gauge.clone(),
-        orders,
+        submissions,
         serial: 0.into(),
         started: answer::now(),
     };
     let (working, stopped) = oneshot::channel::<()>();
-    let server = std::thread::spawn(move || listener.serve(desk, stopped));
+    let listening = std::thread::spawn(move || listener.serve(server, stopped));
     let worked = worker::work(&mut engine, queue, &gauge);
     drop(working);
-    worked.and(server.join().expect("the server's thread does not panic"))
+    worked.and(listening.join().expect("the server's thread does not panic"))
 }

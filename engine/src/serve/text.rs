@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use tokenizers::Tokenizer;
 
-use crate::request::Intake;
+use crate::request::InputProcessor;
 
 /// A character has at most four bytes, and so at most four tokens.
 const CONTEXT_TOKENS: usize = 4;
@@ -15,7 +15,7 @@ const MOST_HELD: usize = 256;
 /// A token's text depends on the one before it, and may end within a character. So a short window
 /// of tokens is decoded, and only what it gains is sent.
 pub struct Detokenizer {
-    intake: Arc<Intake>,
+    processor: Arc<InputProcessor>,
     window: Vec<u32>,
     /// The start of the window's text, which has been sent.
     shown: String,
@@ -23,19 +23,19 @@ pub struct Detokenizer {
 
 impl Detokenizer {
     /// The first token then keeps the space that parts it from this prompt.
-    pub fn after(intake: Arc<Intake>, prompt: &[u32]) -> Self {
+    pub fn after(processor: Arc<InputProcessor>, prompt: &[u32]) -> Self {
         let window = prompt[prompt.len().saturating_sub(CONTEXT_TOKENS)..].into();
-        let mut detokenizer = Self { intake, window, shown: String::new() };
+        let mut detokenizer = Self { processor, window, shown: String::new() };
         detokenizer.flush();
         detokenizer
     }
 
     fn decode(&self, ids: &[u32]) -> String {
-        self.intake.text(ids).unwrap_or_default()
+        self.processor.text(ids).unwrap_or_default()
     }
 
     pub fn push(&mut self, id: u32) -> String {
-        if !self.intake.tokenizer.as_ref().is_some_and(|tokenizer| is_text(tokenizer, id)) {
+        if !self.processor.tokenizer.as_ref().is_some_and(|tokenizer| is_text(tokenizer, id)) {
             return String::new();
         }
         self.window.push(id);
@@ -101,25 +101,25 @@ mod tests {
     use crate::checkpoint::Checkpoint;
 
     /// One has a SentencePiece vocabulary, and the other a byte-level one.
-    fn intakes() -> [Arc<Intake>; 2] {
+    fn processors() -> [Arc<InputProcessor>; 2] {
         ["llama", "qwen3"].map(|name| {
             let path =
                 format!("{}/../specs/fixtures/models/gguf/{name}.gguf", env!("CARGO_MANIFEST_DIR"));
             let tokenizer = Checkpoint::open(&path, "main").unwrap().tokenizer(None).unwrap();
-            Arc::new(Intake { tokenizer, vocab: 0, model_context: 999, context: 999 })
+            Arc::new(InputProcessor { tokenizer, vocab: 0, model_context: 999, context: 999 })
         })
     }
 
     #[test]
     fn a_continuation_streams_as_its_own_text_and_its_tokens_have_its_bytes() {
-        let intakes = intakes();
+        let processors = processors();
         proptest!(crate::seeded(), |(text in "( [a-e]{1,3}|é|語|🦀|\n){1,12}")| {
-            for intake in &intakes {
-                let ids = intake.encode(&format!("x{text}"), false).unwrap();
-                let at = (1..ids.len()).find(|at| intake.text(&ids[..*at]).unwrap() == "x").unwrap();
-                let mut stream = Detokenizer::after(intake.clone(), &ids[..at]);
+            for processor in &processors {
+                let ids = processor.encode(&format!("x{text}"), false).unwrap();
+                let at = (1..ids.len()).find(|at| processor.text(&ids[..*at]).unwrap() == "x").unwrap();
+                let mut stream = Detokenizer::after(processor.clone(), &ids[..at]);
                 prop_assert_eq!(&String::from_iter(ids[at..].iter().map(|id| stream.push(*id))), &text);
-                let spelled = ids[at..].iter().flat_map(|id| bytes(intake.tokenizer.as_ref().unwrap(), *id).unwrap());
+                let spelled = ids[at..].iter().flat_map(|id| bytes(processor.tokenizer.as_ref().unwrap(), *id).unwrap());
                 prop_assert_eq!(Vec::from_iter(spelled), text.as_bytes());
             }
         });

@@ -12,7 +12,7 @@ use crate::engine::{Engine, Token};
 use crate::request::Accepted;
 
 /// The request's `max_tokens` bounds its channel, so a slow client never holds the engine up.
-pub type Order = (Accepted, UnboundedSender<Event>);
+pub type Submission = (Accepted, UnboundedSender<Event>);
 
 pub enum Event {
     Token(Token),
@@ -35,17 +35,17 @@ impl Gauge {
     }
 }
 
-/// Until no order can come and none is open. If it fails, its clients see their channels close.
-pub fn work(engine: &mut Engine, orders: Receiver<Order>, gauge: &Gauge) -> Result<()> {
+/// Until no submission can come and none is open. If it fails, its clients see their channels close.
+pub fn work(engine: &mut Engine, submissions: Receiver<Submission>, gauge: &Gauge) -> Result<()> {
     let (mut clients, mut ended) = (HashMap::<usize, UnboundedSender<Event>>::new(), Vec::new());
     loop {
         for (index, _) in clients.extract_if(|_, client| client.is_closed()) {
             engine.cancel(index);
         }
         gauge.set(engine);
-        let first = clients.is_empty().then(|| orders.recv());
+        let first = clients.is_empty().then(|| submissions.recv());
         let Ok(first) = first.transpose() else { return Ok(()) };
-        for (sequence, client) in first.into_iter().chain(orders.try_iter()) {
+        for (sequence, client) in first.into_iter().chain(submissions.try_iter()) {
             clients.insert(sequence.payload.completion.index, client);
             engine.scheduler.submit(sequence);
         }
@@ -57,7 +57,7 @@ pub fn work(engine: &mut Engine, orders: Receiver<Order>, gauge: &Gauge) -> Resu
             Ok(())
         })?;
         // A client that has gone is noticed in the next round.
-        for (index, token) in engine.made.drain(..) {
+        for (index, token) in engine.new_tokens.drain(..) {
             _ = clients[&index].send(Event::Token(token));
         }
         for completion in ended.drain(..) {

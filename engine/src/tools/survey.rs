@@ -9,11 +9,11 @@ use crate::backend::gpu;
 use crate::backend::gpu::compiler::Compiler;
 use crate::backend::gpu::kernel::Kernel;
 use crate::backend::gpu::launch::{self, Launch, PackSource};
-use crate::backend::gpu::plan::Plan;
+use crate::backend::gpu::launch_plan::LaunchPlan;
 use crate::backend::gpu::usage::{self, Usage};
 use crate::checkpoint::Checkpoint;
 use crate::ops::Matrix;
-use crate::runner::footprint::{NOWHERE, Tally};
+use crate::runner::footprint::{DryRun, NOWHERE};
 use crate::runner::resident::Resident;
 use crate::settings::{Dtype, Limits};
 use crate::vendor::Vendor;
@@ -23,16 +23,17 @@ pub fn survey(architecture: &str, checkpoint: &Checkpoint, limits: Limits) -> Re
     let compiler = Compiler::open(architecture)?;
     let mut commands = Vec::new();
     for kv_dtype in [Dtype::Bf16, Dtype::Fp8] {
-        let mut tally = Tally::new(|layout| gpu::element(layout, kv_dtype));
-        commands.extend(Resident::load(&mut tally, checkpoint, limits)?.repertoire(true));
-        tally.matrices.iter().try_for_each(|matrix| launch::check_width(matrix.columns))?;
+        let mut dry_run = DryRun::new(|layout| gpu::element(layout, kv_dtype));
+        commands
+            .extend(Resident::load(&mut dry_run, checkpoint, limits)?.commands_to_prepare(true));
+        dry_run.matrices.iter().try_for_each(|matrix| launch::check_width(matrix.columns))?;
     }
     commands.iter().try_for_each(launch::check)?;
     let sources = [PackSource::Seeded(Seeded::centred(0, "", 1.0)), PackSource::Rows(NOWHERE)];
     let packs = sources.map(|source| {
         launch::pack(Matrix { id: 0, rows: 1, columns: 32, quant: None }, 0..1, 0, 8, source)
     });
-    let plan = Plan::shipped(architecture);
+    let plan = LaunchPlan::shipped(architecture);
     let launches = commands.iter().map(|command| launch::of(command, &plan)).chain(packs);
     let launches: BTreeMap<Kernel, Launch> =
         launches.map(|launch| (launch.kernel, launch)).collect();

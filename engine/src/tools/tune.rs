@@ -11,7 +11,7 @@ use serde::Serialize;
 
 use super::candidates;
 use crate::Result;
-use crate::backend::gpu::plan::{Plan, Product, bucket};
+use crate::backend::gpu::launch_plan::{LaunchPlan, Product, bucket};
 use crate::backend::gpu::tiling::Tiling;
 use crate::backend::gpu::{Gpu, launch};
 use crate::backend::{self, Backend, Memory};
@@ -63,13 +63,13 @@ pub fn tune(
     // The plan's file need not exist yet.
     let gpu = &mut Gpu::open(vendor, &Options { plan: "none".into(), ..options.clone() })?;
     let (device, limits) = (gpu.device(), options.limits());
-    let path = Plan::path(&options.plan, &device.architecture)
+    let path = LaunchPlan::path(&options.plan, &device.architecture)
         .ok_or_else(|| Problem::bad_input("there is nowhere to keep the plan: use --plan FILE"))?;
-    let mut kept = Plan::empty(&device.architecture).with_file(&path, true)?;
+    let mut kept = LaunchPlan::empty(&device.architecture).with_file(&path, true)?;
     let buckets = search.buckets(limits.slots, limits.prefill_chunk)?;
     // An unwritable file is found before the search, not after it.
     kept.save(&path)?;
-    gpu.plan = Plan::open(&options.plan, &device.architecture)?;
+    gpu.plan = LaunchPlan::open(&options.plan, &device.architecture)?;
 
     let checkpoint = Checkpoint::open(&options.model, &options.revision)?;
     let family = checkpoint.config.family;
@@ -87,7 +87,8 @@ pub fn tune(
         gpu.upload(resident.inputs, inputs.bytes())?;
         resident.forward(phase, batch.extent(), &mut commands);
         let graph = graphs && phase == Phase::Decode;
-        let tuned = Pass { gpu, resident: &resident, commands, graph }.descend(search.rounds)?;
+        let tuned =
+            TimedPass { gpu, resident: &resident, commands, graph }.descend(search.rounds)?;
         kept.tilings.extend(tuned.choices.iter().copied());
         kept.save(&path)?;
         report(&tuned)?;
@@ -129,12 +130,12 @@ fn batch(phase: Phase, count: usize, resident: &Resident, blocks: usize) -> Resu
     }
     let row = |index: usize| {
         let (table, position) = if sequences == count { (index, length - 1) } else { (0, index) };
-        let slot = (table * table_width * BLOCK_TOKENS + position) as u32;
+        let cache_row = (table * table_width * BLOCK_TOKENS + position) as u32;
         let token = (index % resident.model.config.shape.vocab) as u32;
         let (position, table) = (position as u32, table as u32);
         // At position 0 a recurrent state starts afresh, so that every run gives the same logits.
         let (length, position) = (position + 1, if sequences == count { 0 } else { position });
-        Row { token, position, length, slot, table, state: table }
+        Row { token, position, length, cache_row, table, slot: table }
     };
     let output = |row| Output::greedy(row as u32);
     Ok(Batch {
@@ -146,14 +147,14 @@ fn batch(phase: Phase, count: usize, resident: &Resident, blocks: usize) -> Resu
     })
 }
 
-struct Pass<'a> {
+struct TimedPass<'a> {
     gpu: &'a mut Gpu,
     resident: &'a Resident,
     commands: Vec<Command>,
     graph: bool,
 }
 
-impl Pass<'_> {
+impl TimedPass<'_> {
     /// The median time in microseconds, with the picks, which depend on every logit.
     /// A pass that takes far longer than `best_us` is timed once.
     fn time(&mut self, best_us: f64) -> Result<(f64, Vec<Picked>)> {

@@ -6,7 +6,7 @@ use rayon::prelude::*;
 
 use super::simd::{self, exp, prefetch};
 use super::stream::store_operand;
-use super::{State, cache_index, with_space};
+use super::{State, cache_index, with_thread_buffer};
 use crate::backend::Element;
 use crate::batch::Row;
 use crate::ops::{Attend, qkv_width};
@@ -30,14 +30,14 @@ pub fn attend<K: Element>(state: &State, op: &Attend, count: usize) {
             (&queries[index * group * size..][..group * size], row.length as usize);
         let blocks = table.iter().take(length.div_ceil(BLOCK_TOKENS));
         let pages = blocks.map(|block| cache_index(heads, *block as usize * BLOCK_TOKENS, kv_head));
-        with_space(2 * page + group * (size + 2), |space| {
+        with_thread_buffer(2 * page + group * (size + 2), |space| {
             simd.run(
                 #[inline(always)]
                 || {
-                    let (wide, records) = space.split_at_mut(2 * page);
-                    for record in records.chunks_exact_mut(size + 2) {
-                        record.fill(0.0);
-                        record[size] = f32::NEG_INFINITY;
+                    let (wide, partials) = space.split_at_mut(2 * page);
+                    for partial in partials.chunks_exact_mut(size + 2) {
+                        partial.fill(0.0);
+                        partial[size] = f32::NEG_INFINITY;
                     }
                     let mut ahead = pages.clone().skip(1);
                     for (at, start) in pages.zip((0..).step_by(BLOCK_TOKENS)) {
@@ -47,17 +47,17 @@ pub fn attend<K: Element>(state: &State, op: &Attend, count: usize) {
                         widen(wide_values, &values[at..]);
                         let next = ahead.next();
                         let each =
-                            queries.chunks_exact(size).zip(records.chunks_exact_mut(size + 2));
-                        for (turn, (query, record)) in each.enumerate() {
+                            queries.chunks_exact(size).zip(partials.chunks_exact_mut(size + 2));
+                        for (turn, (query, partial)) in each.enumerate() {
                             if let Some((next, cache)) = next.zip([keys, values].get(turn)) {
                                 prefetch(&cache[next..][..page]);
                             }
-                            take_block(query, wide_keys, wide_values, record);
+                            take_block(query, wide_keys, wide_values, partial);
                         }
                     }
-                    let each = out.chunks_exact_mut(size).zip(records.chunks_exact_mut(size + 2));
-                    for (head, (out, record)) in (kv_head * group..).zip(each) {
-                        let (mass, mixed) = (record[size + 1], &mut record[..size]);
+                    let each = out.chunks_exact_mut(size).zip(partials.chunks_exact_mut(size + 2));
+                    for (head, (out, partial)) in (kv_head * group..).zip(each) {
+                        let (mass, mixed) = (partial[size + 1], &mut partial[..size]);
                         if let Some(gates) = gates {
                             let at =
                                 index / heads.kv * qkv_width(heads, true) + (2 * head + 1) * size;
@@ -79,11 +79,11 @@ fn widen<K: Element>(target: &mut [f32], source: &[K]) {
     target.iter_mut().zip(source).for_each(|(target, source)| *target = source.to_f32());
 }
 
-/// A `record` is a query's mixed values so far, then its peak and its mass.
+/// A `partial` is a query's mixed values so far, then its peak and its mass.
 #[inline(always)]
-fn take_block(query: &[f32], keys: &[f32], values: &[f32], record: &mut [f32]) {
+fn take_block(query: &[f32], keys: &[f32], values: &[f32], partial: &mut [f32]) {
     let size = query.len();
-    let (mixed, [peak, mass]) = record.split_last_chunk_mut().expect("it has both");
+    let (mixed, [peak, mass]) = partial.split_last_chunk_mut().expect("it has both");
     let (scale, count) = (1.0 / (size as f32).sqrt(), keys.len() / size);
     let mut lanes = [[0.0; 8]; BLOCK_TOKENS];
     for (lanes, key) in lanes.iter_mut().zip(keys.chunks_exact(size)) {

@@ -18,23 +18,23 @@ pub fn delta(state: &State, op: &Delta, count: usize) {
     let (mut states, mut out) =
         (state.arena.write::<f32>(op.states), state.arena.write::<f32>(op.out));
     let slot_size = heads.value * heads.record();
-    let state_of = |row: &Row| (row.state != NONE).then_some(row.state as usize);
+    let slot_of = |row: &Row| (row.slot != NONE).then_some(row.slot as usize);
     let each = inputs.chunks(heads.inputs()).zip(out.chunks_mut(heads.outputs()));
     for (row, (inputs, out)) in rows[..count].iter().zip(each) {
-        let Some(slot) = state_of(row) else {
+        let Some(slot) = slot_of(row) else {
             out.fill(0.0);
             continue;
         };
-        let records = states[slot * slot_size..][..slot_size].par_chunks_mut(heads.record());
-        let all = records.zip(out.par_chunks_mut(heads.value_size)).enumerate();
-        all.for_each(|(head, (record, out))| {
+        let head_states = states[slot * slot_size..][..slot_size].par_chunks_mut(heads.record());
+        let all = head_states.zip(out.par_chunks_mut(heads.value_size)).enumerate();
+        all.for_each(|(head, (head_state, out))| {
             if row.position == 0 {
-                record.fill(0.0);
+                head_state.fill(0.0);
             }
             simd.run(
                 #[inline(always)]
                 || {
-                    let result = step(op, head, inputs, constants, record);
+                    let result = step(op, head, inputs, constants, head_state);
                     store_operand(out, precision, |column| result[column]);
                 },
             )
@@ -48,7 +48,7 @@ fn step(
     head: usize,
     inputs: &[f32],
     constants: &[f32],
-    record: &mut [f32],
+    head_state: &mut [f32],
 ) -> [f32; MAX_HEAD_SIZE] {
     let (heads, DeltaHeads { key_size, value_size, .. }) = (op.heads, op.heads);
     let (taps, constants) = constants.split_at(heads.channels() * heads.taps);
@@ -58,7 +58,7 @@ fn step(
     let (strength, time) = (1.0 / (1.0 + exp(-scalars[head])), scalars[heads.value + head] + bias);
     let softplus = if time > 20.0 { time } else { exp(time).ln_1p() };
 
-    let (matrix, window) = record.split_at_mut(key_size * value_size);
+    let (matrix, window) = head_state.split_at_mut(key_size * value_size);
     let mut convolved = convolve(heads, head, inputs, taps, window);
     let (query, rest) = convolved.split_at_mut(key_size);
     let (key, value) = rest.split_at_mut(key_size);

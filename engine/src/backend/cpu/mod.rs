@@ -5,7 +5,6 @@
 
 mod arena;
 mod attention;
-mod crew;
 mod delta;
 pub mod host;
 mod linear;
@@ -14,6 +13,7 @@ mod pick;
 mod rope;
 mod simd;
 mod stream;
+mod thread_pool;
 mod unpack;
 mod weights;
 
@@ -27,7 +27,7 @@ use self::arena::Arena;
 use self::panel::Outputs;
 use self::simd::Simd;
 use self::weights::Weights;
-use super::recordings::Recordings;
+use super::captured::CapturedGraphs;
 use super::{Backend, Graph, Layout, Memory, Parts};
 use crate::Result;
 use crate::ops::{Buffer, Command, Matrix, Op};
@@ -36,7 +36,7 @@ use crate::settings::{Dtype, Options, settings, spelling};
 pub struct Cpu {
     pool: rayon::ThreadPool,
     state: State,
-    graphs: Recordings<()>,
+    graphs: CapturedGraphs<()>,
 }
 
 /// What commands read and write.
@@ -65,13 +65,13 @@ impl Cpu {
             precision: options.precision,
             kv_dtype: options.kv_dtype()?,
         };
-        Ok(Self { pool, state, graphs: Recordings::new() })
+        Ok(Self { pool, state, graphs: CapturedGraphs::new() })
     }
 }
 
 impl State {
     fn execute_all(&mut self, pool: &rayon::ThreadPool, commands: &[Command]) {
-        crew::run(pool, || commands.iter().for_each(|command| self.execute(command)));
+        thread_pool::run(pool, || commands.iter().for_each(|command| self.execute(command)));
     }
 
     fn execute(&mut self, command: &Command) {
@@ -93,7 +93,7 @@ impl State {
 }
 
 /// Lends so many values of this thread's own, which hold whatever was left in them.
-fn with_space<T>(length: usize, work: impl FnOnce(&mut [f32]) -> T) -> T {
+fn with_thread_buffer<T>(length: usize, work: impl FnOnce(&mut [f32]) -> T) -> T {
     thread_local!(static SPACE: RefCell<Vec<f32>> = const { RefCell::new(Vec::new()) });
     SPACE.with_borrow_mut(|space| {
         space.resize(space.len().max(length + 16), 0.0);
@@ -104,8 +104,9 @@ fn with_space<T>(length: usize, work: impl FnOnce(&mut [f32]) -> T) -> T {
 }
 
 /// Where one head of one cache row starts. A block is `[head][token][dimension]`.
-fn cache_index(heads: Heads, slot: usize, head: usize) -> usize {
-    ((slot / BLOCK_TOKENS * heads.kv + head) * BLOCK_TOKENS + slot % BLOCK_TOKENS) * heads.size
+fn cache_index(heads: Heads, cache_row: usize, head: usize) -> usize {
+    ((cache_row / BLOCK_TOKENS * heads.kv + head) * BLOCK_TOKENS + cache_row % BLOCK_TOKENS)
+        * heads.size
 }
 
 impl Memory for Cpu {

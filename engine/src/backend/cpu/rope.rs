@@ -20,8 +20,8 @@ pub fn rope<K: Element>(state: &State, op: &Rope, command: &Command) {
     let mut values = state.arena.write::<K>(op.kv.values);
 
     let rows = &rows[..command.rows];
-    for row in rows.iter().filter(|row| row.slot != NONE) {
-        for at in (0..heads.kv).map(|head| cache_index(heads, row.slot as usize, head)) {
+    for row in rows.iter().filter(|row| row.cache_row != NONE) {
+        for at in (0..heads.kv).map(|head| cache_index(heads, row.cache_row as usize, head)) {
             [&keys, &values].iter().for_each(|cache| simd::prefetch(&cache[at..][..size]));
         }
     }
@@ -37,11 +37,11 @@ pub fn rope<K: Element>(state: &State, op: &Rope, command: &Command) {
                     let out = &mut queries[(index * heads.query + head) * size..][..size];
                     rotate(source(spacing * head), gain(0), op.epsilon, angles, out);
                 }
-                if row.slot == NONE {
+                if row.cache_row == NONE {
                     continue;
                 }
                 for head in 0..heads.kv {
-                    let at = cache_index(heads, row.slot as usize, head);
+                    let at = cache_index(heads, row.cache_row as usize, head);
                     rotate(
                         source(spacing * heads.query + head),
                         gain(1),

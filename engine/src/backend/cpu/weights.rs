@@ -8,9 +8,9 @@ use super::arena::map_anonymous;
 use super::panel::{self, Outputs, PANEL, place};
 use super::simd::Simd;
 use super::unpack::{self, Tile};
-use super::with_space;
+use super::with_thread_buffer;
 use crate::Result;
-use crate::backend::packed::{Row, Strip};
+use crate::backend::packed::{Strip, TensorRow};
 use crate::backend::{Element, Parts};
 use crate::checkpoint::Tensor;
 use crate::settings::Dtype;
@@ -39,7 +39,7 @@ impl Weights {
         let mut map = map_anonymous(rows.len().div_ceil(PANEL) * size)?;
         // Only the speed depends on whether the system has huge pages.
         _ = map.advise(Advice::HugePage);
-        let pack = |(panel, rows): (&mut [u8], &[Row])| match (strip, dtype) {
+        let pack = |(panel, rows): (&mut [u8], &[TensorRow])| match (strip, dtype) {
             (Some(strip), _) => strip.pack(
                 rows,
                 |row, word, _| word * PANEL + place(row),
@@ -116,7 +116,7 @@ impl Weights {
                 return multiply(self.panels(first, count, size), out);
             };
             let packed = self.panels::<u32>(first, count, strip.words());
-            with_space(UNPACKED_PANELS * size, |space| {
+            with_thread_buffer(UNPACKED_PANELS * size, |space| {
                 let few = packed.chunks(UNPACKED_PANELS * strip.words());
                 for (packed, out) in few.zip(out.chunks_mut(UNPACKED_PANELS * rows)) {
                     let panels = &mut bytemuck::cast_slice_mut(space)[..out.len() / rows * size];
@@ -141,7 +141,7 @@ fn unpack_all<W: Element>(simd: Simd, strip: Strip, packed: &[u32], tiles: &mut 
     )
 }
 
-fn pack<W: Element>(rows: &[Row], panel: &mut [[W; PANEL]]) {
+fn pack<W: Element>(rows: &[TensorRow], panel: &mut [[W; PANEL]]) {
     let mut values = vec![0.0; panel.len()];
     for (index, (tensor, row)) in rows.iter().enumerate() {
         tensor.read_row(*row, &mut values);

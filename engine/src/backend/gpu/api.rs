@@ -5,7 +5,7 @@ use std::ptr;
 
 use proofmark_protocol::{Device, Problem, Site};
 
-use super::library::{Shared, function_table};
+use super::library::{SharedLibrary, function_table};
 use crate::Result;
 use crate::vendor::Vendor;
 
@@ -61,7 +61,7 @@ type Describe = unsafe extern "C" fn(*mut u64, c_int) -> c_int;
 pub struct Api {
     pub vendor: Vendor,
     pub call: Functions,
-    pub library: Shared,
+    pub library: SharedLibrary,
 }
 
 impl Api {
@@ -69,11 +69,11 @@ impl Api {
     pub fn open(vendor: Vendor) -> Result<(Self, c_int)> {
         let (library, call) = match vendor {
             #[cfg(feature = "hip-sys")]
-            Vendor::Hip => (Shared::linked(), Functions::linked()),
+            Vendor::Hip => (SharedLibrary::linked(), Functions::linked()),
             _ => {
                 let (stem, versions) =
                     vendor.choose(("libamdhip64", &[".7", ".6"][..]), ("libcuda", &[".1"]));
-                let library = Shared::open(vendor, stem, versions)?;
+                let library = SharedLibrary::open(vendor, stem, versions)?;
                 (library, Functions::bind(vendor, library)?)
             }
         };

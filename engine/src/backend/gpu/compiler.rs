@@ -8,7 +8,7 @@ use proofmark_protocol::{Digest, Problem, hub};
 
 use super::api::{Handle, text};
 use super::kernel::Kernel;
-use super::library::{Shared, function_table};
+use super::library::{SharedLibrary, function_table};
 use crate::vendor::Vendor;
 use crate::{Result, files};
 
@@ -46,7 +46,7 @@ impl Compiler {
         let architecture = if architecture == "sm_90" { "sm_90a" } else { architecture };
         let (library, options) = match vendor {
             Vendor::Hip => {
-                let library = Shared::open(vendor, "libhiprtc", &[".7", ".6"])?;
+                let library = SharedLibrary::open(vendor, "libhiprtc", &[".7", ".6"])?;
                 require_known(architecture)?;
                 (
                     library,
@@ -56,7 +56,7 @@ impl Compiler {
                 )
             }
             Vendor::Cuda => (
-                Shared::open(vendor, "libnvrtc", &[".13", ".12"])?,
+                SharedLibrary::open(vendor, "libnvrtc", &[".13", ".12"])?,
                 format!(
                     "--gpu-architecture={architecture} -std=c++17 -default-device -w --ptxas-options=-v"
                 ),
@@ -130,7 +130,7 @@ impl Compiler {
 fn require_known(architecture: &str) -> Result<()> {
     type Count = unsafe extern "C" fn(*mut usize) -> c_int;
     type Name = unsafe extern "C" fn(usize, *mut *const c_char) -> c_int;
-    let comgr = Shared::open(Vendor::Hip, "libamd_comgr", &[".3", ".2"])?;
+    let comgr = SharedLibrary::open(Vendor::Hip, "libamd_comgr", &[".3", ".2"])?;
     let (mut count, mut name, wanted) = (0, ptr::null(), format!("--{architecture}"));
     // SAFETY: the signatures are those of `amd_comgr.h`, and a name is a static string.
     let known = unsafe {

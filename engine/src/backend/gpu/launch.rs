@@ -6,7 +6,7 @@ use proofmark_protocol::op::Heads;
 use proofmark_protocol::{Phase, Problem, Seeded};
 
 use super::kernel::{Entry, Kernel};
-use super::plan::{Plan, Product};
+use super::launch_plan::{LaunchPlan, Product};
 use super::queue::MAX_ARGUMENTS;
 use super::tiling::Tiling;
 use crate::Result;
@@ -88,7 +88,7 @@ impl Launch {
     }
 }
 
-pub fn of(command: &Command, plan: &Plan) -> Launch {
+pub fn of(command: &Command, plan: &LaunchPlan) -> Launch {
     let rows = command.rows;
     match command.op {
         Op::Embed(op) => {

@@ -9,9 +9,9 @@ use crate::Result;
 use crate::vendor::Vendor;
 
 #[derive(Clone, Copy)]
-pub struct Shared(&'static Library);
+pub struct SharedLibrary(&'static Library);
 
-impl Shared {
+impl SharedLibrary {
     /// Looks under the toolkit's own variable, then on the loader's path, then in the usual place.
     pub fn open(vendor: Vendor, stem: &str, versions: &[&str]) -> Result<Self> {
         let (variable, usual, lib) = vendor
@@ -81,7 +81,7 @@ macro_rules! function_table {
                     ),)*
                 }
             }
-            pub fn bind(vendor: Vendor, library: Shared) -> Result<Self> {
+            pub fn bind(vendor: Vendor, library: SharedLibrary) -> Result<Self> {
                 // SAFETY: each signature is the one in both vendors' headers.
                 unsafe {
                     Ok(Self {

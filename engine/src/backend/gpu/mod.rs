@@ -4,11 +4,11 @@ mod api;
 pub mod compiler;
 pub mod kernel;
 pub mod launch;
+pub mod launch_plan;
 mod library;
 #[cfg(feature = "hip-sys")]
 mod linked;
 mod overlap;
-pub mod plan;
 mod queue;
 mod self_test;
 pub mod tiling;
@@ -26,10 +26,10 @@ use rayon::prelude::*;
 use self::compiler::Compiler;
 use self::kernel::Kernel;
 use self::launch::{Argument, Launch};
-use self::plan::Plan;
+use self::launch_plan::LaunchPlan;
 use self::queue::{Allocation, Executable, Function, Queue, Staging};
-use super::recordings::Recordings;
-use super::{Backend, Graph, Layout, Levers, Memory, Parts};
+use super::captured::CapturedGraphs;
+use super::{Backend, Graph, Layout, Memory, Parts, SwitchUse};
 use crate::ops::{Buffer, Command, Matrix};
 use crate::settings::{Dtype, Options, Switch, settings};
 use crate::vendor::Vendor;
@@ -38,7 +38,7 @@ use crate::{Result, progress};
 const STAGING_BYTES: usize = 8 << 20;
 
 pub struct Gpu {
-    graphs: Recordings<Executable>,
+    graphs: CapturedGraphs<Executable>,
     functions: HashMap<Kernel, Function>,
     allocations: Vec<Option<Allocation>>,
     /// The kernels' partial results and tickets. One that is outgrown stays allocated, since
@@ -49,7 +49,7 @@ pub struct Gpu {
     queue: Rc<Queue>,
     ordinal: u16,
     kv_dtype: Dtype,
-    pub plan: Plan,
+    pub plan: LaunchPlan,
     plan_choice: String,
     /// Whether a kernel may start before the one ahead of it ends.
     overlap: bool,
@@ -80,11 +80,11 @@ impl Gpu {
             return Err(Problem::absent("--overlap on needs an NVIDIA GPU of sm_90 or later"));
         }
         Ok(Self {
-            plan: Plan::open(&options.plan, &queue.device.architecture)?,
+            plan: LaunchPlan::open(&options.plan, &queue.device.architecture)?,
             kv_dtype: options.kv_dtype()?,
             plan_choice: options.plan.clone(),
             overlap: options.overlap != Switch::Off && queue.can_overlap(),
-            graphs: Recordings::new(),
+            graphs: CapturedGraphs::new(),
             functions: HashMap::new(),
             allocations: Vec::new(),
             workspace: [None; 2],
@@ -200,7 +200,7 @@ impl Backend for Gpu {
         ])
     }
 
-    fn levers(&self, commands: &[Command]) -> Levers {
+    fn switch_use(&self, commands: &[Command]) -> SwitchUse {
         let planned = commands.iter().any(|command| self.plan.covers(command));
         [(counter::PLANNED_PASSES, planned), (counter::OVERLAPPED_PASSES, self.overlap)]
     }

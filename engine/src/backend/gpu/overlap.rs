@@ -6,7 +6,7 @@ use std::ptr;
 use proofmark_protocol::Device;
 
 use super::api::Handle;
-use super::library::Shared;
+use super::library::SharedLibrary;
 use crate::Result;
 
 const PROGRAMMATIC_STREAM_SERIALIZATION: c_uint = 6;
@@ -36,7 +36,7 @@ pub struct Overlapped(
 
 impl Overlapped {
     /// `None` where `await_previous` compiles to nothing.
-    pub fn bind(library: Shared, device: &Device) -> Result<Option<Self>> {
+    pub fn bind(library: SharedLibrary, device: &Device) -> Result<Option<Self>> {
         let version = device.architecture.strip_prefix("sm_").and_then(|it| it.parse::<u32>().ok());
         // SAFETY: the signature is the header's.
         let bind = || unsafe { library.function("cuLaunchKernelEx").map(Self) };

@@ -15,8 +15,8 @@ use proofmark_protocol::quant::Quant;
 
 use self::header::{CUT_OFF, Header, Listed};
 pub use self::tokenizer::tokenizer;
-use super::stock::{Entry, Stock};
 use super::tensor::Stored;
+use super::tensor_index::{Entry, TensorIndex};
 use super::{Config, EMBEDDING, FINAL_NORM, Family, HEAD, Tensor};
 
 pub type Metadata = serde_json::Map<String, serde_json::Value>;
@@ -52,13 +52,13 @@ const TYPE_NAMES: &str = "F32 F16 Q4_0 Q4_1 - - Q5_0 Q5_1 Q8_0 Q8_1 Q2_K Q3_K Q4
     IQ2_XXS IQ2_XS IQ3_XXS IQ1_S IQ4_NL IQ3_S IQ2_S IQ4_XS I8 I16 I32 I64 F64 IQ1_M BF16 - - - \
     TQ1_0 TQ2_0 - - - MXFP4 NVFP4 Q1_0 Q2_0";
 
-pub fn open(map: Arc<Mmap>, path: &Path) -> Result<(Config, Stock, Metadata), String> {
+pub fn open(map: Arc<Mmap>, path: &Path) -> Result<(Config, TensorIndex, Metadata), String> {
     let header = Header::read(&map)?;
     if header.metadata.get("split.count").and_then(|count| count.as_u64()) > Some(1) {
         return Err("it is one of several parts: join them with `llama-gguf-split --merge`".into());
     }
     let mut config = config::read(&header)?;
-    let mut stock = Stock { path: path.into(), entries: HashMap::new() };
+    let mut tensors = TensorIndex { path: path.into(), entries: HashMap::new() };
     let predicts = header.metadata.keys().any(|key| key.ends_with(".nextn_predict_layers"));
     for listed in header.tensors {
         let bad = |why: String| format!("the tensor `{}` {why}", listed.name);
@@ -79,19 +79,19 @@ pub fn open(map: Arc<Mmap>, path: &Path) -> Result<(Config, Stock, Metadata), St
         let Listed { name, shape, .. } = listed;
         let entry =
             Entry { file: path.into(), name, shape, tensor: Ok(tensor), wanted: false.into() };
-        if let Some(twin) = stock.entries.insert(key, entry) {
+        if let Some(twin) = tensors.entries.insert(key, entry) {
             return Err(format!("it has the tensor `{}` twice", twin.name));
         }
     }
-    if stock.entries.contains_key(DIVISORS) {
+    if tensors.entries.contains_key(DIVISORS) {
         let frequencies = &mut config.rotary.frequencies;
-        let divisors = stock.tensor(DIVISORS, &[frequencies.len()]).map_err(|why| why.message)?;
+        let divisors = tensors.tensor(DIVISORS, &[frequencies.len()]).map_err(|why| why.message)?;
         frequencies.iter_mut().zip(divisors.values()).for_each(|(it, divisor)| *it /= divisor);
         if !frequencies.iter().all(|it| it.is_finite() && *it > 0.0) {
             return Err(format!("the tensor `{DIVISORS}` must hold positive numbers"));
         }
     }
-    Ok((config, stock, header.metadata))
+    Ok((config, tensors, header.metadata))
 }
 
 /// `None` for a tensor behind the last layer.

@@ -88,9 +88,9 @@ proptest! {
     ) {
         let mut file = read("llama.gguf");
         edits.into_iter().for_each(|(at, byte)| file[at] = byte);
-        if let Ok((_, stock, metadata)) = open(map(&file), Path::new("")) {
+        if let Ok((_, tensors, metadata)) = open(map(&file), Path::new("")) {
             _ = tokenizer(&metadata);
-            for tensor in stock.entries.values().flat_map(|entry| &entry.tensor) {
+            for tensor in tensors.entries.values().flat_map(|entry| &entry.tensor) {
                 prop_assert!(tensor.rows * tensor.columns <= 2 * file.len());
             }
         }

@@ -2,7 +2,7 @@
 //!
 //! The operation goes through the same `Backend::run` as a model's.
 
-mod bench;
+mod harness;
 
 use std::collections::HashSet;
 
@@ -11,7 +11,7 @@ use proofmark_protocol::op::{
 };
 use proofmark_protocol::{Floats, Problem, Seeded};
 
-use self::bench::{Bench, INPUT_POISON};
+use self::harness::{Harness, INPUT_POISON};
 use crate::Result;
 use crate::backend::{Backend, Layout, POISON, Parts};
 use crate::batch::{self, Batch, InputBuffers, Inputs, NONE, table_width};
@@ -40,12 +40,12 @@ pub fn run(backend: &mut dyn Backend, call: &Call) -> Result<Outputs> {
             "row {row} lies outside the vocabulary or its block table"
         )));
     }
-    let mut bench = Bench::new(backend, call);
-    let (rows, op) = bench.set_up()?;
+    let mut harness = Harness::new(backend, call);
+    let (rows, op) = harness.set_up()?;
     let commands = [Command { phase: call.phase, rows, op }];
-    bench.backend.prepare(&commands)?;
-    bench.backend.run(&commands)?;
-    let mut outputs = bench.read_outputs()?;
+    harness.backend.prepare(&commands)?;
+    harness.backend.run(&commands)?;
+    let mut outputs = harness.read_outputs()?;
     if let Some(picks) = outputs.get_mut("picks") {
         for Floats(row) in picks.rows.values_mut() {
             let picked: Picked = bytemuck::cast_slice(row)[0];
@@ -54,12 +54,12 @@ pub fn run(backend: &mut dyn Backend, call: &Call) -> Result<Outputs> {
         }
     }
     if let Op::Embed(Embed { table: matrix, .. }) | Op::Linear(Linear { weight: matrix, .. }) = op {
-        bench.backend.free_matrix(matrix);
+        harness.backend.free_matrix(matrix);
     }
-    bench.free().map(|()| outputs)
+    harness.free().map(|()| outputs)
 }
 
-impl Bench<'_> {
+impl Harness<'_> {
     fn set_up(&mut self) -> Result<(usize, Op)> {
         let (inputs, table_width) = self.upload_rows()?;
         let (rows, outputs, mut count) = (inputs.rows, inputs.outputs, self.call.rows.len());
@@ -142,8 +142,10 @@ impl Bench<'_> {
         let mut batch = Batch { table_width, ..Batch::default() };
         for (index, row) in call.rows.iter().enumerate() {
             let (token, position, length, table) = (row.token, row.position, row.length, row.table);
-            let [slot, state] = [row.slot, row.state].map(|slot| slot.unwrap_or(NONE));
-            batch.rows.push(batch::Row { token, position, length, slot, table, state });
+            // The protocol calls a cache row `slot`, and a slot `state`.
+            let cache_row = row.slot.unwrap_or(NONE);
+            let slot = row.state.unwrap_or(NONE);
+            batch.rows.push(batch::Row { token, position, length, cache_row, table, slot });
             batch
                 .outputs
                 .push(batch::Output { forced: token, ..batch::Output::greedy(index as u32) });
@@ -169,18 +171,18 @@ impl Bench<'_> {
         let mut attended = HashSet::new();
         for row in &self.call.rows {
             let table = &self.call.tables[row.table as usize];
-            let slot =
+            let cache_row =
                 |at: usize| table[at / BLOCK_TOKENS] as usize * BLOCK_TOKENS + at % BLOCK_TOKENS;
-            attended.extend((0..row.length as usize).map(slot));
+            attended.extend((0..row.length as usize).map(cache_row));
         }
-        let filled = attended.into_iter().map(|slot| (slot, seeded));
-        Ok(self.hold(layout, self.cache_rows(), INPUT_POISON, filled)?.buffer())
+        let filled = attended.into_iter().map(|cache_row| (cache_row, seeded));
+        Ok(self.guarded_buffer(layout, self.cache_rows(), INPUT_POISON, filled)?.buffer())
     }
 
     fn stream(&mut self, width: usize, residual: Option<Seeded>) -> Result<Stream> {
         let rows = self.call.rows.len();
         let filled = (0..rows).filter_map(|row| Some((row, residual?)));
-        let residual = self.hold(Layout::Plain(width), rows, [POISON; 2], filled)?;
+        let residual = self.guarded_buffer(Layout::Plain(width), rows, [POISON; 2], filled)?;
         Ok(Stream {
             residual: self.watch("residual", residual),
             operand: self.output("operand", Layout::Operand(width), rows)?,
@@ -247,11 +249,15 @@ impl Bench<'_> {
         let sizes = [heads.channels() * heads.taps, heads.value, heads.value, heads.value_size];
         let firsts = call.rows.chunk_by(|a, b| a.state == b.state).map(|rows| rows[0]);
         let slots = firsts.filter(|row| row.position > 0).filter_map(|row| row.state);
-        let records = slots.flat_map(|slot| (slot as usize * heads.value..).take(heads.value));
+        let resumed = slots.flat_map(|slot| (slot as usize * heads.value..).take(heads.value));
         let slots = call.rows.iter().filter_map(|row| row.state).max().unwrap_or(0) as usize + 1;
         let layout = Layout::Plain(heads.record());
-        let held =
-            self.hold(layout, slots * heads.value, [POISON; 2], records.map(|at| (at, states)))?;
+        let guarded = self.guarded_buffer(
+            layout,
+            slots * heads.value,
+            [POISON; 2],
+            resumed.map(|at| (at, states)),
+        )?;
         Ok(Op::Delta(Delta {
             rows,
             sequences: call.tables.len(),
@@ -259,7 +265,7 @@ impl Bench<'_> {
             inputs: self.input(Layout::Plain(heads.inputs()), call.rows.len(), inputs)?,
             constants: self.constants(constants.into_iter().zip(sizes))?,
             epsilon,
-            states: self.watch("states", held),
+            states: self.watch("states", guarded),
             out: self.output("operand", Layout::Operand(heads.outputs()), call.rows.len())?,
         }))
     }

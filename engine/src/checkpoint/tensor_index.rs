@@ -9,7 +9,7 @@ use proofmark_protocol::Problem;
 use super::{EMBEDDING, HEAD, Tensor};
 use crate::Result;
 
-pub struct Stock {
+pub struct TensorIndex {
     /// The folder, or the one file.
     pub path: PathBuf,
     pub entries: HashMap<String, Entry>,
@@ -25,7 +25,7 @@ pub struct Entry {
     pub wanted: Cell<bool>,
 }
 
-impl Stock {
+impl TensorIndex {
     /// Whether the head is the embedding, for a config that says so. As in transformers, either
     /// may be stored alone, and two that differ are both used.
     pub fn tie(&mut self) -> bool {

@@ -7,15 +7,15 @@ use axum::http::StatusCode;
 use proofmark_protocol::{Digest, Hello, Request};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use super::answer::Form;
-use super::body::{Asked, Body, Input, Prompt};
+use super::answer::Format;
+use super::body::{Body, Input, Parsed, Prompt};
 use super::chat::Chat;
 use super::choice::Choice;
-use super::refusal::{Answered, Refusal};
+use super::error::{ApiError, ApiResult};
 use super::stops::Stops;
 use super::text::Detokenizer;
-use super::worker::{Gauge, Order};
-use crate::request::{Intake, Rules};
+use super::worker::{Gauge, Submission};
+use crate::request::{InputProcessor, OutputOptions};
 
 /// OpenAI's defaults. A chat may fill the context.
 const COMPLETION_TOKENS: usize = 16;
@@ -23,35 +23,35 @@ const TEMPERATURE: f32 = 1.0;
 /// In one answer that is not streamed, and so is built whole in memory.
 const MOST_LOGPROBS: usize = 1 << 20;
 
-pub struct Desk {
+pub struct Server {
     pub name: String,
     pub key: Option<Digest>,
     pub hello: Hello,
-    pub intake: Arc<Intake>,
+    pub processor: Arc<InputProcessor>,
     pub chat: Chat,
-    /// The slots and the queue together, which is how many `places` there are.
+    /// The slots and the queue together, which is how many `permits` there are.
     pub capacity: usize,
-    pub places: Arc<Semaphore>,
+    pub permits: Arc<Semaphore>,
     pub gauge: Arc<Gauge>,
-    pub orders: mpsc::Sender<Order>,
+    pub submissions: mpsc::Sender<Submission>,
     /// How many sequences there have been.
     pub serial: AtomicUsize,
     pub started: u64,
 }
 
-impl Desk {
-    pub fn serves(&self, name: &str) -> Answered<()> {
+impl Server {
+    pub fn serves(&self, name: &str) -> ApiResult<()> {
         let why = || format!("there is no model `{name}`: this server serves `{}`", self.name);
-        if name == self.name { Ok(()) } else { Err(Refusal(StatusCode::NOT_FOUND, why())) }
+        if name == self.name { Ok(()) } else { Err(ApiError(StatusCode::NOT_FOUND, why())) }
     }
 
     /// Either every choice is queued, or none is.
-    pub fn take(
+    pub fn submit(
         &self,
-        Asked { input, listed, stops, mut body }: Asked,
-    ) -> Answered<(Form, Vec<Choice>)> {
+        Parsed { input, listed, stops, mut body }: Parsed,
+    ) -> ApiResult<(Format, Vec<Choice>)> {
         body.model.iter().try_for_each(|name| self.serves(name))?;
-        if !stops.is_empty() && self.intake.tokenizer.is_none() {
+        if !stops.is_empty() && self.processor.tokenizer.is_none() {
             return Err("the model has no tokenizer, so use `stop_token_ids`".to_owned().into());
         }
         let repeats = body.n.map_or(1, usize::from);
@@ -59,45 +59,50 @@ impl Desk {
             Input::Prompts(prompts) => (false, prompts.len().saturating_mul(repeats)),
             Input::Chat(..) => (true, repeats),
         };
-        let mut places = self.reserve(count)?;
+        let mut permits = self.reserve(count)?;
         let (prompts, serial) =
             (self.prompts(input)?, self.serial.fetch_add(count, Ordering::Relaxed));
-        let form = Form::new(
+        let format = Format::new(
             &self.name,
             &self.hello.build,
-            self.intake.clone(),
+            self.processor.clone(),
             &body,
             is_chat,
             listed.is_some(),
             prompts.iter().map(Vec::len).sum(),
         );
-        if form.is_chat && !body.ignore_eos {
+        if format.is_chat && !body.ignore_eos {
             body.stop_token_ids.extend(self.chat.end_of_turn);
         }
-        let rules = Rules {
+        let output_options = OutputOptions {
             ignore_eos: body.ignore_eos,
             likeliest: listed.unwrap_or(0),
-            ..Rules::default()
+            ..OutputOptions::default()
         };
-        let (stops, mut orders, mut choices) = (Stops::new(stops), Vec::new(), Vec::new());
+        let (stops, mut submissions, mut choices) = (Stops::new(stops), Vec::new(), Vec::new());
         for index in 0..count {
             let prompt = &prompts[index / repeats];
             let request = self.request(&body, is_chat, prompt, index % repeats);
             let (client, events) = tokio::sync::mpsc::unbounded_channel();
-            orders.push((self.intake.accept(serial + index, request, rules)?, client));
+            submissions
+                .push((self.processor.accept(serial + index, request, output_options)?, client));
             choices.push(Choice {
                 index,
                 prompt: Some(prompt.clone()),
-                greets: is_chat,
+                role_first: is_chat,
                 events,
-                text: Detokenizer::after(self.intake.clone(), if is_chat { &[] } else { prompt }),
+                text: Detokenizer::after(
+                    self.processor.clone(),
+                    if is_chat { &[] } else { prompt },
+                ),
                 stops: stops.clone(),
                 stop_ids: body.stop_token_ids.clone(),
                 characters: 0,
-                _place: places.split(1),
+                _permit: permits.split(1),
             });
         }
-        let tokens: usize = orders.iter().map(|(sequence, _)| sequence.payload.max_tokens).sum();
+        let tokens: usize =
+            submissions.iter().map(|(sequence, _)| sequence.payload.max_tokens).sum();
         if !body.stream && listed.is_some_and(|listed| tokens * (1 + listed) > MOST_LOGPROBS) {
             let advice = "stream it, or lower `max_tokens`";
             return Err(format!(
@@ -105,43 +110,45 @@ impl Desk {
             )
             .into());
         }
-        let sent = orders.into_iter().all(|order| self.orders.send(order).is_ok());
-        if sent { Ok((form, choices)) } else { Err(Refusal::engine_stopped()) }
+        let sent =
+            submissions.into_iter().all(|submission| self.submissions.send(submission).is_ok());
+        if sent { Ok((format, choices)) } else { Err(ApiError::engine_stopped()) }
     }
 
-    fn reserve(&self, count: usize) -> Answered<OwnedSemaphorePermit> {
+    fn reserve(&self, count: usize) -> ApiResult<OwnedSemaphorePermit> {
         let most = self.capacity;
         if count > most {
             return Err(format!("it asks for {count} choices, and this server holds {most}").into());
         }
         let full =
-            |_| Refusal(StatusCode::TOO_MANY_REQUESTS, "the queue is full: try again".into());
-        self.places.clone().try_acquire_many_owned(count as u32).map_err(full)
+            |_| ApiError(StatusCode::TOO_MANY_REQUESTS, "the queue is full: try again".into());
+        self.permits.clone().try_acquire_many_owned(count as u32).map_err(full)
     }
 
     fn prompts(&self, input: Input) -> Result<Vec<Vec<u32>>, String> {
         let encode = |prompt| match prompt {
             Prompt::Ids(ids) => Ok(ids),
-            Prompt::Text(_) if self.intake.tokenizer.is_none() => {
+            Prompt::Text(_) if self.processor.tokenizer.is_none() => {
                 Err("the model has no tokenizer, so give token ids as the `prompt`".into())
             }
-            Prompt::Text(prompt) => self.intake.encode(&prompt, true),
+            Prompt::Text(prompt) => self.processor.encode(&prompt, true),
         };
         match input {
             Input::Prompts(prompts) => {
                 // The first that is too long spares the others their tokenizing.
-                let fitting = |ids: Vec<u32>| self.intake.check_length(ids.len(), 1).map(|()| ids);
+                let fitting =
+                    |ids: Vec<u32>| self.processor.check_length(ids.len(), 1).map(|()| ids);
                 prompts.into_iter().map(|prompt| encode(prompt).and_then(fitting)).collect()
             }
             Input::Chat(messages, variables) => {
                 let text = self.chat.render(messages, variables)?;
-                Ok(vec![self.intake.encode(&text, false)?])
+                Ok(vec![self.processor.encode(&text, false)?])
             }
         }
     }
 
     fn request(&self, body: &Body, is_chat: bool, prompt: &[u32], repeat: usize) -> Request {
-        let room = self.intake.context.saturating_sub(prompt.len()).max(1);
+        let room = self.processor.context.saturating_sub(prompt.len()).max(1);
         let usual = if is_chat { room } else { COMPLETION_TOKENS.min(room) };
         Request {
             prompt_ids: Some(prompt.into()),

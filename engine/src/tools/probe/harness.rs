@@ -13,28 +13,28 @@ use crate::settings::Dtype;
 pub const INPUT_POISON: [u8; 2] = [0xff, 0x7f];
 const GUARD_BYTES: usize = 4096;
 
-pub struct Bench<'a> {
+pub struct Harness<'a> {
     pub backend: &'a mut dyn Backend,
     pub call: &'a Call,
     allocations: Vec<Buffer>,
-    watched: Vec<(&'static str, Held)>,
+    watched: Vec<(&'static str, Guarded)>,
 }
 
 /// A buffer between its guards.
 #[derive(Clone, Copy)]
-pub struct Held {
+pub struct Guarded {
     start: Buffer,
     layout: Layout,
     rows: usize,
 }
 
-impl Held {
+impl Guarded {
     pub fn buffer(self) -> Buffer {
         self.start.at(GUARD_BYTES)
     }
 }
 
-impl<'a> Bench<'a> {
+impl<'a> Harness<'a> {
     pub fn new(backend: &'a mut dyn Backend, call: &'a Call) -> Self {
         Self { backend, call, allocations: Vec::new(), watched: Vec::new() }
     }
@@ -51,13 +51,13 @@ impl<'a> Bench<'a> {
     }
 
     /// A poisoned buffer, with seeded values in the rows that `filled` yields.
-    pub fn hold(
+    pub fn guarded_buffer(
         &mut self,
         layout: Layout,
         rows: usize,
         poison: [u8; 2],
         filled: impl IntoIterator<Item = (usize, Seeded)>,
-    ) -> Result<Held> {
+    ) -> Result<Guarded> {
         let mut image = poison.repeat(self.backend.bytes(layout, rows) / 2 + GUARD_BYTES);
         let body = &mut image[GUARD_BYTES..];
         for (row, seeded) in filled {
@@ -73,26 +73,28 @@ impl<'a> Bench<'a> {
                 }
             }
         }
-        Ok(Held { start: self.upload(&image)?, layout, rows })
+        Ok(Guarded { start: self.upload(&image)?, layout, rows })
     }
 
     pub fn input(&mut self, layout: Layout, rows: usize, seeded: Seeded) -> Result<Buffer> {
-        Ok(self.hold(layout, rows, INPUT_POISON, (0..rows).map(|row| (row, seeded)))?.buffer())
+        Ok(self
+            .guarded_buffer(layout, rows, INPUT_POISON, (0..rows).map(|row| (row, seeded)))?
+            .buffer())
     }
 
-    pub fn watch(&mut self, name: &'static str, held: Held) -> Buffer {
-        self.watched.push((name, held));
-        held.buffer()
+    pub fn watch(&mut self, name: &'static str, guarded: Guarded) -> Buffer {
+        self.watched.push((name, guarded));
+        guarded.buffer()
     }
 
     pub fn output(&mut self, name: &'static str, layout: Layout, rows: usize) -> Result<Buffer> {
-        let held = self.hold(layout, rows, [POISON; 2], [])?;
-        Ok(self.watch(name, held))
+        let guarded = self.guarded_buffer(layout, rows, [POISON; 2], [])?;
+        Ok(self.watch(name, guarded))
     }
 
     pub fn read_outputs(&mut self) -> Result<Outputs> {
         let mut outputs = Outputs::new();
-        for &(name, Held { start, layout, rows }) in &self.watched {
+        for &(name, Guarded { start, layout, rows }) in &self.watched {
             let mut image = vec![0; self.backend.bytes(layout, rows) + 2 * GUARD_BYTES];
             self.backend.download(start, &mut image)?;
             let (before, rest) = image.split_at(GUARD_BYTES);

@@ -73,18 +73,18 @@ struct Header {
 
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Choice {
+struct Line {
     product: Product,
     tiling: Tiling,
 }
 
 #[derive(Debug, PartialEq)]
-pub struct Plan {
+pub struct LaunchPlan {
     architecture: String,
     pub tilings: BTreeMap<Product, Tiling>,
 }
 
-impl Plan {
+impl LaunchPlan {
     pub fn empty(architecture: &str) -> Self {
         Self { architecture: architecture.into(), tilings: BTreeMap::new() }
     }
@@ -141,7 +141,7 @@ impl Plan {
             return Err(format!("it is for {}, not {}", header.architecture, self.architecture));
         }
         for (line, number) in lines {
-            let Choice { product, tiling } =
+            let Line { product, tiling } =
                 serde_json::from_str(line).map_err(|why| format!("line {number}: {why}"))?;
             if !product.rows.is_power_of_two() || product.rows < bucket(product.phase, 1) {
                 return Err(format!("line {number}: {} rows is no bucket", product.rows));
@@ -161,7 +161,7 @@ impl Plan {
 
     fn text(&self) -> String {
         let header = Header { format: FORMAT, architecture: self.architecture.clone() };
-        let choices = self.tilings.iter().map(|(&product, &tiling)| Choice { product, tiling });
+        let choices = self.tilings.iter().map(|(&product, &tiling)| Line { product, tiling });
         let lines = choices.map(|choice| serde_json::to_string(&choice));
         let lines = [serde_json::to_string(&header)].into_iter().chain(lines);
         lines.map(|line| line.expect("these types are plain data") + "\n").collect()
@@ -194,7 +194,7 @@ mod tests {
         for (architecture, text) in SHIPPED {
             let mut file = tempfile::NamedTempFile::new().unwrap();
             write!(file, "\u{feff}{}", text.trim_end().replace('\n', "\r\n\r\n")).unwrap();
-            let plan = Plan::empty(architecture).with_file(file.path(), false).unwrap();
+            let plan = LaunchPlan::empty(architecture).with_file(file.path(), false).unwrap();
             assert!(!plan.tilings.is_empty());
             assert_eq!(plan.text(), text);
         }
@@ -204,7 +204,7 @@ mod tests {
     fn a_plan_that_does_not_fit_is_refused_with_its_line() {
         let text = r#"{"format":1,"architecture":"gfx1151"}
 {"product":{"phase":"decode","rows":4,"outputs":64,"inputs":32,"weights":"bf16"},"tiling":{"staged":false,"waves":[1,1],"tiles":[2,1],"depth":4,"ahead":0,"lead":0}}"#;
-        assert_eq!(Plan::empty("gfx1151").add(text), Ok(()));
+        assert_eq!(LaunchPlan::empty("gfx1151").add(text), Ok(()));
         for (from, to, why) in [
             ("\"format\":1", "\"format\":2", "its format is 2"),
             ("gfx1151", "sm_90", "it is for sm_90, not gfx1151"),
@@ -217,7 +217,7 @@ mod tests {
             ("\"depth\":4", "\"depth\":1", "depth"),
             ("\"lead\"", "\"k_waves\":4,\"lead\"", "unknown field `k_waves`"),
         ] {
-            let said = Plan::empty("gfx1151").add(&text.replace(from, to)).unwrap_err();
+            let said = LaunchPlan::empty("gfx1151").add(&text.replace(from, to)).unwrap_err();
             assert!(said.contains(why), "{said}");
         }
     }

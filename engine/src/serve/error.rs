@@ -5,18 +5,18 @@ use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use serde_json::{Value, json};
 
-pub type Answered<T> = Result<T, Refusal>;
+pub type ApiResult<T> = Result<T, ApiError>;
 
-pub struct Refusal(pub StatusCode, pub String);
+pub struct ApiError(pub StatusCode, pub String);
 
 /// A bare message is about the request.
-impl From<String> for Refusal {
+impl From<String> for ApiError {
     fn from(why: String) -> Self {
         Self(StatusCode::BAD_REQUEST, why)
     }
 }
 
-impl Refusal {
+impl ApiError {
     pub fn internal(why: impl ToString) -> Self {
         Self(StatusCode::INTERNAL_SERVER_ERROR, why.to_string())
     }
@@ -36,7 +36,7 @@ impl Refusal {
     }
 }
 
-impl IntoResponse for Refusal {
+impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
         let mut response = (self.0, Json(self.json())).into_response();
         let advice = match self.0 {

@@ -8,9 +8,9 @@ use crate::ops::{Buffer, Command};
 /// A captured command list. Only its back end's `destroy` disposes of it.
 pub struct Graph(usize);
 
-pub struct Recordings<T>(Vec<Option<(Vec<Command>, T)>>);
+pub struct CapturedGraphs<T>(Vec<Option<(Vec<Command>, T)>>);
 
-impl<T> Recordings<T> {
+impl<T> CapturedGraphs<T> {
     pub fn new() -> Self {
         Self(Vec::new())
     }
