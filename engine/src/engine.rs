@@ -45,13 +45,14 @@ pub type Emit<'a> = &'a mut dyn FnMut(Reply) -> Result<()>;
 pub struct Token {
     pub id: u32,
     pub logprob: f32,
-    /// As many as its request asked for, with their log-probabilities.
+    /// The request says how many of the likeliest tokens are listed, with their log-probabilities.
     pub likeliest: Vec<(u32, f32)>,
 }
 
 impl Engine {
     pub fn start(options: &Options) -> Result<(Self, Checkpoint)> {
-        let (limits, kv_dtype) = (options.limits(), options.kv_dtype()?);
+        let limits = options.limits();
+        let kv_dtype = options.kv_dtype()?;
         let backend = backend::open(options)?;
         let mut checkpoint = Checkpoint::open(&options.model, &options.revision)?;
         let tokenizer = checkpoint.tokenizer(options.tokenizer.as_deref())?;
@@ -92,7 +93,8 @@ impl Engine {
             device: runner.backend.device(),
             model: checkpoint.info.clone(),
         };
-        let (scheduler, slots) = (Scheduler::new(limits), limits.slots);
+        let scheduler = Scheduler::new(limits);
+        let slots = limits.slots;
         Ok((
             Self { hello, runner, scheduler, processor, slots, new_tokens: Vec::new() },
             checkpoint,
@@ -104,7 +106,7 @@ impl Engine {
         self.scheduler.cancel(|state| state.completion.index == index)
     }
 
-    /// There must be a live request. With `stream`, every token is announced.
+    /// Runs one pass, which needs a live request. With `stream`, every token is announced.
     pub fn step(&mut self, stream: bool, emit: Emit) -> Result<()> {
         self.scheduler.prepare(&mut self.runner)?;
         self.runner.run(&self.scheduler.batch)?;
@@ -118,7 +120,7 @@ impl Engine {
                 emit(Reply::Tokens { indices })?;
             }
         }
-        // Backwards, since retiring a sequence moves those after it.
+        // This goes backwards, since retiring a sequence moves those after it.
         for output in (0..self.scheduler.producers.len()).rev() {
             let index = self.scheduler.producers[output];
             let sequence = &mut self.scheduler.running[index];
@@ -139,7 +141,7 @@ impl Engine {
         Ok(())
     }
 
-    /// In one copy, however many requests want theirs.
+    /// Reads logits back in one copy, however many requests want theirs.
     fn read_wanted_logits(&mut self) -> Result<()> {
         let Scheduler { producers, running, .. } = &self.scheduler;
         let wants = |at: &usize| running[*at].payload.wants_logits();
@@ -165,10 +167,12 @@ fn accept_token(
     sequence: &mut Accepted,
     new_tokens: &mut Vec<(usize, Token)>,
 ) -> Option<FinishReason> {
-    let (picked, position) = (runner.picks[output], sequence.generated());
+    let picked = runner.picks[output];
+    let position = sequence.generated();
     let RequestState { max_tokens, probe_ids, output_options, completion } = &mut sequence.payload;
     let forced = sequence.forced.get(position);
-    let (token, logprob) = (*forced.unwrap_or(&picked.top), picked.logprob(picked.forced_logit));
+    let token = *forced.unwrap_or(&picked.top);
+    let logprob = picked.logprob(picked.forced_logit);
     if !logprob.is_finite() {
         completion.error = Some(format!(
             "the logits of output position {position} are not finite: check the weights for NaN"

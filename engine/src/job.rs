@@ -25,7 +25,7 @@ impl Engine {
         self.run_accepted(queue, job, emit)
     }
 
-    /// `queue` stands for the job's requests.
+    /// Runs the sequences of `queue` in place of the job's own requests.
     pub fn run_accepted(
         &mut self,
         mut queue: VecDeque<Accepted>,

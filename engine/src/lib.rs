@@ -1,20 +1,21 @@
 //! The Proofmark inference engine. Its interface is the `proofmark-engine` command line.
 //!
-//! A request comes in through `cli`, as part of a `job` or from a client of `serve`. `request` checks
-//! it and turns it into a sequence. `engine` then repeats one step until the sequence ends:
+//! A request comes in through `cli`, as part of a `job` or from a client of `serve`. `request`
+//! checks it and turns it into a sequence. `engine` then repeats one step until the sequence ends:
 //!
 //! 1. The `scheduler` gives each sequence a slot and cache blocks, and fills a `batch` with rows.
-//! 2. The `runner` uploads the batch. It asks the `model` for its list of `ops`, and has a `backend`
-//!    run that list or replay its graph. The last operations pick a token for each sequence, greedily
-//!    or as the `sampler` defines.
+//! 2. The `runner` uploads the batch. It asks the `model` for its list of `ops`, and has a
+//!    `backend` run that list or replay its graph. The last operations pick a token for each
+//!    sequence, greedily or as the `sampler` defines.
 //! 3. `engine` appends each token to its sequence, and hands back the sequences that have ended.
 //!
-//! Before any of that, `settings` resolves the flags and `checkpoint` opens the model's files. `tools`
-//! holds what serves no request: the tuner, the survey of kernels, and the probe of one operation.
+//! Before any of that, `settings` resolves the flags and `checkpoint` opens the model's files.
+//! `tools` holds what serves no request: the tuner, the survey of kernels, and the probe that runs
+//! one operation.
 //!
-//! A module imports only those before it in this order: `files`, `progress`, `vendor`, `checkpoint`,
-//! `settings`, `ops`, `batch`, `sampler`, `backend`, `model`, `scheduler`, `runner`, `request`,
-//! `engine`, `job`, `serve`, `tools`, `cli`, `parsers`.
+//! A module imports only those before it in this order: `files`, `progress`, `vendor`,
+//! `checkpoint`, `settings`, `ops`, `batch`, `sampler`, `backend`, `model`, `scheduler`, `runner`,
+//! `request`, `engine`, `job`, `serve`, `tools`, `cli`, `parsers`.
 
 // Its `eprintln!` drops colour for a pipe or `NO_COLOR`, and does not panic when a reader has gone.
 #[macro_use(eprintln)]

@@ -98,7 +98,7 @@ pub struct Rope {
     /// The query gains, then the key gains.
     pub gains: Option<Buffer>,
     pub epsilon: f32,
-    /// For each position, the cosines and then the sines.
+    /// Each position has its cosines and then its sines.
     pub angles: Buffer,
     /// The dimensions of a head that turn, from the first.
     pub rotated: usize,
@@ -125,7 +125,7 @@ pub fn qkv_width(heads: Heads, gated: bool) -> usize {
 
 #[derive(Clone, Copy, Debug)]
 pub struct Delta {
-    /// Those of a sequence are adjacent, and sequences are in the order of their tables.
+    /// The rows of a sequence are adjacent, and sequences are in the order of their tables.
     pub rows: Buffer,
     pub sequences: usize,
     pub heads: DeltaHeads,
@@ -218,7 +218,7 @@ pub struct Picked {
     pub top_logit: f32,
     /// The sum of `exp(logit - top_logit)`.
     pub mass: f32,
-    /// Of the forced token, or else of `top`.
+    /// This is the logit of the forced token, or of `top` if none is forced.
     pub forced_logit: f32,
 }
 

@@ -8,11 +8,11 @@ use crate::sampler::Sampling;
 use crate::scheduler::Sequence;
 
 pub const DEFAULT_MAX_TOKENS: usize = 128;
-/// Far above what any text averages. A longer prompt is refused without the cost of tokenizing it.
+/// No text averages nearly this many, so a longer prompt is refused without being tokenized.
 const MOST_BYTES_PER_TOKEN: usize = 64;
 
 pub type Accepted = Sequence<RequestState>;
-/// Or what is wrong with the request.
+/// The error says what is wrong with the request.
 type Checked<T> = std::result::Result<T, String>;
 
 /// What applies to each of a request's tokens.
@@ -90,7 +90,8 @@ impl InputProcessor {
         let missing = "the model has no tokenizer.json, so give `prompt_ids`";
         let tokenizer = self.tokenizer.as_ref().ok_or(missing)?;
         if text.len() / MOST_BYTES_PER_TOKEN > self.context {
-            let (bytes, context) = (text.len(), self.context);
+            let bytes = text.len();
+            let context = self.context;
             return Err(format!(
                 "a prompt of {bytes} bytes exceeds the context of {context} tokens"
             ));

@@ -28,8 +28,8 @@ fn mix(x: u64) -> u64 {
 
 impl Sampling {
     pub fn of(request: &Request) -> Result<Self, String> {
-        let (temperature, top_p) =
-            (request.temperature.unwrap_or(0.0), request.top_p.unwrap_or(1.0));
+        let temperature = request.temperature.unwrap_or(0.0);
+        let top_p = request.top_p.unwrap_or(1.0);
         if !(0.0..=f32::MAX).contains(&temperature) {
             return Err(format!("the temperature {temperature} is negative or not finite"));
         } else if !(top_p > 0.0 && top_p <= 1.0) {
@@ -46,7 +46,7 @@ impl Sampling {
         Ok(Self { filters, seed: request.seed.unwrap_or_else(|| RandomState::new().hash_one(0)) })
     }
 
-    /// For the output token at this position.
+    /// Returns the draw for the output token at this position.
     pub fn at(self, position: usize) -> Draw {
         Draw { uniform: (mix(mix(self.seed) ^ position as u64) >> 32) as u32, ..self.filters }
     }
@@ -68,7 +68,7 @@ fn reach(needed: u64, mut weights: impl Iterator<Item = u64>) -> usize {
 }
 
 impl Draw {
-    /// `top` is the largest logit, and none is NaN.
+    /// Returns the token that is drawn. `top` is the largest logit, and no logit is NaN.
     fn token(self, logits: &[f32], top: f32) -> usize {
         let weight = |logit: f32, least: f32| match logit >= least {
             true => (((logit - top) * self.inverse_temperature).exp() * (1 << 30) as f32) as u64,
@@ -99,7 +99,8 @@ pub fn sample(outputs: &[Output], logits: &[f32], picks: &mut [Picked]) {
     picks.par_iter_mut().zip(outputs).zip(rows).for_each(|((picked, output), logits)| {
         if !output.draw.is_greedy() && picked.mass.is_finite() {
             let token = output.draw.token(logits, picked.top_logit);
-            (picked.top, picked.forced_logit) = (token as u32, logits[token]);
+            picked.top = token as u32;
+            picked.forced_logit = logits[token];
         }
     });
 }
@@ -121,7 +122,9 @@ mod tests {
     use super::*;
 
     fn extremes(temperature: f32, top_k: u32, top_p: f32) -> [usize; 2] {
-        let (temperature, top_k, top_p) = (Some(temperature), Some(top_k), Some(top_p));
+        let temperature = Some(temperature);
+        let top_k = Some(top_k);
+        let top_p = Some(top_p);
         let request = Request { temperature, top_k, top_p, ..Request::default() };
         let filters = Sampling::of(&request).unwrap().filters;
         let logits = [f32::NEG_INFINITY, 0.0, 1.0, 2.0, 1.0, -1.0, -99.0];

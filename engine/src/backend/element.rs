@@ -20,7 +20,7 @@ impl Element for f32 {
 impl Element for u16 {
     #[inline(always)]
     fn from_f32(value: f32) -> Self {
-        // To the nearest, ties to even, in a form that vectorises.
+        // This rounds to the nearest, with ties to even, in a form that vectorises.
         let bits = value.to_bits();
         let rounded = bits.wrapping_add(0x7fff + (bits >> 16 & 1)) >> 16;
         (if value.is_nan() { bits >> 16 | 0x40 } else { rounded }) as u16

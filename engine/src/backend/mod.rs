@@ -52,7 +52,7 @@ impl Layout {
 /// The tensors that make up one matrix.
 #[derive(Clone, Copy)]
 pub enum Parts<'a> {
-    /// One above the other.
+    /// The tensors lie one above the other.
     Stacked(&'a [Tensor]),
     /// The gate and up projections of a gated product.
     Gated(&'a [Tensor; 2]),
@@ -83,9 +83,9 @@ impl Parts<'_> {
 
 /// Device memory. Whatever has not been freed goes when the back end is dropped.
 pub trait Memory {
-    /// The contents are unspecified.
+    /// The contents of a new buffer are unspecified.
     fn allocate(&mut self, bytes: usize) -> Result<Buffer>;
-    /// Ordered after all earlier work. `bytes` may be reused on return.
+    /// The copy follows all earlier work. `bytes` may be reused on return.
     fn upload(&mut self, target: Buffer, bytes: &[u8]) -> Result<()>;
     fn load_matrix(&mut self, parts: Parts) -> Result<Matrix>;
     fn element(&self, layout: Layout) -> Dtype;
@@ -105,7 +105,7 @@ pub trait Memory {
     }
 }
 
-/// For each counter of a switch, whether a pass uses it.
+/// Pairs the counter of each switch with whether a pass uses that switch.
 pub type SwitchUse = [(&'static str, bool); 2];
 
 /// One device with one in-order queue.
@@ -128,7 +128,7 @@ pub trait Backend: Memory {
     fn allocations(&self) -> usize;
     /// Waits for any work that might still use the buffer, and refuses if a graph does.
     fn free(&mut self, buffer: Buffer) -> Result<()>;
-    /// It must be the one that was loaded last.
+    /// Only the matrix that was loaded last can be freed.
     fn free_matrix(&mut self, matrix: Matrix);
     /// Compiles and allocates whatever these commands will need.
     fn prepare(&mut self, commands: &[Command]) -> Result<()>;

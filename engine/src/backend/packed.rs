@@ -1,4 +1,5 @@
-//! Quantised weights as the back ends keep them: in strips of 16 rows, at most 3% larger than in a file.
+//! Quantised weights as the back ends keep them: in strips of 16 rows, at most 3% larger than in a
+//! file.
 //!
 //! A strip has a tile for each group of 32 columns, and then, for a K type, each block's shared
 //! scales. A tile has three planes: the low four bits of the codes, their other bits, and the
@@ -51,7 +52,8 @@ impl Strip {
             for (row, (tensor, source)) in rows.iter().enumerate() {
                 let group = tensor.group(self.quant, *source, index);
                 for (quad, codes) in group.codes.as_chunks().0.iter().enumerate() {
-                    let (codes, bit) = (u32::from_le_bytes(*codes), quad * high_bits);
+                    let codes = u32::from_le_bytes(*codes);
+                    let bit = quad * high_bits;
                     low[place(row, quad / 2, LOW_WORDS)] |= (codes & 0x0f0f_0f0f) << (quad % 2 * 4);
                     if high_bits > 0 {
                         high[place(row, bit / 8, high_bits)] |=

@@ -26,7 +26,8 @@ fn factors(scales: &[u8], at: usize) -> [u8; 2] {
 
 pub fn group(quant: Quant, row: &[u8], index: usize) -> Group {
     let groups = quant.block() / GROUP;
-    let (block, at) = (&row[index / groups * bytes(quant)..][..bytes(quant)], index % groups);
+    let block = &row[index / groups * bytes(quant)..][..bytes(quant)];
+    let at = index % groups;
     // One NaN for all: rounding another to BF16 could carry it into zero.
     let half = |start: usize| {
         Some(f16::from_le_bytes([block[start], block[start + 1]]))

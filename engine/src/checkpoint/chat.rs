@@ -16,7 +16,7 @@ const TEMPLATE: &str = "chat_template.jinja";
 #[derive(Default)]
 pub struct ChatFiles {
     pub template: Option<String>,
-    /// Such as `bos_token`, with its text.
+    /// This maps a name such as `bos_token` to its text.
     pub tokens: BTreeMap<String, String>,
 }
 
@@ -31,7 +31,8 @@ impl Checkpoint {
                 eprintln!("warning: {why}");
             }
         }
-        let (mut folder, mut files) = (Folder::at(&self.info.folder), ChatFiles::default());
+        let mut folder = Folder::at(&self.info.folder);
+        let mut files = ChatFiles::default();
         for name in SETTINGS {
             if folder.has(name) {
                 files.add(&folder.json(name)?);

@@ -12,7 +12,7 @@ use super::rotary::Rotary;
 use super::variants;
 
 pub const MAX_HEAD_SIZE: usize = 256;
-/// Far above any real model, and low enough that no size computation overflows.
+/// This is far above any real model, and low enough that no size computation overflows.
 const MAX_DIMENSION: usize = 1 << 20;
 
 #[derive(Clone, Debug)]

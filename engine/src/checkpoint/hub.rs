@@ -89,7 +89,8 @@ impl Hub {
         })
     }
 
-    /// A GET `from` that byte on, or else a HEAD. `None` if the hub says that there is no such file.
+    /// A GET `from` that byte on, or else a HEAD. `None` if the hub says that there is no such
+    /// file.
     fn ask(&self, revision: &str, name: &str, from: Option<u64>) -> Result<Option<ureq::Response>> {
         if variable("HF_HUB_OFFLINE")
             .is_some_and(|it| !["0", "false", "no", "off"].contains(&&*it.to_lowercase()))
@@ -105,7 +106,8 @@ impl Hub {
             .timeout_connect(self.patience.min(Duration::from_secs(30)))
             .timeout_read(self.patience)
             .build();
-        let (id, revision) = (&self.id, revision.replace('/', "%2F"));
+        let id = &self.id;
+        let revision = revision.replace('/', "%2F");
         let url = format!("{}/{id}/resolve/{revision}/{name}", self.endpoint);
         let mut request = agent.request(method, &url);
         if let Some(token) = variable("HF_TOKEN") {

@@ -40,7 +40,7 @@ pub struct Checkpoint {
     pub config: Config,
     pub info: ModelInfo,
     source: Source,
-    /// If it came from the hub.
+    /// Only a model that came from the hub has an id.
     hub_id: Option<String>,
 }
 
@@ -153,7 +153,7 @@ impl Checkpoint {
         }
     }
 
-    /// Once the model has been loaded: as transformers does, says that weights were left over.
+    /// Warns, as transformers does, of weights that loading the model left unused.
     pub fn warn_of_unused(&self) {
         if let Source::Safetensors(tensors) | Source::Gguf(tensors, _) = &self.source
             && let Some(name) = tensors.unused()

@@ -7,7 +7,7 @@ use serde_json::Value;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Rotary {
-    /// One for each pair of rotated dimensions.
+    /// Each pair of rotated dimensions has a frequency.
     pub frequencies: Vec<f32>,
     amplitude: f32,
     /// How many positions YaRN stretches to, which a config need not also state. Otherwise 0.
@@ -67,8 +67,8 @@ impl Rotary {
             let found = field(name).map_or(Some(usual), Value::as_f64).filter(|it| *it > 0.0);
             found.ok_or(format!("`{name}` must be a positive number"))
         };
-        let (theta, share) =
-            (number("rope_theta", 1e4)?, number("partial_rotary_factor", usual_share)?);
+        let theta = number("rope_theta", 1e4)?;
+        let share = number("partial_rotary_factor", usual_share)?;
         let dimensions = (head_size as f64 * share) as usize;
         if dimensions == 0 || dimensions > head_size || dimensions % 2 == 1 {
             return Err(format!(
@@ -77,7 +77,8 @@ impl Rotary {
         }
         let context = number("max_position_embeddings", 1.0)?;
         let original = number("original_max_position_embeddings", context)?;
-        let (plain, given) = (Self::plain(theta as f32, dimensions), &config[section]);
+        let plain = Self::plain(theta as f32, dimensions);
+        let given = &config[section];
         let key = if given["rope_type"].is_null() { "type" } else { "rope_type" };
         let rotary = match &given[key] {
             Value::Null if given["factor"].as_f64().is_some_and(|factor| factor != 1.0) => {
@@ -118,7 +119,7 @@ impl Rotary {
         self
     }
 
-    /// For each position, the cosines and then the sines. The angles are F32 products.
+    /// Each position has its cosines and then its sines. The angles are F32 products.
     pub fn table(&self, positions: usize) -> Vec<f32> {
         let mut table = Vec::with_capacity(positions * self.dimensions());
         for position in 0..positions {
@@ -132,24 +133,27 @@ impl Rotary {
 
 impl Llama3 {
     fn scale(self, plain: Rotary, original: f64) -> Rotary {
-        let (low, high) = (self.low_freq_factor, self.high_freq_factor);
+        let low = self.low_freq_factor;
+        let high = self.high_freq_factor;
         plain.slow(self.factor, |_, frequency| (high - original * frequency / TAU) / (high - low))
     }
 }
 
 impl Yarn {
     fn scale(self, plain: Rotary, theta: f64, original: f64, context: f64) -> Rotary {
-        let (factor, dimensions) =
-            (self.factor.unwrap_or(context / original), plain.dimensions() as f64);
+        let factor = self.factor.unwrap_or(context / original);
+        let dimensions = plain.dimensions() as f64;
         let set = |field: Option<f64>| field.filter(|value| *value != 0.0);
         // The pair that turns so often within the original context.
         let pair = |turns: f64| dimensions * (original / (turns * TAU)).ln() / (2.0 * theta.ln());
-        let (mut low, mut high) =
-            (pair(set(self.beta_fast).unwrap_or(32.0)), pair(set(self.beta_slow).unwrap_or(1.0)));
+        let mut low = pair(set(self.beta_fast).unwrap_or(32.0));
+        let mut high = pair(set(self.beta_slow).unwrap_or(1.0));
         if self.truncate != Some(false) {
-            (low, high) = (low.floor(), high.ceil());
+            low = low.floor();
+            high = high.ceil();
         }
-        let (low, high) = (low.max(0.0), high.min(dimensions - 1.0));
+        let low = low.max(0.0);
+        let high = high.min(dimensions - 1.0);
         let width = if high == low { 0.001 } else { high - low };
         let gain = |weight: f64| 1.0 + 0.1 * weight * factor.max(1.0).ln();
         let weights = set(self.mscale).zip(set(self.mscale_all_dim));

@@ -64,13 +64,13 @@ impl Tensor {
         if let Stored::Quantized(quant) = self.stored { Some(quant) } else { None }
     }
 
-    /// From the row to the end of the file.
+    /// Returns the bytes from the row to the end of the file.
     fn bytes<'a>(&self, file: &'a [u8], row: usize) -> &'a [u8] {
         let stored = |size| row - row % size + row % (size / 2) * 2 + row % size / (size / 2);
         &file[self.interleaved.map_or(row, stored) * self.stored.row_bytes(self.columns)..]
     }
 
-    /// Of a tensor of type `quant`.
+    /// Returns one group of a row. The tensor must have the type `quant`.
     pub fn group(&self, quant: Quant, row: usize, index: usize) -> Group {
         match &self.data {
             Data::Seeded(seeded) => quant.seeded(*seeded, row * self.columns / GROUP + index),
@@ -132,7 +132,7 @@ impl Tensor {
         }
     }
 
-    /// If a device can compute its values.
+    /// Returns the seed, if a device can compute the values from it.
     pub fn seed(&self) -> Option<Seeded> {
         match self.data {
             Data::Seeded(seeded) if self.fits_bf16() => Some(seeded),
@@ -145,7 +145,7 @@ impl Tensor {
         self.stored == Stored::Bf16
     }
 
-    /// From its start to the end of its file, if that is BF16 in row order.
+    /// Returns the bytes from its start to the end of its file, if it is BF16 in row order.
     pub fn mapped_bf16(&self) -> Option<&[u8]> {
         match &self.data {
             Data::Mapped { map, start } if self.fits_bf16() && self.interleaved.is_none() => {

@@ -17,10 +17,10 @@ pub struct TensorIndex {
 
 pub struct Entry {
     pub file: PathBuf,
-    /// Its name there.
+    /// The tensor has this name in that file.
     pub name: String,
     pub shape: Vec<usize>,
-    /// Or why it cannot be read, which matters only if it is wanted.
+    /// The error says why it cannot be read, which matters only if it is wanted.
     pub tensor: std::result::Result<Tensor, String>,
     pub wanted: Cell<bool>,
 }
@@ -60,7 +60,8 @@ impl TensorIndex {
                 entry.name
             ))
         };
-        let (found, counts) = (&entry.shape, |size: &&usize| **size != 1);
+        let found = &entry.shape;
+        let counts = |size: &&usize| **size != 1;
         if !found.iter().filter(counts).eq(shape.iter().filter(counts))
             || found.last() != shape.last()
         {

@@ -1,4 +1,5 @@
-//! Fields of `config.json` that would change the arithmetic, and that this engine does not implement.
+//! Fields of `config.json` that would change the arithmetic, and that this engine does not
+//! implement.
 
 use serde_json::{Value, json};
 

@@ -25,7 +25,8 @@ struct Facility {
 }
 
 fn facility(kind: &'static str, name: &'static str, found: Result<String>) -> Facility {
-    let (usable, detail) = (found.is_ok(), found.unwrap_or_else(|why| why.message));
+    let usable = found.is_ok();
+    let detail = found.unwrap_or_else(|why| why.message);
     Facility { kind, name, usable, detail, devices: Vec::new() }
 }
 

@@ -44,7 +44,7 @@ pub struct Arguments {
 type Line = std::result::Result<Request, String>;
 
 impl Arguments {
-    /// Also the requests. The job has none.
+    /// Starts the engine. The requests are returned beside the job, which has none.
     pub fn start(mut self) -> Result<(Engine, Job, Vec<Line>)> {
         let mut lines = match &self.requests {
             Some(path) => read_requests(path)?,
@@ -54,7 +54,8 @@ impl Arguments {
             request.max_tokens = request.max_tokens.or(self.max_tokens);
         }
         self.options.slots.get_or_insert(DEFAULT_SLOTS.max(self.concurrency));
-        let (concurrency, ignore_eos) = (self.concurrency.into(), self.ignore_eos);
+        let concurrency = self.concurrency.into();
+        let ignore_eos = self.ignore_eos;
         let job = Job { concurrency, ignore_eos, ..Job::default() };
         Ok((Engine::start(&self.options)?.0, job, lines))
     }
@@ -65,7 +66,8 @@ pub fn run(arguments: Arguments) -> Result<()> {
     let (mut engine, job, lines) = arguments.start()?;
     printer.has_text = engine.processor.tokenizer.is_some();
     let output_options = OutputOptions { ignore_eos: job.ignore_eos, ..OutputOptions::default() };
-    let (mut sequences, mut refused) = (VecDeque::new(), Vec::new());
+    let mut sequences = VecDeque::new();
+    let mut refused = Vec::new();
     for (index, line) in lines.into_iter().enumerate() {
         match line.and_then(|request| engine.processor.accept(index, request, output_options)) {
             Ok(sequence) => sequences.push_back(sequence),
@@ -81,7 +83,8 @@ pub fn run(arguments: Arguments) -> Result<()> {
     printer.early.extend(refused.into_iter().map(|completion| (completion.index, completion)));
 
     let bar = progress::items("tokens", sequences.iter().map(|it| it.payload.max_tokens).sum());
-    let (started, stream) = (Instant::now(), !bar.is_hidden());
+    let started = Instant::now();
+    let stream = !bar.is_hidden();
     engine.run_accepted(sequences, Job { stream, ..job }, &mut |reply| {
         match reply {
             Reply::Completion(completion) => bar.suspend(|| printer.push(completion))?,
@@ -91,7 +94,8 @@ pub fn run(arguments: Arguments) -> Result<()> {
         Ok(())
     })?;
     drop(bar);
-    let (seconds, device) = (started.elapsed().as_secs_f64(), &engine.hello.device);
+    let seconds = started.elapsed().as_secs_f64();
+    let device = &engine.hello.device;
     eprintln!("{} tokens in {seconds:.2} s on {device}", printer.tokens);
     if printer.errors.is_empty() { Ok(()) } else { Err(verdict(summary(printer.errors))) }
 }

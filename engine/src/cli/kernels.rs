@@ -27,7 +27,7 @@ pub struct Arguments {
     json: bool,
 }
 
-/// Large enough that every tile shape is in use.
+/// These limits are large enough that every tile shape is in use.
 const LIMITS: Limits = Limits { slots: 64, blocks: 1024 / BLOCK_TOKENS, prefill_chunk: 512 };
 
 pub fn run(arguments: &Arguments) -> Result<()> {

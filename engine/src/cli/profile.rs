@@ -29,8 +29,11 @@ pub fn run(mut arguments: Arguments) -> Result<()> {
         print_line(&format!("{phase:?} on {}: {:.3} ms", engine.hello.device, total_us / 1e3))?;
         print_line("  launches    mean us   share  kernel")?;
         times.try_for_each(|time| {
-            let (mean, share) = (time.total_us / time.launches as f64, time.total_us / total_us);
-            let (launches, percent, kernel) = (time.launches, 100.0 * share, &time.kernel);
+            let mean = time.total_us / time.launches as f64;
+            let share = time.total_us / total_us;
+            let launches = time.launches;
+            let percent = 100.0 * share;
+            let kernel = &time.kernel;
             print_line(&format!("  {launches:8}  {mean:9.1}  {percent:5.1}%  {kernel}"))
         })?;
     }

@@ -7,7 +7,7 @@ use crate::backend::{Layout, Memory};
 use crate::checkpoint::Config;
 use crate::ops::{Buffer, Picked, Stream, qkv_width};
 
-/// Those of the layers.
+/// These are the activations of the layers.
 #[derive(Clone, Copy)]
 pub struct Scratch {
     pub rows: usize,
@@ -18,7 +18,7 @@ pub struct Scratch {
     pub(super) activated: Buffer,
 }
 
-/// Those behind the last layer, with a row for each output.
+/// These are the activations behind the last layer. They have a row for each output.
 #[derive(Clone, Copy)]
 pub struct HeadBuffers {
     pub(super) operand: Buffer,
@@ -29,9 +29,10 @@ pub struct HeadBuffers {
 
 impl Scratch {
     pub fn new(memory: &mut dyn Memory, config: &Config, rows: usize) -> Result<Self> {
-        let (shape, delta) = (config.shape, config.shape.hybrid.map(|hybrid| hybrid.delta));
-        let (queries, qkv) =
-            (shape.heads * shape.head_size, qkv_width(config.heads(), delta.is_some()));
+        let shape = config.shape;
+        let delta = config.shape.hybrid.map(|hybrid| hybrid.delta);
+        let queries = shape.heads * shape.head_size;
+        let qkv = qkv_width(config.heads(), delta.is_some());
         let (inputs, outputs) = delta.map_or((0, 0), |heads| (heads.inputs(), heads.outputs()));
         let mut buffer = |layout| memory.allocate_rows(layout, rows);
         Ok(Self {

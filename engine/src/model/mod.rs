@@ -39,7 +39,8 @@ impl Model {
         let rows = pass.inputs.rows;
         push(Op::Embed(Embed { rows, table: self.embedding, gain: self.first_gain, stream }));
         for layer in &self.layers {
-            let (stride, mut column) = (layer.input.iter().map(|weight| weight.rows).sum(), 0);
+            let stride = layer.input.iter().map(|weight| weight.rows).sum();
+            let mut column = 0;
             for &weight in &layer.input {
                 let out = projected.at(column * size_of::<f32>());
                 push(linear(stream.operand, weight, Finish::Project { norm, out, stride }));
@@ -52,21 +53,27 @@ impl Model {
         }
         if pass.extent.outputs > 0 {
             // The head has at most a row for each sequence, so it takes the decode kernels.
-            let (phase, rows) = (Phase::Decode, pass.extent.outputs);
+            let phase = Phase::Decode;
+            let rows = pass.extent.outputs;
             self.choose(pass, &mut |op| commands.push(Command { phase, rows, op }));
         }
     }
 
-    /// From `projected` to `mixed`: the one part of a layer in which a row sees those before it.
+    /// Computes `mixed` from `projected`. This is the one part of a layer in which a row sees those
+    /// before it.
     fn mix(&self, mixer: Mixer, pass: &Pass, push: &mut impl FnMut(Op)) {
         let Scratch { projected, queries, mixed: out, .. } = pass.scratch;
-        let (InputBuffers { rows, tables, .. }, epsilon) = (pass.inputs, self.config.epsilon);
+        let InputBuffers { rows, tables, .. } = pass.inputs;
+        let epsilon = self.config.epsilon;
         match mixer {
             Mixer::Attention { index, gains } => {
-                let (heads, kv, angles) = (self.config.heads(), pass.kv[index], self.angles);
-                let (rotated, gated) =
-                    (self.config.rotary.dimensions(), self.config.shape.hybrid.is_some());
-                let (qkv, table_width) = (projected, pass.extent.table_width);
+                let heads = self.config.heads();
+                let kv = pass.kv[index];
+                let angles = self.angles;
+                let rotated = self.config.rotary.dimensions();
+                let gated = self.config.shape.hybrid.is_some();
+                let qkv = projected;
+                let table_width = pass.extent.table_width;
                 push(Op::Rope(Rope {
                     rows,
                     heads,
@@ -92,7 +99,8 @@ impl Model {
                 }));
             }
             Mixer::Delta { index, heads, constants } => {
-                let (sequences, states) = (pass.extent.tables, pass.states[index]);
+                let sequences = pass.extent.tables;
+                let states = pass.states[index];
                 let inputs = projected;
                 push(Op::Delta(Delta {
                     rows,
@@ -108,9 +116,11 @@ impl Model {
         }
     }
 
-    /// From the stream to a token for each output.
+    /// Computes a token for each output from the residual stream.
     fn choose(&self, pass: &Pass, push: &mut impl FnMut(Op)) {
-        let (outputs, shape, from) = (pass.inputs.outputs, self.config.shape, pass.scratch.stream);
+        let outputs = pass.inputs.outputs;
+        let shape = self.config.shape;
+        let from = pass.scratch.stream;
         let HeadBuffers { operand, squares, logits, picks } = pass.head;
         let (operand, squares) = match pass.phase {
             Phase::Decode => (from.operand, from.squares),

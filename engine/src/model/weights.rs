@@ -93,7 +93,9 @@ impl Loader<'_> {
 
     fn layer(&self, memory: &mut dyn Memory) -> Result<Layer> {
         let Config { shape, deltas, .. } = &self.checkpoint.config;
-        let (hidden, mlp, own) = (shape.hidden, shape.mlp, deltas[self.layer]);
+        let hidden = shape.hidden;
+        let mlp = shape.mlp;
+        let own = deltas[self.layer];
         let index = deltas[..self.layer].iter().filter(|other| **other == own).count();
         let (input, mixer, output) = match own {
             Some(heads) => self.delta(memory, index, heads)?,
@@ -129,7 +131,8 @@ impl Loader<'_> {
                 Some(memory.constant(&both.concat())?)
             }
         };
-        let (queries, keys) = (shape.heads * size, shape.kv_heads * size);
+        let queries = shape.heads * size;
+        let keys = shape.kv_heads * size;
         let input = self.projections(&[
             ("self_attn.q_proj", if shape.hybrid.is_some() { 2 * queries } else { queries }),
             ("self_attn.k_proj", keys),

@@ -10,12 +10,12 @@ use crate::ops::{Buffer, Kv};
 use crate::settings::Limits;
 
 pub struct Cache {
-    /// For each attention layer.
+    /// Each attention layer has its own keys and values.
     pub layers: Vec<Kv>,
     blocks: usize,
     /// In every back end's layout, a block is contiguous.
     block_bytes: usize,
-    /// For each Gated DeltaNet layer.
+    /// Each Gated DeltaNet layer has a buffer, with a recurrent state for each slot.
     pub states: Vec<Buffer>,
     slots: usize,
     state_bytes: usize,
@@ -23,10 +23,13 @@ pub struct Cache {
 
 impl Cache {
     pub fn new(memory: &mut dyn Memory, config: &Config, limits: Limits) -> Result<Self> {
-        let (Limits { blocks, slots, .. }, layout) = (limits, Layout::Keys(config.heads()));
+        let Limits { blocks, slots, .. } = limits;
+        let layout = Layout::Keys(config.heads());
         let dtype = memory.element(layout);
         let block_bytes = BLOCK_TOKENS * layout.width() * dtype.bytes();
-        let (mut layers, mut states, mut state_bytes) = (Vec::new(), Vec::new(), 0);
+        let mut layers = Vec::new();
+        let mut states = Vec::new();
+        let mut state_bytes = 0;
         for delta in &config.deltas {
             if let Some(heads) = delta {
                 state_bytes = heads.value * heads.record() * size_of::<f32>();
@@ -39,7 +42,7 @@ impl Cache {
         Ok(Self { layers, blocks, block_bytes, states, slots, state_bytes })
     }
 
-    /// Of the keys and values.
+    /// Returns the size of the keys and values, without the recurrent states.
     pub fn bytes(&self) -> usize {
         self.buffers().count() * self.blocks * self.block_bytes
     }

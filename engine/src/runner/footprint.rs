@@ -12,11 +12,11 @@ use crate::settings::{Dtype, Limits};
 
 pub const NOWHERE: Buffer = Buffer { id: 0, offset_bytes: 0 };
 
-/// Hands out handles, and only counts.
+/// This memory hands out handles and counts bytes, but holds nothing.
 pub struct DryRun<F> {
     element: F,
     pub matrices: Vec<Matrix>,
-    /// At least this many.
+    /// The real load takes at least this many bytes.
     bytes: usize,
 }
 
@@ -55,7 +55,8 @@ pub fn check(backend: &dyn Backend, checkpoint: &Checkpoint, limits: Limits) -> 
     checkpoint.warn_of_unused();
     let weights = std::mem::take(&mut dry_run.bytes);
     Cache::new(&mut dry_run, &checkpoint.config, limits)?;
-    let (cache, room) = (dry_run.bytes, backend.room().unwrap_or(usize::MAX));
+    let cache = dry_run.bytes;
+    let room = backend.room().unwrap_or(usize::MAX);
     let short = |what: &str, bytes: usize, advice: &str| {
         let [needed, room] = [bytes, room].map(|bytes| bytes / 1_000_000);
         format!(

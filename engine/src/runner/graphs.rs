@@ -33,7 +33,8 @@ impl Graphs {
     }
 
     pub fn insert(&mut self, graph: Graph, switch_use: SwitchUse, batch: &Batch) -> usize {
-        let (extent, mut inputs) = (bucket(batch), Inputs::default());
+        let extent = bucket(batch);
+        let mut inputs = Inputs::default();
         inputs.fill(batch, extent);
         self.0.push(Captured { extent, graph, switch_use, inputs });
         self.0.len() - 1
@@ -47,7 +48,8 @@ impl Graphs {
         batch: &Batch,
         target: Buffer,
     ) -> Result<()> {
-        let (graph, extent) = (&mut self.0[index], bucket(batch));
+        let graph = &mut self.0[index];
+        let extent = bucket(batch);
         graph.inputs.fill(batch, extent);
         backend.upload(target, graph.inputs.bytes())
     }

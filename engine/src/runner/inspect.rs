@@ -12,7 +12,7 @@ pub fn digest(bytes: &[u8]) -> String {
 }
 
 impl Runner {
-    /// Of the last pass.
+    /// Reads back the cache and the inputs that the last pass left on the device.
     pub fn state(&mut self) -> Result<StepState> {
         let live = self.live_rows;
         let mut inputs = Inputs::zeroed(self.extent);

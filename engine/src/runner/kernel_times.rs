@@ -15,7 +15,7 @@ pub struct KernelTime {
     pub total_us: f64,
 }
 
-/// In order of first use.
+/// Kernels are listed in the order of their first use.
 #[derive(Default)]
 pub struct KernelTimes(pub Vec<KernelTime>);
 

@@ -62,12 +62,12 @@ pub struct Runner {
     outgrown: Vec<Scratch>,
     inputs: Inputs,
     commands: Vec<Command>,
-    /// `None` once anything that the last pass used has gone.
+    /// This is `None` once anything that the last pass used has gone.
     last_dispatch: Option<Dispatch>,
-    /// Of the last pass, padding included.
+    /// The last pass had this extent, padding included.
     pub extent: Extent,
     pub live_rows: usize,
-    /// One for each output of the last pass.
+    /// There is a pick for each output of the last pass.
     pub picks: Vec<Picked>,
     /// If set, eager passes are timed into it.
     pub kernel_times: Option<KernelTimes>,
@@ -128,7 +128,7 @@ impl Runner {
         Ok(())
     }
 
-    /// Those behind an output of the last pass, once they have been read.
+    /// Returns the logits of an output of the last pass. They must have been read back first.
     pub fn logits(&self, output: usize) -> &[f32] {
         let vocab = self.resident.model.config.shape.vocab;
         &self.logits[output * vocab..][..vocab]
@@ -143,7 +143,8 @@ impl Runner {
         let [start, end] =
             [rows.start, rows.end].map(|row| row * self.resident.model.config.shape.vocab);
         self.logits.resize(end.max(self.logits.len()), 0.0);
-        let (source, target) = (self.resident.head.logits, &mut self.logits[start..end]);
+        let source = self.resident.head.logits;
+        let target = &mut self.logits[start..end];
         self.backend.download(source.at(start * size_of::<f32>()), bytemuck::cast_slice_mut(target))
     }
 
@@ -248,7 +249,7 @@ impl Runner {
             .for_each(|(counter, _)| self.count(counter));
     }
 
-    /// The counts since this was last called.
+    /// Returns the counts since this was last called.
     pub fn take_counters(&mut self) -> BTreeMap<String, u64> {
         self.counters.insert(counter::CACHE_BYTES, self.resident.cache.bytes() as u64);
         self.counters

@@ -57,9 +57,10 @@ impl Resident {
         self.model.forward(&pass, commands);
     }
 
-    /// Commands that between them need every kernel that any batch could. They are not for running.
+    /// Returns commands that between them need every kernel that any batch could. Never run them.
     pub fn commands_to_prepare(&self, samples: bool) -> Vec<Command> {
-        let (mut all, mut commands) = (Vec::new(), Vec::new());
+        let mut all = Vec::new();
+        let mut commands = Vec::new();
         for (phase, most) in
             [(Phase::Prefill, self.largest.rows), (Phase::Decode, self.largest.outputs)]
         {

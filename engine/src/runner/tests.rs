@@ -78,7 +78,8 @@ fn a_bucket_says_whether_it_samples_and_the_cache_says_its_size() {
 
 #[test]
 fn each_bucket_is_captured_once_and_replays_as_eager() {
-    let (mut eager, mut graphs) = (runner(false), runner(true));
+    let mut eager = runner(false);
+    let mut graphs = runner(true);
     assert!(graphs.graphs.is_empty());
     for (tokens, padded) in
         [(&[1][..], 1), (&[2, 3, 4], 4), (&[5], 1), (&[6, 7], 2), (&[8, 9, 1], 4)]
@@ -98,7 +99,8 @@ fn saved_blocks_come_back_in_their_new_places() {
     let mut runner = runner(false);
     assert_eq!(contents(&mut runner), vec![POISON; BUFFERS * BLOCKS * BLOCK_BYTES]);
     decode(&mut runner, &[1, 2, 3]);
-    let (before, saved) = (contents(&mut runner), runner.save(&[2, 0], 0).unwrap());
+    let before = contents(&mut runner);
+    let saved = runner.save(&[2, 0], 0).unwrap();
     runner.restore(&[0, 1], 0, &saved).unwrap();
     let moved = before
         .chunks(BLOCKS * BLOCK_BYTES)

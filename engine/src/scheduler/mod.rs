@@ -33,7 +33,7 @@ pub struct Sequence<T> {
     /// Tokens whose keys and values are in the cache, or in the pass being run.
     cached: usize,
     blocks: Vec<u32>,
-    /// Its slot, while it is running.
+    /// The sequence has this slot while it is running.
     slot: u32,
     saved: Option<Vec<u8>>,
 }
@@ -78,7 +78,7 @@ pub struct Scheduler<T> {
     limits: Limits,
     /// Preempted sequences are at the front.
     waiting: VecDeque<Sequence<T>>,
-    /// Oldest first.
+    /// The oldest sequence is first.
     pub running: Vec<Sequence<T>>,
     free: Vec<u32>,
     vacant_slots: Vec<u32>,

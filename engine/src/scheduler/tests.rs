@@ -9,8 +9,8 @@ use super::*;
 
 const CHUNK: usize = 24;
 
-/// A token is `1000 × its sequence + its position`, so a cache row shows what was written to it. The
-/// second field counts the saves.
+/// A token is `1000 × its sequence + its position`, so a cache row shows what was written to it.
+/// The second field counts the saves.
 struct Cache(Vec<u32>, usize);
 
 impl Swap for Cache {
@@ -117,10 +117,12 @@ impl World {
 
         batch.rows.iter().for_each(|row| self.cache.0[row.cache_row as usize] = row.token);
         for rows in batch.rows.chunk_by(|a, b| a.table == b.table) {
-            let (first, last) = (rows[0], rows[rows.len() - 1]);
+            let first = rows[0];
+            let last = rows[rows.len() - 1];
             let sequence =
                 running.iter().find(|sequence| sequence.payload.0 == first.token / 1000).unwrap();
-            let (start, end) = (first.position as usize, last.length as usize);
+            let start = first.position as usize;
+            let end = last.length as usize;
             let expected_end = match batch.phase {
                 Phase::Prefill => {
                     (start.is_multiple_of(CHUNK)).then(|| sequence.prompt_length.min(start + CHUNK))

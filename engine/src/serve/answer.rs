@@ -120,10 +120,11 @@ impl Format {
         }
     }
 
-    /// With usage, if it is told how many tokens were `generated`.
+    /// The JSON includes the usage if the number of `generated` tokens is given.
     fn json(&self, parts: &[Part], generated: Option<usize>) -> String {
         let usage = generated.map(|generated| {
-            let (prompt, total) = (self.prompt_tokens, self.prompt_tokens + generated);
+            let prompt = self.prompt_tokens;
+            let total = self.prompt_tokens + generated;
             json!({ "prompt_tokens": prompt, "completion_tokens": generated, "total_tokens": total })
         });
         let prompt = parts.first().and_then(|part| part.prompt.as_deref());

@@ -9,7 +9,7 @@ const MOST_STOPS: usize = 64;
 const MOST_STOP_BYTES: usize = 1024;
 /// Names and texts in one body. Each costs far more memory than its bytes.
 const MOST_STRINGS: usize = 1 << 18;
-/// These change no answer.
+/// These fields change no answer.
 const IGNORED: &str = "user metadata store service_tier safety_identifier prompt_cache_key \
     parallel_tool_calls";
 
@@ -29,7 +29,7 @@ pub enum Prompt {
 
 pub struct Parsed {
     pub input: Input,
-    /// With log-probabilities: how many of the likeliest tokens to list beside each.
+    /// If log-probabilities are wanted, this many of the likeliest tokens are listed beside each.
     pub listed: Option<usize>,
     pub stops: Vec<String>,
     pub body: Body,
@@ -61,7 +61,7 @@ pub struct StreamOptions {
     pub include_usage: Option<bool>,
 }
 
-/// Without those that are null, which clients send for a default.
+/// Returns the body's fields, without those that are null, which clients send for a default.
 fn fields(bytes: &[u8]) -> Checked<Fields> {
     let quotes = bytes.windows(2).filter(|pair| pair[0] != b'\\' && pair[1] == b'"');
     if quotes.count() > 2 * MOST_STRINGS {

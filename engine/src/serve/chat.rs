@@ -21,7 +21,7 @@ const FUEL: u64 = 50_000_000;
 type Checked<T> = std::result::Result<T, String>;
 
 pub struct Chat {
-    /// Or why there is no chatting with this model.
+    /// The error says why this model cannot chat.
     template: Checked<Environment<'static>>,
     tokens: BTreeMap<String, String>,
     /// The tokenizer's end token, which the config may not list.

@@ -15,7 +15,7 @@ use crate::engine::Token;
 /// Dropping it cancels the sequence, and frees its place in the queue.
 pub struct Choice {
     pub index: usize,
-    /// Until the first part takes it.
+    /// The first part takes the prompt out.
     pub prompt: Option<Vec<u32>>,
     /// Whether the first part has no token. Clients take a chat's first chunk for its role alone.
     pub role_first: bool,
@@ -23,7 +23,7 @@ pub struct Choice {
     pub text: Detokenizer,
     pub stops: Stops,
     pub stop_ids: Vec<u32>,
-    /// How many have been decoded.
+    /// This many characters have been decoded so far.
     pub characters: usize,
     pub _permit: Option<OwnedSemaphorePermit>,
 }
@@ -32,7 +32,7 @@ pub struct Choice {
 #[derive(Default)]
 pub struct Part {
     pub index: usize,
-    /// In the first part.
+    /// Only the first part has the prompt.
     pub prompt: Option<Vec<u32>>,
     pub text: String,
     pub tokens: Vec<Token>,
@@ -43,7 +43,8 @@ pub struct Part {
 
 impl Part {
     pub fn append(&mut self, mut next: Self) {
-        (self.index, self.finish) = (next.index, next.finish);
+        self.index = next.index;
+        self.finish = next.finish;
         self.prompt = self.prompt.take().or(next.prompt);
         self.text += &next.text;
         self.tokens.append(&mut next.tokens);

@@ -18,7 +18,8 @@ use crate::Result;
 const BACKLOG: u32 = 4096;
 /// How many bodies are parsed and tokenized at once, which bounds the memory that this takes.
 const INPUT_THREADS: usize = 4;
-/// How long a client may leave its answer unread. A drain waits as long for a request that is half sent.
+/// How long a client may leave its answer unread. A drain waits as long for a request that is half
+/// sent.
 const STALL: Duration = Duration::from_secs(60);
 
 pub fn bind(host: &str, port: u16) -> Result<TcpSocket> {
@@ -68,10 +69,11 @@ impl Listener {
         attempt().map_err(|why| Problem::failed(format!("cannot start the server: {why}")))
     }
 
-    /// Until a signal comes or the engine has `stopped`, and then until every client is answered.
+    /// Serves until a signal comes or the engine has `stopped`, and then answers the open requests.
     pub fn serve(self, server: Server, stopped: oneshot::Receiver<()>) -> Result<()> {
         let Self { socket, mut signals, runtime, .. } = self;
-        let (permits, capacity) = (server.permits.clone(), server.capacity);
+        let permits = server.permits.clone();
+        let capacity = server.capacity;
         let is_idle = || permits.available_permits() == capacity;
         let (drain, draining) = oneshot::channel::<()>();
         // Each token goes out when it is made. Without this it only goes later.

@@ -1,7 +1,8 @@
 //! The HTTP server.
 //!
-//! The engine stays on the main thread, as the `worker`. On another, `routes` reads a `body`, the
-//! `submit` module queues a `choice` for each of its sequences, and their tokens become `text` and an `answer`.
+//! The engine stays on the main thread, in `worker`. On another thread, `routes` parses a request's
+//! `body`, and `submit` queues a sequence for each `choice` that it asks for. The tokens that come
+//! back become `text`, and then an `answer`.
 
 mod answer;
 pub mod body;
@@ -72,7 +73,8 @@ pub fn run(
     let name = settings.served_model_name.as_ref().unwrap_or(&options.model);
     ready(&format!("http://{}", listener.address), name)?;
 
-    let ((submissions, queue), gauge) = (mpsc::channel(), Arc::<Gauge>::default());
+    let (submissions, queue) = mpsc::channel();
+    let gauge = Arc::<Gauge>::default();
     let capacity = engine.slots + usize::from(settings.queue);
     let server = Server {
         name: name.clone(),

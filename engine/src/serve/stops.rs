@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 #[derive(Clone)]
 pub struct Stops {
-    /// None is empty.
+    /// No stop string is empty.
     strings: Arc<[String]>,
     /// The end of the text, where it may yet become one of them.
     held: String,
@@ -26,7 +26,7 @@ impl Stops {
         (self.held.drain(..end).collect(), found.is_some())
     }
 
-    /// What was held, now that no more will come.
+    /// Returns the text that was held back, once no more will come.
     pub fn release(&mut self) -> String {
         std::mem::take(&mut self.held)
     }
@@ -46,10 +46,13 @@ mod tests {
             pieces in prop::collection::vec("[aé]{0,3}", 0..8),
             strings in prop::collection::vec("[aé]{1,5}", 0..3),
         ) {
-            let (mut stops, mut sent, mut whole) = (Stops::new(strings.clone()), String::new(), String::new());
+            let mut stops = Stops::new(strings.clone());
+            let mut sent = String::new();
+            let mut whole = String::new();
             for piece in pieces {
                 let (text, stopped) = stops.push(&piece);
-                (sent, whole) = (sent + &text, whole + &piece);
+                sent += &text;
+                whole += &piece;
                 let end = strings.iter().filter_map(|stop| whole.find(stop)).min();
                 prop_assert_eq!(stopped.then_some(sent.len()), end);
                 if stopped {

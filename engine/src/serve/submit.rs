@@ -1,4 +1,5 @@
-//! Takes a request in: a place in the queue, and a sequence for the engine, for each of its choices.
+//! Takes a request in: a place in the queue, and a sequence for the engine, for each of its
+//! choices.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, mpsc};
@@ -20,7 +21,7 @@ use crate::request::{InputProcessor, OutputOptions};
 /// OpenAI's defaults. A chat may fill the context.
 const COMPLETION_TOKENS: usize = 16;
 const TEMPERATURE: f32 = 1.0;
-/// In one answer that is not streamed, and so is built whole in memory.
+/// An answer that is not streamed is built whole in memory, so it may hold only this many.
 const MOST_LOGPROBS: usize = 1 << 20;
 
 pub struct Server {
@@ -60,8 +61,8 @@ impl Server {
             Input::Chat(..) => (true, repeats),
         };
         let mut permits = self.reserve(count)?;
-        let (prompts, serial) =
-            (self.prompts(input)?, self.serial.fetch_add(count, Ordering::Relaxed));
+        let prompts = self.prompts(input)?;
+        let serial = self.serial.fetch_add(count, Ordering::Relaxed);
         let format = Format::new(
             &self.name,
             &self.hello.build,
@@ -79,7 +80,9 @@ impl Server {
             likeliest: listed.unwrap_or(0),
             ..OutputOptions::default()
         };
-        let (stops, mut submissions, mut choices) = (Stops::new(stops), Vec::new(), Vec::new());
+        let stops = Stops::new(stops);
+        let mut submissions = Vec::new();
+        let mut choices = Vec::new();
         for index in 0..count {
             let prompt = &prompts[index / repeats];
             let request = self.request(&body, is_chat, prompt, index % repeats);

@@ -49,7 +49,7 @@ impl Detokenizer {
         new.into()
     }
 
-    /// What is left, whole or not.
+    /// Returns the text that is left, whether its last character is whole or not.
     pub fn flush(&mut self) -> String {
         self.advance(&self.decode(&self.window))
     }

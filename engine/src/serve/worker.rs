@@ -30,14 +30,17 @@ impl Gauge {
     }
 
     fn set(&self, engine: &Engine) {
-        let (running, live) = (engine.scheduler.running.len(), engine.scheduler.live());
+        let running = engine.scheduler.running.len();
+        let live = engine.scheduler.live();
         *self.0.lock().expect("no holder panics") = (running, live - running);
     }
 }
 
-/// Until no submission can come and none is open. If it fails, its clients see their channels close.
+/// Steps the engine until no submission can come and none is open. If it fails, its clients see
+/// their channels close.
 pub fn work(engine: &mut Engine, submissions: Receiver<Submission>, gauge: &Gauge) -> Result<()> {
-    let (mut clients, mut ended) = (HashMap::<usize, UnboundedSender<Event>>::new(), Vec::new());
+    let mut clients = HashMap::<usize, UnboundedSender<Event>>::new();
+    let mut ended = Vec::new();
     loop {
         for (index, _) in clients.extract_if(|_, client| client.is_closed()) {
             engine.cancel(index);

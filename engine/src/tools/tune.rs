@@ -62,7 +62,8 @@ pub fn tune(
         .ok_or_else(|| Problem::absent("only a GPU has a plan to tune"))?;
     // The plan's file need not exist yet.
     let gpu = &mut Gpu::open(vendor, &Options { plan: "none".into(), ..options.clone() })?;
-    let (device, limits) = (gpu.device(), options.limits());
+    let device = gpu.device();
+    let limits = options.limits();
     let path = LaunchPlan::path(&options.plan, &device.architecture)
         .ok_or_else(|| Problem::bad_input("there is nowhere to keep the plan: use --plan FILE"))?;
     let mut kept = LaunchPlan::empty(&device.architecture).with_file(&path, true)?;
@@ -82,7 +83,8 @@ pub fn tune(
     resident.cache.fill(gpu, 0)?;
     for (phase, rows) in buckets {
         let batch = batch(phase, rows, &resident, limits.blocks)?;
-        let (mut inputs, mut commands) = (Inputs::default(), Vec::new());
+        let mut inputs = Inputs::default();
+        let mut commands = Vec::new();
         inputs.fill(&batch, batch.extent());
         gpu.upload(resident.inputs, inputs.bytes())?;
         resident.forward(phase, batch.extent(), &mut commands);
@@ -98,7 +100,7 @@ pub fn tune(
 }
 
 impl Search {
-    /// Each bucket, as the most rows of it that the limits allow.
+    /// Lists each bucket, as the most rows of it that the limits allow.
     fn buckets(&self, slots: usize, chunk: usize) -> Result<Vec<(Phase, usize)>> {
         let mut buckets = Vec::new();
         for (phase, name, most) in
@@ -116,7 +118,7 @@ impl Search {
     }
 }
 
-/// One prompt, or as many sequences as rows.
+/// A prefill batch is one prompt, and a decode batch has a sequence for each row.
 fn batch(phase: Phase, count: usize, resident: &Resident, blocks: usize) -> Result<Batch> {
     let (sequences, length) = match phase {
         Phase::Prefill => (1, count),
@@ -132,9 +134,11 @@ fn batch(phase: Phase, count: usize, resident: &Resident, blocks: usize) -> Resu
         let (table, position) = if sequences == count { (index, length - 1) } else { (0, index) };
         let cache_row = (table * table_width * BLOCK_TOKENS + position) as u32;
         let token = (index % resident.model.config.shape.vocab) as u32;
-        let (position, table) = (position as u32, table as u32);
+        let position = position as u32;
+        let table = table as u32;
         // At position 0 a recurrent state starts afresh, so that every run gives the same logits.
-        let (length, position) = (position + 1, if sequences == count { 0 } else { position });
+        let length = position + 1;
+        let position = if sequences == count { 0 } else { position };
         Row { token, position, length, cache_row, table, slot: table }
     };
     let output = |row| Output::greedy(row as u32);
@@ -158,7 +162,8 @@ impl TimedPass<'_> {
     /// The median time in microseconds, with the picks, which depend on every logit.
     /// A pass that takes far longer than `best_us` is timed once.
     fn time(&mut self, best_us: f64) -> Result<(f64, Vec<Picked>)> {
-        let (gpu, commands) = (&mut *self.gpu, &self.commands);
+        let gpu = &mut *self.gpu;
+        let commands = &self.commands;
         gpu.prepare(commands)?;
         let graph = self.graph.then(|| gpu.capture(commands)).transpose()?;
         let submit = |gpu: &mut Gpu| match &graph {
@@ -188,7 +193,8 @@ impl TimedPass<'_> {
         if picks.iter().any(|picked| picked.mass.is_nan()) {
             return Err(Problem::failed("the logits are not finite: check the weights for NaN"));
         }
-        let (mut best_us, mut candidates) = (before_us, 0);
+        let mut best_us = before_us;
+        let mut candidates = 0;
         for field in (0..rounds).flat_map(|_| 0..candidates::FIELDS) {
             let trials = self.compile(&products, field);
             // Compiling lets the device's clocks settle elsewhere.
@@ -222,8 +228,8 @@ impl TimedPass<'_> {
         let mut trials = Vec::new();
         for (&product, command) in products {
             let Op::Linear(op) = &command.op else { continue };
-            let (held, architecture) =
-                (self.gpu.plan.tiling(product), &self.gpu.device().architecture);
+            let held = self.gpu.plan.tiling(product);
+            let architecture = &self.gpu.device().architecture;
             let near =
                 candidates::neighbours(held, field, product.phase, product.rows, architecture);
             trials.extend(near.into_iter().filter(|tiling| product.can_take(*tiling)).map(

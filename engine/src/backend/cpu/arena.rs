@@ -40,7 +40,7 @@ impl Arena {
         self.allocations[buffer.id].as_ref().expect("a buffer is not used after it is freed")
     }
 
-    /// From the buffer to the end of its allocation.
+    /// Borrows the values from the buffer to the end of its allocation.
     pub fn read<T: Pod>(&self, buffer: Buffer) -> Ref<'_, [T]> {
         Ref::map(self.allocation(buffer).borrow(), |bytes| {
             let bytes = &bytes[buffer.offset_bytes..];

@@ -12,7 +12,9 @@ use crate::batch::Row;
 use crate::ops::{Attend, qkv_width};
 
 pub fn attend<K: Element>(state: &State, op: &Attend, count: usize) {
-    let (heads, size, precision) = (op.heads, op.heads.size, state.precision);
+    let heads = op.heads;
+    let size = op.heads.size;
+    let precision = state.precision;
     let rows: &[Row] = &state.arena.read(op.rows);
     let tables: &[u32] = &state.arena.read(op.tables);
     let queries: &[f32] = &state.arena.read(op.queries);
@@ -22,12 +24,15 @@ pub fn attend<K: Element>(state: &State, op: &Attend, count: usize) {
     let gates = gates.as_deref();
     let out = &mut state.arena.write::<f32>(op.out)[..count * heads.query * size];
 
-    let (simd, group, page) = (state.simd, heads.query / heads.kv, BLOCK_TOKENS * size);
+    let simd = state.simd;
+    let group = heads.query / heads.kv;
+    let page = BLOCK_TOKENS * size;
     out.par_chunks_mut(group * size).enumerate().for_each(|(index, out)| {
-        let (row, kv_head) = (rows[index / heads.kv], index % heads.kv);
+        let row = rows[index / heads.kv];
+        let kv_head = index % heads.kv;
         let table = &tables[row.table as usize * op.table_width..][..op.table_width];
-        let (queries, length) =
-            (&queries[index * group * size..][..group * size], row.length as usize);
+        let queries = &queries[index * group * size..][..group * size];
+        let length = row.length as usize;
         let blocks = table.iter().take(length.div_ceil(BLOCK_TOKENS));
         let pages = blocks.map(|block| cache_index(heads, *block as usize * BLOCK_TOKENS, kv_head));
         with_thread_buffer(2 * page + group * (size + 2), |space| {
@@ -57,7 +62,8 @@ pub fn attend<K: Element>(state: &State, op: &Attend, count: usize) {
                     }
                     let each = out.chunks_exact_mut(size).zip(partials.chunks_exact_mut(size + 2));
                     for (head, (out, partial)) in (kv_head * group..).zip(each) {
-                        let (mass, mixed) = (partial[size + 1], &mut partial[..size]);
+                        let mass = partial[size + 1];
+                        let mixed = &mut partial[..size];
                         if let Some(gates) = gates {
                             let at =
                                 index / heads.kv * qkv_width(heads, true) + (2 * head + 1) * size;
@@ -84,7 +90,8 @@ fn widen<K: Element>(target: &mut [f32], source: &[K]) {
 fn take_block(query: &[f32], keys: &[f32], values: &[f32], partial: &mut [f32]) {
     let size = query.len();
     let (mixed, [peak, mass]) = partial.split_last_chunk_mut().expect("it has both");
-    let (scale, count) = (1.0 / (size as f32).sqrt(), keys.len() / size);
+    let scale = 1.0 / (size as f32).sqrt();
+    let count = keys.len() / size;
     let mut lanes = [[0.0; 8]; BLOCK_TOKENS];
     for (lanes, key) in lanes.iter_mut().zip(keys.chunks_exact(size)) {
         *lanes =

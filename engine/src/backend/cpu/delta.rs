@@ -12,11 +12,14 @@ use crate::checkpoint::MAX_HEAD_SIZE;
 use crate::ops::Delta;
 
 pub fn delta(state: &State, op: &Delta, count: usize) {
-    let (heads, precision, simd) = (op.heads, state.precision, state.simd);
-    let (rows, inputs) = (state.arena.read::<Row>(op.rows), state.arena.read::<f32>(op.inputs));
+    let heads = op.heads;
+    let precision = state.precision;
+    let simd = state.simd;
+    let rows = state.arena.read::<Row>(op.rows);
+    let inputs = state.arena.read::<f32>(op.inputs);
     let constants: &[f32] = &state.arena.read(op.constants);
-    let (mut states, mut out) =
-        (state.arena.write::<f32>(op.states), state.arena.write::<f32>(op.out));
+    let mut states = state.arena.write::<f32>(op.states);
+    let mut out = state.arena.write::<f32>(op.out);
     let slot_size = heads.value * heads.record();
     let slot_of = |row: &Row| (row.slot != NONE).then_some(row.slot as usize);
     let each = inputs.chunks(heads.inputs()).zip(out.chunks_mut(heads.outputs()));
@@ -50,12 +53,15 @@ fn step(
     constants: &[f32],
     head_state: &mut [f32],
 ) -> [f32; MAX_HEAD_SIZE] {
-    let (heads, DeltaHeads { key_size, value_size, .. }) = (op.heads, op.heads);
+    let heads = op.heads;
+    let DeltaHeads { key_size, value_size, .. } = op.heads;
     let (taps, constants) = constants.split_at(heads.channels() * heads.taps);
-    let (rate, bias, gains) =
-        (constants[head], constants[heads.value + head], &constants[2 * heads.value..]);
+    let rate = constants[head];
+    let bias = constants[heads.value + head];
+    let gains = &constants[2 * heads.value..];
     let (gates, scalars) = inputs[heads.channels()..].split_at(heads.outputs());
-    let (strength, time) = (1.0 / (1.0 + exp(-scalars[head])), scalars[heads.value + head] + bias);
+    let strength = 1.0 / (1.0 + exp(-scalars[head]));
+    let time = scalars[heads.value + head] + bias;
     let softplus = if time > 20.0 { time } else { exp(time).ln_1p() };
 
     let (matrix, window) = head_state.split_at_mut(key_size * value_size);
@@ -65,7 +71,8 @@ fn step(
     normalise(query, 1.0 / (key_size as f32).sqrt());
     normalise(key, 1.0);
 
-    let (decay, mut result) = (exp(rate * softplus), [0.0; MAX_HEAD_SIZE]);
+    let decay = exp(rate * softplus);
+    let mut result = [0.0; MAX_HEAD_SIZE];
     for (part, result) in result[..value_size].as_chunks_mut::<16>().0.iter_mut().enumerate() {
         let mut recalled = [0.0; 16];
         for (row, key) in matrix.chunks_exact(value_size).zip(&*key) {
@@ -92,7 +99,7 @@ fn step(
     result
 }
 
-/// One head's query, key and value. Its window moves on by a row.
+/// Returns one head's query, key and value, and moves its window on by a row.
 #[inline(always)]
 fn convolve(
     heads: DeltaHeads,
@@ -101,9 +108,11 @@ fn convolve(
     taps: &[f32],
     window: &mut [f32],
 ) -> [f32; 3 * MAX_HEAD_SIZE] {
-    let (channels, keys) = (heads.head_channels(), heads.key * heads.key_size);
+    let channels = heads.head_channels();
+    let keys = heads.key * heads.key_size;
     let key_head = if heads.tiled { head % heads.key } else { head / (heads.value / heads.key) };
-    let (first_key, first_value) = (key_head * heads.key_size, 2 * keys + head * heads.value_size);
+    let first_key = key_head * heads.key_size;
+    let first_value = 2 * keys + head * heads.value_size;
     let sources = (first_key..first_key + heads.key_size)
         .chain(keys + first_key..keys + first_key + heads.key_size)
         .chain(first_value..first_value + heads.value_size);

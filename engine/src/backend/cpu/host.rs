@@ -27,7 +27,8 @@ pub fn device() -> Device {
 
 /// The least of the free memory and swap, and the limits of this process and of its control groups.
 pub fn free_bytes() -> Option<usize> {
-    let (memory, groups) = (read("/proc/meminfo"), read("/proc/self/cgroup"));
+    let memory = read("/proc/meminfo");
+    let groups = read("/proc/self/cgroup");
     let bytes = |label| figure(&memory, label)?.checked_mul(1024);
     let own = Path::new("/sys/fs/cgroup").join(after(&groups, "0::/").unwrap_or_default());
     let files = own.ancestors().map(|group| group.join("memory.max"));

@@ -32,8 +32,11 @@ fn multiply(state: &mut State, op: &Linear, first: usize, count: usize) {
 }
 
 fn finish(state: &State, op: &Linear, first: usize, count: usize) {
-    let (inputs, outputs) = (op.weight.columns, op.weight.rows);
-    let (products, precision, simd) = (&state.products[..], state.precision, state.simd);
+    let inputs = op.weight.columns;
+    let outputs = op.weight.rows;
+    let products = &state.products[..];
+    let precision = state.precision;
+    let simd = state.simd;
     let product = |row: usize, panel: usize| -> &Outputs { &products[panel * count + row] };
     match op.finish {
         Finish::Project { norm, out, stride } => {
@@ -48,7 +51,8 @@ fn finish(state: &State, op: &Linear, first: usize, count: usize) {
             });
         }
         Finish::Gated { norm, out } => {
-            let (scales, width) = (row_scales(state, norm, inputs, first, count), outputs / 2);
+            let scales = row_scales(state, norm, inputs, first, count);
+            let width = outputs / 2;
             let mut out = state.arena.write::<f32>(out);
             let out = &mut out[first * width..][..count * width];
             out.par_chunks_mut(width).enumerate().for_each(|(row, out)| {
@@ -57,8 +61,8 @@ fn finish(state: &State, op: &Linear, first: usize, count: usize) {
                     || {
                         let scale = scales[row];
                         for (panel, out) in out.as_chunks_mut::<PANEL>().0.iter_mut().enumerate() {
-                            let (gates, ups) =
-                                (product(row, panel), product(row, width / PANEL + panel));
+                            let gates = product(row, panel);
+                            let ups = product(row, width / PANEL + panel);
                             store_operand(
                                 out,
                                 precision,

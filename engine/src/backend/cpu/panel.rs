@@ -52,7 +52,8 @@ mod avx2 {
 
     #[target_feature(enable = "avx2,fma")]
     pub fn products(panels: &[u16], operand: &[f32], columns: usize, out: &mut [Outputs]) {
-        let (rows, size) = (operand.len() / columns, PANEL * columns);
+        let rows = operand.len() / columns;
+        let size = PANEL * columns;
         // With few rows, several panels at once keep the adders and the memory busy.
         let together = if rows <= 2 { 4 / rows } else { 1 };
         for (panels, out) in panels.chunks(together * size).zip(out.chunks_mut(together * rows)) {
@@ -70,10 +71,14 @@ mod avx2 {
     /// The rows go in groups that are as even as can be.
     #[target_feature(enable = "avx2,fma")]
     fn one_panel(panel: &[u16], operand: &[f32], out: &mut [Outputs]) {
-        let (rows, columns, groups) = (out.len(), panel.len() / PANEL, out.len().div_ceil(6));
+        let rows = out.len();
+        let columns = panel.len() / PANEL;
+        let groups = out.len().div_ceil(6);
         for group in 0..groups {
-            let (first, end) = (rows * group / groups, rows * (group + 1) / groups);
-            let (x, out) = (&operand[first * columns..end * columns], &mut out[first..end]);
+            let first = rows * group / groups;
+            let end = rows * (group + 1) / groups;
+            let x = &operand[first * columns..end * columns];
+            let out = &mut out[first..end];
             match end - first {
                 1 => tile::<1, 1>(panel, x, out),
                 2 => tile::<1, 2>(panel, x, out),
@@ -90,7 +95,7 @@ mod avx2 {
     fn tile<const P: usize, const R: usize>(panels: &[u16], operand: &[f32], out: &mut [Outputs]) {
         let columns = operand.len() / R;
         assert!(columns.is_multiple_of(2) && panels.len() == P * PANEL * columns);
-        // Hidden from the compiler, which would otherwise work each address out at each load.
+        // These are hidden from the compiler, or it would work each address out at each load.
         let rows: [_; R] = black_box(std::array::from_fn(|r| operand[r * columns..].as_ptr()));
         let high = _mm256_set1_epi32(0xffff_0000u32 as i32);
         let mut sums = [[[_mm256_setzero_ps(); 2]; R]; P];
@@ -128,14 +133,17 @@ mod tests {
     #[test]
     fn a_product_has_the_same_bits_in_every_tile_shape() {
         let simd = Simd::choose(CpuKernels::Auto).unwrap();
-        let (seeded, size) = (Seeded::centred(1, "dot", 1.0), PANEL * 48);
+        let seeded = Seeded::centred(1, "dot", 1.0);
+        let size = PANEL * 48;
         let panels: Vec<u16> = (0..7 * size).map(|i| seeded.bf16(i).to_bits()).collect();
         let operand: Vec<f32> = (0..13 * 48).map(|i| seeded.value(9999 + i) / 3.0).collect();
         for rows in 1..=13 {
             let mut together = vec![[0.0; PANEL]; 7 * rows];
             bf16(simd, &panels, &operand[..rows * 48], 48, &mut together);
             for (index, expected) in together.iter().enumerate() {
-                let (p, r, mut alone) = (index / rows, index % rows, [[0.0; PANEL]]);
+                let p = index / rows;
+                let r = index % rows;
+                let mut alone = [[0.0; PANEL]];
                 bf16(simd, &panels[p * size..][..size], &operand[r * 48..][..48], 48, &mut alone);
                 assert_eq!(alone[0].map(f32::to_bits), expected.map(f32::to_bits));
             }

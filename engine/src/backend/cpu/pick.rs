@@ -14,13 +14,15 @@ pub fn pick(state: &State, op: &Pick, rows: usize) {
     let simd = state.simd;
     picks.par_iter_mut().enumerate().for_each(|(row, picked)| {
         let logits = &logits[row * op.vocab..][..op.vocab];
-        let (mut top, mut top_logit) = (0, f32::NEG_INFINITY);
+        let mut top = 0;
+        let mut top_logit = f32::NEG_INFINITY;
         for (first, run) in (0..).step_by(32).zip(logits.chunks(32)) {
             // Few runs hold a new top, and this test vectorises.
             if run.iter().fold(false, |any, logit| any | (*logit >= top_logit)) {
                 for (token, &logit) in (first..).zip(run) {
                     if logit > top_logit {
-                        (top, top_logit) = (token, logit);
+                        top = token;
+                        top_logit = logit;
                     }
                 }
             }

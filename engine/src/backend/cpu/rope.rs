@@ -8,7 +8,8 @@ use crate::checkpoint::MAX_HEAD_SIZE;
 use crate::ops::{Command, Rope, qkv_width};
 
 pub fn rope<K: Element>(state: &State, op: &Rope, command: &Command) {
-    let (heads, size) = (op.heads, op.heads.size);
+    let heads = op.heads;
+    let size = op.heads.size;
     let spacing = 1 + usize::from(op.gated);
     let rows = state.arena.read::<Row>(op.rows);
     let qkv = state.arena.read::<f32>(op.qkv);
@@ -69,7 +70,8 @@ fn rotate<O: Element>(
     angles: &[f32],
     out: &mut [O],
 ) {
-    let (half, mut normed) = (angles.len() / 2, None);
+    let half = angles.len() / 2;
+    let mut normed = None;
     let x = gain.map_or(x, |gain| {
         let normed = normed.insert([0.0; MAX_HEAD_SIZE]);
         let scale = inverse_rms(simd::sum(x, |value| value * value), x.len(), epsilon);
@@ -78,8 +80,8 @@ fn rotate<O: Element>(
         }
         normed
     });
-    let ([a, b], [cos, sin]) =
-        ([&x[..half], &x[half..][..half]], [&angles[..half], &angles[half..][..half]]);
+    let [a, b] = [&x[..half], &x[half..][..half]];
+    let [cos, sin] = [&angles[..half], &angles[half..][..half]];
     let (first, second) = out[..2 * half].split_at_mut(half);
     for i in 0..half {
         first[i] = O::from_f32(a[i] * cos[i] - b[i] * sin[i]);

@@ -50,7 +50,7 @@ pub fn silu(x: f32) -> f32 {
     x / (1.0 + exp(-x))
 }
 
-/// With no call and no branch. Below -87 it gives 0, and above 88 it gives `exp(88)`.
+/// Has no call and no branch, so it vectorises. It gives 0 below -87, and `exp(88)` above 88.
 #[inline(always)]
 pub fn exp(x: f32) -> f32 {
     // Adding this leaves the nearest integer in the low bits.
@@ -71,7 +71,8 @@ pub fn exp(x: f32) -> f32 {
 /// Lane `l` takes items `l, l + 8, ...`, and the lanes are then summed pairwise.
 #[inline(always)]
 pub fn sum(values: &[f32], term: impl Fn(f32) -> f32) -> f32 {
-    let (mut lanes, (groups, rest)) = ([0.0; 8], values.as_chunks::<8>());
+    let mut lanes = [0.0; 8];
+    let (groups, rest) = values.as_chunks::<8>();
     for group in groups {
         (0..8).for_each(|lane| lanes[lane] += term(group[lane]));
     }

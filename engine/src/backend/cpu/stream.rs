@@ -32,7 +32,9 @@ pub fn finish_rows(
     rows: Range<usize>,
     update: impl Fn(usize, usize, Outputs) -> Outputs + Sync,
 ) {
-    let (simd, precision, groups) = (state.simd, state.precision, width / SQUARE_GROUP);
+    let simd = state.simd;
+    let precision = state.precision;
+    let groups = width / SQUARE_GROUP;
     let gain = &state.arena.read::<f32>(gain)[..width];
     let mut buffers =
         [stream.residual, stream.operand, stream.squares].map(|it| state.arena.write::<f32>(it));
@@ -72,7 +74,8 @@ pub fn gather(state: &State, op: &Gather, rows: usize) {
         (op.from.squares, op.squares, op.width / SQUARE_GROUP),
     ];
     for (source, target, width) in copies {
-        let (source, mut target) = (state.arena.read::<f32>(source), state.arena.write(target));
+        let source = state.arena.read::<f32>(source);
+        let mut target = state.arena.write(target);
         for (output, target) in outputs[..rows].iter().zip(target.chunks_mut(width)) {
             target.copy_from_slice(&source[output.row as usize * width..][..width]);
         }

@@ -6,7 +6,8 @@ use std::sync::{Mutex, TryLockError};
 
 /// One thread does `work`, and the others take up its parallel tasks until it returns or panics.
 pub fn run(pool: &rayon::ThreadPool, work: impl FnMut() + Send) {
-    let (work, arrived) = (Mutex::new(work), AtomicUsize::new(0));
+    let work = Mutex::new(work);
+    let arrived = AtomicUsize::new(0);
     pool.broadcast(|thread| {
         let held = (thread.index() == 0).then(|| work.lock().expect("nothing has held it"));
         // A thread that took a task first could come here within it, and wait on itself.

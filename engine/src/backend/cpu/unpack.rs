@@ -12,11 +12,13 @@ pub type Tile<W> = [[W; PANEL]; GROUP];
 pub fn tile<W: Element>(strip: Strip, words: &[u32], index: usize, out: &mut Tile<W>) {
     let tile = &words[index * strip.tile_words()..][..strip.tile_words()];
     let (planes, own) = tile.split_at(PANEL * strip.quant.bits());
-    let (planes, own) = (planes.as_chunks().0, &bytemuck::cast_slice::<_, u16>(own)[..PANEL]);
+    let planes = planes.as_chunks().0;
+    let own = &bytemuck::cast_slice::<_, u16>(own)[..PANEL];
     let shared = &words[strip.tiles * strip.tile_words()
         + index / BLOCK_GROUPS * PANEL * usize::from(strip.quant.is_k())..];
     for (half, out) in out.chunks_exact_mut(GROUP / 2).enumerate() {
-        let (first, scales) = (half * GROUP / 2, scales(strip.quant, own, shared, half));
+        let first = half * GROUP / 2;
+        let scales = scales(strip.quant, own, shared, half);
         match strip.quant.bits() {
             4 => columns::<W, 0>(planes, scales, first, out),
             5 => columns::<W, 1>(planes, scales, first, out),
@@ -29,11 +31,13 @@ pub fn tile<W: Element>(strip: Strip, words: &[u32], index: usize, out: &mut Til
 /// Each row's step and minimum, in one half of a tile.
 #[inline(always)]
 fn scales(quant: Quant, own: &[u16], shared: &[u32], half: usize) -> [[f32; PANEL]; 2] {
-    let (mut steps, mut minimums) = ([0.0; PANEL], [0.0; PANEL]);
+    let mut steps = [0.0; PANEL];
+    let mut minimums = [0.0; PANEL];
     let zero = (1 << (quant.bits() - 1)) as f32;
     let shared = if quant.is_k() { &shared[..PANEL] } else { &[0; PANEL] };
     for row in 0..PANEL {
-        let (own, both) = (own[row], shared[row]);
+        let own = own[row];
+        let both = shared[row];
         let centred = |step| (step, step * zero);
         (steps[row], minimums[row]) = match quant {
             Quant::Q4K | Quant::Q5K => {
@@ -54,13 +58,16 @@ fn columns<W: Element, const HIGH: usize>(
     out: &mut [[W; PANEL]],
 ) {
     for (column, out) in (first..).zip(out) {
-        let (byte, bit) = (column % 4 * 8, column / 4 * HIGH);
-        let (low, high) =
-            (planes[column / 8], planes[if HIGH == 0 { 0 } else { LOW_WORDS + bit / 8 }]);
+        let byte = column % 4 * 8;
+        let bit = column / 4 * HIGH;
+        let low = planes[column / 8];
+        let high = planes[if HIGH == 0 { 0 } else { LOW_WORDS + bit / 8 }];
         for row in 0..PANEL {
             let low = low[row] >> (byte + column / 4 % 2 * 4) & 15;
             let high = high[row] >> (byte + bit % 8) & ((1 << HIGH) - 1);
-            let (code, step, least) = ((low | high << 4) as i32 as f32, steps[row], minimums[row]);
+            let code = (low | high << 4) as i32 as f32;
+            let step = steps[row];
+            let least = minimums[row];
             out[row] = W::from_f32(code * step - least);
         }
     }

@@ -32,9 +32,12 @@ pub struct Weights {
 
 impl Weights {
     pub fn load(parts: Parts, precision: Dtype) -> Result<Self> {
-        let (tensors, shape, rows) = (parts.tensors(), parts.matrix(0), parts.rows());
+        let tensors = parts.tensors();
+        let shape = parts.matrix(0);
+        let rows = parts.rows();
         let dtype = if tensors.iter().all(Tensor::fits_bf16) { Dtype::Bf16 } else { precision };
-        let (columns, strip) = (shape.columns, shape.quant.map(|it| Strip::new(it, shape.columns)));
+        let columns = shape.columns;
+        let strip = shape.quant.map(|it| Strip::new(it, shape.columns));
         let size = strip.map_or(PANEL * columns * dtype.bytes(), |strip| 4 * strip.words());
         let mut map = map_anonymous(rows.len().div_ceil(PANEL) * size)?;
         // Only the speed depends on whether the system has huge pages.
@@ -104,14 +107,16 @@ impl Weights {
         out: &mut [Outputs],
         multiply: impl Fn(&[W], &mut [Outputs]) + Sync,
     ) {
-        let (size, rows) = (PANEL * self.columns, operand.len() / self.columns);
-        // As many tasks for each thread, since a small product is over before any can be stolen.
+        let size = PANEL * self.columns;
+        let rows = operand.len() / self.columns;
+        // Each thread gets as many tasks, since a small product ends before any can be stolen.
         let panels = out.len() / rows;
         let tasks =
             panels.div_ceil(MOST_TASK_PANELS).next_multiple_of(rayon::current_num_threads());
         let each = panels.div_ceil(tasks);
         out.par_chunks_mut(each * rows).enumerate().for_each(|(task, out)| {
-            let (first, count) = (task * each, out.len() / rows);
+            let first = task * each;
+            let count = out.len() / rows;
             let Some(strip) = self.strip else {
                 return multiply(self.panels(first, count, size), out);
             };

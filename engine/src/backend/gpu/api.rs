@@ -65,7 +65,7 @@ pub struct Api {
 }
 
 impl Api {
-    /// With the number of devices. Fails as absent if there is no library, or no device.
+    /// Also returns the number of devices. It fails as absent if there is no library or no device.
     pub fn open(vendor: Vendor) -> Result<(Self, c_int)> {
         let (library, call) = match vendor {
             #[cfg(feature = "hip-sys")]
@@ -113,8 +113,8 @@ impl Api {
         if status == 0 {
             return Ok(());
         }
-        let (vendor, name) =
-            (self.vendor.choose("HIP", "CUDA"), self.error_name(status).unwrap_or_default());
+        let vendor = self.vendor.choose("HIP", "CUDA");
+        let name = self.error_name(status).unwrap_or_default();
         Err(Problem::failed(format!("{vendor} could not {action}: error {status} {name}")))
     }
 
@@ -165,9 +165,12 @@ impl Api {
         type Limit = unsafe extern "C" fn(c_int, usize) -> c_int;
         type Name = unsafe extern "C" fn(*mut u8, c_int, c_int) -> c_int;
         type Attribute = unsafe extern "C" fn(*mut c_int, c_int, c_int) -> c_int;
-        let (mut device, mut context, mut name, mut version) =
-            (0, ptr::null_mut(), [0; 256], [0; 2]);
-        let (library, check) = (self.library, |status| self.check(status, "select the device"));
+        let mut device = 0;
+        let mut context = ptr::null_mut();
+        let mut name = [0; 256];
+        let mut version = [0; 2];
+        let library = self.library;
+        let check = |status| self.check(status, "select the device");
         // SAFETY: the signatures are the header's, and every pointer is to a local of that size.
         // The primary context is kept until the process ends.
         unsafe {
@@ -188,7 +191,7 @@ impl Api {
     }
 }
 
-/// Up to the first NUL.
+/// Returns the text up to the first NUL.
 pub fn text(bytes: &[u8]) -> String {
     String::from_utf8_lossy(bytes.split(|byte| *byte == 0).next().unwrap_or_default()).into_owned()
 }

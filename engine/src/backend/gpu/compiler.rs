@@ -62,7 +62,9 @@ impl Compiler {
                 ),
             ),
         };
-        let (call, mut major, mut minor) = (Functions::bind(vendor, library)?, 0, 0);
+        let call = Functions::bind(vendor, library)?;
+        let mut major = 0;
+        let mut minor = 0;
         // SAFETY: both outlive the call.
         unsafe { (call.version)(&mut major, &mut minor) };
         let version = format!("{major}.{minor}");
@@ -94,7 +96,8 @@ impl Compiler {
     pub fn compile(&self, kernel: &Kernel) -> Result<Compiled> {
         let source = CString::new(kernel.source()).expect("kernel source has no NUL");
         let options: Vec<_> = self.options.iter().map(|option| option.as_ptr()).collect();
-        let (call, mut program) = (&self.call, ptr::null_mut());
+        let call = &self.call;
+        let mut program = ptr::null_mut();
         // SAFETY: every string ends in NUL and outlives the program, which is destroyed last. Each
         // buffer has the size that the library has just asked for.
         let (status, log, code) = unsafe {
@@ -131,7 +134,9 @@ fn require_known(architecture: &str) -> Result<()> {
     type Count = unsafe extern "C" fn(*mut usize) -> c_int;
     type Name = unsafe extern "C" fn(usize, *mut *const c_char) -> c_int;
     let comgr = SharedLibrary::open(Vendor::Hip, "libamd_comgr", &[".3", ".2"])?;
-    let (mut count, mut name, wanted) = (0, ptr::null(), format!("--{architecture}"));
+    let mut count = 0;
+    let mut name = ptr::null();
+    let wanted = format!("--{architecture}");
     // SAFETY: the signatures are those of `amd_comgr.h`, and a name is a static string.
     let known = unsafe {
         comgr.function::<Count>("amd_comgr_get_isa_count")?(&mut count);

@@ -21,7 +21,7 @@ pub enum Entry {
     Sample,
 }
 
-/// Fixed in size, so that an eager step can look kernels up without allocating.
+/// A kernel has a fixed size, so that an eager step can look kernels up without allocating.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Kernel {
     entry: Entry,
@@ -39,7 +39,7 @@ impl Kernel {
         self
     }
 
-    /// With what `weights.hip` needs to read this matrix.
+    /// Adds the constants that `weights.hip` needs to read this matrix.
     pub fn reading(self, matrix: Matrix) -> Self {
         let (bits, is_k) = matrix.quant.map_or((16, false), |quant| (quant.bits(), quant.is_k()));
         self.with([("INPUTS", matrix.columns), ("BITS", bits), ("K_TYPE", is_k.into())])

@@ -188,7 +188,8 @@ fn rope(op: &Rope, phase: Phase, rows: usize) -> Launch {
 }
 
 fn attend(op: &Attend, phase: Phase, rows: usize) -> Launch {
-    let (heads, group) = (op.heads, op.heads.query / op.heads.kv);
+    let heads = op.heads;
+    let group = op.heads.query / op.heads.kv;
     let start = |entry, waves, blocks| {
         let kernel =
             head_kernel(entry, phase, heads, op.kv, op.gates.is_some()).with([("WAVES", waves)]);
@@ -203,9 +204,11 @@ fn attend(op: &Attend, phase: Phase, rows: usize) -> Launch {
         let blocks = rows.div_ceil(16 / group * 4) * heads.kv * heads.size.div_ceil(SLICE);
         return start(Entry::AttendPrefill, 4, blocks).with(rows);
     }
-    // As many as fit in 48 KiB of shared memory. This fixes the length of a split.
+    // A block has as many waves as fit in 48 KiB of shared memory. This fixes the length of a
+    // split.
     let waves = (4096 / (group * heads.size).max(4 * heads.size)).clamp(1, 8);
-    let (pairs, splits) = (rows * heads.kv, op.table_width.div_ceil(waves));
+    let pairs = rows * heads.kv;
+    let splits = op.table_width.div_ceil(waves);
     let spread = (ATTENTION_BLOCKS / pairs).clamp(1, splits);
     let launch = start(Entry::AttendDecode, waves, pairs * spread);
     Launch {
@@ -216,7 +219,7 @@ fn attend(op: &Attend, phase: Phase, rows: usize) -> Launch {
 
 fn delta(op: &Delta, phase: Phase, rows: usize) -> Launch {
     let heads = op.heads;
-    // As many rows as fit in 24 KiB of shared memory.
+    // A chunk has as many rows as fit in 24 KiB of shared memory.
     let chunk = if phase == Phase::Decode { 1 } else { (6144 / heads.head_channels()).min(16) };
     let sizes =
         [("KEY_SIZE", heads.key_size), ("VALUE_SIZE", heads.value_size), ("TAPS", heads.taps)];
@@ -254,7 +257,8 @@ pub enum PackSource {
     Rows(Buffer),
 }
 
-/// Writes `rows` of a tensor into `matrix`, from row `target` on, in runs of 8 that lie `stride` apart.
+/// Writes `rows` of a tensor into `matrix`, from row `target` on, in runs of 8 that lie `stride`
+/// apart.
 pub fn pack(
     matrix: Matrix,
     rows: std::ops::Range<usize>,

@@ -42,7 +42,8 @@ pub fn bucket(phase: Phase, rows: usize) -> usize {
 impl Product {
     pub fn of(&Command { phase, rows, op }: &Command) -> Option<Self> {
         let Op::Linear(op) = op else { return None };
-        let (outputs, inputs) = (op.weight.rows, op.weight.columns);
+        let outputs = op.weight.rows;
+        let inputs = op.weight.columns;
         let weights = op.weight.quant.map_or(Weights::Bf16, Weights::Quantized);
         Some(Self { phase, rows: bucket(phase, rows), outputs, inputs, weights })
     }

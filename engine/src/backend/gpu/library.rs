@@ -24,7 +24,7 @@ impl SharedLibrary {
                 let path = folder.join(format!("{stem}.so{version}"));
                 // SAFETY: these are the vendor's libraries, whose initialisers may run at any time.
                 match unsafe { Library::new(&path) } {
-                    // Never unloaded: they leave threads and exit handlers behind.
+                    // They are never unloaded: they leave threads and exit handlers behind.
                     Ok(library) => return Ok(Self(Box::leak(Box::new(library)))),
                     Err(why) if path.is_absolute() && path.exists() => complaint = Some(why),
                     Err(_) => {}

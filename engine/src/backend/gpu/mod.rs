@@ -108,7 +108,8 @@ impl Gpu {
     pub fn load_kernels(&mut self, kernels: impl Iterator<Item = Kernel>) -> Result<()> {
         let missing: BTreeSet<Kernel> =
             kernels.filter(|kernel| !self.functions.contains_key(kernel)).collect();
-        let (compiler, bar) = (&self.compiler, progress::items("compiling kernels", missing.len()));
+        let compiler = &self.compiler;
+        let bar = progress::items("compiling kernels", missing.len());
         let codes = missing.par_iter().map(|kernel| compiler.cached(kernel));
         let codes = codes.inspect(|_| bar.inc(1)).collect::<Result<Vec<_>>>()?;
         for (kernel, code) in missing.into_iter().zip(codes) {

@@ -35,7 +35,7 @@ pub struct Overlapped(
 );
 
 impl Overlapped {
-    /// `None` where `await_previous` compiles to nothing.
+    /// Returns `None` where `await_previous` compiles to nothing.
     pub fn bind(library: SharedLibrary, device: &Device) -> Result<Option<Self>> {
         let version = device.architecture.strip_prefix("sm_").and_then(|it| it.parse::<u32>().ok());
         // SAFETY: the signature is the header's.
@@ -44,7 +44,8 @@ impl Overlapped {
     }
 
     /// # Safety
-    /// As for any launch. The kernel must also call `await_previous` as `primitives.hip` says.
+    /// The rules of any launch apply, and the kernel must call `await_previous` as
+    /// `primitives.hip` says.
     pub unsafe fn launch(
         self,
         function: Handle,

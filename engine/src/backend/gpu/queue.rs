@@ -60,7 +60,7 @@ impl Queue {
         self.api.check(status, action)
     }
 
-    /// For destructors, which have nobody to return an error to.
+    /// Warns of an error in a destructor, which has nobody to return it to.
     fn report(&self, outcome: Result<()>) {
         if let Err(problem) = outcome {
             eprintln!("warning: during teardown, {problem}");
@@ -106,7 +106,8 @@ impl Queue {
     }
 
     pub fn load(self: &Rc<Self>, code: &[u8], name: &str) -> Result<Function> {
-        let (call, mut handle) = (&self.api.call, ptr::null_mut());
+        let call = &self.api.call;
+        let mut handle = ptr::null_mut();
         // SAFETY: `code` is a whole code object, which the driver copies.
         let load = |module| unsafe { (call.load_module)(module, code.as_ptr().cast()) };
         let module = self.create(&format!("load the kernel {name}"), Resource::Module, load)?;
@@ -169,7 +170,8 @@ struct Owned {
 
 impl Drop for Owned {
     fn drop(&mut self) {
-        let (queue, call) = (&self.queue, &self.queue.api.call);
+        let queue = &self.queue;
+        let call = &self.queue.api.call;
         let release = match self.kind {
             Resource::Memory => call.free,
             Resource::Pinned => call.free_pinned,
@@ -209,7 +211,8 @@ impl Staging {
             let address = target.address(offset + index * self.bytes, chunk.len());
             // The last copy may not have left the staging memory yet.
             queue.wait()?;
-            // SAFETY: the staging memory is idle and holds a chunk, and `address` checked the range.
+            // SAFETY: the staging memory is idle and holds a chunk, and `address` checked the
+            // range.
             let status = unsafe {
                 ptr::copy_nonoverlapping(chunk.as_ptr(), handle.cast(), chunk.len());
                 (queue.api.call.upload)(address, *handle, chunk.len(), queue.stream)
@@ -247,7 +250,8 @@ impl Event {
 
     /// Waits for the queue.
     pub fn since(&self, earlier: &Self) -> Result<Duration> {
-        let (Owned { queue, handle, .. }, mut ms) = (&self.0, 0.0);
+        let Owned { queue, handle, .. } = &self.0;
+        let mut ms = 0.0;
         // SAFETY: both events are live, and `ms` outlives the call.
         let read = |()| unsafe { (queue.api.call.elapsed)(&mut ms, earlier.0.handle, *handle) };
         queue.api.check(queue.wait().map(read)?, "time its work")?;
@@ -275,7 +279,8 @@ impl Function {
     ) -> Result<()> {
         let queue = &self.module.queue;
         let mut pointers = arguments.each_mut().map(|word| ptr::from_mut(word).cast());
-        let (launch, parameters) = (queue.api.call.launch_kernel, pointers.as_mut_ptr());
+        let launch = queue.api.call.launch_kernel;
+        let parameters = pointers.as_mut_ptr();
         if let Some(overlapped) = queue.overlapped.filter(|_| overlap) {
             // SAFETY: the caller vouches for the arguments.
             let status = unsafe {
@@ -305,7 +310,7 @@ impl Function {
 
 pub struct Executable {
     executable: Owned,
-    /// Kept, since some HIP versions share the kernel arguments between the two.
+    /// The graph is kept, since some HIP versions share the kernel arguments between the two.
     _graph: Owned,
 }
 

@@ -18,7 +18,7 @@ pub fn run(gpu: &mut Gpu, with_graph: bool) -> Result<()> {
     let weight =
         gpu.load_matrix(Parts::Stacked(&[Tensor::seeded(weights, None, ROWS, COLUMNS)]))?;
     let operand = gpu.allocate_rows(Layout::Operand(COLUMNS), ROWS)?;
-    // Squares that make the norm's scale 1.
+    // These squares make the norm's scale 1.
     let norm = Norm { squares: gpu.constant(&[16.0; ROWS * 2])?, epsilon: 0.0 };
     let out = gpu.allocate(ROWS * ROWS * size_of::<f32>())?;
     let op =
@@ -28,7 +28,8 @@ pub fn run(gpu: &mut Gpu, with_graph: bool) -> Result<()> {
 
     let check = |gpu: &mut Gpu, what: &str, submit: &dyn Fn(&Gpu) -> Result<()>| {
         let values = Seeded::centred(0, what, 1.0);
-        let (mut tile, mut found) = ([0u16; ROWS * COLUMNS], [0f32; ROWS * ROWS]);
+        let mut tile = [0u16; ROWS * COLUMNS];
+        let mut found = [0f32; ROWS * ROWS];
         for index in 0..tile.len() {
             tile[tiled(index / COLUMNS, index % COLUMNS, COLUMNS)] = values.bf16(index).to_bits();
         }

@@ -68,7 +68,8 @@ impl Tiling {
     }
 
     pub fn check(self, phase: Phase, architecture: &str) -> Result<(), &'static str> {
-        let ([n, m], [outputs, rows]) = (self.tiles.map(usize::from), self.block());
+        let [n, m] = self.tiles.map(usize::from);
+        let [outputs, rows] = self.block();
         let depth = usize::from(self.depth);
         let stages = if self.staged { depth * (outputs + rows) * 64 } else { 0 };
         let shared_bytes = stages.max(self.threads(phase) / 32 * n * 1280) + rows * 4;

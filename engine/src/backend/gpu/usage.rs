@@ -14,7 +14,7 @@ pub struct Usage {
     pub shared_bytes: u64,
     #[serde(skip)]
     pub code: Vec<u8>,
-    /// On AMD: the offset and size of each argument in the code object.
+    /// Only AMD's code objects state the offset and size of each argument.
     #[serde(skip)]
     pub arguments: Option<Vec<(usize, usize)>>,
 }
@@ -51,7 +51,7 @@ struct ArgumentMetadata {
     kind: String,
 }
 
-/// From the code object's `NT_AMDGPU_METADATA` note.
+/// Reads the usage from the code object's `NT_AMDGPU_METADATA` note.
 pub fn amd(name: String, compiled: &Compiled) -> Option<Usage> {
     // The note's type and name. Its content, in MessagePack, follows.
     const NOTE: &[u8] = b"\x20\0\0\0AMDGPU\0\0";
@@ -70,7 +70,7 @@ pub fn amd(name: String, compiled: &Compiled) -> Option<Usage> {
     })
 }
 
-/// From the assembler's report, where each figure comes before its unit.
+/// Reads the usage from the assembler's report, where each figure comes before its unit.
 pub fn nvidia(name: String, compiled: &Compiled) -> Option<Usage> {
     let before =
         |unit: &str| compiled.log.split_once(unit)?.0.split_whitespace().last()?.parse().ok();

@@ -20,7 +20,8 @@ pub fn load(gpu: &mut Gpu, parts: Parts) -> Result<Matrix> {
         return load_packed(gpu, parts, Strip::new(quant, shape.columns));
     }
     let bytes = shape.rows.next_multiple_of(STRIP_ROWS) * shape.columns * 2;
-    let (matrix, mut target) = (parts.matrix(gpu.allocate(bytes)?.id), 0);
+    let matrix = parts.matrix(gpu.allocate(bytes)?.id);
+    let mut target = 0;
     for tensor in parts.tensors() {
         let (stride, advance) =
             if matches!(parts, Parts::Gated(_)) { (STRIP_ROWS, RUN) } else { (RUN, tensor.rows) };
@@ -42,7 +43,8 @@ fn load_packed(gpu: &mut Gpu, parts: Parts, strip: Strip) -> Result<Matrix> {
     }
     let strip_bytes = 4 * strip.words();
     let buffer = gpu.allocate(rows.len().div_ceil(STRIP_ROWS) * strip_bytes)?;
-    let (at_once, mut words) = (STAGING_BYTES.div_ceil(strip_bytes), Vec::new());
+    let at_once = STAGING_BYTES.div_ceil(strip_bytes);
+    let mut words = Vec::new();
     for (index, rows) in rows.chunks(at_once * STRIP_ROWS).enumerate() {
         words.resize(rows.len().div_ceil(STRIP_ROWS) * strip.words(), 0);
         let strips = words.par_chunks_mut(strip.words()).zip(rows.par_chunks(STRIP_ROWS));
@@ -74,7 +76,8 @@ fn tile(
         tensor.read_row(row, &mut values);
         values.into_iter().map(u16::from_f32)
     };
-    let (buffer, row_bytes) = (gpu.allocate(STAGING_BYTES)?, 2 * tensor.columns);
+    let buffer = gpu.allocate(STAGING_BYTES)?;
+    let row_bytes = 2 * tensor.columns;
     for first in (0..tensor.rows).step_by(STAGING_BYTES / row_bytes) {
         let rows = first..tensor.rows.min(first + STAGING_BYTES / row_bytes);
         match tensor.mapped_bf16() {

@@ -20,10 +20,10 @@ pub struct Header {
 
 pub struct Listed {
     pub name: String,
-    /// Outermost first. The file has them the other way round.
+    /// The outermost dimension is first. The file has them the other way round.
     pub shape: Vec<usize>,
     pub kind: u32,
-    /// From the start of the file.
+    /// This counts bytes from the start of the file.
     pub start: usize,
 }
 
@@ -44,13 +44,15 @@ impl Header {
                 "its GGUF version is {version}, and this engine reads 2 and 3, little-endian"
             ));
         }
-        let (tensors, pairs) = (reader.size()?, reader.size()?);
+        let tensors = reader.size()?;
+        let pairs = reader.size()?;
         if tensors > MOST_TENSORS {
             return Err(format!("it lists {tensors} tensors, and the limit is {MOST_TENSORS}"));
         }
         let mut metadata = Metadata::new();
         for _ in 0..reader.allow(pairs)? {
-            let (key, kind) = (reader.text()?, reader.word()?);
+            let key = reader.text()?;
+            let kind = reader.word()?;
             let value = reader.value(kind).map_err(|why| format!("`{key}`: {why}"))?;
             metadata.insert(key, value);
         }
@@ -95,7 +97,8 @@ impl Reader<'_> {
         if kind != 9 {
             return self.scalar(kind);
         }
-        let (kind, count) = (self.word()?, self.size()?);
+        let kind = self.word()?;
+        let count = self.size()?;
         (0..self.allow(count)?).map(|_| self.scalar(kind)).collect()
     }
 
@@ -118,7 +121,8 @@ impl Reader<'_> {
     }
 
     fn listed(&mut self) -> Result<Listed> {
-        let (name, dimensions) = (self.text()?, self.word()?);
+        let name = self.text()?;
+        let dimensions = self.word()?;
         if dimensions > MOST_DIMENSIONS {
             return Err(format!("the tensor `{name}` has {dimensions} dimensions"));
         }

@@ -47,7 +47,7 @@ const PARTS: [(&str, &str); 21] = [
     ("ssm_norm.weight", "linear_attn.norm.weight"),
     ("ssm_out.weight", "linear_attn.out_proj.weight"),
 ];
-/// By their numbers in a file. A dash stands for one that is no longer in use.
+/// Types are listed by their numbers in a file. A dash stands for one that is no longer in use.
 const TYPE_NAMES: &str = "F32 F16 Q4_0 Q4_1 - - Q5_0 Q5_1 Q8_0 Q8_1 Q2_K Q3_K Q4_K Q5_K Q6_K Q8_K \
     IQ2_XXS IQ2_XS IQ3_XXS IQ1_S IQ4_NL IQ3_S IQ2_S IQ4_XS I8 I16 I32 I64 F64 IQ1_M BF16 - - - \
     TQ1_0 TQ2_0 - - - MXFP4 NVFP4 Q1_0 Q2_0";

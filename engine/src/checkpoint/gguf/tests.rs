@@ -21,7 +21,7 @@ fn map(bytes: &[u8]) -> Arc<Mmap> {
     Arc::new(map.make_read_only().unwrap())
 }
 
-/// With the bytes that follow the first `anchor` overwritten, from `skip` bytes on.
+/// Overwrites the bytes that follow the first `anchor`, from `skip` bytes on.
 fn patched(anchor: &str, skip: isize, bytes: &[u8]) -> Result<Config, String> {
     let mut file = read("qwen35.gguf");
     let at = file.windows(anchor.len()).position(|window| window == anchor.as_bytes()).unwrap();

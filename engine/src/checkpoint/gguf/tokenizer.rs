@@ -52,7 +52,7 @@ pub fn tokenizer(metadata: &Metadata) -> Result<Option<Tokenizer>, String> {
     json.to_string().parse().map(Some).map_err(|why| format!("its tokenizer is unusable ({why})"))
 }
 
-/// Also whether such a tokenizer starts a text with a token of its own, unless the file says.
+/// Also returns whether such a tokenizer starts a text with a token of its own by default.
 fn byte_level(fields: &Fields) -> Result<(Value, bool), String> {
     let bytes = |splits: bool| json!({ "type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": splits });
     let words = |marks: &str, digits: &str| {

@@ -9,7 +9,7 @@ use crate::backend::{Backend, Element, Layout, POISON, ROW_ALIGNMENT};
 use crate::ops::Buffer;
 use crate::settings::Dtype;
 
-/// Around inputs, another NaN: a result computed from it then differs from an untouched output.
+/// Inputs lie in another NaN, so that a result computed from it differs from an untouched output.
 pub const INPUT_POISON: [u8; 2] = [0xff, 0x7f];
 const GUARD_BYTES: usize = 4096;
 

@@ -62,7 +62,9 @@ pub fn run(backend: &mut dyn Backend, call: &Call) -> Result<Outputs> {
 impl Harness<'_> {
     fn set_up(&mut self) -> Result<(usize, Op)> {
         let (inputs, table_width) = self.upload_rows()?;
-        let (rows, outputs, mut count) = (inputs.rows, inputs.outputs, self.call.rows.len());
+        let rows = inputs.rows;
+        let outputs = inputs.outputs;
+        let mut count = self.call.rows.len();
         let op = match self.call.operation {
             Operation::Embed { vocab, width, table, gain, quant } => Op::Embed(Embed {
                 rows,
@@ -141,7 +143,10 @@ impl Harness<'_> {
         let table_width = table_width(call.tables.iter().map(Vec::len).max().unwrap_or(0));
         let mut batch = Batch { table_width, ..Batch::default() };
         for (index, row) in call.rows.iter().enumerate() {
-            let (token, position, length, table) = (row.token, row.position, row.length, row.table);
+            let token = row.token;
+            let position = row.position;
+            let length = row.length;
+            let table = row.table;
             // The protocol calls a cache row `slot`, and a slot `state`.
             let cache_row = row.slot.unwrap_or(NONE);
             let slot = row.state.unwrap_or(NONE);
@@ -225,7 +230,7 @@ impl Harness<'_> {
             gated,
             gains: gains.transpose()?,
             epsilon,
-            // Spare positions, so that reading the wrong one gives a wrong value and no crash.
+            // With spare positions, reading the wrong one gives a wrong value and no crash.
             angles: self.upload(bytemuck::cast_slice(&rotary.table(last + 8)))?,
             rotated: rotary.dimensions(),
             queries: self.output("queries", Layout::Plain(heads.query * heads.size), count)?,
@@ -270,7 +275,7 @@ impl Harness<'_> {
         }))
     }
 
-    /// So many values of each, one after the other.
+    /// Uploads the given number of values of each part, one part after the other.
     fn constants(&mut self, parts: impl IntoIterator<Item = (Seeded, usize)>) -> Result<Buffer> {
         let values =
             parts.into_iter().flat_map(|(seeded, size)| (0..size).map(move |i| seeded.value(i)));
