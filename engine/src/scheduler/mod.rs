@@ -4,6 +4,7 @@
 //! work. Prompts break at multiples of the chunk size, wherever else the batch stands. When blocks
 //! run out the youngest sequence is swapped to the host: recomputing it would change its bits.
 
+mod block_pool;
 #[cfg(test)]
 mod tests;
 
@@ -12,6 +13,7 @@ use std::collections::VecDeque;
 use proofmark_protocol::Phase;
 use proofmark_protocol::op::BLOCK_TOKENS;
 
+use self::block_pool::BlockPool;
 use crate::Result;
 use crate::batch::{Batch, NONE, Output, Row, table_width};
 use crate::sampler::Sampling;
@@ -68,19 +70,19 @@ impl<T> Sequence<T> {
         self.tokens.len().div_ceil(BLOCK_TOKENS) - self.blocks.len()
     }
 
-    fn grow(&mut self, free: &mut Vec<u32>) {
-        let keep = free.len() - self.missing_blocks();
-        self.blocks.extend(free.drain(keep..).rev());
+    fn grow(&mut self, pool: &mut BlockPool) {
+        pool.allocate(self.missing_blocks(), &mut self.blocks);
     }
 }
 
 pub struct Scheduler<T> {
-    limits: Limits,
+    slots: usize,
+    prefill_chunk: usize,
     /// Preempted sequences are at the front.
     waiting: VecDeque<Sequence<T>>,
     /// The oldest sequence is first.
     pub running: Vec<Sequence<T>>,
-    free: Vec<u32>,
+    pool: BlockPool,
     vacant_slots: Vec<u32>,
     /// The running sequences in the batch, with how many rows each has.
     members: Vec<(usize, usize)>,
@@ -92,10 +94,11 @@ pub struct Scheduler<T> {
 impl<T> Scheduler<T> {
     pub fn new(limits: Limits) -> Self {
         Self {
-            limits,
+            slots: limits.slots,
+            prefill_chunk: limits.prefill_chunk,
             waiting: VecDeque::new(),
             running: Vec::new(),
-            free: (0..limits.blocks as u32).rev().collect(),
+            pool: BlockPool::new(limits.blocks),
             vacant_slots: (0..limits.slots as u32).rev().collect(),
             members: Vec::new(),
             producers: Vec::new(),
@@ -114,7 +117,7 @@ impl<T> Scheduler<T> {
 
     pub fn retire(&mut self, index: usize) -> Sequence<T> {
         let mut sequence = self.running.remove(index);
-        self.free.append(&mut sequence.blocks);
+        self.pool.release(&mut sequence.blocks);
         self.vacant_slots.push(sequence.slot);
         sequence
     }
@@ -128,8 +131,7 @@ impl<T> Scheduler<T> {
     }
 
     pub fn add_blocks(&mut self, count: usize) {
-        self.free.extend((self.limits.blocks as u32..).take(count));
-        self.limits.blocks += count;
+        self.pool.grow(count);
     }
 
     /// Fills `batch` with the next pass. There must be a live sequence.
@@ -147,7 +149,9 @@ impl<T> Scheduler<T> {
 
     /// Gives every running sequence a block for its newest token.
     fn make_room(&mut self, swap: &mut impl Swap) -> Result<()> {
-        while self.running.iter().map(Sequence::missing_blocks).sum::<usize>() > self.free.len() {
+        while self.running.iter().map(Sequence::missing_blocks).sum::<usize>()
+            > self.pool.available()
+        {
             let youngest = self.running.len() - 1;
             let victim = &mut self.running[youngest];
             let written = &victim.blocks[..victim.cached.div_ceil(BLOCK_TOKENS)];
@@ -155,17 +159,20 @@ impl<T> Scheduler<T> {
             let victim = self.retire(youngest);
             self.waiting.push_front(victim);
         }
-        self.running.iter_mut().for_each(|sequence| sequence.grow(&mut self.free));
+        self.running.iter_mut().for_each(|sequence| sequence.grow(&mut self.pool));
         Ok(())
     }
 
     fn admit(&mut self, swap: &mut impl Swap) -> Result<()> {
-        while self.waiting.front().is_some_and(|next| next.missing_blocks() <= self.free.len())
+        while self
+            .waiting
+            .front()
+            .is_some_and(|next| next.missing_blocks() <= self.pool.available())
             && let Some(slot) = self.vacant_slots.pop()
             && let Some(mut sequence) = self.waiting.pop_front()
         {
             sequence.slot = slot;
-            sequence.grow(&mut self.free);
+            sequence.grow(&mut self.pool);
             if let Some(saved) = sequence.saved.take() {
                 swap.restore(&sequence.blocks, slot, &saved)?;
             }
@@ -175,8 +182,8 @@ impl<T> Scheduler<T> {
     }
 
     fn choose_members(&mut self, phase: Phase) {
-        let chunk = self.limits.prefill_chunk;
-        let mut room = if phase == Phase::Prefill { chunk } else { self.limits.slots };
+        let chunk = self.prefill_chunk;
+        let mut room = if phase == Phase::Prefill { chunk } else { self.slots };
         self.members.clear();
         for (index, sequence) in self.running.iter().enumerate() {
             let rows = chunk.min(sequence.tokens.len() - sequence.cached);

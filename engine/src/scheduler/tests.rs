@@ -67,7 +67,7 @@ impl World {
             }
         }
         let held = self.scheduler.running.iter().flat_map(|sequence| &sequence.blocks);
-        let mut blocks: Vec<u32> = held.chain(&self.scheduler.free).copied().collect();
+        let mut blocks: Vec<u32> = held.chain(self.scheduler.pool.free_blocks()).copied().collect();
         blocks.sort_unstable();
         assert_eq!(
             blocks,
@@ -95,11 +95,11 @@ impl World {
         assert!(
             self.scheduler.running.iter().all(|sequence| sequence.blocks.len() == needed(sequence))
         );
-        let Scheduler { batch, running, waiting, free, producers, .. } = &self.scheduler;
+        let Scheduler { batch, running, waiting, pool, producers, .. } = &self.scheduler;
         let ids: Vec<u32> =
             running.iter().chain(waiting).map(|sequence| sequence.payload.0).collect();
         assert!(ids.is_sorted(), "nobody overtakes");
-        let room = waiting.front().is_some_and(|next| next.missing_blocks() <= free.len());
+        let room = waiting.front().is_some_and(|next| next.missing_blocks() <= pool.available());
         assert!(
             running.len() == self.slots || (running.len() < self.slots && !room),
             "whoever fits is admitted"
