@@ -169,34 +169,25 @@ pub enum Op {
 }
 
 impl Op {
-    /// The buffers that it uses, apart from the model's constants.
-    pub fn buffers(&self) -> Vec<Buffer> {
-        match *self {
-            Self::Embed(Embed { rows: input, stream, .. })
-            | Self::Linear(Linear {
-                operand: input,
-                finish: Finish::Residual { stream, .. },
-                ..
-            }) => {
-                vec![input, stream.residual, stream.operand, stream.squares]
+    /// Returns what `profile` calls it.
+    pub fn name(&self) -> String {
+        match self {
+            Self::Linear(Linear { weight, finish, .. }) => {
+                let finish = match finish {
+                    Finish::Project { .. } => "project",
+                    Finish::Gated { .. } => "gated",
+                    Finish::Residual { .. } => "residual",
+                };
+                let quant = weight.quant.map(|quant| format!(" {quant:?}")).unwrap_or_default();
+                format!("{finish} {}x{}{quant}", weight.rows, weight.columns)
             }
-            Self::Linear(Linear {
-                operand,
-                finish: Finish::Project { norm, out, .. } | Finish::Gated { norm, out },
-                ..
-            }) => {
-                vec![operand, norm.squares, out]
-            }
-            Self::Rope(op) => vec![op.rows, op.qkv, op.queries, op.kv.keys, op.kv.values],
-            Self::Attend(op) => {
-                let always = [op.rows, op.tables, op.queries, op.kv.keys, op.kv.values, op.out];
-                always.into_iter().chain(op.gates).collect()
-            }
-            Self::Delta(op) => vec![op.rows, op.inputs, op.states, op.out],
-            Self::Gather(op) => {
-                vec![op.outputs, op.from.operand, op.from.squares, op.operand, op.squares]
-            }
-            Self::Pick(op) | Self::Sample(op) => vec![op.outputs, op.logits, op.picks],
+            Self::Embed(_) => "embed".into(),
+            Self::Rope(_) => "rope".into(),
+            Self::Attend(_) => "attend".into(),
+            Self::Delta(_) => "delta".into(),
+            Self::Gather(_) => "gather".into(),
+            Self::Pick(_) => "pick".into(),
+            Self::Sample(_) => "sample".into(),
         }
     }
 }

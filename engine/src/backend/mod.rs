@@ -126,7 +126,7 @@ pub trait Backend: Memory {
     fn download(&mut self, source: Buffer, bytes: &mut [u8]) -> Result<()>;
     /// How many allocations there have ever been.
     fn allocations(&self) -> usize;
-    /// Waits for any work that might still use the buffer, and refuses if a graph does.
+    /// Waits for any work that might still use the buffer, and refuses if a graph might.
     fn free(&mut self, buffer: Buffer) -> Result<()>;
     /// Only the matrix that was loaded last can be freed.
     fn free_matrix(&mut self, matrix: Matrix);

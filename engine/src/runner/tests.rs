@@ -90,6 +90,8 @@ fn each_bucket_is_captured_once_and_replays_as_eager() {
     assert_eq!(graphs.take_counters()[counter::GRAPH_CAPTURES], 3);
     let inputs = graphs.resident.inputs;
     assert!(!graphs.graphs.is_empty() && graphs.backend.free(inputs).is_err());
+    let younger = graphs.backend.allocate(64).unwrap();
+    assert!(graphs.backend.free(younger).is_ok());
     graphs.drop_graphs().unwrap();
     assert!(graphs.graphs.is_empty() && graphs.backend.free(inputs).is_ok());
 }

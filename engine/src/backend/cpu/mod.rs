@@ -36,7 +36,7 @@ use crate::settings::{Dtype, Options, settings, spelling};
 pub struct Cpu {
     pool: rayon::ThreadPool,
     state: State,
-    graphs: CapturedGraphs<()>,
+    graphs: CapturedGraphs<Vec<Command>>,
 }
 
 /// What commands read and write.
@@ -189,7 +189,7 @@ impl Backend for Cpu {
     }
 
     fn capture(&mut self, commands: &[Command]) -> Result<Graph> {
-        Ok(self.graphs.insert(commands, ()))
+        Ok(self.graphs.insert(commands.to_vec(), self.allocations()))
     }
 
     fn destroy(&mut self, graph: Graph) {
@@ -197,7 +197,7 @@ impl Backend for Cpu {
     }
 
     fn launch(&mut self, graph: &Graph) -> Result<()> {
-        self.state.execute_all(&self.pool, &self.graphs.get(graph).0);
+        self.state.execute_all(&self.pool, self.graphs.get(graph));
         Ok(())
     }
 }

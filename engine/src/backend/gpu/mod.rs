@@ -134,7 +134,7 @@ impl Gpu {
             || Problem::failed(format!("the kernel {} was not prepared", launch.kernel));
         let function = self.functions.get(&launch.kernel).ok_or_else(unprepared)?;
         // SAFETY: `launch` gives each kernel its own arguments, and buffers are sized by the same
-        // shapes as commands. `free` refuses a buffer that a graph uses.
+        // shapes as commands. `free` refuses a buffer that a graph may use.
         unsafe { function.launch(launch.blocks as u32, launch.threads as u32, overlap, &mut words) }
     }
 
@@ -272,7 +272,7 @@ impl Backend for Gpu {
 
     fn capture(&mut self, commands: &[Command]) -> Result<Graph> {
         let executable = self.queue.capture(|| self.submit_all(commands))?;
-        Ok(self.graphs.insert(commands, executable))
+        Ok(self.graphs.insert(executable, self.allocations()))
     }
 
     fn destroy(&mut self, graph: Graph) {
@@ -284,6 +284,6 @@ impl Backend for Gpu {
     }
 
     fn launch(&mut self, graph: &Graph) -> Result<()> {
-        self.graphs.get(graph).1.launch()
+        self.graphs.get(graph).launch()
     }
 }
