@@ -1,6 +1,7 @@
 //! What the end-to-end tests share: the release binaries, and fixtures to run them on.
 
 pub mod checkpoint;
+pub mod malformed_ops;
 pub mod project;
 pub mod server;
 

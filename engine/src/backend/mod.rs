@@ -120,6 +120,10 @@ pub trait Backend: Memory {
     fn room(&self) -> Option<usize> {
         None
     }
+    /// Refuses a layout that this back end has no order for.
+    fn check_layout(&self, _layout: Layout) -> Result<()> {
+        Ok(())
+    }
     /// The index of a logical element in a buffer of this layout.
     fn index(&self, layout: Layout, row: usize, column: usize) -> usize;
     /// Waits for all earlier work.

@@ -11,9 +11,10 @@ use super::family::Family;
 use super::rotary::Rotary;
 use super::variants;
 
+pub const MAX_HEADS: usize = 4096;
 pub const MAX_HEAD_SIZE: usize = 256;
 /// This is far above any real model, and low enough that no size computation overflows.
-const MAX_DIMENSION: usize = 1 << 20;
+pub const MAX_DIMENSION: usize = 1 << 20;
 
 #[derive(Clone, Debug)]
 pub struct Config {
@@ -159,8 +160,8 @@ fn delta_heads(json: &Value) -> Result<DeltaHeads, String> {
         tiled: false,
     };
     check_sizes([
-        ("linear_num_key_heads", heads.key, 1, 4096),
-        ("linear_num_value_heads", heads.value, heads.key, 4096),
+        ("linear_num_key_heads", heads.key, 1, MAX_HEADS),
+        ("linear_num_value_heads", heads.value, heads.key, MAX_HEADS),
         ("linear_key_head_dim", heads.key_size, 32, MAX_HEAD_SIZE),
         ("linear_value_head_dim", heads.value_size, 16, MAX_HEAD_SIZE),
         ("linear_conv_kernel_dim", heads.taps, 2, 8),
@@ -192,8 +193,8 @@ fn check_shape(shape: &Shape) -> Result<(), String> {
         ("num_hidden_layers", shape.layers, 1, 4096),
         ("hidden_size", shape.hidden, 16, MAX_DIMENSION),
         ("intermediate_size", shape.mlp, 16, MAX_DIMENSION),
-        ("num_key_value_heads", shape.kv_heads, 1, 4096),
-        ("num_attention_heads", shape.heads, shape.kv_heads, 4096),
+        ("num_key_value_heads", shape.kv_heads, 1, MAX_HEADS),
+        ("num_attention_heads", shape.heads, shape.kv_heads, MAX_HEADS),
         ("head_dim", shape.head_size, 16, MAX_HEAD_SIZE),
         ("vocab_size", shape.vocab, 1, MAX_DIMENSION),
     ])

@@ -21,7 +21,7 @@ use serde_json::json;
 use tokenizers::Tokenizer;
 
 pub use self::chat::ChatFiles;
-pub use self::config::{Config, MAX_HEAD_SIZE};
+pub use self::config::{Config, MAX_DIMENSION, MAX_HEAD_SIZE, MAX_HEADS};
 pub use self::family::Family;
 use self::folder::Folder;
 pub use self::rotary::Rotary;

@@ -1,5 +1,6 @@
-//! The simulated runtime, with one call failing.
+//! The simulated runtime, with one call failing or with a malformed operation.
 
+use proofmark_tests::malformed_ops::{Case, ON_ANY_BACK_END, assert_refused, speaker};
 use proofmark_tests::{Ran, command, engine, root, run};
 use serde_json::json;
 
@@ -43,4 +44,29 @@ fn every_call_can_fail_cleanly() {
         };
         assert!(reported, "an unclean failure of call {call}: {ran:?}");
     }
+}
+
+/// The CPU runs these shapes, and a GPU's tiles cannot hold them.
+const ON_A_GPU: &[Case] = &[
+    ("decode embed", "width", "48", "multiples of 32"),
+    ("decode embed", "width", "32768", "embeddings at most"),
+    ("decode gated", "product/outputs", "48", "multiples of 32"),
+    ("decode residual", "product/outputs", "16", "multiples of 32"),
+    ("decode residual", "product/inputs", "48", "multiples of 32"),
+    ("decode rope", "heads/size", "48", "multiples of 32"),
+    ("decode attend", "heads/size", "16", "multiples of 32"),
+    ("decode attend", "heads/size", "160", "multiples of 64"),
+    ("decode attend", "heads/query", "17", "at most 16 query heads"),
+    ("decode delta", "heads/value", "3", "multiples of 32"),
+    ("decode gather", "width", "48", "multiples of 32"),
+];
+
+#[test]
+fn a_malformed_op_never_reaches_the_device() {
+    run(&mut command(root().join("tests/hip-sim/build.sh")), "").exits(0);
+    let mut engine = speaker("hip");
+    assert_refused(
+        engine.env("ROCM_PATH", "target/hip-sim"),
+        &[ON_ANY_BACK_END, ON_A_GPU].concat(),
+    );
 }

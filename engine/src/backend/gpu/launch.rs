@@ -11,7 +11,7 @@ use super::queue::MAX_ARGUMENTS;
 use super::tiling::Tiling;
 use crate::Result;
 use crate::ops::{
-    Attend, Buffer, Command, Delta, Finish, Kv, Linear, Matrix, Norm, Op, Pick, Rope, Stream,
+    Attend, Buffer, Command, Delta, Embed, Finish, Kv, Linear, Matrix, Norm, Op, Pick, Rope, Stream,
 };
 use crate::settings::Dtype;
 
@@ -19,6 +19,8 @@ use crate::settings::Dtype;
 const ATTENTION_BLOCKS: usize = 512;
 /// The widest head that `attention.hip` takes in one slice.
 const SLICE: usize = 128;
+/// `embed.hip` keeps a row of BF16 values in 48 KiB of shared memory.
+const WIDEST_EMBEDDING: usize = 24 << 10;
 /// `SLICE` in `pick.hip`.
 const PICK_SLICE: usize = 4096;
 
@@ -125,9 +127,12 @@ pub fn check_width(columns: usize) -> Result<()> {
     }
 }
 
-/// Refuses the heads that the attention tiles cannot hold.
+/// Refuses the shapes that a kernel's tiles or shared memory cannot hold.
 pub fn check(command: &Command) -> Result<()> {
     match command.op {
+        Op::Embed(Embed { table, .. }) if table.columns > WIDEST_EMBEDDING => {
+            unfit(&format!("embeddings at most {WIDEST_EMBEDDING} wide, not {}", table.columns))
+        }
         Op::Attend(Attend { heads, .. }) if heads.query > 16 * heads.kv => {
             unfit(&format!("at most 16 query heads to a KV head, not {}", heads.query / heads.kv))
         }

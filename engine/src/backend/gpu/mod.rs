@@ -206,6 +206,14 @@ impl Backend for Gpu {
         [(counter::PLANNED_PASSES, planned), (counter::OVERLAPPED_PASSES, self.overlap)]
     }
 
+    fn check_layout(&self, layout: Layout) -> Result<()> {
+        match layout {
+            Layout::Plain(_) => Ok(()),
+            Layout::Operand(width) => launch::check_width(width),
+            Layout::Keys(heads) | Layout::Values(heads) => launch::check_width(heads.size),
+        }
+    }
+
     fn index(&self, layout: Layout, row: usize, column: usize) -> usize {
         let token = row % BLOCK_TOKENS;
         let page = |heads: Heads| {

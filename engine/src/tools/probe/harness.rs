@@ -2,20 +2,25 @@
 //! write and a stray one both show.
 
 use proofmark_protocol::op::{Call, Output, Outputs};
-use proofmark_protocol::{Floats, Seeded};
+use proofmark_protocol::{Floats, Problem, Seeded};
 
+use super::check;
 use crate::Result;
-use crate::backend::{Backend, Element, Layout, POISON, ROW_ALIGNMENT};
+use crate::backend::{Backend, Element, Layout, POISON, ROW_ALIGNMENT, host};
 use crate::ops::Buffer;
 use crate::settings::Dtype;
 
 /// Inputs lie in another NaN, so that a result computed from it differs from an untouched output.
 pub const INPUT_POISON: [u8; 2] = [0xff, 0x7f];
 const GUARD_BYTES: usize = 4096;
+/// The kernels and the seeded tensors count the values of a buffer in 32 bits.
+const MOST_VALUES: usize = 1 << 31;
 
 pub struct Harness<'a> {
     pub backend: &'a mut dyn Backend,
     pub call: &'a Call,
+    /// The call may still take this much of the host's memory.
+    room_bytes: usize,
     allocations: Vec<Buffer>,
     watched: Vec<(&'static str, Guarded)>,
 }
@@ -36,7 +41,23 @@ impl Guarded {
 
 impl<'a> Harness<'a> {
     pub fn new(backend: &'a mut dyn Backend, call: &'a Call) -> Self {
-        Self { backend, call, allocations: Vec::new(), watched: Vec::new() }
+        // A limit on memory also covers what the process holds already, so half is left alone.
+        let room_bytes = host::free_bytes().map_or(usize::MAX, |free| free / 2);
+        Self { backend, call, room_bytes, allocations: Vec::new(), watched: Vec::new() }
+    }
+
+    /// Accounts for `copies` of so many 32-bit values, before they are allocated. A host that is
+    /// short of memory would otherwise abort or kill the process.
+    pub fn reserve(&mut self, values: usize, copies: usize) -> Result<()> {
+        if values > MOST_VALUES {
+            let why =
+                format!("it needs a buffer of {values} values, and the most is {MOST_VALUES}");
+            return Err(check::malformed(why));
+        }
+        let left = self.room_bytes.checked_sub(values * copies * size_of::<f32>());
+        let short = "there is too little free memory for this `op`: give it smaller sizes";
+        self.room_bytes = left.ok_or_else(|| Problem::failed(short))?;
+        Ok(())
     }
 
     pub fn free(self) -> Result<()> {
@@ -50,7 +71,7 @@ impl<'a> Harness<'a> {
         Ok(buffer)
     }
 
-    /// A poisoned buffer, with seeded values in the rows that `filled` yields.
+    /// Makes a poisoned buffer, with seeded values in the rows that `filled` yields.
     pub fn guarded_buffer(
         &mut self,
         layout: Layout,
@@ -58,6 +79,9 @@ impl<'a> Harness<'a> {
         poison: [u8; 2],
         filled: impl IntoIterator<Item = (usize, Seeded)>,
     ) -> Result<Guarded> {
+        self.backend.check_layout(layout)?;
+        // There is a copy on the host and one in the back end.
+        self.reserve(rows.next_multiple_of(ROW_ALIGNMENT) * layout.width(), 2)?;
         let mut image = poison.repeat(self.backend.bytes(layout, rows) / 2 + GUARD_BYTES);
         let body = &mut image[GUARD_BYTES..];
         for (row, seeded) in filled {
@@ -77,19 +101,20 @@ impl<'a> Harness<'a> {
     }
 
     pub fn input(&mut self, layout: Layout, rows: usize, seeded: Seeded) -> Result<Buffer> {
-        Ok(self
-            .guarded_buffer(layout, rows, INPUT_POISON, (0..rows).map(|row| (row, seeded)))?
-            .buffer())
+        let filled = (0..rows).map(|row| (row, seeded));
+        self.guarded_buffer(layout, rows, INPUT_POISON, filled).map(Guarded::buffer)
     }
 
-    pub fn watch(&mut self, name: &'static str, guarded: Guarded) -> Buffer {
+    pub fn watch(&mut self, name: &'static str, guarded: Guarded) -> Result<Buffer> {
+        // What is read back is held as numbers and as text.
+        self.reserve(guarded.rows * guarded.layout.width(), 3)?;
         self.watched.push((name, guarded));
-        guarded.buffer()
+        Ok(guarded.buffer())
     }
 
     pub fn output(&mut self, name: &'static str, layout: Layout, rows: usize) -> Result<Buffer> {
         let guarded = self.guarded_buffer(layout, rows, [POISON; 2], [])?;
-        Ok(self.watch(name, guarded))
+        self.watch(name, guarded)
     }
 
     pub fn read_outputs(&mut self) -> Result<Outputs> {

@@ -2,44 +2,28 @@
 //!
 //! The operation goes through the same `Backend::run` as a model's.
 
+mod check;
 mod harness;
-
-use std::collections::HashSet;
+#[cfg(test)]
+mod tests;
 
 use proofmark_protocol::op::{
     BLOCK_TOKENS, Call, DeltaHeads, Heads, Operation, Outputs, Product, SQUARE_GROUP,
 };
-use proofmark_protocol::{Floats, Problem, Seeded};
+use proofmark_protocol::quant::Quant;
+use proofmark_protocol::{Floats, Phase, Seeded};
 
 use self::harness::{Harness, INPUT_POISON};
 use crate::Result;
-use crate::backend::{Backend, Layout, POISON, Parts};
+use crate::backend::{Backend, Layout, POISON, Parts, ROW_ALIGNMENT};
 use crate::batch::{self, Batch, InputBuffers, Inputs, NONE, table_width};
-use crate::checkpoint::{Rotary, Tensor};
+use crate::checkpoint::{MAX_DIMENSION, Rotary, Tensor};
 use crate::ops::{
-    Attend, Buffer, Command, Delta, Embed, Finish, Gather, Kv, Linear, Norm, Op, Pick, Picked,
-    Rope, Stream, qkv_width,
+    Attend, Buffer, Command, Delta, Embed, Finish, Gather, Kv, Linear, Matrix, Norm, Op, Pick,
+    Picked, Rope, Stream, qkv_width,
 };
 
 pub fn run(backend: &mut dyn Backend, call: &Call) -> Result<Outputs> {
-    if call.rows.is_empty() || call.tables.is_empty() {
-        return Err(Problem::bad_input("an operation needs at least one row and one block table"));
-    }
-    let vocab = match call.operation {
-        Operation::Embed { vocab, .. } | Operation::Pick { vocab, .. } => vocab,
-        _ => usize::MAX,
-    };
-    let attends = matches!(call.operation, Operation::Attend { .. });
-    let stray = call.rows.iter().position(|row| {
-        let table = call.tables.get(row.table as usize);
-        row.token as usize >= vocab
-            || attends && table.is_none_or(|it| row.length as usize > it.len() * BLOCK_TOKENS)
-    });
-    if let Some(row) = stray {
-        return Err(Problem::bad_input(format!(
-            "row {row} lies outside the vocabulary or its block table"
-        )));
-    }
     let mut harness = Harness::new(backend, call);
     let (rows, op) = harness.set_up()?;
     let commands = [Command { phase: call.phase, rows, op }];
@@ -60,43 +44,63 @@ pub fn run(backend: &mut dyn Backend, call: &Call) -> Result<Outputs> {
 }
 
 impl Harness<'_> {
+    /// Checks the call and makes its buffers. Returns the operation with its number of rows.
     fn set_up(&mut self) -> Result<(usize, Op)> {
+        let call = self.call;
         let (inputs, table_width) = self.upload_rows()?;
         let rows = inputs.rows;
         let outputs = inputs.outputs;
-        let mut count = self.call.rows.len();
-        let op = match self.call.operation {
-            Operation::Embed { vocab, width, table, gain, quant } => Op::Embed(Embed {
-                rows,
-                table: self
-                    .backend
-                    .load_matrix(Parts::Stacked(&[Tensor::seeded(table, quant, vocab, width)]))?,
-                gain: self.input(Layout::Plain(width), 1, gain)?,
-                stream: self.stream(width, None)?,
-            }),
+        let mut count = call.rows.len();
+        let op = match call.operation {
+            Operation::Embed { vocab, width, table, gain, quant } => {
+                check::tokens(call, vocab)?;
+                check::width("`width`", width)?;
+                Op::Embed(Embed {
+                    rows,
+                    table: self.matrix(table, None, quant, vocab, width)?,
+                    gain: self.input(Layout::Plain(width), 1, gain)?,
+                    stream: self.stream(width, None)?,
+                })
+            }
             Operation::Project { product, squares, epsilon } => {
+                check::size("`outputs`", product.outputs, 1, MAX_DIMENSION)?;
+                check::width("`inputs`", product.inputs)?;
                 let norm = self.norm(product, squares, epsilon)?;
                 let out = self.output("out", Layout::Plain(product.outputs), count)?;
                 self.linear(product, None, Finish::Project { norm, out, stride: product.outputs })?
             }
             Operation::Gated { product, up, squares, epsilon } => {
+                check::width("`outputs`", product.outputs)?;
+                check::width("`inputs`", product.inputs)?;
                 let norm = self.norm(product, squares, epsilon)?;
                 let out = self.output("operand", Layout::Operand(product.outputs), count)?;
                 self.linear(product, Some(up), Finish::Gated { norm, out })?
             }
             Operation::Residual { product, residual, gain } => {
+                check::width("`outputs`", product.outputs)?;
+                check::width("`inputs`", product.inputs)?;
                 let gain = self.input(Layout::Plain(product.outputs), 1, gain)?;
                 let stream = self.stream(product.outputs, Some(residual))?;
                 self.linear(product, None, Finish::Residual { gain, stream })?
             }
             Operation::Rope { heads, qkv, gains, theta, epsilon, hybrid } => {
-                let rotary = Rotary::plain(theta, hybrid.unwrap_or(heads.size));
+                let rotated = hybrid.unwrap_or(heads.size);
+                check::rope(call, heads, theta, rotated, self.cache_rows())?;
+                check::epsilon(epsilon)?;
+                let rotary = Rotary::plain(theta, rotated);
                 self.rope(rows, heads, (qkv, hybrid.is_some()), gains, rotary, epsilon)?
             }
             Operation::Delta { heads, inputs, constants, states, epsilon } => {
+                check::delta(call, heads)?;
+                check::epsilon(epsilon)?;
                 self.delta(rows, heads, [inputs, states], constants, epsilon)?
             }
             Operation::Attend { heads, queries, keys, values, gates } => {
+                check::attend(call, heads)?;
+                if call.phase == Phase::Decode {
+                    // A GPU may keep a partial result for each block of each query.
+                    self.reserve(count * table_width * heads.query * (heads.size + 2), 2)?;
+                }
                 let qkv = Layout::Plain(qkv_width(heads, true));
                 let gates = gates.map(|gates| self.input(qkv, count, gates)).transpose()?;
                 let width = heads.query * heads.size;
@@ -119,6 +123,8 @@ impl Harness<'_> {
                 })
             }
             Operation::Gather { width, operand, squares, ref sources } => {
+                check::width("`width`", width)?;
+                check::sources(call, sources)?;
                 let layouts = [Layout::Operand(width), Layout::Plain(width / SQUARE_GROUP)];
                 let operand = self.input(layouts[0], count, operand)?;
                 let squares = self.input(layouts[1], count, squares)?;
@@ -128,19 +134,24 @@ impl Harness<'_> {
                 let squares = self.output("squares", layouts[1], count)?;
                 Op::Gather(Gather { outputs, width, from, operand, squares })
             }
-            Operation::Pick { vocab, logits } => Op::Pick(Pick {
-                outputs,
-                vocab,
-                logits: self.input(Layout::Plain(vocab), count, logits)?,
-                picks: self.output("picks", Layout::Plain(size_of::<Picked>() / 4), count)?,
-            }),
+            Operation::Pick { vocab, logits } => {
+                check::tokens(call, vocab)?;
+                Op::Pick(Pick {
+                    outputs,
+                    vocab,
+                    logits: self.input(Layout::Plain(vocab), count, logits)?,
+                    picks: self.output("picks", Layout::Plain(size_of::<Picked>() / 4), count)?,
+                })
+            }
         };
         Ok((count, op))
     }
 
     fn upload_rows(&mut self) -> Result<(InputBuffers, usize)> {
         let call = self.call;
+        check::batch(call)?;
         let table_width = table_width(call.tables.iter().map(Vec::len).max().unwrap_or(0));
+        self.reserve(call.tables.len() * table_width, 4)?;
         let mut batch = Batch { table_width, ..Batch::default() };
         for (index, row) in call.rows.iter().enumerate() {
             let token = row.token;
@@ -173,14 +184,17 @@ impl Harness<'_> {
     }
 
     fn cache(&mut self, layout: Layout, seeded: Seeded) -> Result<Buffer> {
-        let mut attended = HashSet::new();
-        for row in &self.call.rows {
-            let table = &self.call.tables[row.table as usize];
-            let cache_row =
-                |at: usize| table[at / BLOCK_TOKENS] as usize * BLOCK_TOKENS + at % BLOCK_TOKENS;
-            attended.extend((0..row.length as usize).map(cache_row));
+        let call = self.call;
+        let mut lengths = vec![0; call.tables.len()];
+        for row in &call.rows {
+            let longest = &mut lengths[row.table as usize];
+            *longest = (row.length as usize).max(*longest);
         }
-        let filled = attended.into_iter().map(|cache_row| (cache_row, seeded));
+        let attended = call.tables.iter().zip(lengths).flat_map(|(table, length)| {
+            (0..length)
+                .map(|at| table[at / BLOCK_TOKENS] as usize * BLOCK_TOKENS + at % BLOCK_TOKENS)
+        });
+        let filled = attended.map(|cache_row| (cache_row, seeded));
         Ok(self.guarded_buffer(layout, self.cache_rows(), INPUT_POISON, filled)?.buffer())
     }
 
@@ -189,24 +203,42 @@ impl Harness<'_> {
         let filled = (0..rows).filter_map(|row| Some((row, residual?)));
         let residual = self.guarded_buffer(Layout::Plain(width), rows, [POISON; 2], filled)?;
         Ok(Stream {
-            residual: self.watch("residual", residual),
+            residual: self.watch("residual", residual)?,
             operand: self.output("operand", Layout::Operand(width), rows)?,
             squares: self.output("squares", Layout::Plain(width / SQUARE_GROUP), rows)?,
         })
     }
 
     fn norm(&mut self, product: Product, squares: Seeded, epsilon: f32) -> Result<Norm> {
+        check::epsilon(epsilon)?;
         let layout = Layout::Plain(product.inputs / SQUARE_GROUP);
         Ok(Norm { squares: self.input(layout, self.call.rows.len(), squares)?, epsilon })
     }
 
+    /// With `up`, the matrix is that of a gated product.
+    fn matrix(
+        &mut self,
+        weight: Seeded,
+        up: Option<Seeded>,
+        quant: Option<Quant>,
+        rows: usize,
+        columns: usize,
+    ) -> Result<Matrix> {
+        if let Some(quant) = quant {
+            check::size("the width of a quantised row", columns, quant.block(), MAX_DIMENSION)?;
+        }
+        let parts = 1 + usize::from(up.is_some());
+        self.reserve(parts * rows.next_multiple_of(ROW_ALIGNMENT) * columns, 1)?;
+        let tensor = |seeded| Tensor::seeded(seeded, quant, rows, columns);
+        match up {
+            None => self.backend.load_matrix(Parts::Stacked(&[tensor(weight)])),
+            Some(up) => self.backend.load_matrix(Parts::Gated(&[weight, up].map(tensor))),
+        }
+    }
+
     fn linear(&mut self, product: Product, up: Option<Seeded>, finish: Finish) -> Result<Op> {
         let Product { inputs, outputs, operand, weight, quant } = product;
-        let tensor = |seeded| Tensor::seeded(seeded, quant, outputs, inputs);
-        let weight = match up {
-            None => self.backend.load_matrix(Parts::Stacked(&[tensor(weight)]))?,
-            Some(up) => self.backend.load_matrix(Parts::Gated(&[weight, up].map(tensor)))?,
-        };
+        let weight = self.matrix(weight, up, quant, outputs, inputs)?;
         let operand = self.input(Layout::Operand(inputs), self.call.rows.len(), operand)?;
         Ok(Op::Linear(Linear { operand, weight, finish }))
     }
@@ -222,6 +254,9 @@ impl Harness<'_> {
     ) -> Result<Op> {
         let count = self.call.rows.len();
         let last = self.call.rows.iter().map(|row| row.position as usize).max().unwrap_or(0);
+        // With spare positions, reading the wrong one gives a wrong value and no crash.
+        let positions = last + 8;
+        self.reserve(positions * rotary.dimensions(), 2)?;
         let gains = gains.map(|pair| self.constants(pair.map(|gain| (gain, heads.size))));
         Ok(Op::Rope(Rope {
             rows,
@@ -230,8 +265,7 @@ impl Harness<'_> {
             gated,
             gains: gains.transpose()?,
             epsilon,
-            // With spare positions, reading the wrong one gives a wrong value and no crash.
-            angles: self.upload(bytemuck::cast_slice(&rotary.table(last + 8)))?,
+            angles: self.upload(bytemuck::cast_slice(&rotary.table(positions)))?,
             rotated: rotary.dimensions(),
             queries: self.output("queries", Layout::Plain(heads.query * heads.size), count)?,
             kv: Kv {
@@ -252,6 +286,7 @@ impl Harness<'_> {
     ) -> Result<Op> {
         let call = self.call;
         let sizes = [heads.channels() * heads.taps, heads.value, heads.value, heads.value_size];
+        self.reserve(sizes.iter().sum(), 3)?;
         let firsts = call.rows.chunk_by(|a, b| a.state == b.state).map(|rows| rows[0]);
         let slots = firsts.filter(|row| row.position > 0).filter_map(|row| row.state);
         let resumed = slots.flat_map(|slot| (slot as usize * heads.value..).take(heads.value));
@@ -270,7 +305,7 @@ impl Harness<'_> {
             inputs: self.input(Layout::Plain(heads.inputs()), call.rows.len(), inputs)?,
             constants: self.constants(constants.into_iter().zip(sizes))?,
             epsilon,
-            states: self.watch("states", guarded),
+            states: self.watch("states", guarded)?,
             out: self.output("operand", Layout::Operand(heads.outputs()), call.rows.len())?,
         }))
     }
