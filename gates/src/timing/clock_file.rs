@@ -20,11 +20,14 @@ pub fn window(text: &str) -> Result<Window> {
 }
 
 fn seconds(text: &str) -> Result<f64> {
-    let date = chrono::DateTime::parse_from_rfc3339(text.trim());
+    // This takes a zone with or without its colon, as `date` and Python write it.
+    let date = text.trim().parse::<chrono::DateTime<chrono::FixedOffset>>();
     match (text.trim().parse::<f64>(), date) {
         (Ok(seconds), _) if seconds.is_finite() => Ok(seconds),
         (_, Ok(date)) => Ok(date.timestamp_micros() as f64 / 1e6),
-        _ => bail!("`{text}` is neither a number nor an RFC 3339 time with its zone"),
+        _ => bail!(
+            "`{text}` is neither a number nor a time with its zone, such as 2026-01-01T12:00:00Z"
+        ),
     }
 }
 
@@ -55,4 +58,19 @@ pub fn read(path: &Path) -> Result<Vec<Sample>> {
     input::filled_lines(&text)
         .map(|(line, at)| sample(line).with_context(|| format!("{}:{at}", path.display())))
         .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::seconds;
+
+    #[test]
+    fn a_zone_is_needed_and_may_be_written_in_any_usual_way() {
+        for time in ["00:00:10Z", "00:00:10+0000", "01:30:10+0130", "01:00:10.0+01:00"] {
+            for separator in ['T', ' '] {
+                assert_eq!(seconds(&format!("2026-01-01{separator}{time}")).unwrap(), 1767225610.0);
+            }
+        }
+        assert!(seconds("2026-01-01T00:00:10").is_err());
+    }
 }

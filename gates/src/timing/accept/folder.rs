@@ -20,6 +20,8 @@ use crate::judge::acceptance::Journal;
 use crate::system::files;
 
 pub const MANIFEST: &str = "manifest.json";
+const RECORD_KINDS: [&str; 5] =
+    ["start.json.gz", "gate.json.gz", "begun.json", "leg.json.gz", "verdict.json"];
 const STAGED_FILE: &str = ".staged";
 const STAGED_MANIFEST: &str = ".manifest";
 
@@ -36,9 +38,13 @@ struct Listed {
     sha256: Digest,
 }
 
-/// A record's name starts with its number. The other files are traces.
+/// A record is named by its number and its kind. The other listed files are traces.
 fn is_record(name: &str) -> bool {
-    name.starts_with(|first: char| first.is_ascii_digit())
+    name.split_once('-').is_some_and(|(number, kind)| {
+        number.len() >= 5
+            && number.bytes().all(|byte| byte.is_ascii_digit())
+            && RECORD_KINDS.contains(&kind)
+    })
 }
 
 impl Manifest {
@@ -218,6 +224,16 @@ mod tests {
         assert_eq!(begun(), 2);
         add(path).unwrap();
         assert!(begun() == 3 && path.join("00002-begun.json").exists());
+    }
+
+    #[test]
+    fn a_note_whose_name_starts_with_a_number_is_no_record() {
+        let folder = tempfile::tempdir().unwrap();
+        add(folder.path()).unwrap();
+        for name in ["2026-12-25.md", "20261225-notes.json", "1.txt", "2026-verdict.json"] {
+            fs::write(folder.path().join(name), "A note.").unwrap();
+            add(folder.path()).unwrap();
+        }
     }
 
     #[test]
