@@ -4,9 +4,20 @@
 //! `judge` turns evidence into verdicts and a receipt, with no IO. A receipt unlocks `timing`.
 //! `docs/architecture.md` has the code map, and the order in which modules may import each other.
 
-// Its `println!` drops colour for a pipe or `NO_COLOR`, and does not panic when a reader has gone.
-#[macro_use(eprintln, print, println)]
-extern crate anstream;
+// These take the place of the standard macros, which panic when a write fails.
+macro_rules! print {
+    ($($words:tt)*) => { $crate::system::streams::out(format_args!($($words)*)) };
+}
+macro_rules! println {
+    () => { print!("\n") };
+    ($($words:tt)*) => { print!("{}\n", format_args!($($words)*)) };
+}
+macro_rules! eprint {
+    ($($words:tt)*) => { $crate::system::streams::err(format_args!($($words)*)) };
+}
+macro_rules! eprintln {
+    ($($words:tt)*) => { eprint!("{}\n", format_args!($($words)*)) };
+}
 
 mod cli;
 mod doctor;

@@ -24,7 +24,7 @@ use proofmark_protocol::{Problem, exit};
 use self::output::Format;
 use crate::evidence::Status;
 use crate::run::adapters;
-use crate::system::terminal;
+use crate::system::{streams, terminal};
 
 const NAME: &str = "proofmark";
 
@@ -78,7 +78,21 @@ enum Verb {
 
 /// Runs the command line of this process.
 pub fn main() -> ExitCode {
-    let Cli { verb, json } = Cli::parse();
+    let code = match Cli::try_parse() {
+        Ok(cli) => run(cli),
+        Err(usage) => {
+            let stream = if usage.use_stderr() { "standard error" } else { "standard output" };
+            streams::note(stream, usage.print());
+            if usage.use_stderr() { exit::BAD_INPUT } else { exit::PASS }
+        }
+    };
+    let Some(failure) = streams::failure() else { return code.into() };
+    eprintln!("{} {failure}", terminal::painted("error:"));
+    ExitCode::from(if code == exit::PASS { exit::BAD_INPUT } else { code })
+}
+
+/// Returns the exit code.
+fn run(Cli { verb, json }: Cli) -> u8 {
     let format = Format { json };
     let outcome = match verb {
         Verb::Gate(arguments) => gate::run(&arguments, format),
@@ -99,7 +113,7 @@ pub fn main() -> ExitCode {
         }
         Verb::Bundle(arguments) => bundle::run(&arguments, format),
     };
-    ExitCode::from(match outcome {
+    match outcome {
         Ok(status) => status.exit_code(),
         Err(error) => {
             let code = error.downcast_ref().map_or(exit::BAD_INPUT, Problem::exit_code);
@@ -112,7 +126,7 @@ pub fn main() -> ExitCode {
             }
             code
         }
-    })
+    }
 }
 
 fn completions(shell: clap_complete::Shell, format: Format) -> anyhow::Result<Status> {

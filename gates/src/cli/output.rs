@@ -5,7 +5,7 @@ use std::io::Write;
 use serde::Serialize;
 
 use crate::judge::verdict::{Outcome, Verdict};
-use crate::system::terminal;
+use crate::system::{streams, terminal};
 
 #[derive(Clone, Copy)]
 pub struct Format {
@@ -16,7 +16,8 @@ impl Format {
     pub fn print<T: Serialize>(self, result: &T, as_text: impl FnOnce(&T)) -> anyhow::Result<()> {
         if self.json {
             // Past the filter for colour, so that every character of a text stays.
-            writeln!(std::io::stdout(), "{}", serde_json::to_string(result)?)?;
+            let written = writeln!(std::io::stdout(), "{}", serde_json::to_string(result)?);
+            streams::note("standard output", written);
         } else {
             as_text(result);
         }

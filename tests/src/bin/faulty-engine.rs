@@ -1,7 +1,7 @@
-//! The real engine behind a relay that misbehaves: `faulty-engine ENGINE NOTE protocol …`.
+//! The real engine behind a relay that misbehaves: `faulty-engine ENGINE NAME protocol …`.
 //!
-//! The file `NOTE` holds a fault's name, and the first start that has it. Starts are counted, and
-//! their process ids kept, in `NOTE.starts`.
+//! The file `target/NAME` holds a fault's name, and the first start that has it. Starts are
+//! counted, and their process ids kept, in `target/NAME.starts`.
 
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Write};
@@ -74,7 +74,7 @@ fn edit_replies(fault: &str, start: usize, job: &Value, replies: &mut Vec<Value>
 
 fn main() {
     let arguments = Vec::from_iter(std::env::args());
-    let (fault, start) = fault(&arguments[2]);
+    let (fault, start) = fault(&format!("target/{}", arguments[2]));
     let mut engine = Command::new(&arguments[1]);
     let mut engine =
         engine.args(&arguments[3..]).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();

@@ -28,7 +28,7 @@ fn a_sound_series_is_accepted_with_every_figure_and_is_not_run_twice() {
     assert!(ours["latency"]["between_tokens_ms"].is_array());
 
     project.proofmark(ACCEPT).exits(0);
-    assert_eq!(starts(&project).len(), 7);
+    assert_eq!(starts(&project).len(), GATE_STARTS + 6);
 }
 
 #[test]
@@ -132,9 +132,9 @@ kills = ["frozen-token"]
 #[test]
 fn the_lease_names_its_holder_and_neither_it_nor_an_engine_outlives_a_killed_run() {
     let (holder, waiter) = (project(), project());
-    holder.write("target/subject", "hangs 4");
+    stage(&holder, "hangs", 3);
     let mut first = holder.verifier(ACCEPT).stderr(Stdio::null()).spawn().unwrap();
-    eventually(|| starts(&holder).len() == 4);
+    eventually(|| starts(&holder).len() == GATE_STARTS + 3);
     let mut second = waiter.verifier("accept campaign.md --wait 0");
     // Another folder for temporary files, as in another Slurm job.
     let ran = run(second.env("TMPDIR", waiter.path("target")), "").exits(3);
@@ -142,13 +142,13 @@ fn the_lease_names_its_holder_and_neither_it_nor_an_engine_outlives_a_killed_run
     assert!(starts(&waiter).is_empty());
 
     first.kill().and_then(|()| first.wait()).unwrap();
-    let engine = format!("/proc/{}/stat", starts(&holder)[3]);
+    let engine = format!("/proc/{}/stat", starts(&holder)[GATE_STARTS + 2]);
     eventually(|| std::fs::read_to_string(&engine).map_or(true, |state| state.contains(") Z ")));
     let cut = verified(&holder, 3);
     assert_eq!(cut["reason"], "legs: 2 of 6 rounds, with 0 legs void and 1 interrupted");
     holder.write("target/subject", "");
     holder.proofmark(ACCEPT).exits(0).says("6 of 6 rounds, with 0 legs void and 1 interrupted");
-    assert_eq!(starts(&holder).len(), 8);
+    assert_eq!(starts(&holder).len(), GATE_STARTS + 7);
 }
 
 #[test]

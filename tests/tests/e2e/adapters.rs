@@ -33,10 +33,7 @@ fn a_server_that_replays_the_oracle_passes_with_no_deviation_and_its_receipt_nam
 #[test]
 fn a_servers_own_word_on_its_capacity_prompt_version_and_graphs_is_what_counts() {
     for adapter in ["vllm", "sglang"] {
-        server(adapter, "smaller")
-            .proofmark(GATE)
-            .exits(1)
-            .says("slots = 4, and the engine has Some(\"3\")");
+        server(adapter, "smaller").proofmark(GATE).exits(1).says("slots = 4, and the engine has 3");
         server(adapter, "bos").proofmark(GATE).exits(1).says("the server changed the prompt");
         let project = server(adapter, "eager");
         project.proofmark(GATE).exits(0);

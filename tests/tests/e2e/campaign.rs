@@ -8,6 +8,8 @@ use serde_json::Value;
 
 pub const SPEC: &str = "campaign.md";
 pub const ACCEPT: &str = "accept campaign.md --out target/run";
+/// The gate starts a relayed arm twice: to run freely, and to be forced on its own tokens.
+pub const GATE_STARTS: usize = 2;
 
 /// The tables that every spec here starts with.
 pub const HEAD: &str = r#"```toml
@@ -44,7 +46,7 @@ corruptions = ["swapped-token", "shifted-row", "dropped-request"]
 /// Its fault is named in `target/NAME`.
 pub fn relayed(name: &str) -> String {
     let (relay, engine) = (env!("CARGO_BIN_EXE_faulty-engine"), RELEASE.join("proofmark-engine"));
-    let command = format!("command = [{relay:?}, {engine:?}, \"target/{name}\"]");
+    let command = format!("command = [{relay:?}, {engine:?}, \"{name}\"]");
     comparator(name, &format!("adapter = \"protocol\"\nversion = \"1.0\"\n{command}"), 4)
 }
 
@@ -74,6 +76,11 @@ pub fn project() -> Project {
 pub fn amend(project: &Project, from: &str, to: &str) {
     project.edit(SPEC, from, to);
     project.commit();
+}
+
+/// Gives the subject a fault, from its leg of this number on.
+pub fn stage(project: &Project, fault: &str, leg: usize) {
+    project.write("target/subject", format!("{fault} {}", GATE_STARTS + leg));
 }
 
 /// What `verify` recomputes, which must exit with `code`.

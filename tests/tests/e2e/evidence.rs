@@ -75,7 +75,7 @@ fn a_leg_that_shared_its_gpu_or_its_round_with_another_boot_is_kept_and_run_agai
         forge(&project, FIRST_LEG, |record| *record.pointer_mut(pointer).unwrap() = value);
         verified(&project, if more_starts > 0 { 3 } else { 0 });
         project.proofmark(ACCEPT).exits(0).says(&format!("6 of 6 rounds, with {void} legs void"));
-        assert_eq!(starts(&project).len(), 7 + more_starts);
+        assert_eq!(starts(&project).len(), GATE_STARTS + 6 + more_starts);
     }
 }
 
@@ -114,7 +114,10 @@ fn a_full_disk_loses_no_finished_leg() {
         .exits(3)
         .says("Every finished leg is kept");
     project.proofmark(ACCEPT).exits(0);
-    assert_eq!((starts(&project).len(), fs::read(project.path(FIRST_LEG)).unwrap()), (7, before));
+    assert_eq!(
+        (starts(&project).len(), fs::read(project.path(FIRST_LEG)).unwrap()),
+        (GATE_STARTS + 6, before)
+    );
 }
 
 /// Stands in for rocprofv3: it writes a launch for every 50 us of the engine's life.
@@ -131,7 +134,7 @@ rows Kernel_Name '<b>gemm' >"$out/1_kernel_trace.csv"
 #[test]
 fn a_profiled_leg_gives_no_throughput_and_the_report_keeps_text_as_text() {
     let project = project();
-    project.write("target/subject", "markup 2");
+    stage(&project, "markup", 1);
     project.proofmark(ACCEPT).exits(0);
     let timed = verified(&project, 0);
     project.write("target/draft", PROFILER);
@@ -191,4 +194,27 @@ fn the_committed_example_verifies_on_any_machine() {
     let mut verify = command(RELEASE.join("proofmark"));
     verify.args(["verify", "examples/h100-balanced"]).current_dir(proofmark_tests::root());
     run(&mut verify, "").exits(0).says("ACCEPTED. every obligation is met").says("1980 MHz");
+}
+
+#[test]
+fn output_that_cannot_be_written_is_an_error_and_no_panic() {
+    let full = || fs::File::options().write(true).open("/dev/full").unwrap();
+    let verifier = |arguments: &str| {
+        let mut verifier = command(RELEASE.join("proofmark"));
+        verifier.args(arguments.split(' ')).current_dir(proofmark_tests::root());
+        verifier
+    };
+    let verify = "verify examples/h100-balanced";
+    for arguments in [verify, "completions bash", "--help", "--version", "verify nowhere --json"] {
+        for arguments in [arguments.into(), arguments.replace(" --json", "") + " --json"] {
+            let ran = verifier(&arguments).stdout(full()).output().unwrap();
+            let said = String::from_utf8(ran.stderr).unwrap();
+            assert_eq!(ran.status.code(), Some(2), "{arguments}: {said}");
+            assert!(said.contains("cannot write to standard output: No space"), "{said}");
+        }
+    }
+    for arguments in [verify, "verify nowhere", "no-such-verb"] {
+        let ran = verifier(arguments).stderr(full()).output().unwrap();
+        assert_eq!(ran.status.code(), Some(2), "{arguments}");
+    }
 }
