@@ -3,6 +3,8 @@
 
 pub mod acceptance;
 pub mod clocks;
+#[cfg(test)]
+pub mod fixtures;
 pub mod metrics;
 pub mod receipt;
 pub mod red;

@@ -14,6 +14,8 @@ mod oracle;
 mod prefix;
 mod sampler;
 pub mod switches;
+#[cfg(test)]
+mod tests;
 
 pub use self::guards::{Asked, complete, stopped};
 pub use self::identity::{has_graphs, identity};

@@ -14,11 +14,11 @@ const ERROR_PER_NAT: f64 = 1.0 / (1 << 21) as f64;
 const WEIGHT_STEP: f64 = 1.0 / (1 << 30) as f64;
 
 #[derive(Clone, Copy)]
-struct Weight {
-    token: u32,
-    logit: f32,
-    least: f64,
-    most: f64,
+pub(super) struct Weight {
+    pub token: u32,
+    pub logit: f32,
+    pub least: f64,
+    pub most: f64,
 }
 
 /// Draws the request's token at `position` from a row of logits, and scores the one that was `drawn`.
@@ -36,10 +36,7 @@ pub fn reference_draw(
     let temperature = f64::from(request.temperature.unwrap_or(1.0));
     let weigh = |(token, &logit): (u32, &f32)| {
         let below = (top - f64::from(logit)) / temperature;
-        let weight = (-below).exp();
-        let error = weight * ERROR_PER_NAT * (below + 1.0);
-        let least = (weight - error - WEIGHT_STEP).max(0.0);
-        (weight > 0.0).then_some(Weight { token, logit, least, most: weight + error })
+        logit.is_finite().then(|| weight(token, logit, below))
     };
     let lowest = lowest_kept(logits, request.top_k);
     let kept = (0..).zip(logits).filter(|(_, logit)| **logit >= lowest);
@@ -52,6 +49,13 @@ pub fn reference_draw(
         tokens: admitted(weights, uniform(request.seed.unwrap_or(0), position)),
         logprob: logprob.filter(|logprob| logprob.is_finite()),
     }
+}
+
+/// `below` is how far the logit lies under the top one, over the temperature.
+pub(super) fn weight(token: u32, logit: f32, below: f64) -> Weight {
+    let exact = (-below).exp();
+    let error = exact * ERROR_PER_NAT * (below + 1.0);
+    Weight { token, logit, least: (exact - error - WEIGHT_STEP).max(0.0), most: exact + error }
 }
 
 /// Returns the lowest logit that top-k keeps. Tokens that tie with it are kept too.
@@ -68,7 +72,7 @@ fn totals(weights: &[Weight]) -> (f64, f64) {
 
 /// Keeps a token if the likelier ones hold at most `top_p` of the weight. One that is too near the
 /// edge to call may weigh nothing.
-fn keep_nucleus(weights: &mut Vec<Weight>, top_p: f64) {
+pub(super) fn keep_nucleus(weights: &mut Vec<Weight>, top_p: f64) {
     let (least_total, most_total) = totals(weights);
     weights.sort_by(|a, b| b.logit.total_cmp(&a.logit));
     let mut least_above = 0.0;
@@ -86,12 +90,11 @@ fn keep_nucleus(weights: &mut Vec<Weight>, top_p: f64) {
         least_above += least;
         most_above += most;
     }
-    weights.retain(|weight| weight.most > 0.0);
 }
 
 /// Going down from the highest id, the draw is the first token at which the running weight exceeds
 /// `uniform` times the whole.
-fn admitted(mut weights: Vec<Weight>, uniform: f64) -> Vec<u32> {
+pub(super) fn admitted(mut weights: Vec<Weight>, uniform: f64) -> Vec<u32> {
     let (least_total, most_total) = totals(&weights);
     weights.sort_by_key(|weight| weight.token);
     let mut least_sum = 0.0;
@@ -101,7 +104,7 @@ fn admitted(mut weights: Vec<Weight>, uniform: f64) -> Vec<u32> {
         let may_be_open = least_sum <= uniform * most_total;
         least_sum += weight.least;
         most_sum += weight.most;
-        if may_be_open && most_sum > uniform * least_total {
+        if may_be_open && weight.most > 0.0 && most_sum > uniform * least_total {
             tokens.push(weight.token);
         }
     }
@@ -109,12 +112,12 @@ fn admitted(mut weights: Vec<Weight>, uniform: f64) -> Vec<u32> {
 }
 
 /// Returns the draw's number in [0, 1), which depends on the seed and the position alone.
-fn uniform(seed: u64, position: usize) -> f64 {
+pub(super) fn uniform(seed: u64, position: usize) -> f64 {
     let bits = split_mix_64(split_mix_64(seed) ^ position as u64) >> 32;
     bits as f64 / 2f64.powi(32)
 }
 
-fn split_mix_64(state: u64) -> u64 {
+pub(super) fn split_mix_64(state: u64) -> u64 {
     let mut value = state.wrapping_add(0x9e37_79b9_7f4a_7c15);
     for (shift, factor) in [(30, 0xbf58_476d_1ce4_e5b9), (27, 0x94d0_49bb_1331_11eb)] {
         value = (value ^ value >> shift).wrapping_mul(factor);

@@ -130,3 +130,165 @@ fn tied(evidence: &Evidence, arm: &TrialId, timed: &[Request]) -> Checked<usize>
     }
     Ok(wanted.context)
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::judge::fixtures::Wanted::{Holds, Pending};
+    use crate::judge::fixtures::{Case, claimed, id};
+    use crate::plan::{Adapter, Compare, Rule, Work};
+
+    /// Times `a` and `b` on the workload `timed`. Only `checked` has met the oracle, on `w`.
+    fn bench() -> Evidence {
+        let mut evidence = claimed(Rule::Distributional, &["checked (forced by o)"]);
+        evidence.add_claim(Rule::Exact(Compare::Tokens), &["a", "b"]);
+        let timed = evidence.workload_mut().clone();
+        evidence.plan.workloads.insert("timed".into(), timed);
+        for arm in ["a", "b"] {
+            let Work::Job(job) = &mut evidence.trial_mut(arm).work else { unreachable!() };
+            job.workload = "timed".into();
+        }
+        evidence.trial_mut("b").settings.insert("graph".into(), "on".into());
+        let bench = json!({"id": "", "baseline": "a", "candidate": "b", "switches": [], "counter": "", "pairs": 6});
+        evidence.plan.benches.push(serde_json::from_value(bench).unwrap());
+        evidence
+    }
+
+    /// Times two comparators that the prefix rule has checked.
+    fn acceptance() -> Evidence {
+        let arms = ["a (free beside o)", "b (free beside o)"];
+        let mut evidence = claimed(Rule::Prefix { least_positions: 1 }, &arms);
+        evidence.install(arms[0], "x", Adapter::Protocol);
+        evidence.install(arms[1], "y", Adapter::Protocol);
+        let against = json!([{"arm": arms[1], "at_least": [1], "metrics": [], "switches": []}]);
+        let accept = json!({"workload": "w", "concurrencies": [2], "pairs": 6, "candidate": arms[0], "against": against});
+        evidence.plan.accept = serde_json::from_value(accept).unwrap();
+        evidence
+    }
+
+    #[track_caller]
+    fn judged(healthy: fn() -> Evidence, cases: &[Case]) {
+        for (edit, wanted) in cases {
+            let mut evidence = healthy();
+            edit(&mut evidence);
+            wanted
+                .assert(&check(&evidence).unwrap().map_or_else(|finding| finding, Finding::Holds));
+        }
+    }
+
+    fn time(evidence: &mut Evidence, prompt: usize, output: usize) {
+        evidence.completion_mut("b", 0).prompt_ids = vec![7; prompt];
+        evidence.plan.workloads.get_mut("timed").unwrap().requests[0].max_tokens = Some(output);
+    }
+
+    fn name_a_counter(evidence: &mut Evidence) {
+        evidence.plan.accept.as_mut().unwrap().against[0].counter = Some("graph_replays".into());
+    }
+
+    #[test]
+    fn the_oracle_must_have_seen_as_long_a_prompt_and_as_long_a_context() {
+        judged(
+            bench,
+            &[
+                (|_| {}, Holds("to a context of 6 tokens")),
+                (|e| time(e, 1, 5), Holds("to a context of 6 tokens")),
+                (
+                    |e| time(e, 1, 6),
+                    Pending(
+                        "`a` is timed on prompts of 2 tokens and contexts of 7, and its oracle saw 2 and 6",
+                    ),
+                ),
+                (
+                    |e| time(e, 3, 1),
+                    Pending("`b` is timed on prompts of 3 tokens and contexts of 6"),
+                ),
+                (|e| e.oracles.clear(), Pending("is not captured")),
+                (
+                    |e| drop(e.answer_mut("b").completions.pop()),
+                    Pending("`b` did not answer every timed prompt"),
+                ),
+                (|e| drop(e.shipped.trials.remove(&id("b"))), Pending("the trial `b` was not run")),
+            ],
+        );
+    }
+
+    #[test]
+    fn an_arm_that_is_wider_than_the_oracles_run_needs_a_narrow_twin() {
+        fn narrow_oracle() -> Evidence {
+            let mut evidence = bench();
+            evidence.add_trial("checked (forced by o)", 1);
+            evidence.add_trial("alone", 1);
+            evidence
+        }
+        judged(
+            narrow_oracle,
+            &[
+                (|_| {}, Pending("`a` is tied to an oracle only at a lower concurrency")),
+                (|e| e.add_claim(Rule::Exact(Compare::Tokens), &["alone", "b"]), Holds("")),
+                (
+                    |e| {
+                        e.add_claim(Rule::Exact(Compare::Tokens), &["alone", "b"]);
+                        e.trial_mut("alone").served = true
+                    },
+                    Pending("lower concurrency"),
+                ),
+            ],
+        );
+    }
+
+    #[test]
+    fn the_prefix_rule_does_not_qualify_sampled_work() {
+        judged(
+            acceptance,
+            &[
+                (
+                    |e| e.workload_mut().requests[1].temperature = Some(0.0),
+                    Holds("to a context of 6 tokens"),
+                ),
+                (|e| e.workload_mut().requests[1].temperature = Some(0.5), Pending("`a` samples")),
+            ],
+        );
+    }
+
+    #[test]
+    fn two_arms_of_one_engine_need_a_counter_that_both_can_report() {
+        judged(
+            acceptance,
+            &[
+                (
+                    |e| e.install("b (free beside o)", "x", Adapter::Protocol),
+                    Pending("`a` and `b` are one engine"),
+                ),
+                (
+                    |e| {
+                        e.install("b (free beside o)", "x", Adapter::Protocol);
+                        name_a_counter(e)
+                    },
+                    Holds(""),
+                ),
+                (|e| e.install("b (free beside o)", "y", Adapter::Vllm), Holds("")),
+                (
+                    |e| {
+                        e.install("b (free beside o)", "y", Adapter::Vllm);
+                        name_a_counter(e)
+                    },
+                    Pending("a server reports no counter"),
+                ),
+            ],
+        );
+    }
+
+    #[test]
+    fn only_a_plan_that_times_something_and_has_the_safeguard_gets_this_verdict() {
+        let has_verdict = |evidence: &Evidence| {
+            evidence.verdicts().iter().any(|verdict| verdict.claim == "(timed-work)")
+        };
+        let mut evidence = bench();
+        assert!(has_verdict(&evidence));
+        evidence.plan.safeguards.clear();
+        assert!(!has_verdict(&evidence));
+        assert!(!has_verdict(&claimed(Rule::Expected, &["a"])));
+    }
+}
