@@ -79,7 +79,8 @@ fn sources(folder: &str) -> Vec<Source> {
     let paths = list_files(&folder, &["."]).unwrap();
     let paths = paths.iter().map(|path| path.trim_start_matches("./"));
     let is_shipped = |path: &&str| {
-        path.ends_with(".rs") && !["lib.rs", "main.rs"].contains(path) && !path.contains("tests")
+        let is_for_tests = path.contains("tests") || path.contains("fixtures");
+        path.ends_with(".rs") && !["lib.rs", "main.rs"].contains(path) && !is_for_tests
     };
     let read = |path| Source::new(path, &std::fs::read_to_string(folder.join(path)).unwrap());
     paths.filter(is_shipped).map(read).collect()

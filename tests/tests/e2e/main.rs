@@ -17,6 +17,7 @@ mod mutate;
 mod newcomer;
 mod observing;
 mod protocol;
+mod qualifying;
 mod receipts;
 mod refusals;
 mod released;
