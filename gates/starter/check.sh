@@ -3,7 +3,8 @@ set -eu
 expect() {
   wanted=$1
   shift
-  found=$(sh "$PROOFMARK_ENGINE" "$@")
+  # An engine that dies has not answered wrongly, so that must not print the `fails` text.
+  found=$(sh "$PROOFMARK_ENGINE" "$@") && [ -n "$found" ] || { echo "the engine died"; exit 2; }
   [ "$found" = "$wanted" ] || { echo "wrong answer for $*: $found"; exit 1; }
 }
 

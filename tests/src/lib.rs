@@ -1,6 +1,7 @@
 //! What the end-to-end tests share: the release binaries, and fixtures to run them on.
 
 pub mod checkpoint;
+mod dead_engine;
 pub mod malformed_ops;
 pub mod project;
 pub mod server;
@@ -12,6 +13,8 @@ use std::process::{Command, Stdio};
 use std::sync::LazyLock;
 
 use serde_json::Value;
+
+pub use self::dead_engine::lacks;
 
 pub fn root() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("the tests lie in the workspace")
@@ -59,7 +62,18 @@ pub struct Ran {
     pub stderr: String,
 }
 
+/// Runs a program to its end. If it is the engine that a gate names, and it dies without an answer,
+/// the test stops here and never reaches its own assertion.
 pub fn run(command: &mut Command, input: &str) -> Ran {
+    let ran = run_unguarded(command, input);
+    if std::env::var_os("PROOFMARK_ENGINE").is_some_and(|engine| engine == command.get_program()) {
+        dead_engine::require_an_answer(&ran);
+    }
+    ran
+}
+
+/// Only for a test whose claim is that the engine does not crash, once it has seen the engine run.
+pub fn run_unguarded(command: &mut Command, input: &str) -> Ran {
     command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
     let mut child = command.spawn().unwrap_or_else(|why| panic!("cannot start {command:?}: {why}"));
     // A program that refuses to start closes its input early, which its exit code shows.

@@ -1,6 +1,7 @@
 //! What a gate saw. Verdicts are functions of this alone.
 
 pub mod acceptance;
+pub mod command;
 pub mod device;
 pub mod red;
 pub mod review;
@@ -15,6 +16,7 @@ use proofmark_protocol::op::{Call, Outputs};
 use proofmark_protocol::{Completion, Device, Digest, Hello, Problem, Site, Summary};
 use serde::{Deserialize, Serialize};
 
+use self::command::CommandAnswer;
 use self::red::RedRecord;
 use self::review::Review;
 pub use self::status::Status;
@@ -83,7 +85,7 @@ pub struct Identity {
 pub enum Answer {
     Job(JobAnswer),
     Ops(Vec<(Call, Outputs)>),
-    Command { exit_code: Option<i32>, output: String },
+    Command(CommandAnswer),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -121,7 +123,7 @@ impl Observation {
     /// What two builds that behave alike must agree on. As text, so that NaN equals NaN.
     pub fn behaviour(&self) -> Option<String> {
         match &self.outcome {
-            Ok(Answer::Command { exit_code, .. }) => Some(format!("{exit_code:?}")),
+            Ok(Answer::Command(answer)) => Some(format!("{:?}", answer.run.exit_code)),
             outcome => serde_json::to_string(outcome).ok(),
         }
     }
@@ -142,7 +144,7 @@ impl Observations {
     pub fn device(&self) -> Option<Device> {
         let host = Device { site: Site::Cpu, name: "host".into(), architecture: "commands".into() };
         let commands =
-            self.trials.values().any(|seen| matches!(seen.outcome, Ok(Answer::Command { .. })));
+            self.trials.values().any(|seen| matches!(seen.outcome, Ok(Answer::Command(_))));
         self.identity().map(|identity| identity.hello.device.clone()).or(commands.then_some(host))
     }
 

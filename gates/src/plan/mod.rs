@@ -41,6 +41,9 @@ pub struct Plan {
     /// Whether a pass needs a review record.
     #[serde(default)]
     pub review: bool,
+    /// Whether every command check must itself tell a dead engine from a wrong one.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub strict_commands: bool,
     pub model: Model,
     pub workloads: BTreeMap<String, Workload>,
     pub oracles: BTreeMap<String, Oracle>,
@@ -98,11 +101,7 @@ impl Plan {
     }
 
     pub fn check_files(&self) -> impl Iterator<Item = (&String, &Digest)> {
-        let scripts = self.trials.values().filter_map(|trial| match &trial.work {
-            Work::Command(script) => Some(script),
-            Work::Job(_) | Work::Ops => None,
-        });
-        scripts.flat_map(|script| &script.files)
+        self.trials.values().filter_map(Trial::script).flat_map(|script| &script.files)
     }
 
     /// What to add to a command so that it means this plan.

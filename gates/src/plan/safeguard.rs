@@ -14,6 +14,8 @@ pub enum Safeguard {
     FreeRunning,
     TimedWork,
     OwnAssertion,
+    DeadEngine,
+    CommandDevice,
 }
 
 impl Safeguard {
@@ -29,6 +31,11 @@ impl Safeguard {
         ),
         (Self::TimedWork, "an oracle has checked each timed arm at as long a context"),
         (Self::OwnAssertion, "each claim's own assertion has caught a fault"),
+        (Self::DeadEngine, "a command check's failure counts only if the engine ran"),
+        (
+            Self::CommandDevice,
+            "a command check vouches for no device that the verifier did not see",
+        ),
     ];
 }
 

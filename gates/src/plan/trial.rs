@@ -79,6 +79,13 @@ impl Trial {
             == (&other.engine, other.served, &other.settings, &other.environment)
     }
 
+    pub fn script(&self) -> Option<&Script> {
+        match &self.work {
+            Work::Command(script) => Some(script),
+            Work::Job(_) | Work::Ops => None,
+        }
+    }
+
     pub fn load(&self) -> Option<&JobPlan> {
         match &self.work {
             Work::Job(load) => Some(load),

@@ -34,6 +34,9 @@ pub struct Config {
     pub catalogue: String,
     pub red_records: String,
     pub reviews: Option<String>,
+    /// Whether every command check must itself tell a dead engine from a wrong one.
+    #[serde(default)]
+    pub strict_commands: bool,
     pub engine: EngineConfig,
     pub suites: BTreeMap<String, Vec<String>>,
     #[serde(default)]

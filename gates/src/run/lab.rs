@@ -11,7 +11,7 @@ use proofmark_mutations::{ACTIVE_VARIABLE, FIRED_VARIABLE};
 use proofmark_oracles::{Pin, Ratified};
 use proofmark_protocol::{Digest, Hello, Problem};
 
-use super::command;
+use super::command::DeadEngineRuns;
 use super::placement::Placement;
 use super::session::Session;
 use crate::evidence::{Binding, Identity, Observation, Observations, Oracles, Pinned, Stop};
@@ -46,6 +46,7 @@ pub struct Lab<'a> {
     pub(super) environment: BTreeMap<String, String>,
     /// Each trial checks the model again, but a file is hashed again only if it was touched.
     digests: Mutex<BTreeMap<(PathBuf, u64, SystemTime), Digest>>,
+    pub(super) dead_engine_runs: DeadEngineRuns,
 }
 
 impl<'a> Lab<'a> {
@@ -75,8 +76,8 @@ impl<'a> Lab<'a> {
                     .insert(name.clone(), Pinned { ratified: Ratified::load(&folder, &pin)?, pin });
             }
         }
-        let (device, environment, digests) = Default::default();
-        Ok(Self { project, plan, oracles, device, environment, digests })
+        let (device, environment, digests, dead_engine_runs) = Default::default();
+        Ok(Self { project, plan, oracles, device, environment, digests, dead_engine_runs })
     }
 
     /// From here on, engines see only the device that these variables name.
@@ -144,8 +145,9 @@ impl<'a> Lab<'a> {
             command
                 .env(ACTIVE_VARIABLE, subject.mutant.unwrap_or_default())
                 .env(FIRED_VARIABLE, &marker);
-            if let Work::Command(_) = trial.work {
-                return Ok((None, command::run(&mut command, self.timeout())?));
+            if let Work::Command(script) = &trial.work {
+                let engine = self.project.root.join(&subject.binary.path);
+                return Ok((None, self.run_script(name, script, command, &engine)?));
             }
             let mut session = Session::start(&mut command, self.timeout())?;
             Ok(match session.hello() {

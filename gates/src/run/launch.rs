@@ -6,7 +6,6 @@ use std::process::Command;
 use anyhow::Result;
 
 use super::adapters;
-use super::command::ENGINE_VARIABLE;
 use super::lab::Lab;
 use crate::plan::{Trial, Work};
 use crate::project::builds::Binary;
@@ -17,11 +16,7 @@ impl Lab<'_> {
         let root = &self.project.root;
         let built = root.join(&binary.path);
         let mut command = match &trial.work {
-            Work::Command(script) => {
-                let mut command = Command::new(&script.run[0]);
-                command.args(&script.run[1..]).env(ENGINE_VARIABLE, built);
-                command
-            }
+            Work::Command(script) => self.script_command(script, &built),
             Work::Job(_) | Work::Ops => self.engine_command(trial, &built)?,
         };
         command.envs(&trial.environment).envs(&self.environment).current_dir(root);

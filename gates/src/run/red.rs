@@ -106,12 +106,10 @@ fn attempt(lab: &Lab, claim: &Claim, red: &Red) -> Result<(Replay, Option<Observ
         Err(why) => return Ok((replay(Status::Fail, format!("not red, since {why}")), None)),
     };
     let mut observations = lab.observations(&old);
-    if let Finding::Pending(why) = lab.decide(claim, (&old).into(), &mut observations)? {
-        return Ok((replay(Status::Pending, why), None));
-    }
+    lab.decide(claim, (&old).into(), &mut observations)?;
     let detail = match judge_red(&lab.judge(), claim, red, &observations) {
         Ok(detail) => detail,
-        Err(why) => return Ok((replay(Status::Fail, why), None)),
+        Err((status, why)) => return Ok((replay(status, why), None)),
     };
     let engine = lab.shipped()?;
     Ok(match lab.decide(claim, (&engine).into(), &mut lab.observations(&engine))? {

@@ -64,7 +64,8 @@ impl std::fmt::Display for OutOfScope {
 /// Without a back end, the plan is for the first in the spec's scope.
 pub fn compile(project: &Project, path: &str, backend: Option<&str>) -> Result<Plan> {
     let text = files::read_text(&project.root.join(path))?;
-    compile_text(&project.root, &project.catalogue, path, &text, backend)
+    let plan = compile_text(&project.root, &project.catalogue, path, &text, backend)?;
+    Ok(Plan { strict_commands: project.config.strict_commands, ..plan })
 }
 
 pub fn compile_text(
@@ -118,6 +119,7 @@ pub fn compile_text(
         digest: Digest::of(text),
         backend: backend.into(),
         review: spec.review,
+        strict_commands: false,
         runtime: spec.scope.get_ref().runtime.clone(),
         architectures: spec.scope.get_ref().architectures.clone(),
         needs: spec.scope.get_ref().needs.clone(),

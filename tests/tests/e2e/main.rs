@@ -5,6 +5,7 @@ mod adapters;
 mod batch;
 mod campaign;
 mod chain;
+mod commands;
 mod docs;
 mod evidence;
 mod faulty;

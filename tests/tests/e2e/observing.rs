@@ -1,6 +1,6 @@
 //! What the engine tells a client that is timing it.
 
-use proofmark_tests::{engine, root, run};
+use proofmark_tests::{engine, lacks, root, run};
 use serde_json::json;
 
 const MODEL: [&str; 2] = ["--backend=cpu", "--model=specs/fixtures/models/qwen3-micro"];
@@ -11,8 +11,13 @@ fn a_streamed_job_announces_each_token_once_and_before_its_completion() {
     let requests = lengths.map(|count| json!({"prompt_ids": [1, 2], "max_tokens": count}));
     let job = json!({"run": {"concurrency": 2, "ignore_eos": true, "stream": true, "requests": requests}});
     let ran = run(engine().arg("protocol").args(MODEL).current_dir(root()), &job.to_string());
-    let (mut announced, mut at_completion) = ([0; 3], [0; 3]);
-    for reply in ran.json_lines() {
+    let hello = ran.json_lines().remove(0);
+    if !hello["hello"]["capabilities"].as_array().unwrap().contains(&json!("token-stream")) {
+        lacks("token-stream", "its handshake does not list it");
+    }
+    let mut announced = [0; 3];
+    let mut at_completion = [0; 3];
+    for reply in ran.exits(0).json_lines() {
         let later = reply["tokens"]["indices"].as_array().into_iter().flatten();
         for index in later.chain([&reply["first_token"]["index"]]).filter_map(|i| i.as_u64()) {
             announced[index as usize] += 1;
@@ -30,7 +35,7 @@ fn kernel_times_count_every_launch_with_prefill_and_decode_apart() {
     let flags = ["--requests=/dev/stdin", "--ignore-eos", "--json"];
     let mut profile = engine();
     let lines = run(profile.arg("profile").args(MODEL).args(flags).current_dir(root()), &request);
-    let lines = lines.json_lines();
+    let lines = lines.exits(0).json_lines();
     let picks = lines.iter().filter(|line| line["kernel"] == "pick");
     let picks = Vec::from_iter(picks.map(|line| json!([line["phase"], line["launches"]])));
     assert_eq!(picks, [json!(["prefill", 1]), json!(["decode", 3])], "launches timed");

@@ -16,7 +16,7 @@ pub fn starter() -> Project {
 }
 
 /// Commits `bug` with the claim, then the fix with a `red` that names the first commit.
-fn with_history(bug: impl Fn(&Project)) -> Project {
+pub fn with_history(bug: impl Fn(&Project)) -> Project {
     let project = starter();
     bug(&project);
     let before = project.commit();
@@ -29,7 +29,7 @@ fn with_history(bug: impl Fn(&Project)) -> Project {
     project
 }
 
-fn last_number_ignored(project: &Project) {
+pub fn last_number_ignored(project: &Project) {
     project.edit(SCRIPT, "\"$@\"", "\"$1\" \"$2\"");
 }
 
@@ -97,7 +97,7 @@ fn only_the_declared_assertion_is_red() {
         assert!(!project.path("proofmark/red").exists());
     };
     refused(|_| {}, "already passed before the fix");
-    refused(|project| project.write(SCRIPT, "exit 7"), "failed by Crash");
+    refused(|project| project.write(SCRIPT, "exit 7"), "failed by a crash");
     refused(|project| project.edit("proofmark.toml", "mkdir", "false"), "it does not build");
     let unclaimed = |project: &Project| {
         last_number_ignored(project);
@@ -138,6 +138,8 @@ fn a_check_that_ran_nothing_or_cannot_fail_does_not_pass() {
     project.write(CHECK, "echo 0 tests ran");
     project.proofmark("gate").exits(1).says("without printing `all answers right`");
     project.write(CHECK, "echo all answers right");
+    project.proofmark("gate").exits(1).says("also passes with an engine that exits at once");
+    project.write(CHECK, "sh \"$PROOFMARK_ENGINE\" 1 && echo all answers right");
     project.proofmark("gate").exits(1).says("`comparison-reversed` survived");
     project.write(CHECK, "echo there is no GPU; exit 3");
     project.proofmark("gate").exits(3).says("there is no GPU");

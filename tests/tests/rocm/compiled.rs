@@ -1,6 +1,6 @@
 //! Real hiprtc.
 
-use proofmark_tests::{Ran, engine, root, run};
+use proofmark_tests::{Ran, engine, root, run, run_unguarded};
 
 const TARGETS: [&str; 3] = ["gfx1100", "gfx1151", "gfx1200"];
 const LDS_BYTES: u64 = 64 << 10;
@@ -92,6 +92,8 @@ fn weights_load_128_bits_at_a_time() {
 
 #[test]
 fn an_architecture_that_hiprtc_does_not_know_is_refused() {
-    let ran = kernels(&["--arch", "gfx1199"]);
+    // The fault is a crash inside hiprtc, so the same verb must first get through a small model.
+    kernels(&["--arch", TARGETS[0], "--model", "specs/fixtures/models/qwen3-micro"]).exits(0);
+    let ran = run_unguarded(engine().args(["kernels", "--json", "--arch", "gfx1199"]), "");
     assert!(ran.code == Some(3) && ran.stderr.contains("does not know"), "not refused: {ran:?}");
 }

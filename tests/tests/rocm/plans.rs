@@ -19,8 +19,7 @@ fn tune_fills_a_plan_that_the_engine_then_uses_and_names() {
     let plan = folder.path().join("plan.jsonl");
     let job = r#"{"run": {"concurrency": 1, "requests": [{"prompt_ids": [1], "max_tokens": 3}]}}"#;
     let tune_and_run = |search: &str| {
-        let tuned = simulated(&format!("tune --json --rounds 0 {search}"), &plan, "");
-        assert_eq!(tuned.code, Some(0), "no plan was made: {tuned:?}");
+        simulated(&format!("tune --json --rounds 0 {search}"), &plan, "").exits(0);
         let replies = simulated("protocol --graph off", &plan, job).exits(0).json_lines();
         let planned = replies.last().unwrap()["done"]["counters"]["planned_passes"].clone();
         (replies[0]["hello"]["settings"]["plan.sha256"].clone(), planned)

@@ -3,7 +3,7 @@
 //! A check has guards around its rule's own assertion, and a finding says which of them failed.
 //! Only an assertion counts as a killed mutant or as a red regression.
 
-mod command;
+pub mod command;
 mod exact;
 mod expected;
 mod free_running;

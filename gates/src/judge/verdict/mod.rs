@@ -150,7 +150,7 @@ impl Evidence {
 
     fn red_before(&self, claim: &Claim) -> Result<Option<String>, Objection> {
         let Some(red) = &claim.red else { return Ok(None) };
-        let pending = |why| {
+        let pending = |why: &str| {
             let command = &self.command;
             let spec = &self.plan.spec;
             let id = &claim.id;
@@ -161,9 +161,11 @@ impl Evidence {
         if !record.is_current(&self.judge(), claim, red) {
             return Err(pending("the check has changed since its red-before record"));
         }
-        judge_red(&self.judge(), claim, red, &record.observations)
-            .map(Some)
-            .map_err(|why| (Status::Fail, why))
+        match judge_red(&self.judge(), claim, red, &record.observations_beside(&self.shipped)) {
+            Ok(detail) => Ok(Some(detail)),
+            Err((Status::Pending, why)) => Err(pending(&format!("{why}; or record it afresh"))),
+            Err(objection) => Err(objection),
+        }
     }
 
     /// A kill means nothing unless the woven build, left alone, gives the shipped bits.

@@ -7,7 +7,7 @@ use super::*;
 use crate::judge::receipt::Statement;
 use crate::judge::red::inputs;
 
-fn seen(exit_code: i32, output: &str) -> Value {
+pub fn seen(exit_code: i32, output: &str) -> Value {
     json!({"identity": null, "fired": true, "outcome": {"Ok": {"command": {"exit_code": exit_code, "output": output}}}})
 }
 
@@ -141,6 +141,32 @@ fn a_red_record_must_be_current_and_red() {
     judged([red(), record("b", seen(1, "bad"))], Status::Pending, "has changed");
     judged([red(), record("a", seen(0, "good"))], Status::Fail, "already passed");
     judged([red(), record("a", seen(1, "set-up"))], Status::Fail, "not by the declared");
+}
+
+#[test]
+fn todays_dead_engines_speak_for_a_released_red_record() {
+    let current = evidence([]);
+    let record = json!({
+        "format": 1, "spec": "", "claim": "", "before": "a", "series": series(json!({"main": seen(1, "bad")})),
+        "inputs": inputs(&current.judge(), &current.plan.claims[0]),
+    });
+    let dead = |output| {
+        let run = json!({"Ok": {"exit_code": 1, "output": output}});
+        json!({"1": run, "2": run})
+    };
+    let red = json!({"kind": "regression", "reason": "command-failed", "before": "a"});
+    for (output, status, words) in
+        [("it died", Status::Pass, "good"), ("bad", Status::Pending, "red s.md --claim main")]
+    {
+        let edits = [
+            ("/plan/safeguards", json!(["dead-engine"])),
+            ("/plan/claims/0/red", red.clone()),
+            ("/red/main", record.clone()),
+            ("/shipped/trials/main/outcome/Ok/command/dead_engines", dead(output)),
+            ("/mutants/main/Ok/trials/main/outcome/Ok/command/dead_engines", dead("it died")),
+        ];
+        judged(edits, status, words);
+    }
 }
 
 #[test]
