@@ -1,6 +1,8 @@
 //! Runs every fault of a selection between two control runs, and resumes an interrupted run.
 
+use std::collections::BTreeMap;
 use std::num::NonZeroUsize;
+use std::path::Path;
 
 use anyhow::{Result, ensure};
 use proofmark_protocol::{Digest, Problem};
@@ -34,7 +36,10 @@ pub struct Options<'a> {
     pub review: Option<&'a str>,
 }
 
-/// A finished row of a run that may yet be interrupted.
+/// The most rows for each job that wait for a control run, and so the most that an interruption loses.
+const WIDEST_BATCH: usize = 8;
+
+/// A row that lay between two good control runs, kept in case the run is interrupted.
 #[derive(Serialize, Deserialize)]
 struct Saved {
     format: u32,
@@ -62,7 +67,7 @@ pub fn run(project: &Project, labs: &[Lab], options: &Options) -> Result<Report>
     let command = command + &options.placement.flags();
     let detector_removal = options.detector_removal;
     let matrix = Matrix {
-        labs: labs,
+        labs,
         shipped: &shipped,
         engine: &engine,
         builds: &builds,
@@ -70,32 +75,14 @@ pub fn run(project: &Project, labs: &[Lab], options: &Options) -> Result<Report>
         command,
     };
 
-    let mut control_failures = controls(&matrix, "before")?;
     let places = shipped
         .iter()
         .filter_map(|observations| Some(observations.device()?.to_string()))
         .collect();
-    // Rows are kept as they finish, and only if the control before them held.
-    let saved = project
-        .output()
-        .join("mutate")
-        .join(Digest::of(format!("{run} {index}/{count} {places:?}")).short());
-    let rows = mutants::in_parallel(&faults, options.jobs, |fault| {
-        let path = saved.join(Digest::of(&fault.id).short());
-        if let Ok(Saved { row, .. }) = files::read_json(&path) {
-            eprintln!("mutant {}: kept from the interrupted run", fault.id);
-            return Ok(row);
-        }
-        let row = matrix.row(fault)?;
-        if row.status.is_some() {
-            eprintln!("mutant {}: {}", fault.id, row.outcome);
-        }
-        if control_failures.is_empty() && !row.cells.is_empty() {
-            files::write_compact_json(&path, &Saved { format: files::FORMAT, row: row.clone() })?;
-        }
-        Ok(row)
-    })?;
-    control_failures.extend(controls(&matrix, "after")?);
+    // The first release kept rows that no control had followed, under another name.
+    let key = Digest::of(format!("controlled {run} {index}/{count} {places:?}"));
+    let saved = project.output().join("mutate").join(key.short());
+    let (rows, control_failures) = controlled_rows(&matrix, &faults, options.jobs, &saved)?;
     let cargo_mutants =
         options.cargo_mutants.then(|| cargo_mutants::run(project, options.shard)).transpose()?;
     files::remove(&saved)?;
@@ -117,6 +104,62 @@ pub fn run(project: &Project, labs: &[Lab], options: &Options) -> Result<Report>
         review(&matrix, reviewer, &report)?;
     }
     Ok(report.concluded())
+}
+
+/// Returns every fault's row, and what went wrong in the control runs around them.
+///
+/// A machine that breaks makes every check fail, which looks like a kill. So rows are run in
+/// batches, and saved only once a control has followed them. The batches grow, so that a short run
+/// saves something and a long one spends little on controls.
+fn controlled_rows(
+    matrix: &Matrix,
+    faults: &[&Fault],
+    jobs: NonZeroUsize,
+    saved: &Path,
+) -> Result<(Vec<Row>, Vec<String>)> {
+    let path = |id: &str| saved.join(Digest::of(id).short());
+    let mut rows = BTreeMap::new();
+    let mut waiting = Vec::new();
+    for fault in faults {
+        match files::read_json(&path(&fault.id)) {
+            Ok(Saved { row, .. }) => {
+                eprintln!("mutant {}: kept from the interrupted run", fault.id);
+                rows.insert(fault.id.clone(), row);
+            }
+            Err(_) => waiting.push(*fault),
+        }
+    }
+    let mut failures = controls(matrix, "before", |_, _| true)?;
+    let mut rest = &waiting[..];
+    let mut width = 1;
+    while !rest.is_empty() {
+        let (batch, later) = rest.split_at(rest.len().min(width * jobs.get()));
+        let done = mutants::in_parallel(batch, jobs, |fault| {
+            let row = matrix.row(fault)?;
+            if row.status.is_some() {
+                eprintln!("mutant {}: {}", fault.id, row.outcome);
+            }
+            Ok(row)
+        })?;
+        if later.is_empty() {
+            failures.extend(controls(matrix, "after", |_, _| true)?);
+        } else if failures.is_empty() {
+            let catchers = matrix.catching_trials(&done);
+            failures =
+                controls(matrix, "between mutants", |lab, id| catchers.contains(&(lab, id)))?;
+        }
+        let is_decided = |row: &&Row| !row.cells.is_empty() && row.status != Some(Status::Pending);
+        for row in done.iter().filter(|row| failures.is_empty() && is_decided(row)) {
+            let kept = Saved { format: files::FORMAT, row: row.clone() };
+            files::write_compact_json(&path(&row.id), &kept)?;
+        }
+        if done.iter().any(|row| !row.cells.is_empty()) {
+            width = WIDEST_BATCH.min(2 * width);
+        }
+        rows.extend(done.into_iter().map(|row| (row.id.clone(), row)));
+        rest = later;
+    }
+    Ok((faults.iter().filter_map(|fault| rows.remove(&fault.id)).collect(), failures))
 }
 
 /// A check that fails with no mutant would seem to kill them all.
@@ -162,13 +205,22 @@ fn identity(labs: &[Lab], engine: &Binary, faults: &[Fault], options: &Options) 
     ]))?))
 }
 
-fn controls(matrix: &Matrix, when: &str) -> Result<Vec<String>> {
+/// Runs the woven build with no mutant, on the trials that are `wanted` of each spec by its index.
+fn controls(
+    matrix: &Matrix,
+    when: &str,
+    wanted: impl Fn(usize, &TrialId) -> bool,
+) -> Result<Vec<String>> {
     let mut failures = Vec::new();
     let Some(woven) = &matrix.builds.woven else {
         return Ok(vec!["the scratch copy does not build".into()]);
     };
-    for (lab, shipped) in matrix.labs.iter().zip(matrix.shipped) {
-        let control = mutants::control(lab, woven, shipped.trials.keys())?;
+    for (index, (lab, shipped)) in matrix.labs.iter().zip(matrix.shipped).enumerate() {
+        let trials = Vec::from_iter(shipped.trials.keys().filter(|id| wanted(index, id)));
+        if trials.is_empty() {
+            continue;
+        }
+        let control = mutants::control(lab, woven, trials.into_iter())?;
         let differs = |name: &&TrialId| {
             control.trials[*name].behaviour() != shipped.trials[*name].behaviour()
         };

@@ -29,7 +29,7 @@ pub struct Report {
     /// `spec/claim`, for every check of the selected specs.
     pub checks: Vec<String>,
     pub rows: Vec<Row>,
-    /// What went wrong in the control runs before and after. With any, no kill counts.
+    /// What went wrong in the control runs. With any, no kill counts.
     pub control_failures: Vec<String>,
     pub cargo_mutants: Option<cargo_mutants::Tally>,
 }

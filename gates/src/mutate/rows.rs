@@ -1,6 +1,6 @@
 //! Runs one fault against the checks, and makes its row of the kill matrix.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
 use anyhow::Result;
@@ -10,7 +10,7 @@ use super::faults::{Fault, Origin};
 use crate::evidence::{Observations, Status};
 use crate::judge::rules::Finding;
 use crate::judge::verdict::{Fate, Outcome, fate_under};
-use crate::plan::{Claim, Symptom};
+use crate::plan::{Claim, Symptom, TrialId};
 use crate::project::builds::{Binary, MutantBuilds, build_edited};
 use crate::project::stem;
 use crate::run::lab::Lab;
@@ -56,6 +56,19 @@ impl Check<'_> {
 }
 
 impl Matrix<'_> {
+    /// Returns the trials of the checks that caught any of these faults, each with its spec's index.
+    pub fn catching_trials(&self, rows: &[Row]) -> BTreeSet<(usize, &TrialId)> {
+        let caught = |check: &Check| {
+            rows.iter()
+                .filter_map(|row| row.cells.get(&check.name))
+                .any(|fate| fate.outcome.caught())
+        };
+        let catchers = checks(self.labs).into_iter().filter(caught);
+        catchers
+            .flat_map(|check| check.claim.trials.iter().map(move |id| (check.lab, id)))
+            .collect()
+    }
+
     pub fn row(&self, fault: &Fault) -> Result<Row> {
         let (named, others): (Vec<_>, Vec<_>) =
             checks(self.labs).into_iter().partition(|c| c.symptom(&fault.id).is_some());

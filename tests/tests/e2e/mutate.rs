@@ -147,6 +147,35 @@ fn a_killed_run_resumes() {
     assert!(!project.proofmark("mutate").exits(0).stderr.contains("kept"));
 }
 
+/// The starter, with a mutant that must survive, and whose first run breaks the machine. The check
+/// then fails, whatever the engine does, until `target/broken` is removed.
+fn with_a_machine_that_breaks(on_the_next_mutant: &str) -> Project {
+    let project = starter();
+    add_mutant(&project, "a-harmless-one", "cpu", "largest=$1", "largest=$1 # harmless");
+    let trap = format!(
+        r#"if grep -q harmless "$PROOFMARK_ENGINE" && mkdir target/once; then mkdir target/broken; fi
+if grep -q -e -lt "$PROOFMARK_ENGINE" && mkdir target/twice; then {on_the_next_mutant}; fi
+if test -d target/broken; then echo wrong answer; exit 1; fi
+"#
+    );
+    project.write(CHECK, trap + &project.read(CHECK));
+    project.commit();
+    project
+}
+
+#[test]
+fn a_resumed_run_drops_a_kill_that_no_good_control_followed() {
+    let project = with_a_machine_that_breaks("kill -9 $PPID");
+    assert_eq!(project.proofmark("mutate").says("a-harmless-one: killed").code, None);
+    std::fs::remove_dir(project.path("target/broken")).unwrap();
+    project.proofmark("mutate").exits(1).says("a-harmless-one: survived");
+}
+
+#[test]
+fn a_gate_counts_no_kill_by_a_machine_that_broke() {
+    with_a_machine_that_breaks(":").proofmark("gate").exits(1).says("the woven build differs");
+}
+
 #[test]
 fn no_kill_counts_if_a_control_fails() {
     let project = starter();
