@@ -4,17 +4,17 @@ use std::collections::BTreeMap;
 use std::num::NonZeroUsize;
 use std::path::Path;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use proofmark_protocol::{Digest, Problem};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::faults::{Fault, Origin, Selection};
 use super::rows::{self, Matrix};
-use super::{Report, Row, Shard, cargo_mutants};
-use crate::evidence::review::Review;
+use super::{Report, Row, Shard, cargo_mutants, review};
 use crate::evidence::{Observations, Status};
 use crate::judge::receipt::binding;
+use crate::judge::review::survivors;
 use crate::judge::rules::Finding;
 use crate::messages;
 use crate::plan::TrialId;
@@ -47,7 +47,13 @@ struct Saved {
 }
 
 pub fn run(project: &Project, labs: &[Lab], options: &Options) -> Result<Report> {
-    let faults = options.selection.faults(project)?;
+    let build = review::build(project)?;
+    let mut earlier = Vec::new();
+    if options.review.is_some() || options.selection.is_about_survivors() {
+        earlier.extend(project.reviews(&build)?.into_values());
+    }
+    let survivors = survivors(&earlier, &labs[0].plan.backend, &build);
+    let faults = options.selection.faults(project, &survivors)?;
     let (engine, shipped) = baselines(labs)?;
     let run = identity(labs, &engine, &faults, options)?;
     let Shard { index, count } = options.shard;
@@ -82,7 +88,8 @@ pub fn run(project: &Project, labs: &[Lab], options: &Options) -> Result<Report>
     // The first release kept rows that no control had followed, under another name.
     let key = Digest::of(format!("controlled {run} {index}/{count} {places:?}"));
     let saved = project.output().join("mutate").join(key.short());
-    let (rows, control_failures) = controlled_rows(&matrix, &faults, options.jobs, &saved)?;
+    let (mut rows, control_failures) = controlled_rows(&matrix, &faults, options.jobs, &saved)?;
+    rows.iter_mut().zip(&faults).for_each(|(row, fault)| review::apply_waiver(row, fault));
     let cargo_mutants =
         options.cargo_mutants.then(|| cargo_mutants::run(project, options.shard)).transpose()?;
     files::remove(&saved)?;
@@ -101,7 +108,7 @@ pub fn run(project: &Project, labs: &[Lab], options: &Options) -> Result<Report>
         cargo_mutants,
     };
     if let Some(reviewer) = &options.review {
-        review(&matrix, reviewer, &report)?;
+        review::write(&matrix, reviewer, &report, &faults, &survivors)?;
     }
     Ok(report.concluded())
 }
@@ -233,27 +240,4 @@ fn controls(
         failures.extend(control.trials.keys().find(differs).map(failure));
     }
     Ok(failures)
-}
-
-fn review(matrix: &Matrix, reviewer: &str, report: &Report) -> Result<()> {
-    let project = matrix.labs[0].project;
-    let backend = &matrix.labs[0].plan.backend;
-    ensure!(
-        matrix.labs.iter().all(|lab| lab.plan.backend == *backend),
-        "a review is of one back end: give --backend"
-    );
-    let counted = |row: &Row| {
-        Some((row.id.clone(), row.status? == Status::Pass && report.control_failures.is_empty()))
-    };
-    let review = Review {
-        format: files::FORMAT,
-        reviewer: reviewer.into(),
-        build: matrix.engine.build.clone(),
-        catalogue: project.catalogue.digest.clone(),
-        backend: backend.clone(),
-        places: report.places.iter().cloned().collect(),
-        killed: report.rows.iter().filter_map(counted).collect(),
-    };
-    eprintln!("wrote {}: commit it", project.relative(&project.write_review(&review)?));
-    Ok(())
 }

@@ -5,6 +5,7 @@ mod divergence;
 pub mod faults;
 pub mod matrix;
 pub mod render;
+mod review;
 mod rows;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -54,6 +55,9 @@ pub struct Row {
     pub divergence: Option<Divergence>,
     pub reproduce: String,
     pub seconds: f64,
+    /// Why the reviewer lets this patch pass, though it was not killed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub waived: Option<String>,
 }
 
 /// The earliest token at which a free run left the shipped engine's.

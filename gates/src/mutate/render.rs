@@ -30,6 +30,7 @@ fn subtle(row: &Row) -> &'static str {
 /// Everything known about one row, a fact to a line.
 fn story(row: &Row) -> Vec<String> {
     let mut lines = vec![row.fault.clone(), row.detail.clone()];
+    lines.extend(row.waived.as_ref().map(|reason| format!("waived: {reason}")));
     if let Some(d) = &row.divergence {
         let gap = d.gap.map(|gap| format!(", gap {gap:.3} nat")).unwrap_or_default();
         let batch = d
@@ -59,7 +60,8 @@ fn summary(report: &Report) -> Vec<String> {
     );
     let mut lines = Vec::new();
     if !counts.is_empty() {
-        let passed = ran(report).filter(|row| row.status == Some(Status::Pass)).count();
+        let died = |row: &&Row| row.status == Some(Status::Pass) && row.waived.is_none();
+        let passed = ran(report).filter(died).count();
         let places = Vec::from_iter(report.places.iter().cloned()).join(", ");
         lines.push(format!(
             "{passed} of {} mutants died as required, on {places}: {}.",
@@ -67,6 +69,8 @@ fn summary(report: &Report) -> Vec<String> {
             counts.join(", ")
         ));
     }
+    let waiver = |row: &Row| Some(format!("{} is waived: {}", row.id, row.waived.as_ref()?));
+    lines.extend(report.rows.iter().filter_map(waiver));
     let seconds =
         Vec::from_iter(ran(report).filter(|row| !row.cells.is_empty()).map(|row| row.seconds));
     if !seconds.is_empty() {

@@ -86,6 +86,7 @@ impl Matrix<'_> {
             divergence: None,
             reproduce: format!("{} {}", self.command, fault.flag),
             seconds: 0.0,
+            waived: None,
         };
         let built = match &fault.origin {
             Origin::Catalogue(backends)

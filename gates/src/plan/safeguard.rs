@@ -16,6 +16,7 @@ pub enum Safeguard {
     OwnAssertion,
     DeadEngine,
     CommandDevice,
+    PatchContent,
 }
 
 impl Safeguard {
@@ -35,6 +36,10 @@ impl Safeguard {
         (
             Self::CommandDevice,
             "a command check vouches for no device that the verifier did not see",
+        ),
+        (
+            Self::PatchContent,
+            "a reviewer's patch that survived stands until the same edit is killed",
         ),
     ];
 }

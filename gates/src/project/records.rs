@@ -32,13 +32,14 @@ impl Project {
         files::write_json(&path, review).map(|()| path)
     }
 
-    /// Returns the reviews of one build, by their paths.
+    /// Returns the reviews of one build, and those of others that hold patches, by their paths.
     pub fn reviews(&self, build: &Digest) -> Result<BTreeMap<String, Review>> {
         let folder = self.config.reviews.iter().filter(|folder| self.root.join(folder).exists());
         let mut reviews = BTreeMap::new();
         for path in list_files(&self.root, &Vec::from_iter(folder))? {
             let review: Review = files::read_json(&self.root.join(&path))?;
-            reviews.extend((review.build == *build).then_some((path, review)));
+            let matters = review.build == *build || !review.patches.is_empty();
+            reviews.extend(matters.then_some((path, review)));
         }
         Ok(reviews)
     }

@@ -22,6 +22,7 @@ mod qualifying;
 mod receipts;
 mod refusals;
 mod released;
+mod reviews;
 mod sampling;
 mod saved;
 mod serve_answers;

@@ -11,10 +11,9 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use super::red::judge_red;
-use super::review::survivor;
+use super::review;
 use super::rules::{Cause, Finding, Judge};
 use crate::evidence::Status;
-use crate::evidence::review::Review;
 use crate::evidence::{Evidence, Observations};
 use crate::plan::{Claim, Kill, Safeguard, Symptom, TrialId};
 
@@ -211,33 +210,7 @@ impl Evidence {
     }
 
     pub fn review(&self) -> Verdict {
-        let clears =
-            |review: &&Review| review.clears(&self.plan, &self.shipped.build, &self.catalogue);
-        let peers = self.reviews.iter().filter(|review| review.backend == self.plan.backend);
-        let (status, detail) = match (
-            self.reviews.iter().find(clears),
-            survivor(&Vec::from_iter(peers)),
-        ) {
-            (Some(_), Some((fault, reviewer))) => (
-                Status::Pending,
-                format!(
-                    "`{fault}` survived the review by {reviewer}: add a check that kills it, and review again"
-                ),
-            ),
-            (Some(review), None) => {
-                (Status::Pass, format!("by {}, on {}", review.reviewer, review.places.join(", ")))
-            }
-            (None, _) => {
-                let command =
-                    format!("{} mutate {} --review NAME", self.command, self.plan.arguments());
-                (
-                    Status::Pending,
-                    format!(
-                        "no review of this build killed every mutant: have a reviewer run `{command}`"
-                    ),
-                )
-            }
-        };
+        let (status, detail) = review::check(self);
         Verdict::new("(review)", status, detail)
     }
 }
