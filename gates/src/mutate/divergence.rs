@@ -7,7 +7,6 @@ use super::rows::Matrix;
 use super::{Divergence, Row};
 use crate::evidence::Observations;
 use crate::plan::{Transport, TrialId};
-use crate::project::stem;
 use crate::run::lab::Subject;
 use crate::run::session::Session;
 
@@ -72,7 +71,10 @@ impl Matrix<'_> {
         {
             let tokens = &mutant.output_ids[..=position];
             row.divergence = Some(Divergence {
-                trial: format!("{}/{name}", stem(&self.labs[lab].plan.spec)),
+                trial: format!(
+                    "{}/{name}",
+                    self.labs[lab].project.spec_name(&self.labs[lab].plan.spec)
+                ),
                 request: shipped.index,
                 position,
                 shipped_token: shipped.output_ids[position],

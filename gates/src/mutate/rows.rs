@@ -12,7 +12,6 @@ use crate::judge::rules::Finding;
 use crate::judge::verdict::{Fate, Outcome, fate_under};
 use crate::plan::{Claim, Symptom, TrialId};
 use crate::project::builds::{Binary, MutantBuilds, build_edited};
-use crate::project::stem;
 use crate::run::lab::Lab;
 
 /// The selected specs, each with the shipped engine's trials.
@@ -34,14 +33,17 @@ pub struct Check<'a> {
 }
 
 pub fn checks<'a>(labs: &'a [Lab]) -> Vec<Check<'a>> {
-    let of_lab = |(lab, plan): (usize, &'a crate::plan::Plan)| {
-        plan.claims.iter().filter(|claim| plan.can_mutate(claim)).map(move |claim| Check {
-            name: format!("{}/{}", stem(&plan.spec), claim.id),
+    let mut checks = Vec::new();
+    for (lab, Lab { project, plan, .. }) in labs.iter().enumerate() {
+        let spec = project.spec_name(&plan.spec);
+        let claims = plan.claims.iter().filter(|claim| plan.can_mutate(claim));
+        checks.extend(claims.map(|claim| Check {
+            name: format!("{spec}/{}", claim.id),
             lab,
             claim,
-        })
-    };
-    labs.iter().map(|lab| &lab.plan).enumerate().flat_map(of_lab).collect()
+        }));
+    }
+    checks
 }
 
 impl Check<'_> {

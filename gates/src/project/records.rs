@@ -6,16 +6,25 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use proofmark_protocol::{Digest, list_files};
 
-use super::{Project, stem};
+use super::Project;
 use crate::evidence::red::RedRecord;
 use crate::evidence::review::Review;
 use crate::plan::{Claim, Plan};
 use crate::system::files;
 
 impl Project {
+    /// Returns where the claim's record lies, or else where it will. A record stays where it is
+    /// when its spec gains or loses a namesake, and is never taken for that of another spec.
     pub fn red_record_path(&self, plan: &Plan, claim: &Claim) -> PathBuf {
-        let name = format!("{}.{}.json", stem(&plan.spec), claim.id);
-        self.root.join(&self.config.red_records).join(name)
+        let folder = self.root.join(&self.config.red_records);
+        let path = |name: &String| folder.join(format!("{name}.{}.json", claim.id));
+        let [short, long] = self.spec_names(&plan.spec);
+        let is_alone = self.spec_name(&plan.spec) == short;
+        let record = files::read_json::<RedRecord>(&path(&short));
+        let owner = record.ok().and_then(|record| self.listed_spec(&record.spec).ok());
+        let owns_short =
+            owner.map_or(is_alone, |owner| self.real_path(&owner) == self.real_path(&plan.spec));
+        path(if owns_short && !path(&long).exists() { &short } else { &long })
     }
 
     pub fn red_record(&self, plan: &Plan, claim: &Claim) -> Result<Option<RedRecord>> {

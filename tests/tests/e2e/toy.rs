@@ -73,6 +73,25 @@ fn a_spec_that_has_moved_is_found_by_its_old_path_and_its_record_still_replays()
 }
 
 #[test]
+fn two_specs_of_one_file_name_keep_their_own_records_and_columns() {
+    let project = with_history(|project| {
+        project.write("other/starter.md", project.read(SPEC));
+        last_number_ignored(project);
+    });
+    project.proofmark("red starter").exits(0).says("red/starter.largest.json");
+    let record = project.read("proofmark/red/starter.largest.json");
+    project.write("other/starter.md", project.read(SPEC));
+    project.edit("proofmark.toml", "default = [", "default = [\"other/starter.md\", ");
+    project.proofmark(&format!("gate {SPEC}")).exits(0);
+    project.proofmark("gate other/starter.md").exits(3).says("there is no red-before record");
+    project.proofmark("red other/starter.md").exits(0);
+    assert_eq!(project.read("proofmark/red/starter.largest.json"), record);
+    project.proofmark("gate").exits(0);
+    let report = project.proofmark("mutate --json").exits(0).json_lines().remove(0);
+    assert_eq!(report["rows"][0]["cells"].as_object().unwrap().len(), 2);
+}
+
+#[test]
 fn a_shallow_clone_gates_but_cannot_replay() {
     let project = with_history(last_number_ignored);
     project.proofmark("red starter").exits(0);
