@@ -14,6 +14,7 @@ mod hub;
 mod layers;
 mod layouts;
 mod limits;
+mod malformed_ops;
 mod mutate;
 mod newcomer;
 mod observing;
