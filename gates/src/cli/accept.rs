@@ -45,7 +45,9 @@ pub fn show(evidence: &Path, assessment: &Assessment, format: Format) -> Result<
     let conclusion = &assessment.conclusion;
     format.print(&Report { evidence, assessment }, |_| {
         println!("{}", plain(&assessment.spec));
-        for table in [tables::chain(conclusion)].into_iter().chain(tables::figures(assessment)) {
+        let verdicts = [tables::chain(conclusion), tables::earlier(&assessment.earlier)];
+        let all = verdicts.into_iter().chain(tables::figures(assessment));
+        for table in all.filter(|table| !table.rows.is_empty()) {
             println!("\n{}", table.title);
             terminal::print_rows(&table.header, table.rows);
         }

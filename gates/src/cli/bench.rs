@@ -1,22 +1,28 @@
 //! `proofmark bench`.
 
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use anyhow::{Result, ensure};
+use anyhow::{Error, Result, bail, ensure};
 use proofmark_protocol::{Device, Digest, Problem, Site};
 use serde::Serialize;
 
 use super::output::Format;
 use crate::evidence::Status;
+use crate::evidence::acceptance::{Attempt, Standing};
+use crate::hardware::{Lease, Unit};
+use crate::judge::acceptance::NEVER_UNDONE;
 use crate::judge::metrics::Rates;
 use crate::plan::Bench;
 use crate::project::Project;
 use crate::project::receipt::Receipt;
+use crate::run::gather;
 use crate::run::lab::Lab;
 use crate::run::placement::Placement;
+use crate::run::snapshot::Snapshot;
 use crate::system::{files, terminal};
+use crate::timing::attempts::{self, Attempts};
 use crate::timing::bench;
-use crate::timing::bench::PairedRuns;
+use crate::timing::bench::{Failure, PairedRuns};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -30,6 +36,9 @@ pub struct Arguments {
     /// Run without a receipt. Figures are marked NOT_ACCEPTED, and there is no ratio
     #[arg(long)]
     diagnostic: bool,
+    /// How long to wait for another run's lease
+    #[arg(long, value_name = "SECONDS", default_value_t = 3600)]
+    wait: u64,
 }
 
 #[derive(Serialize)]
@@ -50,18 +59,34 @@ struct Report {
 pub fn run(arguments: &Arguments, format: Format) -> Result<Status> {
     let project = Project::find()?;
     let selected = |bench: &&Bench| arguments.only.as_ref().is_none_or(|id| *id == bench.id);
-    let mut unlocked = Vec::new();
+    let mut labs = Vec::new();
     for spec in project.select(&arguments.specs, None)? {
         let lab = Lab::open(&project, &spec, &arguments.placement)?;
         if lab.plan.benches.iter().any(|bench| selected(&bench)) {
-            unlocked.push(((!arguments.diagnostic).then(|| unlock(&lab)).transpose()?, lab));
+            // A lock is reported before any wait, and looked for again after it.
+            (!arguments.diagnostic).then(|| unlock(&lab)).transpose()?;
+            labs.push(lab);
         }
     }
-    ensure!(!unlocked.is_empty(), "the selection matches no [[bench]]");
+    ensure!(!labs.is_empty(), "the selection matches no [[bench]]");
     let mut reports = Vec::new();
-    for (receipt, lab) in &unlocked {
+    for lab in &labs {
+        let lease = lease(lab, arguments)?;
+        let snapshot = Snapshot::take(std::slice::from_ref(lab))?;
+        let receipt = (!arguments.diagnostic).then(|| unlock(lab)).transpose()?;
         for bench in lab.plan.benches.iter().filter(selected) {
-            let report = report(lab, bench, receipt.as_ref())?;
+            let started = attempts::now();
+            let report = report(lab, bench, receipt.as_ref(), &lease.unit);
+            snapshot.require_unchanged()?;
+            let report = match report.map_err(Error::downcast) {
+                Ok(report) => report,
+                Err(Ok(Failure(why))) => {
+                    let failure = format!("in the bench `{}`, {why}", bench.id);
+                    receipt.iter().try_for_each(|it| remember(lab, it, &started, &failure))?;
+                    bail!(Problem::failed(failure));
+                }
+                Err(Err(error)) => return Err(error),
+            };
             let now = SystemTime::now().duration_since(UNIX_EPOCH)?.as_millis();
             let spec = project.spec_name(&report.spec);
             let name = format!("bench/{spec}.{}.{now}.json", lab.plan.backend);
@@ -71,6 +96,23 @@ pub fn run(arguments: &Arguments, format: Format) -> Result<Status> {
     }
     format.print(&reports, |reports| reports.iter().for_each(print))?;
     Ok(Status::Pass)
+}
+
+fn lease(lab: &Lab, arguments: &Arguments) -> Result<Lease, Problem> {
+    // A simulated device runs on the CPU.
+    let backend = if lab.plan.runtime.is_some() { "cpu" } else { &lab.plan.backend };
+    let unit = Unit::find(backend, arguments.placement.device.unwrap_or(0))?;
+    Lease::take(unit, Duration::from_secs(arguments.wait))
+}
+
+fn remember(lab: &Lab, receipt: &Receipt, started: &str, failure: &str) -> Result<()> {
+    Attempts::on(lab.project, &receipt.statement().binding, &lab.plan.backend)?.save(Attempt {
+        started: started.into(),
+        folder: None,
+        verdict: Standing::NotAccepted,
+        reason: failure.into(),
+        failure: Some(failure.into()),
+    })
 }
 
 fn unlock(lab: &Lab) -> Result<Receipt> {
@@ -93,13 +135,23 @@ fn unlock(lab: &Lab) -> Result<Receipt> {
         !simulated,
         Problem::absent("the receipt is of a simulated device, which unlocks no speed figure")
     );
+    if let Some(why) = gather::lapse(lab, receipt.evidence())? {
+        return Err(bench::locked(lab, &why));
+    }
+    for Attempt { started, failure, .. } in Attempts::on(project, &now, &plan.backend)?.all()? {
+        if let Some(failure) = failure {
+            bail!(Problem::absent(format!(
+                "the bench is locked, since the attempt of {started} failed: {failure}. Next: {NEVER_UNDONE}"
+            )));
+        }
+    }
     Ok(receipt)
 }
 
-fn report(lab: &Lab, bench: &Bench, receipt: Option<&Receipt>) -> Result<Report> {
+fn report(lab: &Lab, bench: &Bench, receipt: Option<&Receipt>, unit: &Unit) -> Result<Report> {
     let (device, [baseline, candidate], comparison) = match receipt {
         Some(receipt) => {
-            let (rates, comparison) = bench::compare(lab, bench, receipt)?;
+            let (rates, comparison) = bench::compare(lab, bench, receipt, unit)?;
             (receipt.statement().device.clone(), rates, Some(comparison))
         }
         None => bench::diagnose(lab, bench).map(|(device, rates)| (device, rates, None))?,

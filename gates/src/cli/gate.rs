@@ -107,7 +107,7 @@ fn next_step(labs: &[Lab], specs: &[SpecReport]) -> String {
         |verb, lab: &Lab| format!("{} {verb} {}", lab.project.command(), lab.plan.arguments());
     if let Some((lab, spec)) = pairs().find(|(_, spec)| spec.receipt.is_none()) {
         let first = if spec.status == Status::Pass {
-            "mend what keeps the receipt back"
+            "see to the reason after `no receipt` above"
         } else {
             "see to the claims above"
         };

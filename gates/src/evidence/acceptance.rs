@@ -1,5 +1,6 @@
 //! What an acceptance writes down. Its verdict is a function of these alone.
 
+use std::collections::BTreeMap;
 use std::fmt;
 
 use proofmark_protocol::Digest;
@@ -19,7 +20,59 @@ pub enum Entry {
     /// Written before a leg runs, so that one that is killed still shows.
     Begun(Turn),
     Leg(Box<Leg>),
+    /// Written by the next run, for a leg that was begun and never ended.
+    Interrupted(Box<Interruption>),
+    /// The other attempts on the same binding that the project knew of.
+    Earlier(Vec<Attempt>),
     Verdict(Conclusion),
+}
+
+/// How an acceptance, or a bench that failed, stood when it was last seen.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Attempt {
+    /// When it began, in RFC 3339. This tells it from a later one in the same folder.
+    pub started: String,
+    /// A bench has none.
+    pub folder: Option<String>,
+    pub verdict: Standing,
+    pub reason: String,
+    /// Its own wrong token, crash or hang, which no later attempt can undo.
+    pub failure: Option<String>,
+}
+
+/// The part of a leg that the engine is in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Phase {
+    Load,
+    WarmUp,
+    Timed,
+    Exit,
+}
+
+/// For how long the engine has owed a reply.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Silence {
+    pub phase: Phase,
+    pub seconds: f64,
+}
+
+/// What a leg's progress marks held when the verifier was stopped.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Interruption {
+    pub turn: Turn,
+    /// The answers that were whole, in the order of the concurrencies.
+    pub warm_ups: Vec<JobAnswer>,
+    pub timed: Vec<JobAnswer>,
+    pub stop: Option<Stop>,
+    /// At the last mark. It is absent if the marks were lost.
+    pub silence: Option<Silence>,
+}
+
+impl Interruption {
+    pub fn unmarked(turn: Turn) -> Self {
+        Self { turn, warm_ups: Vec::new(), timed: Vec::new(), stop: None, silence: None }
+    }
 }
 
 /// One for each time that the command ran.
@@ -27,6 +80,9 @@ pub enum Entry {
 pub struct Start {
     /// What starts it again.
     pub command: String,
+    /// In RFC 3339.
+    #[serde(default)]
+    pub started: String,
     pub plan: Plan,
     pub binding: Binding,
     pub hardware: Option<Hardware>,
@@ -53,7 +109,19 @@ pub struct Leg {
     pub identity: Option<Identity>,
     /// From the start of the process to the first token of the first warm-up.
     pub first_token_s: Option<f64>,
+    /// In the order of the concurrencies.
+    #[serde(default)]
+    pub warm_ups: Vec<JobAnswer>,
     pub levels: Vec<Level>,
+    /// The longest that was seen in each phase, in seconds.
+    #[serde(default)]
+    pub silences: BTreeMap<Phase, f64>,
+    /// As they were when the leg ended.
+    #[serde(default)]
+    pub comparator_files: BTreeMap<String, Digest>,
+    /// An input that had changed by then, even if it had also been put back.
+    #[serde(default)]
+    pub changed: Option<String>,
     /// Why it did not end cleanly.
     pub stop: Option<Stop>,
     #[serde(rename = "company")]
@@ -118,6 +186,12 @@ impl Link {
 impl Standing {
     pub fn status(self) -> Status {
         [Status::Pass, Status::Pending, Status::Fail][self as usize]
+    }
+}
+
+impl fmt::Display for Phase {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(["its load", "a warm-up", "a timed job", "its exit"][*self as usize])
     }
 }
 

@@ -38,8 +38,15 @@ pub struct Sample {
     pub timestamp: f64,
     pub busy_percent: Option<f64>,
     pub sclk_mhz: Option<f64>,
+    /// The most that was seen in use since the sample before.
     pub device_bytes: Option<u64>,
     pub rss_bytes: u64,
+    /// The sum of the kernel's high-water marks of the engine's processes.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub peak_rss_bytes: Option<u64>,
+    /// The sum of the driver's high-water marks of the device's processes, if it keeps any.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub peak_device_bytes: Option<u64>,
 }
 
 /// In the samples' own time. It comes from the verifier's clock, never from the samples' values.

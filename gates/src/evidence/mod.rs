@@ -13,7 +13,7 @@ use std::collections::BTreeMap;
 
 use proofmark_oracles::{Pin, Ratified};
 use proofmark_protocol::op::{Call, Outputs};
-use proofmark_protocol::{Completion, Device, Digest, Hello, Problem, Site, Summary};
+use proofmark_protocol::{Completion, Device, Digest, Hello, Problem, ProblemKind, Site, Summary};
 use serde::{Deserialize, Serialize};
 
 use self::command::CommandAnswer;
@@ -33,6 +33,9 @@ pub struct Evidence {
     pub catalogue: Digest,
     /// Why this run can earn no receipt, whatever its verdicts.
     pub uncommitted: Option<String>,
+    /// An input that changed while the gate ran. The trials are then of no one engine and spec.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub changed: Option<String>,
     pub shipped: Observations,
     /// The woven build with no mutant active.
     pub control: Option<Observations>,
@@ -93,7 +96,7 @@ pub struct JobAnswer {
     /// Sorted by index, with any gaps and repeats left in.
     pub completions: Vec<Completion>,
     pub summary: Summary,
-    /// The most requests that the verifier saw between their first token and their end.
+    /// The most requests that the verifier saw making tokens at the same time.
     #[serde(default)]
     pub overlap: Option<usize>,
     /// In a retraced trial: for each request that samples, one for each position.
@@ -117,6 +120,16 @@ pub enum Stop {
     Reported(Problem),
     Crashed(String),
     TimedOut,
+}
+
+impl Stop {
+    /// Returns the problem, if it is that something is missing from the machine.
+    pub fn absence(&self) -> Option<&Problem> {
+        match self {
+            Self::Reported(problem) if problem.kind == ProblemKind::Absent => Some(problem),
+            _ => None,
+        }
+    }
 }
 
 impl Observation {

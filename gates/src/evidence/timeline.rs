@@ -1,6 +1,17 @@
 //! When a job's replies arrived, by the verifier's clock. No IO.
 
+use std::collections::{BTreeMap, BTreeSet};
+
+use proofmark_protocol::Summary;
 use serde::{Deserialize, Serialize};
+
+/// One part in this many of the shortest output is left off each end of every request. A server
+/// that answers one request at a time can still send a first token early, or a last one late.
+pub const EDGE_PARTS: u32 = 6;
+/// The fewest tokens that leave a stretch of time between two edges.
+const FEWEST_TOKENS: usize = 4;
+/// An adapter whose server does not stream gives this counter, from that server's own timings.
+pub const GENERATING_AT_ONCE: &str = "generating_at_once";
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Timeline(pub Vec<Arrival>);
@@ -66,7 +77,7 @@ impl Timeline {
 
     /// After each first token and each end, how many requests were between the two.
     pub fn overlap(&self) -> Vec<(f64, usize)> {
-        let mut live = std::collections::BTreeSet::new();
+        let mut live = BTreeSet::new();
         let changes = self.events().filter(|(_, event, _)| *event != Event::Token);
         Vec::from_iter(changes.map(|(now, event, index)| {
             _ = if event == Event::First { live.insert(index) } else { live.remove(&index) };
@@ -77,6 +88,45 @@ impl Timeline {
     pub fn peak_overlap(&self) -> usize {
         self.overlap().into_iter().map(|(_, live)| live).max().unwrap_or(0)
     }
+
+    /// Returns the most requests that made tokens at the same time. Of an engine that does not
+    /// stream, only first tokens and ends are seen, and whatever its adapter reports.
+    pub fn concurrency(&self, summary: &Summary) -> usize {
+        if self.events().any(|(_, event, _)| event == Event::Token) {
+            return self.peak_streaming();
+        }
+        let reported = summary.counters.get(GENERATING_AT_ONCE).map(|count| *count as usize);
+        self.peak_overlap().min(reported.unwrap_or(usize::MAX))
+    }
+
+    /// Requests stream together if one reply has a later token of each, or while each is in the
+    /// midst of its tokens. When a stream closes plays no part.
+    fn peak_streaming(&self) -> usize {
+        let mut places: BTreeMap<usize, Vec<usize>> = BTreeMap::new();
+        let mut widest_reply = 0;
+        for (place, Arrival(_, event, requests)) in self.0.iter().enumerate() {
+            for request in requests.iter().filter(|_| *event != Event::End) {
+                places.entry(*request).or_default().push(place);
+            }
+            if *event == Event::Token {
+                widest_reply = widest_reply.max(BTreeSet::from_iter(requests).len());
+            }
+        }
+        let counts = places.values().map(Vec::len).filter(|count| *count >= FEWEST_TOKENS);
+        let edge = counts.min().unwrap_or(0).div_ceil(EDGE_PARTS as usize);
+        let midst = |places: &Vec<usize>| {
+            let edge = if places.len() >= FEWEST_TOKENS { edge } else { 0 };
+            (places[edge], places[places.len() - 1 - edge])
+        };
+        most_at_once(&Vec::from_iter(places.values().map(midst))).max(widest_reply)
+    }
+}
+
+/// Returns the most spans that hold one moment. Each holds its own start and end.
+pub fn most_at_once<T: Ord>(spans: &[(T, T)]) -> usize {
+    let holding =
+        |moment: &T| spans.iter().filter(|(from, to)| (from..=to).contains(&moment)).count();
+    spans.iter().map(|(start, _)| holding(start)).max().unwrap_or(0)
 }
 
 #[cfg(test)]
@@ -100,9 +150,54 @@ pub mod tests {
     }
 
     #[test]
+    fn requests_are_concurrent_only_while_they_make_tokens_together() {
+        let run = |request: usize, tokens: usize| format!("t{request} ").repeat(tokens);
+        for (words, concurrency) in [
+            ("f0 f1 t0 t1 t0 t1 t0 t1 e0 e1".into(), 2),
+            // One at a time, with a late close, an early first token, and a late last one.
+            ("f0 t0 t0 t0 f1 t1 t1 e0 t1 e1".into(), 1),
+            ("f0 f1 t0 t0 t0 e0 t1 t1 t1 e1".into(), 1),
+            ("f0 t0 t0 f1 t1 t1 t0 e0 t1 e1".into(), 1),
+            // The edge is one token of six, and two of seven.
+            (format!("f0 f1 t1 {}{}e0 e1", run(0, 5), run(1, 4)), 2),
+            (format!("f0 f1 t1 {}{}e0 e1", run(0, 6), run(1, 5)), 1),
+            // It is of the shortest output, so a short request overlaps the start of a long one.
+            (format!("f0 f1 t1 t0 t1 t1 e1 {}e0", run(0, 60)), 2),
+            // An output that is too short for edges counts whole, and sets no other's edge.
+            ("f0 f1 t0 t1 t0 t1 e0 e1".into(), 2),
+            (format!("f0 t0 f1 t1 t1 e1 {}e0", run(0, 10)), 1),
+            ("f0 f1 t0,1 e0 t1 e1".into(), 2),
+            (format!("f0 {}f1 t0,1 e0 {}e1", run(0, 20), run(1, 20)), 2),
+            ("f0 t0,0 e0 f1 t1,1 e1".into(), 1),
+            ("f0,1 t0 t0 t0 e0 t1 t1 t1 e1".into(), 1),
+        ] {
+            let words: String = words;
+            assert_eq!(timeline(&words).concurrency(&Summary::default()), concurrency, "{words}");
+        }
+    }
+
+    #[test]
+    fn without_a_stream_an_adapters_count_can_only_lower_the_overlap() {
+        let concurrency = |reported: Option<u64>| {
+            let counters = reported.map(|count| (GENERATING_AT_ONCE.into(), count));
+            let summary = Summary { counters: counters.into_iter().collect(), steps: Vec::new() };
+            timeline("f0 f1 e0 e1").concurrency(&summary)
+        };
+        assert_eq!([None, Some(1), Some(3)].map(concurrency), [2, 1, 2]);
+        assert_eq!(Timeline::default().concurrency(&Summary::default()), 0);
+    }
+
+    #[test]
+    fn the_overlap_changes_at_first_tokens_and_ends() {
+        let overlap = timeline("f0 t0 f1 e0 e1").overlap();
+        assert_eq!(overlap, [(1.0, 1), (3.0, 2), (4.0, 1), (5.0, 0)]);
+    }
+
+    #[test]
     fn replies_that_no_closed_loop_gives_are_refused() {
         for (words, why) in [
             ("f1 e1 f0 e0", "request 1 ran out of order"),
+            ("f0 f1 e0 e1", "request 1 ran out of order"),
             ("f0 f0 e0 f1 e1", "First out of turn"),
             ("e0 f1 e1", "End out of turn"),
             ("f0 e0 t0 f1 e1", "Token out of turn"),

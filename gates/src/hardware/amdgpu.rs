@@ -123,6 +123,10 @@ impl Probe for Gpu {
         }
     }
 
+    fn used_bytes(&self) -> Option<u64> {
+        self.memory("used")
+    }
+
     fn display_clients(&self) -> BTreeSet<u32> {
         let is_client = |pid: &u32| holds(*pid, &self.node) && !self.computes(pid);
         numbered("/proc").into_iter().filter(is_client).collect()

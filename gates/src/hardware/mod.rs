@@ -9,12 +9,18 @@ pub mod visible;
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use proofmark_protocol::Problem;
 
 pub use self::contention::Watch;
 pub use self::lease::Lease;
 use crate::evidence::device::Hardware;
+use crate::system::process::wait_until;
+
+pub const SAMPLE_PERIOD: Duration = Duration::from_millis(250);
+/// How long the driver may go on listing an engine that has ended.
+const SETTLE: Duration = Duration::from_secs(5);
 
 /// Whatever could not be read is absent.
 #[derive(Default)]
@@ -29,6 +35,12 @@ pub struct Reading {
 trait Probe: Send + Sync {
     fn read(&self) -> Reading;
     fn display_clients(&self) -> BTreeSet<u32>;
+    /// This is cheaper than a whole reading.
+    fn used_bytes(&self) -> Option<u64>;
+    /// Returns the sum of these processes' high-water marks, from a driver that keeps them.
+    fn peak_bytes(&self, _pids: &BTreeSet<u32>) -> Option<u64> {
+        None
+    }
 }
 
 pub struct Unit {
@@ -68,6 +80,19 @@ impl Unit {
 
     pub fn is_gpu(&self) -> bool {
         self.probe.is_some()
+    }
+
+    pub fn used_bytes(&self) -> Option<u64> {
+        self.probe.as_ref()?.used_bytes()
+    }
+
+    pub fn peak_bytes(&self, reading: &Reading) -> Option<u64> {
+        self.probe.as_ref()?.peak_bytes(reading.computing.as_ref()?)
+    }
+
+    /// Waits a moment for the device to have no compute process, and says whether it came to that.
+    pub fn settles(&self) -> bool {
+        wait_until(SETTLE, || self.read().computing.is_none_or(|pids| pids.is_empty()))
     }
 
     pub fn read(&self) -> Reading {

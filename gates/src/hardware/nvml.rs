@@ -66,6 +66,15 @@ impl Probe for Device<'static> {
         }
     }
 
+    fn used_bytes(&self) -> Option<u64> {
+        self.memory_info().ok().map(|memory| memory.used)
+    }
+
+    /// The driver keeps these only in accounting mode, which an administrator turns on.
+    fn peak_bytes(&self, pids: &BTreeSet<u32>) -> Option<u64> {
+        pids.iter().map(|pid| self.accounting_stats_for(*pid).ok()?.max_memory_usage).sum()
+    }
+
     fn display_clients(&self) -> BTreeSet<u32> {
         self.running_graphics_processes().map(pids).unwrap_or_default()
     }

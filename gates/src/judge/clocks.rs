@@ -89,5 +89,16 @@ mod tests {
     fn too_few_samples_are_no_figure() {
         let busy = |end| Clocks::of(leg().iter(), &[Window(10.0, end)]).generating.busy_percent;
         assert_eq!([busy(16.0), busy(17.0)], [None, Some(100.0)]);
+        let few = Clocks::of(leg()[..7].iter(), &[]).including_load;
+        assert_eq!(few.to_string(), "no figure: 7 samples, of 8 needed");
+    }
+
+    #[test]
+    fn a_sample_counts_for_the_readings_that_it_has() {
+        let mut samples = leg();
+        samples.iter_mut().for_each(|sample| sample.busy_percent = None);
+        samples[..10].iter_mut().for_each(|sample| sample.sclk_mhz = None);
+        let clocks = Clocks::of(samples.iter(), &[]);
+        assert_eq!(clocks.including_load.to_string(), "2900 MHz (25 samples)");
     }
 }

@@ -200,6 +200,42 @@ mod tests {
     }
 
     #[test]
+    fn a_request_of_one_token_has_no_decode_rate_and_no_gaps() {
+        let completion = |count| Completion { output_ids: vec![0; count], ..Completion::default() };
+        let times = |first: f64, end| RequestTimes { dispatch: 0.25, tokens: vec![first], end };
+        let times = [times(0.5, 1.0), times(2.0, 4.5)];
+        let rates = Rates::of(&[completion(1), completion(11)], &times);
+        assert_eq!((rates.aggregate_tok_s, rates.output_window_tok_s), (12.0 / 4.5, 3.0));
+        assert_eq!((rates.decode_tok_s, rates.first_token_ms), (4.0, 500.0));
+        let expected = Latency {
+            first_token_ms: Some([1000.0, 1750.0, 1750.0]),
+            between_tokens_ms: None,
+            end_to_end_ms: Some([2500.0, 4250.0, 4250.0]),
+        };
+        assert_eq!(Latency::of(times.iter()), expected);
+    }
+
+    #[test]
+    fn an_engine_that_does_not_stream_holds_whole_outputs_from_their_first_tokens() {
+        assert_eq!(peak_kv_tokens(&job().0, &timeline("f0,1 e1 f2 e0 e2"), false), 25);
+        assert_eq!(peak_kv_tokens(&job().0, &timeline("f1 e1 f2 e2 f0 e0"), false), 13);
+    }
+
+    #[test]
+    fn a_client_sees_stretches_of_seconds_and_an_engine_stretches_of_like_steps() {
+        let stretches = |seen: Occupancy| {
+            Vec::from_iter(seen.series.iter().map(|it| (it.length, it.live, it.padded)))
+        };
+        let seen = Occupancy::of(&[], &timeline("f0 t0 f1 t0 t0 e0 e1"));
+        assert_eq!(stretches(seen), [(2.0, 1, None), (3.0, 2, None), (1.0, 1, None)]);
+        let steps = [3, 3, 1].map(|live| Step { live, padded: 4, state: None });
+        assert_eq!(
+            stretches(Occupancy::of(&steps, &job().1)),
+            [(2.0, 3, Some(4)), (1.0, 1, Some(4))]
+        );
+    }
+
+    #[test]
     fn a_ratio_is_of_like_rates() {
         let rates = |a, b, c| Rates {
             aggregate_tok_s: a,
@@ -211,6 +247,9 @@ mod tests {
         let over = rates(2.0, 30.0, 400.0);
         let under = rates(1.0, 10.0, 100.0);
         assert_eq!(metrics.map(|metric| metric.ratio(&over, &under)), [2.0, 3.0, 4.0]);
+        let names = ["aggregate tok/s", "output-window tok/s", "request decode tok/s"];
+        assert_eq!(metrics.map(Metric::name), names);
+        assert_eq!(Rates::medians(&[over, under]), rates(1.5, 20.0, 250.0));
     }
 
     #[test]

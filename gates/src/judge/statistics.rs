@@ -176,6 +176,31 @@ mod tests {
     }
 
     #[test]
+    fn a_median_is_the_middle_value_and_a_percentile_the_nearest_rank() {
+        assert_eq!([median(&[9.0, 1.0, 4.0]), median(&[9.0, 1.0, 4.0, 3.0])], [4.0, 3.5]);
+        assert!(median(&[]).is_nan());
+        let values = Vec::from_iter((1..=10).map(f64::from));
+        assert_eq!([1, 50, 90, 91].map(|percent| percentile(&values, percent)), [1., 5., 9., 10.]);
+    }
+
+    #[test]
+    fn rounds_alternate_in_direction() {
+        let rounds = [0, 1, 2].map(|round| Vec::from_iter(order(round, 3)));
+        assert_eq!(rounds, [[0, 1, 2], [2, 1, 0], [0, 1, 2]]);
+    }
+
+    #[test]
+    fn a_gain_that_only_equals_the_bias_is_inconclusive() {
+        let exactly = |ratio| Interval::of(&[ratio; MIN_PAIRS]).unwrap();
+        for control in [2.0, 0.5] {
+            let found =
+                [2.01, 2.0, 0.5, 0.49].map(|gain| conclude(&exactly(gain), &exactly(control)));
+            let neither = Difference::Inconclusive;
+            assert_eq!(found, [Difference::Faster, neither, neither, Difference::Slower]);
+        }
+    }
+
+    #[test]
     fn one_outlier_makes_no_win() {
         let gain = Interval::of(&[0.99, 1.01, 0.99, 1.01, 1.0, 50.0]).unwrap();
         assert_eq!(conclude(&gain, &around(1.0)), Difference::Inconclusive);

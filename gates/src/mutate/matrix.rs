@@ -23,6 +23,7 @@ use crate::project::builds::{Binary, MutantBuilds};
 use crate::run::lab::Lab;
 use crate::run::mutants;
 use crate::run::placement::Placement;
+use crate::run::snapshot::Snapshot;
 use crate::system::files;
 
 /// The flags of `proofmark mutate` that decide what runs.
@@ -54,6 +55,7 @@ pub fn run(project: &Project, labs: &[Lab], options: &Options) -> Result<Report>
     }
     let survivors = survivors(&earlier, &labs[0].plan.backend, &build);
     let faults = options.selection.faults(project, &survivors)?;
+    let snapshot = Snapshot::take(labs)?;
     let (engine, shipped) = baselines(labs)?;
     let run = identity(labs, &engine, &faults, options)?;
     let Shard { index, count } = options.shard;
@@ -93,6 +95,7 @@ pub fn run(project: &Project, labs: &[Lab], options: &Options) -> Result<Report>
     let cargo_mutants =
         options.cargo_mutants.then(|| cargo_mutants::run(project, options.shard)).transpose()?;
     files::remove(&saved)?;
+    snapshot.require_unchanged()?;
 
     let checks = checks.into_iter().map(|check| check.name).collect();
     let shard = options.shard;

@@ -53,6 +53,9 @@ pub struct Plan {
     pub benches: Vec<Bench>,
     #[serde(default)]
     pub comparators: BTreeMap<String, Comparator>,
+    /// The programs and files that the comparators' commands name, as this machine has them.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub comparator_files: BTreeMap<String, Digest>,
     #[serde(default)]
     pub accept: Option<Acceptance>,
     #[serde(default)]

@@ -17,6 +17,10 @@ pub enum Safeguard {
     DeadEngine,
     CommandDevice,
     PatchContent,
+    SteadyInputs,
+    TokenOverlap,
+    EveryFailure,
+    WholeLegMemory,
 }
 
 impl Safeguard {
@@ -41,6 +45,13 @@ impl Safeguard {
             Self::PatchContent,
             "a reviewer's patch that survived stands until the same edit is killed",
         ),
+        (Self::SteadyInputs, "no input changed during the run, a comparator's own files included"),
+        (Self::TokenOverlap, "requests that count as concurrent made tokens at the same time"),
+        (
+            Self::EveryFailure,
+            "no warm-up, earlier attempt, or void, profiled or interrupted leg hid a failure",
+        ),
+        (Self::WholeLegMemory, "peak memory counts the load, and what lay between two samples"),
     ];
 }
 

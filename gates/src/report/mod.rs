@@ -94,6 +94,7 @@ pub fn acceptance(journal: &Journal, assessment: &Assessment) -> String {
         }
         (predated(&assessment.predates))
         (section(&tables::chain(conclusion)))
+        (section(&tables::earlier(&assessment.earlier)))
         (section(&tables::claims(&assessment.claims)))
         (section(&tables::kill_matrix(&assessment.claims)))
         (gallery("Paired throughput", assessment.comparisons.iter().map(charts::paired)))

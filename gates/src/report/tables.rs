@@ -1,6 +1,6 @@
 //! An acceptance as tables of text, for the terminal and for the page.
 
-use crate::evidence::acceptance::Conclusion;
+use crate::evidence::acceptance::{Attempt, Conclusion, Turn};
 use crate::evidence::trace::Attribution;
 use crate::judge::acceptance::figures::Figures;
 use crate::judge::acceptance::{Assessment, Journal};
@@ -32,6 +32,14 @@ pub fn chain(conclusion: &Conclusion) -> Table {
         [link.stage.clone(), link.status.to_string(), link.reason.clone() + &next]
     });
     table("Chain of verdicts", ["stage", "verdict", "reason"], rows)
+}
+
+pub fn earlier(attempts: &[Attempt]) -> Table {
+    let rows = attempts.iter().map(|attempt| {
+        let folder = attempt.folder.clone().unwrap_or("-".into());
+        [attempt.started.clone(), folder, attempt.verdict.to_string(), attempt.reason.clone()]
+    });
+    table("Earlier attempts on the same inputs", ["begun", "folder", "verdict", "reason"], rows)
 }
 
 pub fn claims(claims: &[Verdict]) -> Table {
@@ -111,20 +119,36 @@ pub fn figures(assessment: &Assessment) -> Vec<Table> {
     tables
 }
 
-/// Every leg, with those that were void, failed or profiled.
+fn round(turn: &Turn) -> String {
+    turn.round.map_or("profiled".into(), |round| (round + 1).to_string())
+}
+
+/// Every leg, with those that were void, failed, profiled or interrupted.
 pub fn legs(journal: &Journal) -> Table {
     let rows = journal.legs.iter().map(|leg| {
         let stop = leg.stop.as_ref().map(|stop| rules::stopped(&leg.turn.arm.name, stop).detail());
         [
-            leg.turn.round.map_or("profiled".into(), |round| (round + 1).to_string()),
+            round(&leg.turn),
             leg.turn.arm.name.clone(),
             leg.identity.as_ref().map(|found| found.hello.engine.clone()).unwrap_or_default(),
             leg.first_token_s.map(|seconds| format!("{seconds:.1}")).unwrap_or_default(),
-            leg.void().map(|why| format!("void: {why}")).or(stop).unwrap_or("cleanly".into()),
+            stop.filter(|_| leg.absence().is_none())
+                .or(leg.void().map(|why| format!("void: {why}")))
+                .unwrap_or("cleanly".into()),
             leg.contention.display_clients.join(", "),
             leg.boot_id.clone(),
         ]
     });
+    let interrupted = journal.interrupted().map(|cut| {
+        let silence =
+            cut.silence.map(|it| format!(" after {:.1} s of silence in {}", it.seconds, it.phase));
+        let mut row = <[String; 7]>::default();
+        row[0] = round(&cut.turn);
+        row[1] = cut.turn.arm.name.clone();
+        row[4] = format!("interrupted{}", silence.unwrap_or_default());
+        row
+    });
+    let rows = rows.chain(interrupted);
     table(
         "Legs",
         ["round", "arm", "engine", "start to first token, s", "ended", "display clients", "boot"],

@@ -7,8 +7,10 @@ use anyhow::Result;
 use proofmark_protocol::Digest;
 
 use super::lab::Lab;
-use super::mutants;
-use crate::evidence::Evidence;
+use super::snapshot::Snapshot;
+use super::{comparator_files, mutants};
+use crate::evidence::{Evidence, Status};
+use crate::judge::receipt::Statement;
 use crate::judge::rules::Finding;
 use crate::plan::Claim;
 use crate::project::builds::MutantBuilds;
@@ -40,7 +42,10 @@ pub fn before_trials(lab: &Lab) -> Result<Evidence> {
         oracles: lab.oracles.clone(),
         engine_binary: Digest::of_file(&project.root.join(&engine.path))?,
         catalogue: project.catalogue.digest.clone(),
-        uncommitted: project.uncommitted(&sources)?,
+        uncommitted: project
+            .uncommitted(&sources)?
+            .or_else(|| comparator_files::uncommitted(project, plan)),
+        changed: None,
         shipped: lab.observations(&engine),
         control: None,
         mutants: BTreeMap::new(),
@@ -49,9 +54,27 @@ pub fn before_trials(lab: &Lab) -> Result<Evidence> {
     })
 }
 
+/// Returns what would now keep a gate from its receipt, even if every trial went as in `gate`.
+pub fn lapse(lab: &Lab, gate: &Evidence) -> Result<Option<String>> {
+    let now = Evidence {
+        shipped: gate.shipped.clone(),
+        control: gate.control.clone(),
+        mutants: gate.mutants.clone(),
+        ..before_trials(lab)?
+    };
+    let verdicts = now.verdicts();
+    Ok(match verdicts.iter().find(|verdict| verdict.status != Status::Pass) {
+        Some(open) => {
+            Some(format!("`{}` is now {}, since {}", open.claim, open.status, open.detail))
+        }
+        None => Statement::issue(&now, verdicts, Digest::of("")).err(),
+    })
+}
+
 pub fn gather(lab: &Lab, jobs: NonZeroUsize) -> Result<Evidence> {
     let project = lab.project;
     let plan = &lab.plan;
+    let snapshot = Snapshot::take(std::slice::from_ref(lab))?;
     let engine = lab.shipped()?;
     let mut evidence = before_trials(lab)?;
     let mut killers: BTreeMap<&str, Vec<&Claim>> = BTreeMap::new();
@@ -80,11 +103,9 @@ pub fn gather(lab: &Lab, jobs: NonZeroUsize) -> Result<Evidence> {
         evidence.control =
             builds.woven.map(|woven| mutants::control(lab, &woven, used)).transpose()?;
     }
-    let after = before_trials(lab)?;
-    evidence.uncommitted = evidence.uncommitted.or(after.uncommitted);
-    if (after.engine_binary, after.shipped.build) != (evidence.engine_binary.clone(), engine.build)
-    {
-        evidence.uncommitted = Some("the engine changed while the gate ran".into());
+    evidence.changed = snapshot.changed();
+    if evidence.changed.is_none() && evidence.uncommitted.is_none() {
+        evidence.uncommitted = before_trials(lab)?.uncommitted;
     }
     Ok(evidence)
 }

@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::Mutex;
-use std::time::{Duration, SystemTime};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 use anyhow::Result;
 use proofmark_mutations::{ACTIVE_VARIABLE, FIRED_VARIABLE};
@@ -12,6 +13,7 @@ use proofmark_oracles::{Pin, Ratified};
 use proofmark_protocol::{Digest, Hello, Problem};
 
 use super::command::DeadEngineRuns;
+use super::comparator_files;
 use super::placement::Placement;
 use super::session::Session;
 use crate::evidence::{Binding, Identity, Observation, Observations, Oracles, Pinned, Stop};
@@ -20,6 +22,7 @@ use crate::judge::rules::{Finding, Judge};
 use crate::plan::{Claim, Plan, Rule, Trial, TrialId, Work};
 use crate::project::builds::Binary;
 use crate::project::{Project, builds};
+use crate::system::files::{self, Stamp};
 use crate::system::progress::Heartbeat;
 
 /// A binary, and the mutant to switch on in it.
@@ -45,7 +48,9 @@ pub struct Lab<'a> {
     /// Of the stand-in runtime or the leased device, if there is one.
     pub(super) environment: BTreeMap<String, String>,
     /// Each trial checks the model again, but a file is hashed again only if it was touched.
-    digests: Mutex<BTreeMap<(PathBuf, u64, SystemTime), Digest>>,
+    digests: Mutex<BTreeMap<(PathBuf, Stamp), Digest>>,
+    /// A second build could replace the binary under a run.
+    has_built: AtomicBool,
     pub(super) dead_engine_runs: DeadEngineRuns,
 }
 
@@ -55,6 +60,7 @@ impl<'a> Lab<'a> {
         let backend = runtime.map(|runtime| &runtime.backend).or(placement.backend.as_ref());
         let mut plan = crate::spec::compile(project, spec, backend.map(String::as_str))?;
         plan.runtime = placement.runtime.clone().or(plan.runtime);
+        plan.comparator_files = comparator_files::digests(project, &plan)?;
         let mut environment = BTreeMap::new();
         if let Some(name) = &plan.runtime {
             let runtime = project.runtime(name)?;
@@ -76,8 +82,17 @@ impl<'a> Lab<'a> {
                     .insert(name.clone(), Pinned { ratified: Ratified::load(&folder, &pin)?, pin });
             }
         }
-        let (device, environment, digests, dead_engine_runs) = Default::default();
-        Ok(Self { project, plan, oracles, device, environment, digests, dead_engine_runs })
+        let (device, environment, digests, has_built, dead_engine_runs) = Default::default();
+        Ok(Self {
+            project,
+            plan,
+            oracles,
+            device,
+            environment,
+            digests,
+            has_built,
+            dead_engine_runs,
+        })
     }
 
     /// From here on, engines see only the device that these variables name.
@@ -124,7 +139,8 @@ impl<'a> Lab<'a> {
         let plan = &self.plan;
         let has_commands = plan.claims.iter().any(|claim| claim.rule == Rule::Command);
         let is_unused = !plan.claims.iter().any(|claim| plan.can_mutate(claim));
-        if project.bundle.is_none() && (has_commands || is_unused && project.engine().is_err()) {
+        let can_build = project.bundle.is_none() && !self.has_built.swap(true, Ordering::Relaxed);
+        if can_build && (has_commands || is_unused && project.engine().is_err()) {
             builds::run_build(&project.config.engine.build, &project.root)?
                 .map_err(Problem::failed)?;
         }
@@ -183,10 +199,10 @@ impl<'a> Lab<'a> {
         let mut found = BTreeMap::new();
         for name in names {
             let path = self.project.root.join(folder).join(name);
-            let metadata = path.metadata().map_err(|why| {
+            let stamp = files::stamp(&path).map_err(|why| {
                 Problem::failed(format!("cannot read the model's {}: {why}", path.display()))
             })?;
-            let key = (path, metadata.len(), metadata.modified()?);
+            let key = (path, stamp);
             if !digests.contains_key(&key) {
                 let _heartbeat = Heartbeat::start(format!("hashing {name}"));
                 digests.insert(key.clone(), Digest::of_file(&key.0)?);

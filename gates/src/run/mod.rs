@@ -2,6 +2,7 @@
 
 pub mod adapters;
 mod command;
+pub mod comparator_files;
 pub mod gather;
 pub mod lab;
 mod launch;
@@ -9,4 +10,5 @@ pub mod mutants;
 pub mod placement;
 pub mod red;
 pub mod session;
+pub mod snapshot;
 mod work;

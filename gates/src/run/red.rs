@@ -5,6 +5,7 @@ use serde::Serialize;
 
 use super::lab::Lab;
 use super::placement::Placement;
+use super::snapshot::Snapshot;
 use crate::evidence::red::RedRecord;
 use crate::evidence::{Observations, Status};
 use crate::judge::red::{inputs, judge_red};
@@ -76,8 +77,15 @@ pub fn replay(project: &Project, paths: &[String]) -> Result<Vec<Replay>> {
     Ok(replays)
 }
 
-/// With the old engine's trials, if the check is red there and green here.
 fn attempt(lab: &Lab, claim: &Claim, red: &Red) -> Result<(Replay, Option<Observations>)> {
+    lab.project.git().commit(red.before())?;
+    let snapshot = Snapshot::take(std::slice::from_ref(lab))?;
+    let outcome = before_and_after(lab, claim, red)?;
+    snapshot.require_unchanged().map(|()| outcome)
+}
+
+/// With the old engine's trials, if the check is red there and green here.
+fn before_and_after(lab: &Lab, claim: &Claim, red: &Red) -> Result<(Replay, Option<Observations>)> {
     let project = lab.project;
     let before = red.before();
     let replay = |status, detail| {
@@ -85,7 +93,6 @@ fn attempt(lab: &Lab, claim: &Claim, red: &Red) -> Result<(Replay, Option<Observ
         let claim = claim.id.clone();
         Replay { spec, claim, before: before.into(), status, detail }
     };
-    project.git().commit(before)?;
     if !project.git().is_ancestor(before, "HEAD") {
         return Ok((replay(Status::Fail, "that commit is not an ancestor of HEAD".into()), None));
     }

@@ -25,12 +25,27 @@ const POLL: Duration = Duration::from_millis(200);
 
 pub struct Session {
     pub group: Group,
+    pub pulse: Pulse,
     /// A thread does the writing, so that an engine that stops reading cannot block the verifier.
     commands: Option<Sender<String>>,
     replies: Receiver<(Instant, String)>,
     log: Arc<Mutex<Log>>,
     logger: JoinHandle<()>,
     timeout: Duration,
+}
+
+/// When the engine was last asked something, or last replied. Another thread may read it.
+#[derive(Clone)]
+pub struct Pulse(Arc<Mutex<Instant>>);
+
+impl Pulse {
+    pub fn silence(&self) -> Duration {
+        self.0.lock().expect("no holder panics").elapsed()
+    }
+
+    fn beat(&self) {
+        *self.0.lock().expect("no holder panics") = Instant::now();
+    }
 }
 
 #[derive(Default)]
@@ -82,7 +97,8 @@ impl Session {
         let logger = thread::spawn(move || {
             lines(stderr).for_each(|line| shared.lock().expect("no holder panics").push(line));
         });
-        Ok(Self { group, commands: Some(commands), replies, log, logger, timeout })
+        let pulse = Pulse(Arc::new(Mutex::new(Instant::now())));
+        Ok(Self { group, pulse, commands: Some(commands), replies, log, logger, timeout })
     }
 
     pub fn hello(&mut self) -> Result<Hello, Stop> {
@@ -144,7 +160,7 @@ impl Session {
                 }
                 Reply::Done(summary) => {
                     completions.sort_by_key(|completion| completion.index);
-                    let overlap = Some(timeline.peak_overlap());
+                    let overlap = Some(timeline.concurrency(&summary));
                     return Ok((
                         JobAnswer { completions, summary, overlap, draws: Default::default() },
                         timeline,
@@ -173,6 +189,7 @@ impl Session {
     /// Asks the engine to exit. A failure in its teardown fails the trial, as does a survivor.
     pub fn close(&mut self) -> Result<(), Stop> {
         self.commands = None;
+        self.pulse.beat();
         match self.receive() {
             Ok(_) => Err(Stop::Crashed("it sent a reply after its work was done".into())),
             Err(Stop::Crashed(_)) if matches!(self.group.child.try_wait(), Ok(Some(s)) if s.success()) =>
@@ -186,6 +203,7 @@ impl Session {
 
     fn send(&mut self, command: &Command) -> Instant {
         let line = serde_json::to_string(command).expect("commands have string keys") + "\n";
+        self.pulse.beat();
         let now = Instant::now();
         // If the engine has gone, the next `receive` says how.
         let _ = self.commands.as_ref().map(|commands| commands.send(line));
@@ -205,6 +223,7 @@ impl Session {
                 return Err(Stop::TimedOut);
             }
         };
+        self.pulse.beat();
         match serde_json::from_str(&line) {
             Ok(Reply::Error(problem)) => Err(Stop::Reported(problem)),
             Ok(reply) => Ok((arrived, reply)),

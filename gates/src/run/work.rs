@@ -56,6 +56,12 @@ impl Lab<'_> {
         Ok(answer)
     }
 
+    /// Whether only a stream of tokens can show how many requests the engine runs at once.
+    pub fn needs_stream(&self, trial: &Trial, hello: &Hello) -> bool {
+        !self.plan.engine(trial).reports_steps()
+            && hello.capabilities.contains(capability::TOKEN_STREAM)
+    }
+
     /// The job as a user would send it.
     pub fn plain_job(&self, load: &JobPlan) -> Job {
         let Workload { requests, events, .. } = self.plan.workloads[&load.workload].clone();
@@ -69,7 +75,7 @@ impl Lab<'_> {
         hello: &Hello,
         earlier: &Observations,
     ) -> Result<Job, Stop> {
-        let mut job = self.plain_job(load);
+        let mut job = Job { stream: self.needs_stream(trial, hello), ..self.plain_job(load) };
         if let Some(free) = &load.retraces {
             let answer = earlier
                 .job(free)

@@ -131,6 +131,7 @@ pub fn compile_text(
         claims,
         benches,
         comparators: compiler.comparators,
+        comparator_files: BTreeMap::new(),
         accept,
         safeguards: Safeguard::ALL.iter().map(|(safeguard, _)| *safeguard).collect(),
     })

@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::io::Write;
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
@@ -81,6 +82,16 @@ pub fn copy(source: &Path, target: &Path) -> Result<()> {
         fs::copy(source, target).map(drop)
     };
     attempt().with_context(|| format!("cannot copy {} to {}", source.display(), target.display()))
+}
+
+/// What the kernel notes of a file, and of the link to it. Any write or replacement changes it,
+/// even one that puts the content and the modification time back.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Stamp([(u64, u64, i64, i64); 2]);
+
+pub fn stamp(path: &Path) -> std::io::Result<Stamp> {
+    let both = [path.metadata()?, path.symlink_metadata()?];
+    Ok(Stamp(both.map(|file| (file.ino(), file.len(), file.ctime(), file.ctime_nsec()))))
 }
 
 /// Removes a file or a folder, if there is one.

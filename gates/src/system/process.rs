@@ -35,6 +35,16 @@ pub struct Member {
     pub rss_bytes: u64,
 }
 
+impl Member {
+    /// Returns the kernel's high-water mark of its resident memory, unless it has ended.
+    pub fn peak_rss_bytes(&self) -> Option<u64> {
+        let status = fs::read(format!("/proc/{}/status", self.pid)).ok()?;
+        let status = String::from_utf8_lossy(&status);
+        let mark = status.lines().find_map(|line| line.strip_prefix("VmHWM:"))?;
+        mark.trim().strip_suffix(" kB")?.parse::<u64>().ok()?.checked_mul(1024)
+    }
+}
+
 impl Group {
     pub fn spawn(command: &mut Command) -> io::Result<Self> {
         static COUNT: AtomicU64 = AtomicU64::new(0);

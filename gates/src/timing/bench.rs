@@ -1,10 +1,16 @@
 //! Times the arms of an A/B run, by the verifier's clock.
 
-use anyhow::{Error, Result, ensure};
+use std::fmt;
+use std::sync::mpsc::{self, RecvTimeoutError};
+
+use anyhow::{Error, Result, bail, ensure};
 use proofmark_protocol::{Device, Job, Problem};
 use serde::Serialize;
 
-use crate::evidence::{Identity, JobAnswer, Stop};
+use crate::evidence::device::Contention;
+use crate::evidence::{Evidence, Identity, JobAnswer, Stop};
+use crate::hardware::{SAMPLE_PERIOD, Unit, Watch};
+use crate::judge::acceptance::tokens;
 use crate::judge::metrics::Rates;
 use crate::judge::rules;
 use crate::judge::rules::{Asked, Finding, switches};
@@ -13,6 +19,7 @@ use crate::plan::{Bench, Metric, TrialId};
 use crate::project::receipt::Receipt;
 use crate::run::lab::Lab;
 use crate::run::session::Session;
+use crate::system::process::Family;
 
 const DIAGNOSTIC_RUNS: usize = 3;
 
@@ -32,29 +39,42 @@ pub fn locked(lab: &Lab, why: &str) -> Error {
     Problem::absent(format!("the bench is locked: {why}. Run `{gate}`")).into()
 }
 
-/// The rates of the baseline and the candidate, and what follows from their pairs.
-pub fn compare(lab: &Lab, bench: &Bench, receipt: &Receipt) -> Result<([Rates; 2], PairedRuns)> {
+/// A wrong token, a crash or a hang, which no later run on the same inputs can undo.
+#[derive(Debug)]
+pub struct Failure(pub String);
+
+impl fmt::Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for Failure {}
+
+fn stopped(name: &TrialId, stop: &Stop) -> Failure {
+    Failure(rules::stopped(name, stop).detail())
+}
+
+/// Returns the rates of the baseline and the candidate, and what follows from their pairs.
+pub fn compare(
+    lab: &Lab,
+    bench: &Bench,
+    receipt: &Receipt,
+    unit: &Unit,
+) -> Result<([Rates; 2], PairedRuns)> {
+    ensure!(unit.settles(), Problem::absent("the GPU is in use: wait until it is idle"));
     let start = |name| Arm::start(lab, name, Some(receipt));
     let mut arms = [start(&bench.baseline)?, start(&bench.baseline)?, start(&bench.candidate)?];
     let settings = [1, 2].map(|arm| &arms[arm].identity.hello.settings);
-    switches::alone_differ(settings, &bench.switches).map_err(|finding| failure(&finding))?;
+    switches::alone_differ(settings, &bench.switches).map_err(|finding| problem(&finding))?;
 
-    let mut runs = [(); 3].map(|()| Vec::new());
-    // Round 0 warms up. Rounds then alternate in direction, with the baseline always in the middle.
-    for round in 0..=bench.pairs {
-        eprintln!("{}: {} round {round} of {}", lab.plan.spec, bench.id, bench.pairs);
-        let mut counts = [0; 3];
-        for arm in order(round, 3) {
-            let (answer, rates) = arms[arm].run()?;
-            counts[arm] = answer.summary.count(&bench.counter);
-            runs[arm].extend((round > 0).then_some(rates));
-        }
-        switches::took_effect(&bench.counter, [counts[1], counts[2]])
-            .map_err(|finding| failure(&finding))?;
-    }
+    let families = arms.each_ref().map(|arm| arm.session.group.family.clone());
+    let (runs, contention) = watched(unit, &families, || rounds(lab, bench, &mut arms));
+    let runs = runs?;
     for arm in &mut arms {
-        arm.session.close().map_err(|stop| failure(&rules::stopped(arm.name, &stop)))?;
+        arm.session.close().map_err(|stop| stopped(arm.name, &stop))?;
     }
+    require_alone(&contention)?;
     let over_baseline = |arm: usize| {
         let ratios =
             runs[arm].iter().zip(&runs[1]).map(|(run, base)| Metric::Aggregate.ratio(run, base));
@@ -64,6 +84,64 @@ pub fn compare(lab: &Lab, bench: &Bench, receipt: &Receipt) -> Result<([Rates; 2
     let gain = over_baseline(2);
     let rates = [Rates::medians(&runs[1]), Rates::medians(&runs[2])];
     Ok((rates, PairedRuns { conclusion: conclude(&gain, &control), gain, control, runs }))
+}
+
+/// Round 0 warms up. Rounds then alternate in direction, with the baseline always in the middle.
+fn rounds(lab: &Lab, bench: &Bench, arms: &mut [Arm; 3]) -> Result<[Vec<Rates>; 3]> {
+    let mut runs = [(); 3].map(|()| Vec::new());
+    for round in 0..=bench.pairs {
+        eprintln!("{}: {} round {round} of {}", lab.plan.spec, bench.id, bench.pairs);
+        let mut counts = [0; 3];
+        for arm in order(round, 3) {
+            let (answer, rates) = arms[arm].run()?;
+            counts[arm] = answer.summary.count(&bench.counter);
+            runs[arm].extend((round > 0).then_some(rates));
+        }
+        switches::took_effect(&bench.counter, [counts[1], counts[2]])
+            .map_err(|finding| problem(&finding))?;
+    }
+    Ok(runs)
+}
+
+/// Does the work, and says who else used the device meanwhile.
+fn watched<T>(unit: &Unit, families: &[Family], work: impl FnOnce() -> T) -> (T, Contention) {
+    let (running, ended) = mpsc::channel::<()>();
+    std::thread::scope(|scope| {
+        let watcher = scope.spawn(move || {
+            let mut watch = Watch::default();
+            let mut note = || {
+                let reading = unit.read();
+                watch.note(
+                    unit,
+                    &reading,
+                    &Vec::from_iter(families.iter().flat_map(Family::members)),
+                );
+            };
+            while unit.is_gpu()
+                && ended.recv_timeout(SAMPLE_PERIOD) == Err(RecvTimeoutError::Timeout)
+            {
+                note();
+            }
+            note();
+            watch.contention(unit)
+        });
+        let result = work();
+        drop(running);
+        (result, watcher.join().expect("the watcher does not panic"))
+    })
+}
+
+fn require_alone(contention: &Contention) -> Result<(), Problem> {
+    let why = match contention.intruders.join(", ") {
+        names if !names.is_empty() => {
+            format!("the GPU also ran {names}: stop that, and run the same command")
+        }
+        _ if contention.engine_unseen => {
+            "the engine never ran on the leased GPU: make that the only visible device".into()
+        }
+        _ => return Ok(()),
+    };
+    Err(Problem::absent(format!("the figures are void, since {why}")))
 }
 
 /// Rates without a receipt, and so without a ratio.
@@ -83,10 +161,10 @@ struct Arm<'a> {
     session: Session,
     identity: Identity,
     job: Job,
-    gated: Option<&'a JobAnswer>,
+    gate: Option<&'a Evidence>,
 }
 
-fn failure(finding: &Finding) -> Problem {
+fn problem(finding: &Finding) -> Problem {
     match finding {
         Finding::Pending(why) => Problem::absent(why),
         other => Problem::failed(other.detail()),
@@ -99,20 +177,19 @@ impl<'a> Arm<'a> {
         let trial = &lab.plan.trials[name];
         let refuse = |finding: Finding| match receipt {
             Some(_) => locked(lab, &finding.detail()),
-            None => failure(&finding).into(),
+            None => problem(&finding).into(),
         };
         let mut session = Session::start(&mut lab.command(trial, &engine)?, lab.timeout())?;
-        let identity = lab.identify(
-            trial,
-            session.hello().map_err(|stop| refuse(rules::stopped(name, &stop)))?,
-        )?;
+        let hello = session.hello().map_err(|stop| match stop.absence() {
+            Some(_) => refuse(rules::stopped(name, &stop)),
+            None => stopped(name, &stop).into(),
+        })?;
+        let identity = lab.identify(trial, hello)?;
         rules::identity(&lab.plan, name, &lab.observations(&engine), &identity).map_err(refuse)?;
-        let mut gated = None;
         if let Some(receipt) = receipt {
             let statement = receipt.statement();
             let hello = &identity.hello;
-            gated = receipt.evidence().shipped.job(name);
-            if gated.is_none()
+            if receipt.evidence().shipped.job(name).is_none()
                 || statement.device != hello.device
                 || statement.settings.get(name) != Some(&hello.settings)
             {
@@ -123,24 +200,40 @@ impl<'a> Arm<'a> {
             }
         }
         let job = lab.plain_job(trial.load().expect("the compiler requires an arm to be a run"));
-        Ok(Self { lab, name, session, identity, job, gated })
+        let job = Job { stream: lab.needs_stream(trial, &identity.hello), ..job };
+        Ok(Self { lab, name, session, identity, job, gate: receipt.map(Receipt::evidence) })
     }
 
     fn run(&mut self) -> Result<(JobAnswer, Rates)> {
         let name = self.name;
-        let stopped = |stop: Stop| failure(&rules::stopped(name, &stop));
-        let (answer, timeline) = self.session.run(&self.job).map_err(stopped)?;
+        let (answer, timeline) =
+            self.session.run(&self.job).map_err(|stop| stopped(name, &stop))?;
+        if let Some(Err(finding)) =
+            self.gate.map(|it| tokens(it, name, &self.job.requests, &answer))
+        {
+            bail!(Failure(format!("in a timed run, {}", finding.detail())));
+        }
         Asked::of(&self.lab.plan, name)
             .and_then(|asked| rules::complete(&asked, &self.identity.hello, &answer))
-            .map_err(|why| failure(&why))?;
-        let gated = self.gated.iter().flat_map(|gated| &gated.completions);
-        for (timed, gated) in answer.completions.iter().zip(gated) {
-            let why =
-                format!("a timed run of `{name}` left its gated tokens in request {}", timed.index);
-            ensure!(timed.output_ids == gated.output_ids, Problem::failed(why));
-        }
+            .map_err(|why| problem(&why))?;
         let times = timeline.requests(self.job.requests.len(), self.job.concurrency);
         let rates = Rates::of(&answer.completions, &times.map_err(Problem::failed)?);
         Ok((answer, rates))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn another_compute_process_voids_the_figures_and_a_display_client_does_not() {
+        let void =
+            |contention| require_alone(&contention).err().map(|why| (why.exit_code(), why.message));
+        let names = || vec!["python (7)".to_owned()];
+        assert_eq!(void(Contention { display_clients: names(), ..Default::default() }), None);
+        let (code, why) = void(Contention { intruders: names(), ..Default::default() }).unwrap();
+        assert!(code == 3 && why.contains("the GPU also ran python (7)"));
+        assert!(void(Contention { engine_unseen: true, ..Default::default() }).is_some());
     }
 }

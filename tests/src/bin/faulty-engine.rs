@@ -6,6 +6,7 @@
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Write};
 use std::process::{Command, Stdio};
+use std::time::Duration;
 
 use serde_json::{Value, json};
 
@@ -26,6 +27,8 @@ fn fault(note: &str) -> (String, usize) {
 
 fn edit_hello(fault: &str, hello: &mut Value) {
     hello["settings"]["version"] = json!("1.0");
+    // A comparator must not be built from the project's own source.
+    hello["build"] = json!("1".repeat(64));
     match fault {
         "setting" => hello["settings"]["slots"] = json!("9"),
         "quiet-setting" => hello["settings"]["precision"] = json!("fp8"),
@@ -52,6 +55,7 @@ fn edit_replies(fault: &str, start: usize, job: &Value, replies: &mut Vec<Value>
         "short" => drop(answer["output_ids"].as_array_mut().unwrap().pop()),
         "prompt" => answer["prompt_ids"][0] = json!(answer["prompt_ids"][0].as_u64().unwrap() ^ 1),
         "unrepeatable" => answer["output_ids"][3] = json!(start),
+        "wrong" => answer["output_ids"][0] = json!(b[0].as_u64().unwrap() ^ 1),
         "markup" => replies[first]["completion"]["text"] = json!("<script>alert(1)</script>"),
         _ if fault.ends_with("stepless") => replies[done]["done"]["steps"] = json!([]),
         "serial-lying" => replies[done]["done"]["steps"][0]["live"] = job["concurrency"].clone(),
@@ -75,6 +79,9 @@ fn edit_replies(fault: &str, start: usize, job: &Value, replies: &mut Vec<Value>
 fn main() {
     let arguments = Vec::from_iter(std::env::args());
     let (fault, start) = fault(&format!("target/{}", arguments[2]));
+    if fault == "hungry" {
+        drop(std::hint::black_box(vec![1u8; 400_000_000]));
+    }
     let mut engine = Command::new(&arguments[1]);
     let mut engine =
         engine.args(&arguments[3..]).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
@@ -83,10 +90,16 @@ fn main() {
     let mut hello = replies.next().unwrap();
     edit_hello(&fault, &mut hello["hello"]);
     println!("{hello}");
-    for line in std::io::stdin().lines() {
+    for (job, line) in std::io::stdin().lines().enumerate() {
+        // A leg's first job is a warm-up, and its second is timed.
+        let fault = match (&*fault, job) {
+            ("wrong-when-cold", 0) | ("wrong-then-hangs", 1) => "wrong",
+            ("wrong-then-hangs", 2) => "hangs",
+            (fault, _) => fault,
+        };
         let asked: Value = serde_json::from_str(&line.unwrap()).unwrap();
         let mut sent = asked.clone();
-        match &*fault {
+        match fault {
             "hangs" => loop {
                 std::thread::park();
             },
@@ -101,8 +114,11 @@ fn main() {
         while answer.last().is_none_or(|reply: &Value| reply["done"].is_null()) {
             answer.push(replies.next().unwrap());
         }
-        edit_replies(&fault, start, &asked["run"], &mut answer);
-        answer.iter().for_each(|reply| println!("{reply}"));
+        edit_replies(fault, start, &asked["run"], &mut answer);
+        for reply in answer {
+            std::thread::sleep(Duration::from_millis(if fault == "slow" { 50 } else { 0 }));
+            println!("{reply}");
+        }
     }
     engine.wait().unwrap();
 }

@@ -5,16 +5,22 @@
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use proofmark_oracles::{Pin, Truth};
 use serde_json::{Map, Value, json};
 
+/// Long enough for a client to have read all that was sent before it.
+const PAUSE: Duration = Duration::from_millis(500);
+
 struct Server {
     truth: Truth,
     arguments: Vec<String>,
     started: AtomicUsize,
+    /// A serial server makes tokens only while it holds this.
+    turn: Mutex<()>,
 }
 
 impl Server {
@@ -63,6 +69,9 @@ impl Server {
             prompt.as_array_mut().unwrap().insert(0, json!(1));
         }
         let (ids, mut tops) = (&self.truth.sequences[request].output_ids, Vec::new());
+        let fault = &self.arguments[2];
+        let is_serial = fault.starts_with("serial");
+        let mut turn = None;
         for count in 1..=ids.len() {
             let (top_ids, logprobs) = self.truth.top(request, count - 1..count);
             let (top, ending) =
@@ -82,14 +91,26 @@ impl Server {
                     "output_top_logprobs": (body["return_logprob"] == true).then_some(&tops),
                 }}),
             };
+            if is_serial && count == if fault == "serial-early" { 2 } else { 1 } {
+                turn = Some(self.turn.lock().unwrap());
+                std::thread::sleep(PAUSE);
+            } else if is_serial && count == ids.len() && fault == "serial-late" {
+                turn = None;
+                std::thread::sleep(PAUSE + PAUSE / 2);
+            }
             write!(out, "data: {event}\n\n").unwrap();
-            // The first two requests wait for each other, so that a client sees them overlap.
-            if count == 1 && self.started.fetch_add(1, Ordering::SeqCst) < 2 {
+            // The first two requests wait for each other halfway, so that a client sees them overlap.
+            let is_halfway = !is_serial && count == ids.len() / 2;
+            if is_halfway && self.started.fetch_add(1, Ordering::SeqCst) < 2 {
                 while self.started.load(Ordering::SeqCst) < 2 {
                     std::thread::sleep(Duration::from_millis(1));
                 }
-                std::thread::sleep(Duration::from_millis(500));
+                std::thread::sleep(PAUSE);
             }
+        }
+        // A serial server's stream closes only after the next answer has begun.
+        if turn.take().is_some() {
+            std::thread::sleep(PAUSE + PAUSE / 2);
         }
         write!(out, "data: [DONE]\n\n").unwrap();
     }
@@ -117,7 +138,7 @@ fn main() {
         "dies" => panic!("out of memory"),
         _ => {}
     }
-    let server = &Server { truth, arguments, started: AtomicUsize::new(0) };
+    let server = &Server { truth, arguments, started: AtomicUsize::new(0), turn: Mutex::new(()) };
     let [host, port] = ["--host", "--port"].map(|name| server.flag([name; 2]).unwrap());
     std::thread::scope(|scope| {
         for stream in TcpListener::bind(format!("{host}:{port}")).unwrap().incoming() {

@@ -44,6 +44,14 @@ fn each_obligation_is_judged_at_each_level() {
 }
 
 #[test]
+fn memory_that_the_load_took_and_gave_back_counts_towards_the_peak() {
+    let project = project();
+    amend(&project, "pairs = 6", "pairs = 6\nmost_rss_bytes = 300_000_000");
+    stage(&project, "hungry", 6);
+    project.proofmark(ACCEPT).exits(1).says("c1: peak host RSS is 4");
+}
+
+#[test]
 fn cohorts_are_timed_each_at_its_own_concurrency() {
     let project = project();
     let text = project.read("specs/fixtures/workloads/scenarios/short.toml");
@@ -132,7 +140,7 @@ kills = ["frozen-token"]
 #[test]
 fn the_lease_names_its_holder_and_neither_it_nor_an_engine_outlives_a_killed_run() {
     let (holder, waiter) = (project(), project());
-    stage(&holder, "hangs", 3);
+    stage(&holder, "slow", 3);
     let mut first = holder.verifier(ACCEPT).stderr(Stdio::null()).spawn().unwrap();
     eventually(|| starts(&holder).len() == GATE_STARTS + 3);
     let mut second = waiter.verifier("accept campaign.md --wait 0");

@@ -16,17 +16,24 @@ command = [{program:?}, "oracles/pins/qwen3-micro.short", "{fault}"]"#
     with_spec(&comparator("server", &keys, 2))
 }
 
+/// Gates the project, which must earn a receipt, and returns that.
+fn receipt(project: &Project) -> String {
+    let report = project.proofmark(&format!("{GATE} --json")).exits(0).json_lines().remove(0);
+    report["specs"][0]["receipt"].as_str().expect("there is a receipt").into()
+}
+
 #[test]
 fn a_server_that_replays_the_oracle_passes_with_no_deviation_and_its_receipt_names_corruptions() {
     for adapter in ["vllm", "sglang"] {
         let project = server(adapter, "none");
         project.proofmark(GATE).exits(0).says("3/3").says("mean 0.000, p99 0.000, max 0.000");
-        let receipt = project.read("target/proofmark/evidence/campaign.cpu/receipt.json");
+        let path = receipt(&project);
+        let receipt = project.read(&path);
         assert!(
             receipt.contains(r#""mutant_kind": "corruptions""#)
                 && receipt.contains(r#""graph": "on""#)
         );
-        project.proofmark("report target/proofmark/evidence/campaign.cpu").exits(0);
+        project.proofmark(&format!("report {}", path.trim_end_matches("/receipt.json"))).exits(0);
     }
 }
 
@@ -36,12 +43,7 @@ fn a_servers_own_word_on_its_capacity_prompt_version_and_graphs_is_what_counts()
         server(adapter, "smaller").proofmark(GATE).exits(1).says("slots = 4, and the engine has 3");
         server(adapter, "bos").proofmark(GATE).exits(1).says("the server changed the prompt");
         let project = server(adapter, "eager");
-        project.proofmark(GATE).exits(0);
-        assert!(
-            project
-                .read("target/proofmark/evidence/campaign.cpu/receipt.json")
-                .contains(r#""graph": "off""#)
-        );
+        assert!(project.read(&receipt(&project)).contains(r#""graph": "off""#));
         amend(&project, "e126687a9", "f126687a9");
         project
             .proofmark(GATE)
@@ -60,6 +62,13 @@ fn a_server_that_is_absent_dies_or_leaves_a_worker_does_not_pass() {
     project.proofmark(GATE).exits(1).says("out of memory");
     amend(&project, "replay-server", "no-server");
     project.proofmark(GATE).exits(3).says("no-server`: No such file");
+}
+
+#[test]
+fn a_serial_server_is_not_concurrent_whenever_it_opens_and_closes_its_streams() {
+    for fault in ["serial", "serial-early", "serial-late"] {
+        server("vllm", fault).proofmark(GATE).exits(1).says("at most 1 overlapped");
+    }
 }
 
 #[test]

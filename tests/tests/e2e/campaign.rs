@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use proofmark_tests::RELEASE;
 use proofmark_tests::project::Project;
+use proofmark_tests::{RELEASE, command, run};
 use serde_json::Value;
 
 pub const SPEC: &str = "campaign.md";
@@ -76,6 +76,13 @@ pub fn project() -> Project {
 pub fn amend(project: &Project, from: &str, to: &str) {
     project.edit(SPEC, from, to);
     project.commit();
+}
+
+/// Another process makes the program, since a file that this one has written can be "busy".
+pub fn install(project: &Project, name: &str, script: &str) {
+    project.write("target/draft", script);
+    run(command("install").args(["-D", "target/draft", name]).current_dir(project.path("")), "")
+        .exits(0);
 }
 
 /// Gives the subject a fault, from its leg of this number on.

@@ -81,8 +81,9 @@ fn a_receipt_unlocks_the_bench_until_anything_that_it_binds_changes() {
         ("engine/src/lib.rs", "inference", "Inference", "the engine's source has changed"),
     ] {
         project.edit(file, from, to);
+        project.commit();
         project.proofmark(BENCH).exits(3).says(why);
-        project.git(&["checkout", "--", file]);
+        project.git(&["reset", "--quiet", "--hard", "HEAD~"]);
     }
     // A copy binds the very same digests, and is still another spec.
     project.write("specs/copy.md", project.read(SPEC));

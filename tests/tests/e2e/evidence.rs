@@ -2,19 +2,18 @@
 
 use std::fs;
 use std::io::{Read, Write};
-use std::os::unix::fs::PermissionsExt;
 
 use proofmark_protocol::Digest;
 use proofmark_tests::project::Project;
-use proofmark_tests::{RELEASE, command, run};
+use proofmark_tests::{RELEASE, Ran, command, run};
 use serde_json::{Value, json};
 
 use crate::campaign::*;
 
-const FIRST_LEG: &str = "target/run/00004-leg.json.gz";
+pub const FIRST_LEG: &str = "target/run/00004-leg.json.gz";
 
 /// Rewrites a record as a careful forger would, with its hash in the manifest.
-fn forge(project: &Project, name: &str, edit: impl FnOnce(&mut Value)) {
+pub fn forge(project: &Project, name: &str, edit: impl FnOnce(&mut Value)) {
     let (honest, mut text) = (fs::read(project.path(name)).unwrap(), String::new());
     flate2::read::GzDecoder::new(&honest[..]).read_to_string(&mut text).unwrap();
     let mut record: Value = serde_json::from_str(&text).unwrap();
@@ -28,7 +27,7 @@ fn forge(project: &Project, name: &str, edit: impl FnOnce(&mut Value)) {
 }
 
 /// Takes the verdict off the end, as if the run had been killed just before it.
-fn reopen(project: &Project) {
+pub fn reopen(project: &Project) {
     let mut manifest: Value =
         serde_json::from_str(&project.read("target/run/manifest.json")).unwrap();
     let verdict = manifest["files"].as_array_mut().unwrap().pop().unwrap();
@@ -131,23 +130,20 @@ rows Function hipGraphLaunch >"$out/1_hip_api_trace.csv"
 rows Kernel_Name '<b>gemm' >"$out/1_kernel_trace.csv"
 "#;
 
+pub fn profile(project: &Project) -> Ran {
+    install(project, "target/bin/rocprofv3", PROFILER);
+    let path =
+        format!("{}:{}", project.path("target/bin").display(), std::env::var("PATH").unwrap());
+    run(project.verifier(&format!("{ACCEPT} --profile")).env("PATH", path), "")
+}
+
 #[test]
 fn a_profiled_leg_gives_no_throughput_and_the_report_keeps_text_as_text() {
     let project = project();
     stage(&project, "markup", 1);
     project.proofmark(ACCEPT).exits(0);
     let timed = verified(&project, 0);
-    project.write("target/draft", PROFILER);
-    fs::set_permissions(project.path("target/draft"), fs::Permissions::from_mode(0o755)).unwrap();
-    fs::create_dir(project.path("target/bin")).unwrap();
-    run(
-        command("cp").args(["target/draft", "target/bin/rocprofv3"]).current_dir(project.path("")),
-        "",
-    )
-    .exits(0);
-    let path =
-        format!("{}:{}", project.path("target/bin").display(), std::env::var("PATH").unwrap());
-    run(project.verifier(&format!("{ACCEPT} --profile")).env("PATH", path), "").exits(0);
+    profile(&project).exits(0);
     let profiled = verified(&project, 0);
     assert_eq!(
         [&timed["figures"], &timed["comparisons"]],

@@ -2,7 +2,9 @@
 
 mod accept;
 mod adapters;
+mod attempts;
 mod batch;
+mod bench;
 mod campaign;
 mod chain;
 mod commands;
@@ -11,6 +13,7 @@ mod evidence;
 mod faulty;
 mod generate;
 mod hub;
+mod inputs;
 mod layers;
 mod layouts;
 mod limits;

@@ -9,7 +9,7 @@ use crate::evidence::timeline::RequestTimes;
 use crate::judge::clocks::Clocks;
 use crate::judge::metrics::{Latency, Occupancy, Rates, peak_kv_tokens};
 use crate::judge::statistics::Interval;
-use crate::plan::Metric;
+use crate::plan::{Metric, Plan, Safeguard};
 
 /// A level that passed its checks.
 pub struct Timed<'r> {
@@ -47,17 +47,30 @@ pub struct Comparison {
 }
 
 impl Timed<'_> {
-    /// Those in the window, and the one that was taken as it closed.
-    fn samples(&self) -> &[Sample] {
+    /// Returns the samples up to the next level's warm-up: the load, the levels so far, and the one
+    /// that was taken as this level ended. The last level has the exit too.
+    fn samples(&self, plan: &Plan) -> &[Sample] {
         let samples = &self.leg.samples;
         let window = self.level.window;
         let before = |time: f64| samples.partition_point(|sample| sample.timestamp < time);
-        samples.get(before(window.0)..samples.len().min(before(window.1) + 1)).unwrap_or_default()
+        let end = samples.len().min(before(window.1) + 1);
+        if !plan.has(Safeguard::WholeLegMemory) {
+            return samples.get(before(window.0)..end).unwrap_or_default();
+        }
+        let is_last = self.leg.levels.iter().all(|it| it.concurrency <= self.level.concurrency);
+        if is_last { samples } else { &samples[..end] }
     }
 
-    fn device_bytes(&self) -> Option<u64> {
-        let peak = self.samples().iter().filter_map(|sample| sample.device_bytes).max()?;
-        Some(peak.saturating_sub(self.leg.samples.first()?.device_bytes?))
+    fn device_bytes(&self, plan: &Plan) -> Option<u64> {
+        let samples = self.samples(plan).iter();
+        let used = samples.clone().filter_map(|sample| sample.device_bytes).max()?;
+        let seen = used.saturating_sub(self.leg.samples.first()?.device_bytes?);
+        Some(samples.filter_map(|sample| sample.peak_device_bytes).fold(seen, u64::max))
+    }
+
+    fn rss_bytes(&self, plan: &Plan) -> Option<u64> {
+        let peak = |sample: &Sample| sample.rss_bytes.max(sample.peak_rss_bytes.unwrap_or(0));
+        self.samples(plan).iter().map(peak).max()
     }
 
     fn kv_tokens(&self) -> usize {
@@ -68,7 +81,7 @@ impl Timed<'_> {
 }
 
 impl Figures {
-    pub(super) fn of(runs: &[Timed]) -> Option<Self> {
+    pub(super) fn of(plan: &Plan, runs: &[Timed]) -> Option<Self> {
         let Timed { leg, level, .. } = runs.first()?;
         let rounds = runs.iter().map(|run| Rates::of(&run.level.answer.completions, &run.times));
         let rounds = Vec::from_iter(rounds);
@@ -79,8 +92,8 @@ impl Figures {
             rates: Rates::medians(&rounds),
             rounds,
             latency: Latency::of(runs.iter().flat_map(|run| &run.times)),
-            peak_device_bytes: runs.iter().filter_map(Timed::device_bytes).max(),
-            peak_rss_bytes: runs.iter().flat_map(Timed::samples).map(|s| s.rss_bytes).max(),
+            peak_device_bytes: runs.iter().filter_map(|run| run.device_bytes(plan)).max(),
+            peak_rss_bytes: runs.iter().filter_map(|run| run.rss_bytes(plan)).max(),
             peak_kv_tokens: runs.iter().map(Timed::kv_tokens).max()?,
             occupancy: Occupancy::of(&level.answer.summary.steps, &level.timeline),
             clocks: Clocks::of(runs.iter().flat_map(|run| &run.leg.samples), &windows),

@@ -1,10 +1,10 @@
 //! Whether one leg was the run that the spec describes. No IO.
 
-use proofmark_protocol::{Completion, ProblemKind, Request, capability};
+use proofmark_protocol::{Completion, Request, capability};
 
 use crate::evidence::acceptance::{Leg, Level};
 use crate::evidence::timeline::RequestTimes;
-use crate::evidence::{Evidence, Identity, Stop};
+use crate::evidence::{Evidence, Identity, JobAnswer};
 use crate::judge::rules;
 use crate::judge::rules::{Asked, Cause, Checked, Finding, guard};
 use crate::plan::{Acceptance, differences};
@@ -13,18 +13,15 @@ use crate::plan::{Plan, Role, Safeguard, TrialId};
 impl Leg {
     /// Why it says nothing about its engine, and must be run again.
     pub fn void(&self) -> Option<String> {
-        match (&self.contention.intruders[..], &self.stop) {
-            ([_, ..], _) => {
-                let names = self.contention.intruders.join(", ");
-                Some(format!("the GPU also ran {names}: stop that, and run the same command"))
-            }
-            (_, Some(Stop::Reported(problem)))
-                if problem.kind == ProblemKind::Absent && self.identity.is_none() =>
-            {
-                Some(problem.message.clone())
-            }
-            _ => None,
-        }
+        let names = self.contention.intruders.join(", ");
+        let shared = format!("the GPU also ran {names}: stop that, and run the same command");
+        (!self.contention.intruders.is_empty()).then_some(shared).or(self.absence())
+    }
+
+    /// Returns what the machine lacked, if that kept the engine from starting.
+    pub fn absence(&self) -> Option<String> {
+        let problem = self.stop.as_ref()?.absence().filter(|_| self.identity.is_none())?;
+        Some(problem.message.clone())
     }
 }
 
@@ -97,11 +94,15 @@ pub fn level(
         concurrency,
     };
     rules::complete(&asked, &found.hello, answer)?;
-    guard(answer.overlap == Some(timeline.peak_overlap()), || format!("`{name}` has no overlap"))?;
+    let overlap = match gate.plan.has(Safeguard::TokenOverlap) {
+        true => timeline.concurrency(&answer.summary),
+        false => timeline.peak_overlap(),
+    };
+    guard(answer.overlap == Some(overlap), || format!("`{name}` has no overlap"))?;
     let times = timeline.requests(requests.len(), concurrency);
     let times = times.map_err(|why| broken(format!("`{name}`: {why}")))?;
     let streams = found.hello.capabilities.contains(capability::TOKEN_STREAM);
-    for ((request, completion), times) in requests.iter().zip(&answer.completions).zip(&times) {
+    for (completion, times) in answer.completions.iter().zip(&times) {
         guard(times.tokens.len() == if streams { completion.output_ids.len() } else { 1 }, || {
             format!(
                 "`{name}` announced {} tokens of request {}",
@@ -109,28 +110,49 @@ pub fn level(
                 completion.index
             )
         })?;
-        tokens(gate, arm, request, completion)?;
     }
+    tokens(gate, arm, requests, answer)?;
     capacity(name, found, level).map(|()| times)
 }
 
-/// An arm that exact claims qualified must repeat its gated tokens. One that the prefix rule
-/// qualified may leave the oracle's, but only at a near-tie.
-fn tokens(
+/// The rule for every answer that `accept` or `bench` gets. An arm that exact claims qualified must
+/// repeat its gated tokens. One that the prefix rule qualified may leave the oracle's, but only at a
+/// near-tie.
+pub fn tokens(
     gate: &Evidence,
     arm: &TrialId,
+    requests: &[Request],
+    answer: &JobAnswer,
+) -> Checked<()> {
+    let qualified = Asked::of(&gate.plan, arm)?;
+    rules::requests(&Asked { name: &arm.in_role(Role::Free), requests, ..qualified }, answer)?;
+    let mut answered = requests.iter().zip(&answer.completions);
+    answered
+        .try_for_each(|(request, completion)| request_tokens(gate, &qualified, request, completion))
+}
+
+fn request_tokens(
+    gate: &Evidence,
+    qualified: &Asked,
     request: &Request,
     completion: &Completion,
 ) -> Checked<()> {
+    let arm = qualified.name;
     let name = &arm.name;
     let index = completion.index;
-    let qualified = Asked::of(&gate.plan, arm)?;
-    let gated = qualified.workload.covering(request);
+    // A scenario may cancel one of two requests that are alike, so a request stands for itself first.
+    let itself = Some(index).filter(|index| qualified.requests.get(*index) == Some(request));
+    let gated = itself.or(qualified.workload.covering(request));
     let (at, gated) = (gated
         .and_then(|at| Some((at, gate.shipped.job(arm)?.completions.get(at)?))))
     .ok_or_else(|| broken(format!("`{name}` was not qualified on request {index}")))?;
     guard(completion.prompt_ids == gated.prompt_ids, || {
         format!("`{name}` changed the prompt of request {index}")
+    })?;
+    let count = completion.output_ids.len();
+    let is_cancelled = qualified.workload.cancels(at) && count == gated.output_ids.len();
+    guard(Some(count) == request.max_tokens || is_cancelled, || {
+        format!("`{name}`: request {index} ended after {count} tokens")
     })?;
     if arm.role == Role::Free {
         return guard(gated.output_ids.starts_with(&completion.output_ids), || {

@@ -1,23 +1,29 @@
 //! From records to a verdict. No IO.
 
+mod failures;
 pub mod figures;
 mod journal;
 mod leg;
+#[cfg(test)]
+mod tests;
 
 use proofmark_protocol::{Digest, Settings, Site};
 use serde::Serialize;
 
+pub use self::failures::NEVER_UNDONE;
 use self::figures::{Comparison, Figures, Timed};
-pub use self::journal::Journal;
+pub use self::journal::{Gate, Journal};
+pub use self::leg::tokens;
 use super::receipt::Statement;
 use super::rules::{Checked, switches};
 use super::statistics::{Interval, order};
 use super::verdict::Verdict;
-use crate::evidence::acceptance::{Conclusion, Leg, Link, Standing, Start, Turn};
+use crate::evidence::acceptance::{Attempt, Conclusion, Leg, Link, Standing, Start, Turn};
 use crate::evidence::device::Hardware;
 use crate::evidence::{Evidence, Status};
-use crate::plan::{Acceptance, Obligation};
+use crate::plan::{Acceptance, Obligation, Safeguard};
 
+const CORRECTNESS: &str = "correctness";
 const MEND: &str = "mend the engine or its set-up, and start a new run";
 
 #[derive(Serialize)]
@@ -29,6 +35,10 @@ pub struct Assessment {
     pub claims: Vec<Verdict>,
     pub figures: Vec<Figures>,
     pub comparisons: Vec<Comparison>,
+    /// A wrong token, a crash or a hang in this series.
+    pub failure: Option<String>,
+    /// The other attempts on the same binding.
+    pub earlier: Vec<Attempt>,
     /// What today's verifier makes sure of, and the one that ran this series did not.
     pub predates: Vec<&'static str>,
 }
@@ -58,7 +68,14 @@ impl Journal {
             figures: Vec::new(),
             comparisons: Vec::new(),
         };
-        let due = if passes(&assessor.chain) { assessor.all() } else { Due::Nothing };
+        let mut due = if passes(&assessor.chain) { assessor.all() } else { Due::Nothing };
+        let mut failure = None;
+        if start.plan.has(Safeguard::EveryFailure) {
+            failure = self.failure(assessor.accept);
+            if !assessor.remember(failure.as_ref()) {
+                due = Due::Nothing;
+            }
+        }
         let Assessor { chain, claims, figures, comparisons, .. } = assessor;
         let spec = start.plan.spec.clone();
         let hardware = start.hardware.clone();
@@ -71,6 +88,8 @@ impl Journal {
                 claims,
                 figures,
                 comparisons,
+                failure,
+                earlier: self.earlier.clone(),
                 predates: start.plan.predates(),
             },
             due,
@@ -115,11 +134,11 @@ struct Assessor<'r> {
 
 impl<'r> Assessor<'r> {
     fn all(&mut self) -> Due {
-        let Some(gate) = &self.journal.gate else {
-            self.chain.push(Link::pending("correctness", "the gate has not run"));
+        let Some(Gate { evidence: gate, verdicts }) = self.journal.gates.last() else {
+            self.chain.push(Link::pending(CORRECTNESS, "the gate has not run"));
             return Due::Gate;
         };
-        self.claims = self.journal.verdicts.get_or_init(|| gate.verdicts()).clone();
+        self.claims = verdicts.clone();
         let link = self.correctness(gate);
         let status = link.status;
         self.chain.push(link);
@@ -142,32 +161,49 @@ impl<'r> Assessor<'r> {
         due
     }
 
+    /// Adds what went wrong outside the timed levels, and says whether the series may go on. It
+    /// counts whatever the last preflight found, and whatever came after it.
+    fn remember(&mut self, failure: Option<&String>) -> bool {
+        let gates = self.journal.gates.iter().filter_map(|gate| open_claim(&gate.verdicts));
+        let failed = gates.filter(|link| link.status == Status::Fail);
+        let failed = failed.chain(failure.map(|why| Link::fail("legs", why, NEVER_UNDONE)));
+        let mut may_go_on = true;
+        for (link, allows) in failed.map(|link| (link, false)).chain(self.journal.objections()) {
+            may_go_on &= allows;
+            match self.chain.iter_mut().find(|shown| shown.reason == link.reason) {
+                Some(shown) => shown.next = link.next,
+                // It comes before whatever is only not done yet, so that it gives the next action.
+                None => {
+                    let undone = self.chain.iter().position(|it| it.status == Status::Pending);
+                    self.chain.insert(undone.unwrap_or(self.chain.len()), link);
+                }
+            }
+        }
+        may_go_on
+    }
+
     fn correctness(&self, gate: &Evidence) -> Link {
-        const STAGE: &str = "correctness";
-        let worst = self.claims.iter().rev().max_by_key(|claim| claim.status);
-        if let Some(claim) = worst.filter(|claim| claim.status != Status::Pass) {
-            let reason =
-                format!("the claim `{}` is {}, since {}", claim.claim, claim.status, claim.detail);
-            return match claim.status {
-                Status::Fail => Link::fail(STAGE, reason, MEND),
-                _ => Link::pending(STAGE, &reason),
-            };
+        if let Some(link) = open_claim(&self.claims) {
+            return link;
         }
         match Statement::issue(gate, self.claims.clone(), Digest::of("")) {
-            Err(why) => Link::pending(STAGE, &format!("there is no receipt, since {why}")),
+            Err(why) => Link::pending(CORRECTNESS, &format!("there is no receipt, since {why}")),
             Ok(receipt) if receipt.binding != self.start.binding => Link::fail(
-                STAGE,
+                CORRECTNESS,
                 "the gate ran on other inputs than this series",
                 "start a new run",
             ),
             Ok(receipt) if receipt.device.site == Site::Simulated => Link::pending(
-                STAGE,
+                CORRECTNESS,
                 "a simulated device unlocks no speed figure: use a physical one",
             ),
             Ok(receipt) => {
                 let count = self.claims.len();
                 let kind = receipt.mutant_kind;
-                Link::pass(STAGE, format!("{count} claims hold, and caught their faults ({kind})"))
+                Link::pass(
+                    CORRECTNESS,
+                    format!("{count} claims hold, and caught their faults ({kind})"),
+                )
             }
         }
     }
@@ -228,7 +264,7 @@ impl<'r> Assessor<'r> {
         let arm =
             |arm: usize| rounds.iter().map(|legs| timed(legs[arm])).collect::<Checked<Vec<_>>>();
         let arms = (0..accept.arms().len()).map(arm).collect::<Checked<Vec<_>>>()?;
-        let figures = Vec::from_iter(arms.iter().filter_map(|runs| Figures::of(runs)));
+        let figures = Vec::from_iter(arms.iter().filter_map(|runs| Figures::of(&gate.plan, runs)));
         for (at, obligation) in (1..).zip(&accept.against) {
             switched(obligation, &arms[0], &arms[at])?;
             self.obligation(obligation, index, [&figures[0], &figures[at]]);
@@ -297,6 +333,17 @@ impl<'r> Assessor<'r> {
                 }
             });
         }
+    }
+}
+
+/// Returns the link for the worst claim, unless they all pass.
+fn open_claim(claims: &[Verdict]) -> Option<Link> {
+    let claim = claims.iter().rev().max_by_key(|claim| claim.status)?;
+    let reason = format!("the claim `{}` is {}, since {}", claim.claim, claim.status, claim.detail);
+    match claim.status {
+        Status::Pass => None,
+        Status::Pending => Some(Link::pending(CORRECTNESS, &reason)),
+        Status::Fail => Some(Link::fail(CORRECTNESS, reason, MEND)),
     }
 }
 

@@ -17,7 +17,7 @@ pub mod switches;
 #[cfg(test)]
 mod tests;
 
-pub use self::guards::{Asked, complete, stopped};
+pub use self::guards::{Asked, complete, requests, stopped};
 pub use self::identity::{has_graphs, identity};
 pub use self::ops::op_cases;
 pub use self::oracle::{band, pinned, usable};

@@ -96,7 +96,13 @@ impl Evidence {
     pub fn verdicts(&self) -> Vec<Verdict> {
         let claims = self.plan.claims.iter().map(|claim| self.verdict(claim));
         let review = self.plan.review.then(|| self.review());
-        claims.chain(self.timed_work()).chain(review).collect()
+        claims.chain(self.timed_work()).chain(review).chain(self.unsteady()).collect()
+    }
+
+    fn unsteady(&self) -> Option<Verdict> {
+        let what = self.changed.as_ref()?;
+        let why = format!("{what} changed while the gate ran: leave it alone, and run it again");
+        Some(Verdict::new("(inputs)", Status::Pending, why))
     }
 
     fn timed_work(&self) -> Option<Verdict> {

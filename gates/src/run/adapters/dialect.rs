@@ -3,6 +3,8 @@
 //! OpenAI's completions carry no token ids. vLLM and Proofmark add them to that route, while SGLang
 //! and llama.cpp document them on a route of their own.
 
+use std::time::Duration;
+
 use proofmark_oracles::TOP;
 use proofmark_protocol::Request;
 use serde_json::{Value, json};
@@ -45,6 +47,8 @@ pub struct ServerReply {
     pub prompt_tokens: Option<u64>,
     /// Its own count of the output.
     pub output_tokens: Option<u64>,
+    /// Its own time for the tokens after the first, from a server that does not stream.
+    pub generating: Option<Duration>,
     /// Once the reply is whole: whether a stop token ended it.
     pub stopped: Option<bool>,
 }
@@ -189,6 +193,9 @@ impl Profile {
                 reply.text += event["content"].as_str().unwrap_or_default();
                 reply.prompt_tokens = event["tokens_evaluated"].as_u64();
                 reply.output_tokens = event["tokens_predicted"].as_u64();
+                let generating_ms = event["timings"]["predicted_ms"].as_f64();
+                reply.generating =
+                    generating_ms.and_then(|ms| Duration::try_from_secs_f64(ms / 1e3).ok());
                 // A token that ends within a character has no entry here either.
                 let mut listed = items(&event["completion_probabilities"]).peekable();
                 reply.tops.extend(reply.ids.iter().map(|id| {

@@ -1,6 +1,8 @@
 //! Runs a job's requests on a server, and turns its answers into the protocol's replies.
 
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Instant;
 
 use proofmark_protocol::{
     Completion, FinishReason, Job, Problem, Reply, Request, Summary, capability,
@@ -9,8 +11,11 @@ use proofmark_protocol::{
 use super::dialect::{Profile, ServerReply, ServerRequest};
 use super::server::Server;
 use super::{dialect, emit};
+use crate::evidence::timeline::{EDGE_PARTS, GENERATING_AT_ONCE, most_at_once};
 
 type Result<T> = std::result::Result<T, Problem>;
+/// From when to when a request made its tokens after the first, by its server's own timings.
+type Span = (Instant, Instant);
 
 pub struct Relay<'a> {
     pub profile: Profile,
@@ -21,12 +26,16 @@ impl Relay<'_> {
     /// A closed loop: each lane takes the next request when its last one has ended.
     pub fn run(&self, job: &Job) -> Result<()> {
         let next = AtomicUsize::new(0);
+        let spans = Mutex::new(Vec::new());
         let drive = |lane| loop {
             let index = next.fetch_add(1, Ordering::SeqCst);
             let Some(request) = job.requests.get(index) else { return Ok(()) };
             let completion = self.complete(job, index, request, lane);
             completion
-                .and_then(|completion| emit(&Reply::Completion(completion)))
+                .and_then(|(completion, span)| {
+                    spans.lock().expect("no holder panics").extend(span);
+                    emit(&Reply::Completion(completion))
+                })
                 .inspect_err(|_| next.store(job.requests.len(), Ordering::SeqCst))?;
         };
         std::thread::scope(|scope| {
@@ -34,7 +43,9 @@ impl Relay<'_> {
             let lanes = Vec::from_iter(lanes.map(|lane| scope.spawn(move || drive(lane))));
             lanes.into_iter().try_for_each(|lane| lane.join().expect("a lane does not panic"))
         })?;
-        emit(&Reply::Done(Summary::default()))
+        let at_once = generating_at_once(&spans.into_inner().expect("no holder panics"));
+        let counters = at_once.map(|count| (GENERATING_AT_ONCE.into(), count as u64));
+        emit(&Reply::Done(Summary { counters: counters.into_iter().collect(), steps: Vec::new() }))
     }
 
     fn prompt_ids(&self, request: &Request) -> Result<Vec<u32>> {
@@ -93,13 +104,14 @@ impl Relay<'_> {
         index: usize,
         request: &Request,
         lane: usize,
-    ) -> Result<Completion> {
+    ) -> Result<(Completion, Option<Span>)> {
         let max_tokens =
             request.max_tokens.ok_or(Problem::bad_input("a request has no `max_tokens`"))?;
         let mut all =
             Completion { index, prompt_ids: self.prompt_ids(request)?, ..Completion::default() };
         let mut tops = Vec::new();
         let mut announced = 0;
+        let mut span: Option<Span> = None;
         let in_parts = !self.profile.streams();
         loop {
             let prompt = [&all.prompt_ids[..], &all.output_ids].concat();
@@ -125,6 +137,11 @@ impl Relay<'_> {
             })?;
             let stopped = (reply.ending(&prompt))
                 .map_err(|why| Problem::failed(format!("request {index}: {why}")))?;
+            if let Some(generating) = reply.generating.filter(|_| !first_alone) {
+                let now = Instant::now();
+                let start = span.map(|(start, _)| start).or(now.checked_sub(generating));
+                span = start.map(|start| (start, now));
+            }
             let grew = !reply.ids.is_empty();
             all.output_ids.append(&mut reply.ids);
             all.logprobs.append(&mut reply.logprobs);
@@ -143,8 +160,16 @@ impl Relay<'_> {
             *top = self.top_after(&[&all.prompt_ids, &all.output_ids[..at]].concat(), lane)?;
         }
         add_probes(&mut all, &tops, &request.probe_ids);
-        Ok(all)
+        Ok((all, span))
     }
+}
+
+/// A server that is asked for each first token alone seems concurrent even if it is serial, so its
+/// timings decide. They lose their edges as a stream does.
+fn generating_at_once(spans: &[Span]) -> Option<usize> {
+    let edge = spans.iter().map(|(start, end)| *end - *start).min()? / EDGE_PARTS;
+    let midsts = spans.iter().map(|(start, end)| (*start + edge, *end - edge));
+    Some(most_at_once(&Vec::from_iter(midsts)))
 }
 
 /// A token that the server did not list is at most as likely as the last that it did.
@@ -155,5 +180,21 @@ fn add_probes(all: &mut Completion, tops: &[Vec<(u32, f32)>], probe_ids: &[Vec<u
         let of = |id: &u32| top.iter().find(|one| one.0 == *id).map_or(least, |one| one.1);
         all.probes.0.extend(probes.iter().map(of));
         all.logprobs.extend(Some(of(token)).filter(|logprob| unscored && logprob.is_finite()));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+
+    #[test]
+    fn spans_that_only_touch_are_not_concurrent() {
+        let epoch = Instant::now();
+        let at = |ms| epoch + Duration::from_millis(ms);
+        let at_once = |second| generating_at_once(&[(at(0), at(60)), (at(second), at(200))]);
+        assert_eq!([40, 41, 60].map(at_once), [Some(2), Some(1), Some(1)]);
+        assert_eq!(generating_at_once(&[]), None);
     }
 }

@@ -15,13 +15,21 @@ use proofmark_protocol::input::{self, DATA_BYTES};
 use proofmark_protocol::{Digest, Problem, list_files};
 use serde::{Deserialize, Serialize};
 
+use super::marks::Marks;
 use crate::evidence::acceptance::Entry;
 use crate::judge::acceptance::Journal;
 use crate::system::files;
 
 pub const MANIFEST: &str = "manifest.json";
-const RECORD_KINDS: [&str; 5] =
-    ["start.json.gz", "gate.json.gz", "begun.json", "leg.json.gz", "verdict.json"];
+const RECORD_KINDS: [&str; 7] = [
+    "start.json.gz",
+    "gate.json.gz",
+    "begun.json",
+    "leg.json.gz",
+    "interrupted.json.gz",
+    "earlier.json",
+    "verdict.json",
+];
 const STAGED_FILE: &str = ".staged";
 const STAGED_MANIFEST: &str = ".manifest";
 
@@ -87,6 +95,9 @@ impl Folder {
             let record = read().with_context(|| path.join(name).display().to_string())?;
             folder.journal.push(record);
         }
+        if let Some(unfinished) = &mut folder.journal.unfinished {
+            Marks::read(path, folder.journal.begun, unfinished);
+        }
         Ok(folder)
     }
 
@@ -128,6 +139,8 @@ impl Folder {
             Entry::Gate(_) => "gate.json.gz",
             Entry::Begun(_) => "begun.json",
             Entry::Leg(_) => "leg.json.gz",
+            Entry::Interrupted(_) => "interrupted.json.gz",
+            Entry::Earlier(_) => "earlier.json",
             Entry::Verdict(_) => "verdict.json",
         };
         self.add_file(number(self.manifest.records().count()) + name, |file| {

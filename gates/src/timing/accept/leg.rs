@@ -3,56 +3,24 @@
 use std::io::IsTerminal;
 use std::path::Path;
 use std::process::Command;
-use std::sync::Mutex;
-use std::sync::mpsc::{self, RecvTimeoutError};
-use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
+use std::sync::mpsc;
 
 use anyhow::Result;
 use proofmark_protocol::{Digest, Job, Problem, capability};
 use rustix::time::{ClockId, clock_gettime};
 
+use super::marks::{Mark, Marks};
+use super::monitor::{Monitor, Seen};
 use crate::evidence::Stop;
-use crate::evidence::acceptance::{Leg, Level, Turn};
-use crate::evidence::device::{Sample, Window};
+use crate::evidence::acceptance::{Leg, Level, Phase, Turn};
+use crate::evidence::device::Window;
 use crate::evidence::timeline::Event;
-use crate::hardware::{Unit, Watch, boot_id};
+use crate::hardware::{Unit, boot_id};
 use crate::plan::Acceptance;
 use crate::run::lab::Lab;
 use crate::run::session::Session;
-use crate::system::process::{Family, wait_until};
 
 pub const PROFILER: &str = "rocprofv3";
-const SAMPLE_PERIOD: Duration = Duration::from_millis(250);
-/// How long the driver may go on listing the engine of the leg before.
-const SETTLE: Duration = Duration::from_secs(5);
-
-struct Monitor<'a> {
-    unit: &'a Unit,
-    /// The system's clock may be set back, so it is read only once.
-    epoch: (f64, Instant),
-    seen: Mutex<(Vec<Sample>, Watch)>,
-}
-
-impl Monitor<'_> {
-    fn now(&self) -> f64 {
-        self.epoch.0 + self.epoch.1.elapsed().as_micros() as f64 / 1e6
-    }
-
-    fn sample(&self, family: Option<&Family>) {
-        let (samples, watch) = &mut *self.seen.lock().expect("no holder panics");
-        let timestamp = self.now();
-        let reading = self.unit.read();
-        let members = family.map(Family::members).unwrap_or_default();
-        watch.note(self.unit, &reading, &members);
-        samples.push(Sample {
-            timestamp,
-            busy_percent: reading.busy_percent,
-            sclk_mhz: reading.sclk_mhz,
-            device_bytes: reading.used_bytes,
-            rss_bytes: members.iter().map(|member| member.rss_bytes).sum(),
-        });
-    }
-}
 
 fn profiler_now_ns() -> u64 {
     let now = clock_gettime(ClockId::Boottime);
@@ -74,6 +42,7 @@ pub fn run(
     accept: &Acceptance,
     unit: &Unit,
     turn: Turn,
+    marks: &Marks,
     traces: Option<&Path>,
 ) -> Result<Leg> {
     let engine = lab.project.engine()?;
@@ -87,37 +56,38 @@ pub fn run(
         engine_binary: Digest::of_file(&lab.project.root.join(&engine.path))?,
         identity: None,
         first_token_s: None,
+        warm_ups: Vec::new(),
         levels: Vec::new(),
+        silences: Default::default(),
+        comparator_files: Default::default(),
+        changed: None,
         stop: None,
         contention: Default::default(),
         samples: Vec::new(),
     };
-    let is_vacant = wait_until(SETTLE, || unit.read().computing.is_none_or(|pids| pids.is_empty()));
-    let epoch =
-        (SystemTime::now().duration_since(UNIX_EPOCH)?.as_millis() as f64 / 1e3, Instant::now());
-    let monitor = Monitor { unit, epoch, seen: Mutex::default() };
+    let is_vacant = unit.settles();
+    let monitor = Monitor::new(unit, marks)?;
     monitor.sample(None);
     if is_vacant {
         let mut session = Session::start(&mut command, lab.timeout())?;
         let family = session.group.family.clone();
+        let pulse = session.pulse.clone();
         let (running, ended) = mpsc::channel::<()>();
         let monitor = &monitor;
-        let family = &family;
         std::thread::scope(|scope| {
-            scope.spawn(move || {
-                while ended.recv_timeout(SAMPLE_PERIOD) == Err(RecvTimeoutError::Timeout) {
-                    monitor.sample(Some(family));
-                }
-            });
+            scope.spawn(move || monitor.run(&family, &pulse, &ended));
             leg.stop = drive(lab, accept, &mut session, monitor, &mut leg).err();
+            if let Some(stop) = leg.stop.clone().filter(|_| leg.absence().is_none()) {
+                marks.add(&Mark::Stop(stop));
+            }
             drop(running);
         });
     } else {
         leg.stop =
             Some(Stop::Reported(Problem::absent("the GPU is in use: wait until it is idle")));
     }
-    let (samples, watch) = monitor.seen.into_inner().expect("no holder panics");
-    Ok(Leg { samples, contention: watch.contention(unit), ..leg })
+    let Seen { samples, watch, silences, .. } = monitor.finish();
+    Ok(Leg { samples, silences, contention: watch.contention(unit), ..leg })
 }
 
 fn drive(
@@ -128,7 +98,7 @@ fn drive(
     leg: &mut Leg,
 ) -> Result<(), Stop> {
     let hello = session.hello()?;
-    let ready_s = monitor.epoch.1.elapsed().as_secs_f64();
+    let ready_s = monitor.elapsed_s();
     let stream = hello.capabilities.contains(capability::TOKEN_STREAM);
     let identity = lab.identify(&lab.plan.trials[&leg.turn.arm], hello);
     leg.identity = Some(identity.map_err(|why| Stop::Crashed(format!("{why:#}")))?);
@@ -137,7 +107,10 @@ fn drive(
         let requests = workload.at(concurrency).to_vec();
         let mut job = Job { requests, concurrency, ignore_eos: true, stream, ..Job::default() };
         let wave = Job { requests: job.requests[..concurrency].to_vec(), ..job.clone() };
-        let warm_up = session.run(&wave)?.1;
+        monitor.enter(Phase::WarmUp);
+        let (answer, warm_up) = session.run(&wave)?;
+        monitor.marks.add(&Mark::WarmUp(answer.clone()));
+        leg.warm_ups.push(answer);
         let first = warm_up.events().find(|(_, event, _)| *event == Event::First);
         leg.first_token_s = leg.first_token_s.or(first.map(|(seconds, ..)| ready_s + seconds));
         // One wave shows every kernel, and keeps a trace to a readable size.
@@ -148,15 +121,14 @@ fn drive(
         let count = job.requests.len();
         let progress = |ended| {
             let end = if std::io::stderr().is_terminal() && ended < count { '\r' } else { '\n' };
-            eprint!(
-                "{}{end}",
-                format_args!("  {name} at c{concurrency}: request {ended} of {count}")
-            );
+            eprint!("  {name} at c{concurrency}: request {ended} of {count}{end}");
         };
+        monitor.enter(Phase::Timed);
         let started = (monitor.now(), profiler_now_ns());
         let (answer, timeline) = session.run_with_progress(&job, progress)?;
         let window = Window(started.0, monitor.now());
         let window_ns = started.1..=profiler_now_ns();
+        monitor.marks.add(&Mark::Timed(answer.clone()));
         // However short the job was, this sees its memory.
         monitor.sample(Some(&session.group.family));
         let workload = workload.digest.clone();
@@ -170,5 +142,6 @@ fn drive(
             trace: None,
         });
     }
+    monitor.enter(Phase::Exit);
     session.close()
 }

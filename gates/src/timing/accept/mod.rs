@@ -5,6 +5,8 @@
 
 mod folder;
 mod leg;
+mod marks;
+mod monitor;
 mod preflight;
 mod series;
 

@@ -8,15 +8,19 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use proofmark_protocol::Problem;
 
+use super::marks::Marks;
 use super::{Folder, leg, preflight};
-use crate::evidence::acceptance::{Entry, Standing, Start, Turn};
+use crate::evidence::Status;
+use crate::evidence::acceptance::{Attempt, Entry, Leg, Link, Standing, Start, Turn};
 use crate::hardware::{Lease, Unit, boot_id};
-use crate::judge::acceptance::{Assessment, Due};
+use crate::judge::acceptance::{Assessment, Due, Gate};
 use crate::messages;
 use crate::plan::Acceptance;
-use crate::run::gather;
 use crate::run::lab::Lab;
+use crate::run::snapshot::Snapshot;
+use crate::run::{comparator_files, gather};
 use crate::system::programs;
+use crate::timing::attempts::{self, Attempts};
 use crate::timing::trace;
 use crate::timing::trace::Trace;
 
@@ -65,6 +69,7 @@ pub fn accept(
             lab.plan.arguments(),
             String::from_iter(out)
         ),
+        started: attempts::now(),
         plan: lab.plan.clone(),
         binding: lab.binding()?,
         hardware: unit.ok().map(|unit| unit.hardware.clone()),
@@ -73,27 +78,13 @@ pub fn accept(
     };
     let (mut folder, _lock) = open(&lab, &start, options.out.as_deref())?;
     eprintln!("evidence: {}", lab.project.relative(&folder.path));
-    let assess = |folder: &Folder| folder.journal.assess().context("the folder has no start");
-    if !is_finished(&folder) {
-        folder.add(Entry::Start(Box::new(start)))?;
-    }
+    let attempts = Attempts::on(lab.project, &start.binding, &lab.plan.backend)?;
+    resume(&lab, start, &attempts, &mut folder)?;
     if let Ok(unit) = unit {
-        let mut has_gated = false;
-        loop {
-            match assess(&folder)?.1 {
-                Due::Gate if !std::mem::replace(&mut has_gated, true) => {
-                    folder.add(Entry::Gate(Box::new(gather::gather(&lab, options.jobs)?)))?;
-                }
-                Due::Leg(turn) if run_leg(&lab, &accept, unit, turn.clone(), &mut folder)? => {}
-                _ => break,
-            }
-        }
-        if options.profile && !assess(&folder)?.0.figures.is_empty() {
-            for arm in accept.arms() {
-                run_leg(&lab, &accept, unit, Turn { arm: arm.clone(), round: None }, &mut folder)?;
-            }
-        }
+        Series { lab: &lab, accept: &accept, unit, attempts: &attempts }
+            .run(options, &mut folder)?;
     }
+    attempts.save_folder(&folder)?;
     let assessment = assess(&folder)?.0;
     if folder.journal.conclusion.is_none() {
         folder.add(Entry::Verdict(assessment.conclusion.clone()))?;
@@ -101,33 +92,110 @@ pub fn accept(
     Ok((folder, assessment))
 }
 
-/// Says whether the leg counts. A void one ends this run, since its cause is probably still there.
-fn run_leg(
-    lab: &Lab,
-    accept: &Acceptance,
-    unit: &Unit,
-    turn: Turn,
-    folder: &mut Folder,
-) -> Result<bool> {
-    match turn.round {
-        Some(round) => {
-            eprintln!("round {} of {}: {}", round + 1, accept.pairs, &turn.arm.name)
+fn assess(folder: &Folder) -> Result<(Assessment, Due)> {
+    folder.journal.assess().context("the folder has no start")
+}
+
+/// Records what has happened since the folder was last written.
+fn resume(lab: &Lab, mut start: Start, attempts: &Attempts, folder: &mut Folder) -> Result<()> {
+    let was_finished = is_finished(folder);
+    if let Some(unfinished) = folder.journal.unfinished.clone().filter(|_| !was_finished) {
+        folder.add(Entry::Interrupted(Box::new(unfinished)))?;
+        Marks::remove(&folder.path, folder.journal.begun)?;
+    }
+    if !was_finished {
+        let is_ready = start.links.iter().all(|link| link.status == Status::Pass);
+        let has_passed = |gate: &&Gate| gate.verdicts.iter().all(|it| it.status == Status::Pass);
+        if let Some(gate) = folder.journal.gates.last().filter(|gate| is_ready && has_passed(gate))
+        {
+            let lapse = gather::lapse(lab, &gate.evidence)?;
+            start.links.extend(lapse.map(|why| Link::pending("correctness", &why)));
         }
-        None => eprintln!("under the profiler: {}", &turn.arm.name),
+        folder.add(Entry::Start(Box::new(start)))?;
     }
-    let traces = turn.round.is_none().then(tempfile::tempdir).transpose()?;
-    let traces = traces.as_ref().map(tempfile::TempDir::path);
-    folder.add(Entry::Begun(turn.clone()))?;
-    let mut leg = leg::run(lab, accept, unit, turn, traces)?;
-    if let Some(traces) = traces {
-        folder.add_trace(traces, &trace::files_in(traces)?)?;
-        let trace = Trace::read(traces)?;
-        leg.levels
-            .iter_mut()
-            .for_each(|level| level.trace = Some(trace.analyse(Some(&level.window_ns))));
+    let own_failure = assess(folder)?.0.failure;
+    let mut others = attempts.all()?;
+    others.retain(|other| {
+        Some(&other.started) != folder.journal.started.as_ref()
+            || other.failure.is_some() && own_failure.is_none()
+    });
+    // The folder may have come from another checkout, whose attempts this one never saw.
+    let is_listed = |known: &&Attempt| others.iter().any(|other| other.started == known.started);
+    let unlisted =
+        Vec::from_iter(folder.journal.earlier.iter().filter(|it| !is_listed(it)).cloned());
+    others.splice(..0, unlisted);
+    let is_due = !was_finished || others.iter().any(|other| other.failure.is_some());
+    if is_due && others != folder.journal.earlier {
+        folder.add(Entry::Earlier(others))?;
     }
-    let counts = leg.void().is_none();
-    folder.add(Entry::Leg(Box::new(leg))).map(|()| counts)
+    Ok(())
+}
+
+struct Series<'a> {
+    lab: &'a Lab<'a>,
+    accept: &'a Acceptance,
+    unit: &'a Unit,
+    attempts: &'a Attempts<'a>,
+}
+
+impl Series<'_> {
+    fn run(&self, options: &Options, folder: &mut Folder) -> Result<()> {
+        if matches!(assess(folder)?.1, Due::Nothing) && !options.profile {
+            return Ok(());
+        }
+        let snapshot = Snapshot::take(std::slice::from_ref(self.lab))?;
+        let mut has_gated = false;
+        loop {
+            match assess(folder)?.1 {
+                Due::Gate if !std::mem::replace(&mut has_gated, true) => {
+                    folder.add(Entry::Gate(Box::new(gather::gather(self.lab, options.jobs)?)))?;
+                    self.attempts.save_folder(folder)?;
+                }
+                Due::Leg(turn) if self.run_leg(turn.clone(), &snapshot, folder)? => {}
+                _ => break,
+            }
+        }
+        if options.profile && !assess(folder)?.0.figures.is_empty() {
+            for arm in self.accept.arms() {
+                self.run_leg(Turn { arm: arm.clone(), round: None }, &snapshot, folder)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Says whether the leg counts. A void one ends this run, since its cause is probably still there.
+    fn run_leg(&self, turn: Turn, snapshot: &Snapshot, folder: &mut Folder) -> Result<bool> {
+        let Self { lab, accept, unit, attempts } = *self;
+        match turn.round {
+            Some(round) => eprintln!("round {} of {}: {}", round + 1, accept.pairs, turn.arm.name),
+            None => eprintln!("under the profiler: {}", turn.arm.name),
+        }
+        let traces = turn.round.is_none().then(tempfile::tempdir).transpose()?;
+        let traces = traces.as_ref().map(tempfile::TempDir::path);
+        let marks = Marks::create(&folder.path, folder.journal.begun + 1)?;
+        folder.add(Entry::Begun(turn.clone()))?;
+        attempts.save_folder(folder)?;
+        let mut leg = leg::run(lab, accept, unit, turn, &marks, traces)?;
+        leg.comparator_files = comparator_files::digests(lab.project, &lab.plan)?;
+        leg.changed = snapshot.changed();
+        // The leg is kept even if its trace cannot be read.
+        let traced = traces.map(|traces| add_trace(traces, &mut leg, folder));
+        let counts = leg.void().is_none();
+        let has_stopped = leg.stop.is_some();
+        folder.add(Entry::Leg(Box::new(leg)))?;
+        attempts.save_folder(folder)?;
+        Marks::remove(&folder.path, folder.journal.begun)?;
+        traced.filter(|_| !has_stopped).transpose().map(|_| counts)
+    }
+}
+
+fn add_trace(traces: &Path, leg: &mut Leg, folder: &mut Folder) -> Result<()> {
+    folder.add_trace(traces, &trace::files_in(traces)?)?;
+    let trace = Trace::read(traces)?;
+    for level in &mut leg.levels {
+        level.trace = Some(trace.analyse(Some(&level.window_ns)));
+    }
+    Ok(())
 }
 
 fn is_finished(folder: &Folder) -> bool {
@@ -136,10 +204,12 @@ fn is_finished(folder: &Folder) -> bool {
 
 /// What the folder was begun with that is no longer so.
 fn changed(folder: &Folder, now: &Start) -> Option<String> {
-    let then = folder.journal.start.as_ref().filter(|_| folder.journal.gate.is_some())?;
+    let then = folder.journal.start.as_ref().filter(|_| !folder.journal.gates.is_empty())?;
     let input = crate::judge::receipt::first_change(&then.binding, &now.binding).cloned();
     let moved = (&then.hardware, &then.plan.backend) != (&now.hardware, &now.plan.backend);
-    input.or(moved.then(|| "the device or its driver".into()))
+    let is_older = !is_finished(folder) && then.plan.safeguards != now.plan.safeguards;
+    let verifier = is_older.then(|| "the verifier".into());
+    input.or(moved.then(|| "the device or its driver".into())).or(verifier)
 }
 
 /// With a lock that keeps other writers out.

@@ -1,0 +1,73 @@
+//! The programs and files that the comparators' commands name. A receipt binds each by its hash.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use anyhow::Result;
+use proofmark_protocol::{Digest, list_files};
+
+use crate::plan::{Adapter, Plan};
+use crate::project::Project;
+use crate::system::programs;
+
+/// What parts a path from its neighbours in `--flag=PATH`, `sh -c "…"` or a list of libraries.
+const SEPARATORS: &str = " \t\n=:,;|&<>()'\"`";
+
+/// Returns those that exist, by the words that name them.
+pub fn paths(project: &Project, plan: &Plan) -> BTreeMap<String, PathBuf> {
+    let root = &project.root;
+    let file = |word: &str| Some(root.join(word)).filter(|path| path.is_file());
+    let mut found = BTreeMap::new();
+    for (name, comparator) in &plan.comparators {
+        let runs = plan.trials.values().filter(|trial| trial.engine.as_ref() == Some(name));
+        let variables = runs.flat_map(|trial| &trial.environment).chain(&comparator.environment);
+        let arguments = &comparator.command[1..];
+        for word in parts(variables.map(|(_, value)| value)) {
+            found.extend(file(word).map(|path| (word.into(), path)));
+        }
+        // A wrapper such as `taskset` is given the real program by its bare name.
+        for word in parts(arguments.iter()) {
+            let path = file(word).or_else(|| programs::find(root, word));
+            found.extend(path.map(|path| (word.into(), path)));
+        }
+        for module in arguments.windows(2).filter(|pair| pair[0] == "-m") {
+            let stem = module[1].replace('.', "/");
+            for word in [format!("{stem}.py"), format!("{stem}/__main__.py")] {
+                found.extend(file(&word).map(|path| (word, path)));
+            }
+        }
+        let program = &comparator.command[0];
+        found.extend(programs::find(root, program).map(|path| (program.clone(), path)));
+    }
+    found
+}
+
+/// Returns each word whole, and in its parts.
+fn parts<'w>(words: impl Iterator<Item = &'w String>) -> impl Iterator<Item = &'w str> {
+    words.flat_map(|word| word.split(|letter| SEPARATORS.contains(letter)).chain([word.as_str()]))
+}
+
+pub fn digests(project: &Project, plan: &Plan) -> Result<BTreeMap<String, Digest>> {
+    let mut paths = paths(project, plan);
+    if plan.comparators.values().any(|comparator| comparator.adapter == Adapter::Pytorch) {
+        let script = proofmark_oracles::pytorch_baseline(&project.output().join("python"))?;
+        let folder = script.with_file_name("");
+        for name in list_files(&folder, &["."])?.iter().filter(|name| name.ends_with(".py")) {
+            let label = format!("{} of the PyTorch baseline", name.trim_start_matches("./"));
+            paths.insert(label, folder.join(name));
+        }
+    }
+    paths.into_iter().map(|(name, path)| Ok((name, Digest::of_file(&path)?))).collect()
+}
+
+/// Returns one that lies in the project, and is neither committed, supplied nor ignored by git.
+pub fn uncommitted(project: &Project, plan: &Plan) -> Option<String> {
+    let inside = paths(project, plan).into_values().filter_map(|path| {
+        let path = path.parent()?.canonicalize().ok()?.join(path.file_name()?);
+        path.starts_with(&project.root).then(|| project.relative(&path))
+    });
+    let mut own =
+        inside.filter(|name| project.bundle.is_none() && project.supplier(name).is_none());
+    own.find(|name| project.git().changed_since("HEAD", name).is_ok_and(|files| !files.is_empty()))
+        .map(|name| format!("{name} is not committed"))
+}
