@@ -90,7 +90,8 @@ pub fn run(project: &Project, labs: &[Lab], options: &Options) -> Result<Report>
     // The first release kept rows that no control had followed, under another name.
     let key = Digest::of(format!("controlled {run} {index}/{count} {places:?}"));
     let saved = project.output().join("mutate").join(key.short());
-    let (mut rows, control_failures) = controlled_rows(&matrix, &faults, options.jobs, &saved)?;
+    let (mut rows, control_failures) =
+        controlled_rows(&matrix, &faults, options.jobs, &saved, &snapshot)?;
     rows.iter_mut().zip(&faults).for_each(|(row, fault)| review::apply_waiver(row, fault));
     let cargo_mutants =
         options.cargo_mutants.then(|| cargo_mutants::run(project, options.shard)).transpose()?;
@@ -126,6 +127,7 @@ fn controlled_rows(
     faults: &[&Fault],
     jobs: NonZeroUsize,
     saved: &Path,
+    snapshot: &Snapshot,
 ) -> Result<(Vec<Row>, Vec<String>)> {
     let path = |id: &str| saved.join(Digest::of(id).short());
     let mut rows = BTreeMap::new();
@@ -158,6 +160,7 @@ fn controlled_rows(
             failures =
                 controls(matrix, "between mutants", |lab, id| catchers.contains(&(lab, id)))?;
         }
+        snapshot.require_unchanged()?;
         let is_decided = |row: &&Row| !row.cells.is_empty() && row.status != Some(Status::Pending);
         for row in done.iter().filter(|row| failures.is_empty() && is_decided(row)) {
             let kept = Saved { format: files::FORMAT, row: row.clone() };
