@@ -6,6 +6,7 @@ mod benches;
 mod checks;
 mod claims;
 mod comparators;
+mod fences;
 mod free_running;
 mod source;
 #[cfg(test)]

@@ -4,13 +4,16 @@ use std::collections::BTreeMap;
 use std::num::NonZeroUsize;
 use std::ops::Range;
 
+use annotate_snippets::{AnnotationKind, Level, Renderer, Snippet};
 use anyhow::{Error, Result, anyhow};
 use proofmark_protocol::Digest;
 use serde::Deserialize;
 use toml::Spanned;
 
+use super::fences::{self, Unclear};
 use crate::messages::suggest;
 use crate::plan::{Adapter, Compare, Corruption, Expect, Metric, Red};
+use crate::system::terminal::plain;
 
 pub type Name = Spanned<String>;
 pub type Settings = BTreeMap<Name, toml::Value>;
@@ -214,9 +217,6 @@ pub enum Check {
 const TOLERANCES: &[&str] =
     &["tol", "threshold", "band", "bound", "epsilon", "margin", "gap", "mean", "p99", "max", "nat"];
 
-/// Tables that a spec would still compile without, and then demand less.
-const DEMANDS: [&str; 3] = ["[[claim]]", "[[bench]]", "[[accept.against]]"];
-
 /// A spec's text with everything outside its `toml` blocks blanked, so that lines keep their numbers.
 pub struct Source<'a> {
     path: &'a str,
@@ -236,36 +236,12 @@ pub fn declares(markdown: &str, id: &str) -> bool {
 
 impl<'a> Source<'a> {
     pub fn new(path: &'a str, markdown: &str) -> Result<Self> {
-        let mut source = Self { path, toml: String::new() };
-        // The open fence, whether it is TOML, and where it began.
-        let mut open: Option<(&str, bool, usize)> = None;
-        for line in markdown.lines() {
-            let trimmed = line.trim();
-            let (fence, info) =
-                trimmed.split_at(trimmed.len() - trimmed.trim_start_matches(['`', '~']).len());
-            match open {
-                None if fence.len() >= 3 => {
-                    let language = info.split_whitespace().next().unwrap_or_default();
-                    open = Some((fence, language.eq_ignore_ascii_case("toml"), source.toml.len()));
-                }
-                Some((opener, ..)) if fence.starts_with(opener) && info.is_empty() => open = None,
-                Some((_, true, _)) => source.toml += line,
-                _ if DEMANDS.contains(&trimmed) => {
-                    let at = source.toml.len();
-                    let what = format!("this {trimmed} would be left out");
-                    source.toml += line;
-                    let help = "open its block with ```toml, and close the block before it";
-                    return Err(source.error(at..at, &what, help));
-                }
-                _ => {}
+        match fences::toml_of(markdown) {
+            Ok(toml) => Ok(Self { path, toml }),
+            Err(Unclear { line, what, help }) => {
+                let start = markdown.split_inclusive('\n').take(line).map(str::len).sum();
+                Err(diagnostic(path, markdown, start..markdown.len(), what, help))
             }
-            source.toml.push('\n');
-        }
-        match open {
-            Some((_, _, at)) => {
-                Err(source.error(at..at, "this block is never closed", "add its closing fence"))
-            }
-            None => Ok(source),
         }
     }
 
@@ -283,7 +259,9 @@ impl<'a> Source<'a> {
                 );
             };
             // For a key inside a check, the error spans the whole table.
-            span.start += self.toml[span.start..].find(word).unwrap_or(0);
+            if let Some(at) = self.toml[span.start..].find(word) {
+                span = span.start + at..span.start + at + word.len();
+            }
             if word.split(['_', '-']).any(|part| TOLERANCES.iter().any(|key| part.contains(key))) {
                 let help = "remove it: bands come from the oracle, and other bounds from the rule";
                 return self.error(span, &format!("`{word}` is a hand-typed tolerance"), help);
@@ -294,8 +272,21 @@ impl<'a> Source<'a> {
     }
 
     pub fn error(&self, span: Range<usize>, what: &str, help: &str) -> Error {
-        let number = self.toml[..span.start].matches('\n').count();
-        let line = self.toml.lines().nth(number).unwrap_or_default();
-        anyhow!("{}:{}: {what}\n  | {line}\n  help: {help}", self.path, number + 1)
+        diagnostic(self.path, &self.toml, span, what, help)
     }
+}
+
+/// Shows the line on which the span starts. All of the texts may hold a user's words.
+fn diagnostic(path: &str, text: &str, span: Range<usize>, what: &str, help: &str) -> Error {
+    let before = &text[..span.start];
+    let number = before.matches('\n').count() + 1;
+    let start = before.rfind('\n').map_or(0, |end| end + 1);
+    let line = text[start..].lines().next().unwrap_or_default();
+    let [from, to] = [span.start, span.end.max(span.start)].map(|at| (at - start).min(line.len()));
+    let mark = AnnotationKind::Primary.span(from..to);
+    let report = (Level::ERROR.no_name())
+        .primary_title(plain(&format!("{path}:{number}: {what}")))
+        .element(Snippet::source(line).line_start(number).annotation(mark))
+        .element(Level::HELP.message(plain(help)));
+    anyhow!(Renderer::plain().render(&[report]))
 }

@@ -96,12 +96,13 @@ fn the_arms_of_a_bench_are_gated_and_differ_only_in_its_switches() {
         "[[bench]]",
         "the arms must differ",
     );
-    refused(
-        "candidate = \"graph-c1\"",
-        "candidate = \"f32-c6\"",
-        "[[bench]]",
-        "ties the arm `f32-c6` to an oracle",
-    );
+    let unchecked = compile_edited(|text| {
+        let run = "loose = { workload = \"mixed\", concurrency = 1, settings = { slots = 7 } }";
+        let text = text.replacen("[runs]", &format!("[runs]\n{run}"), 1);
+        text.replacen("candidate = \"graph-c1\"", "candidate = \"loose\"", 1)
+    });
+    let error = unchecked.unwrap_err().to_string();
+    assert!(error.contains("the arm `loose`"), "{error}");
     refused(
         "switches = [\"graph\"]",
         "switches = [\"slots\"]",
@@ -150,9 +151,9 @@ fn an_acceptance_times_only_what_its_claims_have_qualified() {
         ("rule = \"prefix\"", "rule = \"prefix\", gap = 1", "hand-typed tolerance"),
         (", least_positions = 24", "", "missing field `least_positions`"),
         (
-            "rule = \"distributional\"",
-            "rule = \"prefix\", least_positions = 1",
-            "no claim qualifies",
+            "rule = \"distributional\", oracle = \"transformers\", runs = [\"proofmark\"]",
+            "rule = \"ops\"",
+            "no claim ties the arm `proofmark` to an oracle",
         ),
         ("[1, 4, 32]", "[1, 4, 33]", "no claim checks the candidate at concurrency 33"),
         ("[1, 4, 32]", "[4, 1, 32]", "do not rise"),
@@ -209,6 +210,25 @@ fn a_claim_outside_a_toml_block_is_not_left_out() {
         let hidden = |text| format!("{text}\n{fence}\n[[claim]]\n```\n");
         assert!(compile_edited(hidden).unwrap_err().to_string().contains("would be left out"));
     }
+}
+
+#[test]
+fn a_block_that_a_reviewer_would_not_see_does_not_count() {
+    refused("```toml", "<!--\n```toml", "format", "does not see this in a toml block");
+}
+
+#[test]
+fn an_error_marks_its_word_and_shows_a_users_text_as_text() {
+    let Project { root, catalogue, .. } = project();
+    let text = "# A\n```toml\nformat = 1\nscope.backends = [\"é\\u001b[2J\\n{0}\"]\n```";
+    let error = compile_text(&root, &catalogue, "a\u{1b}.md", text, None).unwrap_err().to_string();
+    let shown = r#"a .md:4: unknown back end `é [2J {0}`
+  |
+4 | scope.backends = ["é\u001b[2J\n{0}"]
+  |                   ^^^^^^^^^^^^^^^^^
+  |
+  = help: the choices are cpu, hip, cuda"#;
+    assert_eq!(error, shown);
 }
 
 #[test]
