@@ -6,7 +6,7 @@ use anyhow::Result;
 use serde::Serialize;
 
 use super::output::{Format, print_predated};
-use crate::evidence::Status;
+use crate::evidence::{Status, Verifier};
 use crate::judge::acceptance::Assessment;
 use crate::project::Project;
 use crate::report::tables;
@@ -51,6 +51,7 @@ pub fn show(evidence: &Path, assessment: &Assessment, format: Format) -> Result<
             println!("\n{}", table.title);
             terminal::print_rows(&table.header, table.rows);
         }
+        println!("\n{}", plain(&Verifier::credit(assessment.verifier.as_ref())));
         print_predated(&assessment.predates);
         println!("\n{}. {}", conclusion.verdict, plain(&conclusion.reason));
         println!("Evidence: {}\nNext: {}", evidence.display(), plain(&conclusion.next));

@@ -8,11 +8,13 @@ use serde::Serialize;
 
 use super::accept;
 use super::output::{Format, print_predated, print_verdicts};
-use crate::evidence::Status;
+use crate::evidence::{Status, Verifier};
 use crate::judge::acceptance::Assessment;
 use crate::judge::receipt::Statement;
+use crate::judge::wording::Wording;
 use crate::project::receipt::Receipt;
 use crate::system::terminal::plain;
+use crate::system::version::this_verifier;
 use crate::timing::accept::{Folder, MANIFEST};
 
 #[derive(clap::Args)]
@@ -39,7 +41,9 @@ impl Verified {
         let again = &assessment.conclusion;
         let why =
             format!("the last verdict.json was altered: its evidence gives {}", again.verdict);
-        ensure!(recorded.is_none_or(|recorded| recorded.agrees_with(again)), Problem::failed(why));
+        let wording = Wording::between(assessment.verifier.as_ref(), &this_verifier());
+        let agrees = recorded.is_none_or(|recorded| recorded.agrees_with(again, wording));
+        ensure!(agrees, Problem::failed(why));
         Ok(Self::Acceptance(Box::new(folder), Box::new(assessment)))
     }
 }
@@ -63,6 +67,7 @@ pub fn run(arguments: &Arguments, format: Format) -> Result<Status> {
             format.print(&ReceiptReport { statement, predates: &predates }, |_| {
                 println!("{}", plain(&format!("{} on {}", statement.spec, statement.device)));
                 print_verdicts(&statement.verdicts);
+                println!("{}", plain(&Verifier::credit(statement.verifier.as_ref())));
                 print_predated(&predates);
                 println!("The evidence bears the receipt out.");
             })?;

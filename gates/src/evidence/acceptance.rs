@@ -78,6 +78,8 @@ impl Interruption {
 /// One for each time that the command ran.
 #[derive(Serialize, Deserialize)]
 pub struct Start {
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub verifier: Option<super::Verifier>,
     /// What starts it again.
     pub command: String,
     /// In RFC 3339.
@@ -143,6 +145,7 @@ pub struct Level {
 
 /// One step in the chain of verdicts.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct Link {
     pub stage: String,
     pub status: Status,
@@ -159,6 +162,7 @@ pub enum Standing {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct Conclusion {
     pub verdict: Standing,
     pub reason: String,

@@ -8,6 +8,7 @@ pub mod review;
 mod status;
 pub mod timeline;
 pub mod trace;
+mod verifier;
 
 use std::collections::BTreeMap;
 
@@ -20,11 +21,14 @@ use self::command::CommandAnswer;
 use self::red::RedRecord;
 use self::review::Review;
 pub use self::status::Status;
+pub use self::verifier::Verifier;
 use crate::plan::{Plan, TrialId};
 
 #[derive(Serialize, Deserialize)]
 pub struct Evidence {
     pub format: u32,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub verifier: Option<Verifier>,
     /// How to start the verifier, for the next actions in verdicts.
     pub command: String,
     pub plan: Plan,

@@ -166,6 +166,7 @@ pub fn evidence() -> Evidence {
         "shipped": Observations::new("cpu", &Digest::of("build")),
     });
     Evidence {
+        verifier: None,
         oracles: [("o".into(), pinned())].into(),
         ..serde_json::from_value(evidence).unwrap()
     }

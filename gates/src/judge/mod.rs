@@ -12,3 +12,4 @@ pub mod review;
 pub mod rules;
 pub mod statistics;
 pub mod verdict;
+pub mod wording;

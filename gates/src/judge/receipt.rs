@@ -4,10 +4,15 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use proofmark_protocol::{Device, Digest, Settings};
 use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
 
-use super::verdict::Verdict;
-use crate::evidence::{Binding, Evidence, Oracles, Status};
-use crate::plan::{Plan, Safeguard, TrialId};
+use super::verdict::{Outcome, Verdict};
+use super::wording::Wording;
+use crate::evidence::{Binding, Evidence, Oracles, Status, Verifier};
+use crate::plan::{Plan, Rule, Safeguard, TrialId};
+
+#[cfg(test)]
+mod tests;
 
 pub fn binding(
     plan: &Plan,
@@ -48,6 +53,8 @@ pub fn binding(
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Statement {
     pub format: u32,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub verifier: Option<Verifier>,
     pub spec: String,
     pub device: Device,
     pub binding: Binding,
@@ -61,18 +68,19 @@ pub struct Statement {
 }
 
 impl Statement {
-    /// All but the wording, which a later verifier may improve.
-    pub fn facts(&self) -> serde_json::Value {
-        let verdicts = self.verdicts.iter().map(|verdict| {
-            let outcomes: Vec<_> =
-                verdict.mutants.iter().map(|(id, fate)| (id, fate.outcome)).collect();
-            (&verdict.claim, verdict.status, verdict.red.is_some(), outcomes)
-        });
-        let Self { spec, device, binding, settings, mutant_kind, .. } = self;
-        serde_json::json!([spec, device, binding, settings, mutant_kind, Vec::from_iter(verdicts)])
+    /// Whether a stored receipt says what this statement does, and no more.
+    pub fn bears_out(&self, stored: &Value, plan: &Plan, wording: Wording) -> bool {
+        let Ok(mut read) = Self::deserialize(stored) else { return false };
+        if !is_within(stored, &json!(read)) {
+            return false;
+        }
+        for (stored, today) in read.verdicts.iter_mut().zip(&self.verdicts) {
+            reword(stored, today, if is_quotation(plan, today) { Wording::Same } else { wording });
+        }
+        json!(read) == json!(self)
     }
 
-    /// Or why the evidence earns no receipt.
+    /// Returns the statement that the evidence earns, or why it earns none.
     pub fn issue(
         evidence: &Evidence,
         verdicts: Vec<Verdict>,
@@ -96,6 +104,7 @@ impl Statement {
         };
         Ok(Self {
             format: evidence.format,
+            verifier: evidence.verifier.clone(),
             spec: plan.spec.clone(),
             device: shipped.device().ok_or("no trial named its device")?,
             binding: binding(plan, oracles, engine_binary, &shipped.build, catalogue),
@@ -104,6 +113,45 @@ impl Statement {
             verdicts,
             evidence: file,
         })
+    }
+}
+
+/// Whether `whole` has every field that `part` has, at any depth.
+fn is_within(part: &Value, whole: &Value) -> bool {
+    match (part, whole) {
+        (Value::Object(part), Value::Object(whole)) => {
+            part.iter().all(|(key, part)| whole.get(key).is_some_and(|it| is_within(part, it)))
+        }
+        (Value::Array(part), Value::Array(whole)) => {
+            part.iter().zip(whole).all(|(part, whole)| is_within(part, whole))
+        }
+        _ => part == whole,
+    }
+}
+
+/// A command's lines and a reviewer's name are not the verifier's to reword.
+fn is_quotation(plan: &Plan, verdict: &Verdict) -> bool {
+    let claim = plan.claims.iter().find(|claim| claim.id == verdict.claim);
+    claim.map_or(verdict.claim == "(review)", |claim| claim.rule == Rule::Command)
+}
+
+/// Puts today's words in place of each stored sentence that agrees with them.
+fn reword(stored: &mut Verdict, today: &Verdict, wording: Wording) {
+    let update = |stored: &mut String, today: &String| {
+        if wording.agree(stored, today) {
+            stored.clone_from(today);
+        }
+    };
+    update(&mut stored.detail, &today.detail);
+    if let (Some(stored), Some(today)) = (&mut stored.red, &today.red) {
+        update(stored, today);
+    }
+    for (stored, today) in stored.mutants.values_mut().zip(today.mutants.values()) {
+        // A crash's detail ends in the engine's own last words.
+        let last_words = today.detail.split_once(": ").map_or("", |(_, words)| words);
+        if today.outcome != Outcome::Crashed || stored.detail.ends_with(last_words) {
+            update(&mut stored.detail, &today.detail);
+        }
     }
 }
 

@@ -8,8 +8,10 @@ use proofmark_protocol::{Digest, Problem};
 use super::Project;
 use crate::evidence::{Binding, Evidence};
 use crate::judge::receipt::{Statement, first_change};
+use crate::judge::wording::Wording;
 use crate::plan::Plan;
 use crate::system::files;
+use crate::system::version::this_verifier;
 
 pub const EVIDENCE: &str = "evidence.json";
 
@@ -61,10 +63,10 @@ impl Receipt {
             receipt.exists(),
             Problem::absent(format!("there is no receipt in {}", folder.display()))
         );
-        let statement: Statement = files::read_json(&receipt)?;
+        let stored: serde_json::Value = files::read_json(&receipt)?;
         let digest = Digest::of_file(&evidence)?;
         ensure!(
-            digest == statement.evidence,
+            stored["evidence"] == digest.to_string(),
             Problem::failed(format!("{} was altered", evidence.display()))
         );
         let evidence: Evidence = files::read_json(&evidence)?;
@@ -72,7 +74,8 @@ impl Receipt {
             .map_err(|why| Problem::failed(format!("the evidence earns no receipt: {why}")))?;
         let altered =
             format!("{} was altered: it is not what its evidence gives", receipt.display());
-        ensure!(again.facts() == statement.facts(), Problem::failed(altered));
+        let wording = Wording::between(evidence.verifier.as_ref(), &this_verifier());
+        ensure!(again.bears_out(&stored, &evidence.plan, wording), Problem::failed(altered));
         Ok(Self { statement: again, evidence })
     }
 
@@ -119,9 +122,6 @@ mod tests {
         now.insert("the spec".into(), Digest::of("edited"));
         assert_eq!(receipt.voided_by(&now).unwrap(), "the spec");
 
-        statement.verdicts[0].detail = "in other words".into();
-        files::write_json(&folder.path().join(RECEIPT), &statement).unwrap();
-        assert!(verify().is_ok());
         statement.verdicts.pop();
         files::write_json(&folder.path().join(RECEIPT), &statement).unwrap();
         assert_eq!(verify().err(), Some(1));

@@ -7,6 +7,7 @@ use maud::{DOCTYPE, Markup, PreEscaped, html};
 
 use self::tables::Table;
 use crate::evidence::Binding;
+use crate::evidence::Verifier;
 use crate::judge::acceptance::{Assessment, Journal};
 use crate::project::receipt::Receipt;
 
@@ -71,6 +72,7 @@ pub fn gate(receipt: &Receipt) -> String {
     let statement = receipt.statement();
     let body = html! {
         p { "A gate on " (statement.device) ". It makes no claim about speed." }
+        p { (Verifier::credit(statement.verifier.as_ref())) }
         (predated(&receipt.evidence().plan.predates()))
         (section(&tables::claims(&statement.verdicts)))
         (section(&tables::kill_matrix(&statement.verdicts)))
@@ -92,6 +94,7 @@ pub fn acceptance(journal: &Journal, assessment: &Assessment) -> String {
                 ", " (workload.digest.short()) "."
             }
         }
+        p { (Verifier::credit(assessment.verifier.as_ref())) }
         (predated(&assessment.predates))
         (section(&tables::chain(conclusion)))
         (section(&tables::earlier(&assessment.earlier)))

@@ -37,6 +37,7 @@ pub fn before_trials(lab: &Lab) -> Result<Evidence> {
     sources.retain(|source| project.root.join(source).exists());
     Ok(Evidence {
         format: files::FORMAT,
+        verifier: Some(crate::system::version::this_verifier()),
         command: project.command().into(),
         plan: plan.clone(),
         oracles: lab.oracles.clone(),

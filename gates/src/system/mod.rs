@@ -6,3 +6,4 @@ pub mod programs;
 pub mod progress;
 pub mod streams;
 pub mod terminal;
+pub mod version;

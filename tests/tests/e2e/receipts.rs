@@ -58,3 +58,15 @@ fn a_failed_gate_withdraws_the_receipt_that_the_spec_earned_under_another_name()
     gate(&project, SPEC, 1);
     project.proofmark(&format!("verify {EVIDENCE}")).exits(3).says("there is no receipt");
 }
+
+#[test]
+fn a_receipt_names_the_verifier_that_wrote_it() {
+    let project = starter();
+    gate(&project, SPEC, 0);
+    let version = project.proofmark("--version").exits(0).stdout;
+    let (name, build) = version.split_once("(build ").unwrap();
+    let verify = || project.proofmark(&format!("verify {EVIDENCE}"));
+    verify().exits(0).says(&format!("Written by {name}(build {}", &build[..12]));
+    project.edit(&format!("{EVIDENCE}/receipt.json"), &build[..12], "0123456789ab");
+    verify().exits(1).says("receipt.json was altered");
+}

@@ -95,3 +95,32 @@ fn a_stored_bundle_gates() {
     unpack(&project, "bundle", ".");
     project.proofmark("gate starter").exits(0).says(" receipt: ");
 }
+
+#[test]
+fn no_fact_of_a_stored_receipt_can_be_edited() {
+    let project = Project::empty();
+    for (name, from, to) in [
+        ("race", "mean 0.381", "mean 0.981"),
+        ("race", "`second (free", "`first (free"),
+        ("race", "\"satisfies\": true", "\"satisfies\": false"),
+        ("race", "\"format\": 1", "\"format\": 1, \"speed-up\": 3"),
+        ("starter", "by test-suite", "by another"),
+        ("starter", "wrong answer", "right answer"),
+    ] {
+        unpack(&project, &format!("evidence/{name}"), name);
+        project.edit(&format!("{name}/receipt.json"), from, to);
+        project.proofmark(&format!("verify {name}")).exits(1).says("receipt.json was altered");
+    }
+}
+
+#[test]
+fn no_figure_of_a_stored_acceptance_can_be_edited_even_with_its_manifest() {
+    const VERDICT: &str = "run/00027-verdict.json";
+    let project = Project::empty();
+    unpack(&project, "evidence/acceptance", "run");
+    let digest = || Digest::of(project.read(VERDICT)).to_string();
+    let honest = digest();
+    project.edit(VERDICT, "must be at least ", "must be at least 1");
+    project.edit("run/manifest.json", &honest, &digest());
+    project.proofmark("verify run").exits(1).says("verdict.json was altered");
+}

@@ -18,6 +18,7 @@ use super::receipt::Statement;
 use super::rules::{Checked, switches};
 use super::statistics::{Interval, order};
 use super::verdict::Verdict;
+use super::wording::Wording;
 use crate::evidence::acceptance::{Attempt, Conclusion, Leg, Link, Standing, Start, Turn};
 use crate::evidence::device::Hardware;
 use crate::evidence::{Evidence, Status};
@@ -29,6 +30,8 @@ const MEND: &str = "mend the engine or its set-up, and start a new run";
 #[derive(Serialize)]
 pub struct Assessment {
     pub spec: String,
+    /// The verifier that last worked on the series.
+    pub verifier: Option<crate::evidence::Verifier>,
     pub hardware: Option<Hardware>,
     #[serde(flatten)]
     pub conclusion: Conclusion,
@@ -83,6 +86,7 @@ impl Journal {
         Some((
             Assessment {
                 spec,
+                verifier: start.verifier.clone(),
                 hardware,
                 conclusion,
                 claims,
@@ -115,10 +119,18 @@ impl Conclusion {
         Self { verdict, reason, next, chain }
     }
 
-    /// All but the wording, which a later verifier may improve.
-    pub fn agrees_with(&self, other: &Self) -> bool {
-        let statuses = |of: &Self| Vec::from_iter(of.chain.iter().map(|link| link.status));
-        (self.verdict, statuses(self)) == (other.verdict, statuses(other))
+    /// Whether a stored conclusion says what `today` does.
+    pub fn agrees_with(&self, today: &Self, wording: Wording) -> bool {
+        let links = |(stored, today): (&Link, &Link)| {
+            let [then, now] = [stored, today].map(|link| link.next.as_deref().unwrap_or_default());
+            (&stored.stage, stored.status) == (&today.stage, today.status)
+                && wording.agree(&stored.reason, &today.reason)
+                && wording.agree(then, now)
+        };
+        (self.verdict, self.chain.len()) == (today.verdict, today.chain.len())
+            && wording.agree(&self.reason, &today.reason)
+            && wording.agree(&self.next, &today.next)
+            && self.chain.iter().zip(&today.chain).all(links)
     }
 }
 

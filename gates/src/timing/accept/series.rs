@@ -63,6 +63,7 @@ pub fn accept(
     let out =
         options.out.iter().map(|out| format!(" --out {}", messages::quote(&out.to_string_lossy())));
     let start = Start {
+        verifier: Some(crate::system::version::this_verifier()),
         command: format!(
             "{} accept {}{device}{}",
             lab.project.command(),

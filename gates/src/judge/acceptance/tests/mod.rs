@@ -80,6 +80,7 @@ fn leg(gate: &Evidence, turn: Turn) -> Leg {
 fn start(gate: &Gate) -> Box<Start> {
     let receipt = Statement::issue(&gate.evidence, gate.verdicts.clone(), Digest::of(""));
     Box::new(Start {
+        verifier: None,
         command: "again".into(),
         started: "today".into(),
         plan: gate.evidence.plan.clone(),

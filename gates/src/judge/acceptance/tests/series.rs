@@ -143,9 +143,12 @@ fn conclusions_agree_in_all_but_their_wording() {
     let agrees = |edit: fn(&mut Conclusion)| {
         let mut other = honest.clone();
         edit(&mut other);
-        honest.agrees_with(&other)
+        other.agrees_with(&honest, crate::judge::wording::Wording::Free)
     };
-    assert!(agrees(|it| it.chain[0].reason.clear()));
+    assert!(agrees(|it| it.chain[0].reason += " indeed"));
+    assert!(!agrees(|it| it.chain[0].reason += " 7") && !agrees(|it| it.reason += " 7"));
+    assert!(!agrees(|it| it.chain[0].next = Some("7".into())) && !agrees(|it| it.next += " 7"));
+    assert!(!agrees(|it| it.chain[0].stage.clear()) && !agrees(|it| drop(it.chain.pop())));
     assert!(!agrees(|it| it.verdict = Pending) && !agrees(|it| it.chain[0].status = Status::Fail));
 }
 
