@@ -7,6 +7,8 @@ use proofmark_tests::root;
 
 /// From the lowest layer up. A module may name only those before it.
 const VERIFIER: &str = "messages plan evidence judge system hardware project spec run timing mutate report doctor cli parsers";
+const ENGINE: &str = "files progress vendor checkpoint settings ops batch sampler backend model scheduler \
+    runner request engine job serve tools cli parsers";
 /// The verifier's layers up to the judge.
 const PURE: [&str; 4] = ["messages", "plan", "evidence", "judge"];
 /// All that those may take from outside the crate.
@@ -141,6 +143,11 @@ fn verifier_crates() -> Vec<String> {
 #[test]
 fn the_verifiers_imports_run_one_way() {
     assert_eq!(upward_imports(&sources("gates/src"), VERIFIER), [""; 0]);
+}
+
+#[test]
+fn the_engines_imports_run_one_way() {
+    assert_eq!(upward_imports(&sources("engine/src"), ENGINE), [""; 0]);
 }
 
 #[test]
