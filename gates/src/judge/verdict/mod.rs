@@ -94,9 +94,11 @@ impl Evidence {
     }
 
     pub fn verdicts(&self) -> Vec<Verdict> {
-        let claims = self.plan.claims.iter().map(|claim| self.verdict(claim));
-        let review = self.plan.review.then(|| self.review());
-        claims.chain(self.timed_work()).chain(review).chain(self.unsteady()).collect()
+        let mut verdicts = Vec::from_iter(self.plan.claims.iter().map(|claim| self.verdict(claim)));
+        verdicts.extend(self.timed_work(&verdicts));
+        verdicts.extend(self.plan.review.then(|| self.review()));
+        verdicts.extend(self.unsteady());
+        verdicts
     }
 
     fn unsteady(&self) -> Option<Verdict> {
@@ -105,9 +107,17 @@ impl Evidence {
         Some(Verdict::new("(inputs)", Status::Pending, why))
     }
 
-    fn timed_work(&self) -> Option<Verdict> {
+    fn timed_work(&self, claims: &[Verdict]) -> Option<Verdict> {
         let checked = timed_work::check(self).filter(|_| self.plan.has(Safeguard::TimedWork))?;
-        let finding = checked.map_or_else(|finding| finding, Finding::Holds);
+        let finding = match checked {
+            Ok(found) if claims.iter().all(|claim| claim.status == Status::Pass) => {
+                Finding::Holds(found)
+            }
+            Ok(_) => {
+                Finding::Pending("it rests on the claims above, and not all of them pass".into())
+            }
+            Err(finding) => finding,
+        };
         Some(Verdict::new("(timed-work)", Status::of(&finding), finding.detail()))
     }
 

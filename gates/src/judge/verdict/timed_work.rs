@@ -136,9 +136,10 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+    use crate::evidence::Status;
     use crate::judge::fixtures::Wanted::{Holds, Pending};
     use crate::judge::fixtures::{Case, claimed, id};
-    use crate::plan::{Adapter, Compare, Rule, Work};
+    use crate::plan::{Adapter, Compare, Corruption, Rule, Work};
 
     /// Times `a` and `b` on the workload `timed`. Only `checked` has met the oracle, on `w`.
     fn bench() -> Evidence {
@@ -287,6 +288,12 @@ mod tests {
         };
         let mut evidence = bench();
         assert!(has_verdict(&evidence));
+        assert!(evidence.verdicts()[2].detail.contains("rests on the claims above"));
+        evidence.plan.claims.iter_mut().for_each(|claim| {
+            claim.added = true;
+            claim.corruptions = vec![Corruption::ShiftedRow];
+        });
+        assert_eq!(evidence.verdicts()[2].status, Status::Pass);
         evidence.plan.safeguards.clear();
         assert!(!has_verdict(&evidence));
         assert!(!has_verdict(&claimed(Rule::Expected, &["a"])));
