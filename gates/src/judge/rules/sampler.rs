@@ -72,7 +72,7 @@ fn totals(weights: &[Weight]) -> (f64, f64) {
 
 /// Keeps a token if the likelier ones hold at most `top_p` of the weight. One that is too near the
 /// edge to call may weigh nothing.
-pub(super) fn keep_nucleus(weights: &mut Vec<Weight>, top_p: f64) {
+pub(super) fn keep_nucleus(weights: &mut [Weight], top_p: f64) {
     let (least_total, most_total) = totals(weights);
     weights.sort_by(|a, b| b.logit.total_cmp(&a.logit));
     let mut least_above = 0.0;
