@@ -169,7 +169,7 @@ fn only_a_cancelled_request_may_end_early_and_only_where_it_did_in_the_gate() {
         // The first request has the same prompt, and must not stand for the second.
         workload.requests[0] = workload.requests[1].clone();
         let action = proofmark_protocol::Action::Cancel(1);
-        workload.events.extend(cancelled.then(|| proofmark_protocol::Event { step: 1, action }));
+        workload.events.extend(cancelled.then_some(proofmark_protocol::Event { step: 1, action }));
         let requests = workload.requests.clone();
         gate.completion_mut("a", 0).prompt_ids.push(7);
         let mut answer = gate.answer_mut("a").clone();
