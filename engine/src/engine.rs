@@ -84,11 +84,13 @@ impl Engine {
             model_context: checkpoint.config.context,
             context: runner.resident.context,
         });
+        let has_tilings = runner.backend.device().site != proofmark_protocol::Site::Cpu;
+        let capabilities = CAPABILITIES.iter().chain(has_tilings.then_some(&capability::TILINGS));
         let hello = Hello {
             protocol: VERSION,
             engine: concat!("proofmark-engine ", env!("CARGO_PKG_VERSION")).into(),
             build: BUILD.to_owned().try_into().map_err(Problem::failed)?,
-            capabilities: CAPABILITIES.iter().map(|&name| name.into()).collect(),
+            capabilities: capabilities.map(|&name| name.into()).collect(),
             settings: resolved,
             device: runner.backend.device(),
             model: checkpoint.info.clone(),

@@ -189,6 +189,7 @@ mod tests {
 
     use super::*;
     use crate::Manifest;
+    use crate::pin::Sequence;
 
     const POSITIONS: usize = 10;
 
@@ -288,5 +289,50 @@ mod tests {
         assert!(ratified.band(&pin).is_ok());
         ratified.band.max *= 2.0;
         assert!(ratified.band(&pin).is_err());
+    }
+
+    #[test]
+    fn the_gap_of_one_choice_is_read_at_its_own_position() {
+        let mut truth = truth();
+        let sequence = |length| Sequence { prompt_ids: vec![1], output_ids: vec![0; length] };
+        truth.sequences = vec![sequence(3), sequence(7)];
+        truth.top_logprobs.0[5 * TOP] = 0.5;
+        assert_eq!([truth.gap(1, 2, 4), truth.gap(1, 1, 4), truth.gap(1, 2, 0)], [4.5, 4.0, 0.0]);
+        assert_eq!(truth.gap(0, 0, 20), f64::INFINITY);
+    }
+
+    #[test]
+    fn an_empty_run_and_a_pin_that_lacks_one_give_no_statistics() {
+        assert_eq!(Truth::default().deviation(&Rerun::default()), None);
+        let mut pin = pin(0.25, 1.0);
+        pin.reruns.remove("control-slot");
+        assert!(pin.calibrate().unwrap_err().to_string().contains("no whole `control-slot` run"));
+    }
+
+    #[test]
+    fn statistics_are_shown_to_three_places() {
+        let deviation = Deviation { mean: 0.1, p99: 0.2, max: 0.3, gap: 0.4, worst_position: 0 };
+        assert_eq!(deviation.to_string(), "mean 0.100, p99 0.200, max 0.300, gap 0.400");
+        let band = Band { mean: 0.1, p99: 0.2, max: 0.3 };
+        assert_eq!(band.to_string(), "mean 0.100, p99 0.200, max 0.300");
+    }
+
+    #[test]
+    fn a_band_is_kept_by_its_cache_type_and_holds_for_its_own_pin() {
+        let folder = tempfile::tempdir().unwrap();
+        let mut pin = pin(0.25, 1.0);
+        let ratified = Ratified::new(&pin).unwrap();
+        assert_eq!(ratified.stated(), ratified.band(&pin).unwrap());
+        assert_eq!(Ratified::load(folder.path(), &pin).unwrap(), None);
+        let path = folder.path().join("band-bf16.json");
+        std::fs::write(&path, serde_json::to_string(&ratified).unwrap()).unwrap();
+        assert_eq!(Ratified::load(folder.path(), &pin).unwrap(), Some(ratified.clone()));
+        std::fs::write(&path, "{").unwrap();
+        assert!(Ratified::load(folder.path(), &pin).is_err());
+
+        assert!(ratified.band(&Pin { digest: Digest::of("another"), ..pin.clone() }).is_err());
+        pin.manifest.kv_dtype = Some("fp8".into());
+        assert!(ratified.band(&pin).is_err());
+        assert_eq!(Ratified::load(folder.path(), &pin).unwrap(), None);
     }
 }

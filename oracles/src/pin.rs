@@ -171,6 +171,8 @@ impl Tensors<'_> {
 
 #[cfg(test)]
 mod tests {
+    use safetensors::tensor::TensorView;
+
     use super::*;
 
     fn truth(outputs: &[&[u32]]) -> Truth {
@@ -190,5 +192,73 @@ mod tests {
     fn flat_positions_map_back_to_their_requests() {
         let truth = truth(&[&[1, 2], &[3, 4, 5]]);
         assert_eq!([0, 1, 2, 4].map(|at| truth.locate(at)), [(0, 0), (0, 1), (1, 0), (1, 2)]);
+    }
+
+    type Words = BTreeMap<&'static str, (Dtype, Vec<u32>)>;
+
+    /// Loads a pin of two sequences, with one output token and with two.
+    fn load(edit: impl FnOnce(&mut Words), edit_manifest: fn(&mut Manifest)) -> Result<Pin> {
+        let floats = |by: f32| Vec::from_iter((0..60).map(|at| (by * at as f32).to_bits()));
+        let mut words = Words::from([
+            ("prompt_lengths", (Dtype::I32, vec![2, 1])),
+            ("prompt_ids", (Dtype::I32, vec![7, 8, 9])),
+            ("output_lengths", (Dtype::I32, vec![1, 2])),
+            ("output_ids", (Dtype::I32, vec![4, 5, 6])),
+            ("top_ids", (Dtype::I32, (0..60).collect())),
+            ("top_logprobs", (Dtype::F32, floats(-1.0))),
+            ("half.logprobs", (Dtype::F32, floats(-2.0))),
+            ("half.choices", (Dtype::I32, vec![3, 2, 1])),
+        ]);
+        edit(&mut words);
+        let bytes = Vec::from_iter(words.iter().map(|(name, (dtype, words))| {
+            (*name, *dtype, Vec::from_iter(words.iter().flat_map(|word| word.to_le_bytes())))
+        }));
+        let views = bytes.iter().map(|(name, dtype, bytes)| {
+            (*name, TensorView::new(*dtype, vec![bytes.len() / 4], bytes).unwrap())
+        });
+        let outputs = safetensors::serialize(views, None)?;
+        let mut manifest: Manifest = serde_json::from_value(serde_json::json!({
+            "format": 1, "tool": "", "device": "", "command": "", "model_files": {},
+            "workload": Digest::of(""), "outputs": Digest::of(&outputs),
+        }))?;
+        edit_manifest(&mut manifest);
+        let folder = tempfile::tempdir()?;
+        assert_eq!(Pin::load(folder.path())?, None);
+        std::fs::write(folder.path().join(OUTPUTS), outputs)?;
+        std::fs::write(folder.path().join(MANIFEST), serde_json::to_vec(&manifest)?)?;
+        Ok(Pin::load(folder.path())?.unwrap())
+    }
+
+    #[test]
+    fn a_pin_reads_back_by_sequence_and_position() {
+        let pin = load(|_| {}, |_| {}).unwrap();
+        assert_eq!(pin.digest, Digest::of(serde_json::to_vec(&pin.manifest).unwrap()));
+        assert_eq!(pin.manifest.kv_dtype(), "bf16");
+        assert_eq!(
+            pin.truth.sequences[1],
+            Sequence { prompt_ids: vec![9], output_ids: vec![5, 6] }
+        );
+        let (ids, logprobs) = pin.truth.top(1, 1..2);
+        assert_eq!((ids, logprobs[19]), (&Vec::from_iter(40..60)[..], -59.0));
+        assert_eq!(pin.truth.top(0, 0..1).0, Vec::from_iter(0..20));
+        assert_eq!(pin.reruns["half"].choices, [3, 2, 1]);
+        assert_eq!(pin.reruns["half"].logprobs.0[59], -118.0);
+        assert_eq!(pin.truth.locate(4), (2, 1));
+    }
+
+    #[test]
+    fn a_pin_that_is_altered_or_malformed_is_refused() {
+        let refusal = |loaded: Result<Pin>| format!("{:#}", loaded.unwrap_err());
+        assert!(refusal(load(|_| {}, |it| it.format = 2)).contains("newer"));
+        assert!(refusal(load(|_| {}, |it| it.outputs = Digest::of(""))).contains("was changed"));
+        for (name, tensor, why) in [
+            ("prompt_lengths", (Dtype::I32, vec![3]), "more prompts than outputs"),
+            ("output_ids", (Dtype::I32, vec![4, 5]), "wrong type or size"),
+            ("half.choices", (Dtype::F32, vec![0; 3]), "wrong type or size"),
+            ("top_logprobs", (Dtype::F32, vec![f32::NAN.to_bits(); 60]), "not finite"),
+        ] {
+            let said = refusal(load(|words| drop(words.insert(name, tensor)), |_| {}));
+            assert!(said.contains(why), "{said}");
+        }
     }
 }

@@ -17,6 +17,7 @@ pub mod capability {
     pub const LOGIT_DIGESTS: &str = "logit-digests";
     pub const LOGITS: &str = "logits";
     pub const OPS: &str = "ops";
+    pub const TILINGS: &str = "tilings";
     pub const DECODE_GRAPH: &str = "decode-graph";
     pub const STEP_STATE: &str = "step-state";
     pub const EVENTS: &str = "events";

@@ -13,6 +13,7 @@ pub mod op;
 mod problem;
 pub mod quant;
 mod seeded;
+pub mod tiling;
 
 use serde::{Deserialize, Serialize};
 
@@ -38,6 +39,10 @@ pub enum Command {
     Op(op::Call),
     /// Answered as `Run` is, with a `Logits` for each output token too.
     Logits(Job),
+    /// Answered by `Tilings`.
+    Tilings,
+    /// Answered by `Excerpt`.
+    Excerpt(tiling::Excerpt),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -62,4 +67,7 @@ pub enum Reply {
         index: usize,
         values: Floats,
     },
+    /// Every product of the model, at every row count that the settings allow.
+    Tilings(Vec<tiling::Tiled>),
+    Excerpt(tiling::Excerpted),
 }

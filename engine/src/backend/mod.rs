@@ -113,6 +113,10 @@ pub trait Backend: Memory {
     fn device(&self) -> Device;
     /// The resolved settings that belong to this back end.
     fn settings(&self) -> Settings;
+    /// Names the way in which a product would be cut up, on a back end that has several.
+    fn tiling(&self, _command: &Command) -> Option<String> {
+        None
+    }
     fn switch_use(&self, _commands: &[Command]) -> SwitchUse {
         [(counter::PLANNED_PASSES, false), (counter::OVERLAPPED_PASSES, false)]
     }

@@ -38,6 +38,10 @@ fn converse(options: &Options) -> Result<()> {
                 Reply::Done(engine.run(job, true, &mut |reply| print_json(&reply))?)
             }
             Command::Op(call) => Reply::Op(probe::run(engine.runner.backend.as_mut(), &call)?),
+            Command::Tilings => Reply::Tilings(probe::tilings(&engine.runner)),
+            Command::Excerpt(excerpt) => {
+                Reply::Excerpt(probe::excerpt(engine.runner.backend.as_mut(), &excerpt)?)
+            }
             _ => return Err(bad("this engine does not know it".into())),
         };
         print_json(&reply)?;

@@ -14,6 +14,7 @@ use std::collections::BTreeMap;
 
 use proofmark_oracles::{Pin, Ratified};
 use proofmark_protocol::op::{Call, Outputs};
+use proofmark_protocol::tiling::{Excerpt, Excerpted, Tiled};
 use proofmark_protocol::{Completion, Device, Digest, Hello, Problem, ProblemKind, Site, Summary};
 use serde::{Deserialize, Serialize};
 
@@ -92,7 +93,20 @@ pub struct Identity {
 pub enum Answer {
     Job(JobAnswer),
     Ops(Vec<(Call, Outputs)>),
+    /// From an engine that lists its tilings.
+    TiledOps {
+        cases: Vec<(Call, Outputs)>,
+        tilings: Vec<TilingCase>,
+    },
     Command(CommandAnswer),
+}
+
+/// A tiling that the engine listed, and what it gave when that was run.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct TilingCase {
+    pub listed: Tiled,
+    /// Nothing is run for a listing that makes no sense.
+    pub run: Option<(Excerpt, Excerpted)>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -21,6 +21,8 @@ pub enum Safeguard {
     TokenOverlap,
     EveryFailure,
     WholeLegMemory,
+    BoundsCanFail,
+    Tilings,
 }
 
 impl Safeguard {
@@ -52,6 +54,8 @@ impl Safeguard {
             "no warm-up, earlier attempt, or void, profiled or interrupted leg hid a failure",
         ),
         (Self::WholeLegMemory, "peak memory counts the load, and what lay between two samples"),
+        (Self::BoundsCanFail, "no operation's bound is so wide that zeros would pass"),
+        (Self::Tilings, "each tiling that the engine can choose has met the FP64 reference"),
     ];
 }
 

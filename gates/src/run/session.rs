@@ -9,6 +9,7 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use proofmark_protocol::op::{Call, Outputs};
+use proofmark_protocol::tiling::{Excerpt, Excerpted, Tiled};
 use proofmark_protocol::{Command, Hello, Job, Problem, Reply, VERSION, exit, input};
 
 use crate::evidence::timeline::{Arrival, Event, Timeline};
@@ -183,6 +184,22 @@ impl Session {
         match self.receive()?.1 {
             Reply::Op(outputs) => Ok(outputs),
             _ => Err(Stop::Crashed("it answered an operation with something else".into())),
+        }
+    }
+
+    pub fn tilings(&mut self) -> Result<Vec<Tiled>, Stop> {
+        self.send(&Command::Tilings);
+        match self.receive()?.1 {
+            Reply::Tilings(tilings) => Ok(tilings),
+            _ => Err(Stop::Crashed("it answered `tilings` with something else".into())),
+        }
+    }
+
+    pub fn excerpt(&mut self, excerpt: &Excerpt) -> Result<Excerpted, Stop> {
+        self.send(&Command::Excerpt(excerpt.clone()));
+        match self.receive()?.1 {
+            Reply::Excerpt(found) => Ok(found),
+            _ => Err(Stop::Crashed("it answered `excerpt` with something else".into())),
         }
     }
 

@@ -7,8 +7,8 @@ use proofmark_protocol::{Hello, Job, Problem, capability};
 
 use super::lab::Lab;
 use super::session::Session;
-use crate::evidence::{Answer, JobAnswer, Observations, Stop};
-use crate::judge::rules::{op_cases, reference_draw};
+use crate::evidence::{Answer, JobAnswer, Observations, Stop, TilingCase};
+use crate::judge::rules::{op_cases, reference_draw, tiling_case};
 use crate::plan::is_sampled;
 use crate::plan::{JobPlan, Trial, Workload};
 
@@ -43,14 +43,7 @@ impl Lab<'_> {
                 Answer::Job(with_draws(session, hello, &job)?)
             }
             Some(job) => Answer::Job(session.run(&job)?.0),
-            None => {
-                let cases = op_cases(&hello.model.shape).into_iter();
-                Answer::Ops(
-                    cases
-                        .map(|call| session.op(&call).map(|out| (call, out)))
-                        .collect::<Result<_, _>>()?,
-                )
-            }
+            None => operations(session, hello)?,
         };
         session.close()?;
         Ok(answer)
@@ -121,4 +114,21 @@ fn with_draws(session: &mut Session, hello: &Hello, job: &Job) -> Result<JobAnsw
         made.push(reference_draw(request, position, logits, drawn.copied().unwrap_or(0)));
     })?;
     Ok(JobAnswer { draws, ..answer })
+}
+
+fn operations(session: &mut Session, hello: &Hello) -> Result<Answer, Stop> {
+    // The judge refuses a shape that has no cases.
+    let calls = op_cases(&hello.model.shape).unwrap_or_default().into_iter();
+    let cases = calls.map(|call| session.op(&call).map(|outputs| (call, outputs)));
+    let cases = cases.collect::<Result<_, _>>()?;
+    if !hello.capabilities.contains(capability::TILINGS) {
+        return Ok(Answer::Ops(cases));
+    }
+    let mut tilings = Vec::new();
+    for (index, listed) in session.tilings()?.into_iter().enumerate() {
+        let run = tiling_case(&listed, index);
+        let run = run.map(|excerpt| session.excerpt(&excerpt).map(|found| (excerpt, found)));
+        tilings.push(TilingCase { listed, run: run.transpose()? });
+    }
+    Ok(Answer::TiledOps { cases, tilings })
 }

@@ -201,6 +201,11 @@ impl Backend for Gpu {
         ])
     }
 
+    fn tiling(&self, command: &Command) -> Option<String> {
+        let tiling = self.plan.tiling(launch_plan::Product::of(command)?);
+        Some(format!("{tiling}, in {}", launch::of(command, &self.plan).kernel))
+    }
+
     fn switch_use(&self, commands: &[Command]) -> SwitchUse {
         let planned = commands.iter().any(|command| self.plan.covers(command));
         [(counter::PLANNED_PASSES, planned), (counter::OVERLAPPED_PASSES, self.overlap)]

@@ -10,7 +10,7 @@ use crate::Result;
 use crate::checkpoint::{MAX_DIMENSION, MAX_HEAD_SIZE, MAX_HEADS};
 
 /// These bounds lie at or above what the flags allow, and keep every size from overflowing.
-const MOST_ROWS: usize = 1 << 16;
+pub const MOST_ROWS: usize = 1 << 16;
 const MOST_SLOTS: usize = 1 << 16;
 const MOST_POSITIONS: usize = 1 << 24;
 const MOST_BLOCKS: usize = MOST_POSITIONS / BLOCK_TOKENS;

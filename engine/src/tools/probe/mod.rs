@@ -6,6 +6,7 @@ mod check;
 mod harness;
 #[cfg(test)]
 mod tests;
+mod tilings;
 
 use proofmark_protocol::op::{
     BLOCK_TOKENS, Call, DeltaHeads, Heads, Operation, Outputs, Product, SQUARE_GROUP,
@@ -14,6 +15,7 @@ use proofmark_protocol::quant::Quant;
 use proofmark_protocol::{Floats, Phase, Seeded};
 
 use self::harness::{Harness, INPUT_POISON};
+pub use self::tilings::{excerpt, tilings};
 use crate::Result;
 use crate::backend::{Backend, Layout, POISON, Parts, ROW_ALIGNMENT};
 use crate::batch::{self, Batch, InputBuffers, Inputs, NONE, table_width};
@@ -24,11 +26,17 @@ use crate::ops::{
 };
 
 pub fn run(backend: &mut dyn Backend, call: &Call) -> Result<Outputs> {
+    run_tiled(backend, call).map(|(_, outputs)| outputs)
+}
+
+/// Also returns the name of the tiling that ran, if there was one.
+fn run_tiled(backend: &mut dyn Backend, call: &Call) -> Result<(Option<String>, Outputs)> {
     let mut harness = Harness::new(backend, call);
     let (rows, op) = harness.set_up()?;
     let commands = [Command { phase: call.phase, rows, op }];
     harness.backend.prepare(&commands)?;
     harness.backend.run(&commands)?;
+    let tiling = harness.backend.tiling(&commands[0]);
     let mut outputs = harness.read_outputs()?;
     if let Some(picks) = outputs.get_mut("picks") {
         for Floats(row) in picks.rows.values_mut() {
@@ -40,7 +48,7 @@ pub fn run(backend: &mut dyn Backend, call: &Call) -> Result<Outputs> {
     if let Op::Embed(Embed { table: matrix, .. }) | Op::Linear(Linear { weight: matrix, .. }) = op {
         harness.backend.free_matrix(matrix);
     }
-    harness.free().map(|()| outputs)
+    harness.free().map(|()| (tiling, outputs))
 }
 
 impl Harness<'_> {

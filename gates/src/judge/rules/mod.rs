@@ -19,7 +19,7 @@ mod tests;
 
 pub use self::guards::{Asked, complete, requests, stopped};
 pub use self::identity::{has_graphs, identity};
-pub use self::ops::op_cases;
+pub use self::ops::{op_cases, tiling_case};
 pub use self::oracle::{band, pinned, usable};
 pub use self::prefix::near_tie;
 pub use self::sampler::reference_draw;

@@ -4,12 +4,15 @@
 //! size. The others have the model's own inner dimensions, which choose its kernels.
 
 use proofmark_protocol::op::{
-    BLOCK_TOKENS, Call, DeltaHeads, Heads, Hybrid, Operation, Product, Row,
+    BLOCK_TOKENS, Call, DeltaHeads, Heads, Hybrid, Operation, Product, Row, SQUARE_GROUP,
 };
 use proofmark_protocol::quant::Quant;
 use proofmark_protocol::{Phase, Seeded, Shape};
 
-const SMALL: Shape = Shape {
+#[cfg(test)]
+mod tests;
+
+pub const SMALL: Shape = Shape {
     layers: 1,
     hidden: 96,
     mlp: 64,
@@ -22,14 +25,18 @@ const SMALL: Shape = Shape {
 };
 /// Heads that fill a whole wave, and share no KV head.
 const WIDE_HEADS: Shape = Shape { heads: 3, kv_heads: 3, head_size: 128, ..SMALL };
-const EPSILON: f32 = 1e-6;
+pub const EPSILON: f32 = 1e-6;
+/// The widest layer or vocabulary. F32 holds every token id up to here.
+pub const MOST_WIDTH: usize = 1 << 24;
+/// The most heads, and the widest one.
+const MOST_HEADS: usize = 4096;
 /// Wider than any one block of a kernel, and a multiple of none.
 const OUTPUTS: usize = 160;
 /// Around the edges of blocks and of KV splits. Zero is a padding row.
 const DECODE_LENGTHS: [u32; 10] = [289, 33, 0, 1, 32, 31, 256, 257, 64, 600];
 
-pub fn kind(call: &Call) -> &'static str {
-    match call.operation {
+pub fn kind(operation: &Operation) -> &'static str {
+    match operation {
         Operation::Embed { .. } => "embed",
         Operation::Project { .. } => "project",
         Operation::Gated { .. } => "gated",
@@ -42,7 +49,41 @@ pub fn kind(call: &Call) -> &'static str {
     }
 }
 
-pub fn op_cases(model: &Shape) -> Vec<Call> {
+/// Says which size of a shape no model can have. Cases of such a shape would check nothing.
+fn check_shape(shape: &Shape) -> Result<(), String> {
+    let Shape { hidden, mlp, heads, kv_heads, head_size, vocab, .. } = *shape;
+    // Each with what it must be a multiple of, and the most that it may be.
+    let mut sizes = vec![
+        ("hidden", hidden, SQUARE_GROUP, MOST_WIDTH),
+        ("mlp", mlp, SQUARE_GROUP, MOST_WIDTH),
+        ("kv_heads", kv_heads, 1, MOST_HEADS),
+        ("heads", heads, kv_heads, MOST_HEADS),
+        ("head_size", head_size, 2, MOST_HEADS),
+        ("vocab", vocab, 1, MOST_WIDTH),
+    ];
+    if let Some(Hybrid { delta, rotated }) = shape.hybrid {
+        sizes.extend([
+            ("rotated", rotated, 2, head_size),
+            ("key_size", delta.key_size, 1, MOST_HEADS),
+            ("value_size", delta.value_size, 1, MOST_HEADS),
+            ("taps", delta.taps, 1, MOST_HEADS),
+        ]);
+    }
+    match sizes.into_iter().find(|&(_, size, step, most)| !is_size(size, step, most)) {
+        Some((name, size, step, most)) => Err(format!(
+            "`{name}` is {size}, and must be a multiple of {step}, from {step} to {most}"
+        )),
+        None => Ok(()),
+    }
+}
+
+pub fn is_size(size: usize, step: usize, most: usize) -> bool {
+    (1..=most).contains(&size) && size.is_multiple_of(step)
+}
+
+/// Returns the cases for a model, or what is wrong with its shape.
+pub fn op_cases(model: &Shape) -> Result<Vec<Call>, String> {
+    check_shape(model)?;
     let sets = [
         (&SMALL, Phase::Decode, 1),
         (&SMALL, Phase::Decode, 11),
@@ -65,7 +106,7 @@ pub fn op_cases(model: &Shape) -> Vec<Call> {
         let calls = operations(&SMALL, Phase::Decode, 1, 1).into_iter().map(move |operation| {
             Call { phase: Phase::Decode, rows: rows.clone(), tables: tables.clone(), operation }
         });
-        calls.filter(move |call| kind(call) == wanted)
+        calls.filter(move |call| kind(&call.operation) == wanted)
     };
     // Errors in the rotary table grow with the position.
     let (mut rows, tables) = batch(Phase::Decode, 2);
@@ -84,7 +125,7 @@ pub fn op_cases(model: &Shape) -> Vec<Call> {
     let hybrid = model.hybrid.into_iter().flat_map(hybrid_cases);
     let quantized = Quant::ALL.into_iter().filter(|_| model.quantized);
     let quantized = quantized.flat_map(|quant| quantized_cases(model, quant));
-    calls.chain(far).chain(long).chain(widest).chain(hybrid).chain(quantized).collect()
+    Ok(calls.chain(far).chain(long).chain(widest).chain(hybrid).chain(quantized).collect())
 }
 
 fn call(phase: Phase, count: u32, operation: Operation) -> Call {
@@ -131,7 +172,8 @@ fn quantized_cases(model: &Shape, quant: Quant) -> Vec<Call> {
     let pick = |shape, phase, count, wanted: &str| {
         let mut calls =
             operations(&shape, phase, count, 1).into_iter().map(|it| call(phase, count, it));
-        let mut call = calls.find(|call| kind(call) == wanted).expect("every kind has a case");
+        let mut call =
+            calls.find(|call| kind(&call.operation) == wanted).expect("every kind has a case");
         match &mut call.operation {
             Operation::Embed { quant: own, .. } => *own = Some(quant),
             Operation::Project { product, .. }

@@ -2,69 +2,125 @@
 
 mod approx;
 mod cases;
+mod ceiling;
 mod delta;
 mod reference;
+#[cfg(test)]
+mod tests;
+mod tilings;
 
 use proofmark_protocol::op::{Call, Output, Outputs};
+use proofmark_protocol::{Hello, capability};
 
+use self::cases::kind;
 pub use self::cases::op_cases;
-use self::reference::{Expected, Rounding};
+use self::reference::{Expected, Results, Rounding, Window};
+pub use self::tilings::tiling_case;
 use super::{Cause, Checked, Finding, Judge, fail, guard};
-use crate::evidence::{Answer, Observations};
-use crate::plan::Assertion;
-use crate::plan::TrialId;
+use crate::evidence::{Answer, Observations, TilingCase};
+use crate::plan::{Assertion, Plan, Safeguard, TrialId};
 
 pub fn check(judge: &Judge, name: &TrialId, observations: &Observations) -> Checked<String> {
     let answer = judge.answer(name, observations)?;
-    let (Answer::Ops(results), Some(identity)) = (answer, &observations.trials[name].identity)
-    else {
-        return Err(Finding::Broken(Cause::Guard, format!("`{name}` ran no operations")));
+    let hello = observations.hello(name).ok_or_else(|| Finding::Unobserved(name.clone()))?;
+    decide(judge.plan, name, hello, answer)
+}
+
+fn decide(plan: &Plan, name: &TrialId, hello: &Hello, answer: &Answer) -> Checked<String> {
+    let broken = |why| Finding::Broken(Cause::Guard, why);
+    let (results, tilings) = match answer {
+        Answer::Ops(cases) => (cases, &[][..]),
+        Answer::TiledOps { cases, tilings } => (cases, &tilings[..]),
+        _ => return Err(broken(format!("`{name}` ran no operations"))),
     };
-    let is = |setting, dtype| identity.hello.settings.get(setting).is_some_and(|it| it == dtype);
+    let wanted = op_cases(&hello.model.shape)
+        .map_err(|why| broken(format!("in the model's shape that `{name}` gives, {why}")))?;
+    let is = |setting, dtype| hello.settings.get(setting).is_some_and(|it| it == dtype);
     let rounding = Rounding {
         operands: is("precision", "bf16"),
         cache: is("kv-dtype", "bf16"),
         fp8_cache: is("kv-dtype", "fp8"),
     };
-    let mut worst: f64 = 0.0;
-    for (call, outputs) in results {
-        match compare(call, outputs, rounding) {
-            Ok(share) => worst = worst.max(share),
-            Err(what) => {
-                let kind = cases::kind(call);
-                let phase = call.phase;
-                let rows = call.rows.len();
-                return fail(
-                    Assertion::OpWrong,
-                    format!("{kind} ({phase:?}, {rows} rows): {what}"),
-                );
-            }
-        }
-    }
+    let mut comparer =
+        Comparer { rounding, has_ceiling: plan.has(Safeguard::BoundsCanFail), worst: 0.0 };
+    results.iter().try_for_each(|(call, outputs)| comparer.case(call, outputs))?;
     // By kind, so that evidence stays valid when a later verifier adds cases.
-    for wanted in op_cases(&identity.hello.model.shape) {
-        let kind = cases::kind(&wanted);
-        let phase = wanted.phase;
-        let ran = results.iter().any(|(call, _)| (cases::kind(call), call.phase) == (kind, phase));
+    for wanted in wanted {
+        let key = |call: &Call| (kind(&call.operation), call.phase);
+        let (kind, phase) = key(&wanted);
+        let ran = results.iter().any(|(call, _)| key(call) == (kind, phase));
         guard(ran, || format!("`{name}` has no {kind} case for {phase:?}"))?;
     }
-    Ok(format!("{} cases; worst error {:.0}% of its bound", results.len(), worst * 100.0))
-}
-
-/// The largest error, as a share of its bound.
-fn compare(call: &Call, outputs: &Outputs, rounding: Rounding) -> Result<f64, String> {
-    let mut worst: f64 = 0.0;
-    for (name, expected) in reference::evaluate(call, rounding) {
-        let output = outputs.get(name).ok_or(format!("there is no `{name}` output"))?;
-        worst = worst
-            .max(compare_output(&expected, output).map_err(|what| format!("`{name}` {what}"))?);
+    let mut counted = format!("{} cases", results.len());
+    if plan.has(Safeguard::Tilings) && hello.capabilities.contains(capability::TILINGS) {
+        tilings.iter().try_for_each(|case| comparer.tiling(name, case))?;
+        let list = Vec::from_iter(tilings.iter().map(|case| &case.listed));
+        if let Some(what) = tilings::omission(&list, &hello.model.shape) {
+            return Err(broken(format!("`{name}` lists no tiling for {what}")));
+        }
+        counted += &format!(" and {} tilings", tilings.len());
     }
-    Ok(worst)
+    Ok(format!("{counted}; worst error {:.0}% of its bound", comparer.worst * 100.0))
 }
 
+struct Comparer {
+    rounding: Rounding,
+    has_ceiling: bool,
+    /// The largest error so far, as a share of its bound.
+    worst: f64,
+}
+
+impl Comparer {
+    fn case(&mut self, call: &Call, outputs: &Outputs) -> Checked<()> {
+        self.compare(reference::evaluate(call, self.rounding), outputs).or_else(|what| {
+            let kind = kind(&call.operation);
+            let rows = call.rows.len();
+            fail(Assertion::OpWrong, format!("{kind} ({:?}, {rows} rows): {what}", call.phase))
+        })
+    }
+
+    fn tiling(&mut self, name: &TrialId, TilingCase { listed, run }: &TilingCase) -> Checked<()> {
+        let size = format!("{} x {}", listed.outputs, listed.inputs);
+        let Some((excerpt, found)) = run else {
+            let why = format!("`{name}` lists a product of {size} with sizes that cannot be run");
+            return Err(Finding::Broken(Cause::Guard, why));
+        };
+        let phase = format!("{:?}", excerpt.phase).to_lowercase();
+        let case =
+            format!("{} of {size} ({phase}, {} rows)", kind(&excerpt.operation), excerpt.rows);
+        guard(found.tiling == listed.tiling, || {
+            format!("{case} ran as `{}`, and `{name}` lists `{}`", found.tiling, listed.tiling)
+        })?;
+        let window = |outputs| Window {
+            rows: excerpt.kept_rows.clone(),
+            columns: excerpt.kept_columns(outputs),
+        };
+        let expected = reference::evaluate_product(&excerpt.operation, window, self.rounding);
+        self.compare(expected, &found.outputs).or_else(|what| {
+            fail(Assertion::OpWrong, format!("{case} as `{}`: the excerpt's {what}", found.tiling))
+        })
+    }
+
+    fn compare(&mut self, results: Results, outputs: &Outputs) -> Result<(), String> {
+        for (name, mut expected) in results {
+            if self.has_ceiling {
+                ceiling::lower_bounds(name, &mut expected, self.rounding);
+            }
+            let output = outputs.get(name).ok_or(format!("there is no `{name}` output"))?;
+            let share = compare_output(&expected, output);
+            self.worst = self.worst.max(share.map_err(|what| format!("`{name}` {what}"))?);
+        }
+        Ok(())
+    }
+}
+
+/// Returns the largest error, as a share of its bound.
 fn compare_output(expected: &Expected, output: &Output) -> Result<f64, String> {
     if output.guard_damage > 0 {
         return Err(format!("has {} bytes written outside it", output.guard_damage));
+    }
+    if let Some((row, _)) = output.rows.iter().find(|(_, values)| values.is_empty()) {
+        return Err(format!("has a missing, stray or infinite value in row {row}"));
     }
     if let Some(row) = output.rows.keys().find(|row| !expected.contains_key(row)) {
         return Err(format!("has a stray write in row {row}"));
@@ -75,7 +131,7 @@ fn compare_output(expected: &Expected, output: &Output) -> Result<f64, String> {
         let found = found.ok_or(format!("has no row {row} of {} values", wanted.len()))?;
         for (column, (found, wanted)) in found.0.iter().zip(wanted).enumerate() {
             let error = (f64::from(*found) - wanted.value).abs();
-            if error.is_nan() || wanted.error.is_nan() || error > wanted.error {
+            if !error.is_finite() || wanted.error.is_nan() || error > wanted.error {
                 let value = wanted.value;
                 let bound = wanted.error;
                 return Err(format!(
@@ -86,32 +142,4 @@ fn compare_output(expected: &Expected, output: &Output) -> Result<f64, String> {
         }
     }
     Ok(worst)
-}
-
-#[cfg(test)]
-mod tests {
-    use proofmark_protocol::Floats;
-
-    use super::approx::Approx;
-    use super::*;
-
-    fn judge(edit: impl Fn(&mut Output)) -> Result<f64, String> {
-        let expected = [(2, vec![Approx { value: 1.0, error: 0.5 }; 2])].into();
-        let mut output = Output { rows: [(2, Floats(vec![1.0, 1.25]))].into(), guard_damage: 0 };
-        edit(&mut output);
-        compare_output(&expected, &output)
-    }
-
-    #[test]
-    fn an_output_must_be_whole_in_bound_and_in_place() {
-        let set =
-            |row, values: &[f32]| judge(|out| drop(out.rows.insert(row, Floats(values.into()))));
-        assert_eq!(judge(|_| {}), Ok(0.5));
-        assert!(set(2, &[1.0, 1.51]).unwrap_err().contains("[2][1]"));
-        assert!(set(2, &[f32::NAN, 1.0]).unwrap_err().contains("NaN"));
-        assert!(set(2, &[1.0]).unwrap_err().contains("no row 2"));
-        assert!(set(3, &[1.0, 1.0]).unwrap_err().contains("stray"));
-        assert!(judge(|out| out.rows.clear()).unwrap_err().contains("no row 2"));
-        assert!(judge(|out| out.guard_damage = 1).unwrap_err().contains("outside"));
-    }
 }

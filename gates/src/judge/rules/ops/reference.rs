@@ -9,17 +9,42 @@ use proofmark_protocol::quant::{GROUP, Quant};
 use super::approx::{Approx, UNIT, bf16, fp8};
 use super::delta;
 
+#[cfg(test)]
+mod tests;
+
 /// The rows of one output that must be written. All others must not be.
 pub type Expected = BTreeMap<usize, Vec<Approx>>;
 pub type Results = Vec<(&'static str, Expected)>;
 type Matrix = Vec<Vec<Approx>>;
 
 /// What the engine's settings allow it to round: to BF16, or its cache to FP8.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct Rounding {
     pub operands: bool,
     pub cache: bool,
     pub fp8_cache: bool,
+}
+
+/// The part of a result that is worked out.
+pub struct Window {
+    pub rows: Vec<usize>,
+    /// In whole groups of squares.
+    pub columns: Vec<usize>,
+}
+
+impl Window {
+    fn whole(rows: usize, columns: usize) -> Self {
+        Self { rows: (0..rows).collect(), columns: (0..columns).collect() }
+    }
+
+    fn map(&self, value: impl Fn(usize, usize) -> f32) -> Matrix {
+        let row = |row| self.columns.iter().map(|at| Approx::exact(value(row, *at))).collect();
+        self.rows.iter().copied().map(row).collect()
+    }
+
+    fn place(&self, rows: impl IntoIterator<Item = Vec<Approx>>) -> Expected {
+        self.rows.iter().copied().zip(rows).collect()
+    }
 }
 
 fn row_of(seeded: Seeded, row: usize, width: usize) -> Vec<f32> {
@@ -61,26 +86,10 @@ pub fn evaluate(call: &Call, rounding: Rounding) -> Results {
                 .iter()
                 .map(|row| weight_row(table, quant, row.token as usize, width, rounding));
             let rows = rows.map(|row| row.into_iter().map(Approx::exact).collect());
-            stream(rows.collect(), gain, rounding)
+            stream(rows.collect(), &Window::whole(count, width), gain, rounding)
         }
-        Operation::Project { product, squares, epsilon } => {
-            vec![("out", dense(normed(product, count, squares, epsilon, rounding)))]
-        }
-        Operation::Gated { product, up, squares, epsilon } => {
-            let gates = normed(product, count, squares, epsilon, rounding);
-            let ups = normed(Product { weight: up, ..product }, count, squares, epsilon, rounding);
-            let activated = pairwise(gates, ups, |gate, up| {
-                (gate * gate.sigmoid() * up).rounded(rounding.operands)
-            });
-            vec![("operand", dense(activated))]
-        }
-        Operation::Residual { product, residual, gain } => {
-            let before = (0..count).map(|row| exact_row(residual, row, product.outputs)).collect();
-            stream(
-                pairwise(before, multiply(product, count, rounding), |a, b| a + b),
-                gain,
-                rounding,
-            )
+        Operation::Project { .. } | Operation::Gated { .. } | Operation::Residual { .. } => {
+            evaluate_product(&call.operation, |outputs| Window::whole(count, outputs), rounding)
         }
         Operation::Rope { heads, qkv, gains, theta, epsilon, hybrid } => {
             rope(&call.rows, heads, qkv, gains, (theta, hybrid), epsilon, rounding)
@@ -119,12 +128,47 @@ pub fn evaluate(call: &Call, rounding: Rounding) -> Results {
     }
 }
 
-fn stream(residual: Matrix, gain: Seeded, rounding: Rounding) -> Results {
-    let gains = residual.iter().map(|row| exact_row(gain, 0, row.len())).collect();
+/// Works out the window that is chosen for a product's number of outputs. Any other operation has
+/// no results here.
+pub fn evaluate_product(
+    operation: &Operation,
+    window: impl Fn(usize) -> Window,
+    rounding: Rounding,
+) -> Results {
+    match *operation {
+        Operation::Project { product, squares, epsilon } => {
+            let window = window(product.outputs);
+            vec![("out", window.place(normed(product, &window, squares, epsilon, rounding)))]
+        }
+        Operation::Gated { product, up, squares, epsilon } => {
+            let window = window(product.outputs);
+            let [gates, ups] = [product, Product { weight: up, ..product }]
+                .map(|product| normed(product, &window, squares, epsilon, rounding));
+            let activated = pairwise(gates, ups, |gate, up| {
+                (gate * gate.sigmoid() * up).rounded(rounding.operands)
+            });
+            vec![("operand", window.place(activated))]
+        }
+        Operation::Residual { product, residual, gain } => {
+            let window = window(product.outputs);
+            let before = window.map(|row, column| residual.value(row * product.outputs + column));
+            let after = pairwise(before, multiply(product, &window, rounding), |a, b| a + b);
+            stream(after, &window, gain, rounding)
+        }
+        _ => Vec::new(),
+    }
+}
+
+fn stream(residual: Matrix, window: &Window, gain: Seeded, rounding: Rounding) -> Results {
+    let gains = window.map(|_, column| gain.value(column));
     let operand =
         pairwise(residual.clone(), gains, |x, gain| (x * gain).rounded(rounding.operands));
     let squares = residual.iter().map(|row| row.chunks(SQUARE_GROUP).map(sum_of_squares).collect());
-    vec![("squares", dense(squares)), ("operand", dense(operand)), ("residual", dense(residual))]
+    vec![
+        ("squares", window.place(squares)),
+        ("operand", window.place(operand)),
+        ("residual", window.place(residual)),
+    ]
 }
 
 pub fn sum_of_squares(values: &[Approx]) -> Approx {
@@ -136,29 +180,29 @@ pub fn inverse_rms(sum_of_squares: Approx, count: usize, epsilon: f32) -> Approx
     (mean + Approx::exact(epsilon)).map(|x| 1.0 / x.sqrt())
 }
 
-fn multiply(product: Product, count: usize, rounding: Rounding) -> Matrix {
-    let weights: Vec<_> = (0..product.outputs)
-        .map(|n| weight_row(product.weight, product.quant, n, product.inputs, rounding))
+fn multiply(product: Product, window: &Window, rounding: Rounding) -> Matrix {
+    let weights: Vec<_> = (window.columns.iter())
+        .map(|n| weight_row(product.weight, product.quant, *n, product.inputs, rounding))
         .collect();
-    let row = |row| {
-        let operand = row_of(product.operand, row, product.inputs);
+    let row = |row: &usize| {
+        let operand = row_of(product.operand, *row, product.inputs);
         weights.iter().map(|weight| Approx::dot(&operand, weight)).collect()
     };
-    (0..count).map(row).collect()
+    window.rows.iter().map(row).collect()
 }
 
 fn normed(
     product: Product,
-    count: usize,
+    window: &Window,
     squares: Seeded,
     epsilon: f32,
     rounding: Rounding,
 ) -> Matrix {
-    let scales = (0..count).map(|row| {
-        let total = Approx::sum(exact_row(squares, row, product.inputs / SQUARE_GROUP));
-        vec![inverse_rms(total, product.inputs, epsilon); product.outputs]
+    let scales = window.rows.iter().map(|row| {
+        let total = Approx::sum(exact_row(squares, *row, product.inputs / SQUARE_GROUP));
+        vec![inverse_rms(total, product.inputs, epsilon); window.columns.len()]
     });
-    pairwise(multiply(product, count, rounding), scales.collect(), |product, scale| product * scale)
+    pairwise(multiply(product, window, rounding), scales.collect(), |sum, scale| sum * scale)
 }
 
 fn rope(
