@@ -1,63 +1,262 @@
 // Attention for prompt rows.
 //
-// Tiling: a wave takes one slice of one KV head, and as many adjacent rows as fill 16 queries.
-// Where those rows belong to several sequences, it takes them one sequence at a time.
-// Order: cache blocks from the first to the last. A block that a query cannot see changes nothing.
-// Bytes: each wave reads its sequence's keys and values, mostly from the cache.
+// Tiling: a sequence is cut into spans at every multiple of SPAN_ROWS positions. A thread block
+// takes one slice of one KV head, for the spans that begin in its SPAN_ROWS rows of the batch. It
+// copies each cache block to shared memory, where every wave reads it for its own WAVE_ROWS rows.
+// Scores and weights stay in registers, as shares.
+// Order: cache blocks from the first to the last. Positions alone decide which rows share a wave,
+// so the masked terms that reach a sum do not depend on the batch.
+// Bytes: a sequence's keys and values once for each span, mostly from the cache.
 
-constexpr u32 WAVE_ROWS = 16 / GROUP;
+static_assert(WAVES == 4, "each thread copies one part of a pair of tiles");
+// A power of two, so that all the rows of a wave end in the same cache block.
+constexpr u32 WAVE_ROWS = GROUP > 8 ? 1 : GROUP > 4 ? 2 : GROUP > 2 ? 4 : 16 / GROUP;
+constexpr u32 SPAN_ROWS = WAVES * WAVE_ROWS;
+constexpr int VALUE_PAIRS = VALUE_TILES / 2, PAIRS = KEY_STEPS + VALUE_PAIRS;
+
+// One cache block, in pairs of tiles: every key for 32 dimensions, then 32 dimensions of every value.
+struct Stage { Part pairs[PAIRS][2 * TILE_PARTS]; };
+
+// The products with one pair of tiles.
+struct Sums { Accumulator halves[2]; };
+
+// For each part of a share. Only the parts with an odd index hold the true mass.
+struct Running {
+  float peak[2], mass[2];
+  Sums mixed[VALUE_PAIRS];
+};
+
+// Rows of one sequence that follow each other, from `first` in the batch. The span's `absent`
+// positions before them are in an earlier pass.
+struct Span { u32 first, rows, absent, shortest; };
+
+// The query that a part of this lane's shares belongs to.
+struct Query { u32 row, head, length; bool live; };
+
+DEVICE bool follows(const Row& row, const Row& earlier, u32 distance) {
+  return row.table == earlier.table && row.length == earlier.length + distance;
+}
+
+// Whole waves call this.
+DEVICE Span span_from(const Row* rows, u32 first, u32 count) {
+  const u32 absent = (rows[first].length - 1) % SPAN_ROWS;
+  u32 found = smaller(SPAN_ROWS - absent, count - first);
+  for (u32 row = lane(); row < found; row += 32)
+    if (!follows(rows[first + row], rows[first], row)) found = row;
+#pragma unroll
+  for (u32 mask = 16; mask > 0; mask /= 2) found = smaller(found, shuffle_xor(found, mask));
+  return {first, found, absent, rows[first].length};
+}
+
+// A query that is not live repeats the span's first row, and its results are dropped.
+DEVICE Query query_of(Span span, u32 kv_head, int part) {
+  const u32 query = share_index(part) / 4, row = wave() * WAVE_ROWS + query / GROUP - span.absent;
+  const bool live = query < WAVE_ROWS * GROUP && row < span.rows;
+  const u32 offset = live ? row : 0;
+  return {span.first + offset, kv_head * GROUP + query % GROUP, span.shortest + offset, live};
+}
+
+DEVICE u32 first_column(int part) { return share_index(part) % 4 * 8; }
+
+DEVICE float sum_at(const Sums& sums, int part, int column) {
+  return sums.halves[share_half(part, column)][share_element(part, column)];
+}
+
+DEVICE Part narrow_part(const float* values) {
+  Part part;
+#pragma unroll
+  for (int word = 0; word < 4; word++)
+    part[word] = narrow(values[2 * word]) | u32(narrow(values[2 * word + 1])) << 16;
+  return part;
+}
+
+// Turns a block's scores into its weights, and rescales what has been summed so far. With MASKED,
+// a part sees only its first `visible` keys.
+template <bool MASKED>
+DEVICE Share weigh(Running& running, const Sums& scores, const int (&visible)[2]) {
+  float own[2][8], peaks[2] = {running.peak[0], running.peak[1]};
+#pragma unroll
+  for (int part = 0; part < 2; part++)
+#pragma unroll
+    for (int key = 0; key < 8; key++) {
+      const float score = rounded_product(sum_at(scores, part, key), score_scale());
+      own[part][key] = !MASKED || key < visible[part] ? score : FLOOR;
+      peaks[part] = maximum(peaks[part], own[part][key]);
+    }
+#pragma unroll
+  for (u32 mask = 1; mask < 4; mask *= 2) {
+    const float others[2] = {across_row(peaks, 0, mask), across_row(peaks, 1, mask)};
+#pragma unroll
+    for (int part = 0; part < 2; part++) peaks[part] = maximum(peaks[part], others[part]);
+  }
+
+  // Each half of a block's weights is added key by key, so an odd part goes on from an even one.
+  Share weights;
+  float starts[2] = {}, masses[2];
+#pragma unroll
+  for (int part = 0; part < 2; part++) {
+#pragma unroll
+    for (int key = 0; key < 8; key++) {
+      const float weight = power_of_two(own[part][key] - peaks[part]);
+      own[part][key] = !MASKED || key < visible[part] ? weight : 0;
+      starts[part] += own[part][key];
+    }
+#pragma unroll
+    for (int word = 0; word < 4; word++)
+      weights.parts[part][word] = narrow_pair(own[part][2 * word], own[part][2 * word + 1]);
+  }
+#pragma unroll
+  for (int part = 0; part < 2; part++) {
+    masses[part] = across_row(starts, part, 1);
+#pragma unroll
+    for (int key = 0; key < 8; key++) masses[part] += own[part][key];
+  }
+
+#pragma unroll
+  for (int part = 0; part < 2; part++) {
+    const float decay = power_of_two(running.peak[part] - peaks[part]);
+    running.mass[part] = running.mass[part] * decay + (masses[part] + across_row(masses, part, 2));
+    running.peak[part] = peaks[part];
+#pragma unroll
+    for (int pair = 0; pair < VALUE_PAIRS; pair++)
+#pragma unroll
+      for (int column = 0; column < 8; column++)
+        running.mixed[pair].halves[share_half(part, column)][share_element(part, column)] *= decay;
+  }
+  return weights;
+}
+
+// With MASKED, only the first `written` keys of the block exist for this wave.
+template <bool MASKED>
+DEVICE void attend_stage(Running& running, const Share (&queries)[KEY_STEPS], const Stage& stage,
+                         const int (&visible)[2], int written) {
+  Sums scores = {};
+#pragma unroll
+  for (int step = 0; step < KEY_STEPS; step++) {
+    // Left to itself, the compiler loads more than the registers hold.
+    keep_order();
+    const Fragment query = fragment_of(queries[step]);
+#pragma unroll
+    for (int half = 0; half < 2; half++)
+      multiply_own(scores.halves[half], query, load_swizzled(stage.pairs[step] + half * TILE_PARTS));
+  }
+  const Fragment weights = fragment_of(weigh<MASKED>(running, scores, visible));
+#pragma unroll
+  for (int pair = 0; pair < VALUE_PAIRS; pair++) {
+    keep_order();
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+      Fragment value = load_swizzled(stage.pairs[KEY_STEPS + pair] + half * TILE_PARTS);
+      if (MASKED) keep_columns(value, written);
+      multiply_own(running.mixed[pair].halves[half], weights, value);
+    }
+  }
+}
+
+// `keys` and `values` point to this thread block's head and slice in cache block 0.
+DEVICE Running attend_span(Span span, const Query (&own)[2], const float* queries, const u32* blocks,
+                           const Cached* keys, const Cached* values) {
+  SHARED Stage stages[2];
+  const u32 steps = (span.shortest + span.rows - 2 + BLOCK_TOKENS) / BLOCK_TOKENS;
+  const u32 row = thread_index() / 4, place = swizzled(other_row(row) * 4 + lane() % 4);
+  const u32 key_part = row / 16 * KEY_STEPS * TILE_PARTS + thread_index() % TILE_PARTS;
+  CachedPart held[PAIRS];
+  u32 block = blocks[0];
+  // The step after the last copies that block again, which is quicker than a branch.
+  auto start = [&](u32 step) {
+    const u64 page = cache_page(block, 0, KV_HEADS, SIZE);
+    const CachedPart* key = (const CachedPart*)(keys + page) + key_part;
+    const CachedPart* value = (const CachedPart*)(values + page) + thread_index();
+#pragma unroll
+    for (int pair = 0; pair < PAIRS; pair++) {
+      const CachedPart* source =
+          pair < KEY_STEPS ? key + pair * TILE_PARTS : value + (pair - KEY_STEPS) * 2 * TILE_PARTS;
+      held[pair] = start_copy(stages[step % 2].pairs[pair] + place, source);
+    }
+    close_copies();
+    block = blocks[smaller(step + 1, steps - 1)];
+  };
+  auto land = [&](u32 step) {
+#pragma unroll
+    for (int pair = 0; pair < PAIRS; pair++) land_copy(stages[step % 2].pairs[pair] + place, held[pair]);
+  };
+  start(0), land(0);
+
+  Share shares[KEY_STEPS];
+#pragma unroll
+  for (int step = 0; step < KEY_STEPS; step++) {
+    keep_order();
+#pragma unroll
+    for (int part = 0; part < 2; part++) {
+      const float* query = queries + (u64(own[part].row) * HEADS + own[part].head) * SIZE;
+      struct alignas(16) Columns { float of[8]; };
+      const Columns columns = *(const Columns*)(query + step * 32 + first_column(part));
+      shares[step].parts[part] = narrow_part(columns.of);
+    }
+  }
+
+  Running running = {{FLOOR, FLOOR}, {}, {}};
+  auto take = [&](u32 step, auto attend) {
+    await_copies<0>();
+    block_sync();
+    start(step + 1);
+    // The registers cannot hold the copies of a wide head through the products.
+    if (SIZE > 128) land(step + 1);
+    attend(stages[step % 2]);
+    if (SIZE <= 128) land(step + 1);
+  };
+  // First come the blocks that every row sees whole.
+  u32 step = 0;
+#pragma unroll 2
+  for (; (step + 1) * BLOCK_TOKENS < span.shortest; step++)
+    take(step, [&](const Stage& stage) { attend_stage<false>(running, shares, stage, {0, 0}, 0); });
+  const int wave_end = smaller((wave() + 1) * WAVE_ROWS, span.absent + span.rows) - span.absent;
+  for (; step < steps; step++)
+    take(step, [&](const Stage& stage) {
+      const int seen = step * BLOCK_TOKENS, written = span.shortest + wave_end - 1 - seen;
+      const int visible[2] = {int(own[0].length - first_column(0)) - seen,
+                              int(own[1].length - first_column(1)) - seen};
+      if (written > 0) attend_stage<true>(running, shares, stage, visible, written);
+    });
+  // The next span uses the same stages.
+  await_copies<0>();
+  block_sync();
+  return running;
+}
 
 KERNEL(32 * WAVES) attend_prefill(const Row* rows, const u32* tables, u32 table_width,
                                   const float* queries, const float* gates, const Cached* keys,
                                   const Cached* values, u16* out, u32 count) {
-  SHARED Part query_parts[WAVES][KEY_STEPS * TILE / 8];
-  SHARED Exchange exchanges[WAVES];
-  Exchange& exchange = exchanges[wave()];
-  u16* query_tiles = (u16*)query_parts[wave()];
   const u32 slice = block_index() % SLICES * SLICE, kv_head = block_index() / SLICES % KV_HEADS;
-  const u32 start = (block_index() / SLICES / KV_HEADS * WAVES + wave()) * WAVE_ROWS;
-  const u32 stop = start + WAVE_ROWS < count ? start + WAVE_ROWS : count;
+  // Later rows see more keys, so they start first.
+  const u32 start = ((count - 1) / SPAN_ROWS - block_index() / SLICES / KV_HEADS) * SPAN_ROWS;
+  const u64 head_page = cache_page(0, kv_head, KV_HEADS, SIZE);
   release_next();
-  await_previous();
 
-  for (u32 first = start, end; first < stop; first = end) {
-    const u32 table = rows[first].table;
-    for (end = first + 1; end < stop && rows[end].table == table;) end++;
-    const u32 live = (end - first) * GROUP;
-    // Unrolled further, this spills on AMD.
-#pragma unroll 2
-    for (u32 i = lane() * 4; i < 16 * SIZE; i += 128) {
-      const u64 group = u64(first + i / SIZE / GROUP) * KV_HEADS + kv_head;
-      Quad query = {};
-      if (i < live * SIZE) query = *(const Quad*)(queries + group * GROUP * SIZE + i % (GROUP * SIZE));
-      store_narrowed(query_tiles + tiled(i / SIZE, i % SIZE, SIZE), query);
-    }
-    wave_sync();
-
-    const int length = lane() % 16 < live ? rows[first + lane() % 16 / GROUP].length : 0;
-    const int longest = rows[end - 1].length;
-    Running running = {FLOOR, 0, {}};
-    const u32* blocks = tables + table * table_width;
-    u32 block = blocks[0];
-    for (int seen = 0; seen < longest; seen += BLOCK_TOKENS) {
-      const u64 page = cache_page(block, kv_head, KV_HEADS, SIZE);
-      block = blocks[smaller(seen / BLOCK_TOKENS + 1, table_width - 1)];
-      attend_block<false>(running, exchange, query_tiles, keys + page,
-                          values + page + slice * BLOCK_TOKENS, length - seen, longest - seen);
-    }
-
-    if (lane() < 16) exchange.factors[lane()] = 1 / running.mass;
-    wave_sync();
+  for (u32 first = start; first < smaller(start + SPAN_ROWS, count);) {
+    const Span span = span_from(rows, first, count);
+    const bool began_earlier = span.absent > 0 && first > 0 && follows(rows[first], rows[first - 1], 1);
+    first += span.rows;
+    await_previous();
+    if (began_earlier) continue;
+    const Query own[2] = {query_of(span, kv_head, 0), query_of(span, kv_head, 1)};
+    const Running running = attend_span(span, own, queries, tables + rows[span.first].table * table_width,
+                                        keys + head_page, values + head_page + slice * BLOCK_TOKENS);
 #pragma unroll
-    for (int e = 0; e < 8; e++) {
-      const u32 query = b_row(e), head = kv_head * GROUP + query % GROUP;
-      if (query >= live) continue;
-      u16* target = out + tiled(first + query / GROUP, head * SIZE + slice, HEADS * SIZE) + a_row(e);
-      const float* gate = head_gates(gates, first + query / GROUP, head) + slice + a_row(e);
+    for (int part = 0; part < 2; part++) {
+      const float other = across_row(running.mass, part, 1);
+      const float factor = 1 / (share_index(part) % 2 == 1 ? running.mass[part] : other);
+      if (!own[part].live) continue;
+      const u32 column = slice + first_column(part);
+      const float* gate = head_gates(gates, own[part].row, own[part].head) + column;
+      u16* target = out + tiled(own[part].row, own[part].head * SIZE + column, HEADS * SIZE);
 #pragma unroll
-      for (int tile = 0; tile < VALUE_TILES; tile++) {
-        const float value = running.mixed[tile][e] * exchange.factors[query];
-        target[tiled(0, tile * 16, SIZE)] = narrow(gated(value, gate + tile * 16));
+      for (int pair = 0; pair < VALUE_PAIRS; pair++) {
+        float mixed[8];
+#pragma unroll
+        for (int i = 0; i < 8; i++)
+          mixed[i] = gated(sum_at(running.mixed[pair], part, i) * factor, gate + pair * 32 + i);
+        *(Part*)(target + pair * TILE) = narrow_part(mixed);
       }
     }
   }

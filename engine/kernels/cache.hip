@@ -29,26 +29,40 @@ DEVICE u32 from_cache(u32 code) {
   return bits_of(float_of(low << 20) * 0x1p120f) >> 16 | nan | (code & 0x80) << 8;
 }
 
+// Eight elements, which make one part.
+struct alignas(8) CachedPart { u32 of[2]; };
+
+DEVICE Part widen(CachedPart codes) {
+  Part part;
+#pragma unroll
+  for (int word = 0; word < 4; word++) {
+    const u32 pair = codes.of[word / 2] >> word % 2 * 16;
+    part[word] = from_cache(pair) | from_cache(pair >> 8) << 16;
+  }
+  return part;
+}
+
 DEVICE Fragment load_cached(const Cached* tile) {
-  struct alignas(8) Codes { u32 of[2]; };
   Fragment fragment;
   // Widening every tile of a block at once would spill.
   keep_order();
 #pragma unroll
-  for (int part = 0; part < PARTS; part++) {
-    const Codes codes = ((const Codes*)tile)[part_index(part)];
-#pragma unroll
-    for (int word = 0; word < 4; word++) {
-      const u32 pair = codes.of[word / 2] >> word % 2 * 16;
-      fragment.parts[part][word] = from_cache(pair) | from_cache(pair >> 8) << 16;
-    }
-  }
+  for (int part = 0; part < PARTS; part++)
+    fragment.parts[part] = widen(((const CachedPart*)tile)[part_index(part)]);
   return fragment;
+}
+
+// A copy to shared memory is widened as it lands.
+DEVICE CachedPart start_copy(Part*, const CachedPart* source) { return *source; }
+DEVICE void land_copy(Part* target, CachedPart held) {
+  keep_order();
+  *target = widen(held);
 }
 
 #else
 
 typedef u16 Cached;
+typedef Part CachedPart;
 DEVICE Cached to_cache(float value) { return narrow(value); }
 DEVICE Fragment load_cached(const Cached* tile) { return load(tile); }
 

@@ -1,7 +1,7 @@
 // Layouts and helpers that all kernels share. The structs mirror `batch.rs` and `ops.rs`.
 
 constexpr u32 NONE = 0xffffffff;
-constexpr u32 TILE = 16 * 32;
+constexpr u32 TILE = 16 * 32, TILE_PARTS = TILE / 8;
 constexpr u32 BLOCK_TOKENS = 32;
 constexpr float LOG2_E = 1.4426950408889634f;
 
@@ -63,6 +63,16 @@ DEVICE Fragment load(const u16* tile, u32 rows = 16) {
 #pragma unroll
   for (int part = 0; part < (FEW_ROWS ? NARROW_PARTS : PARTS); part++)
     fragment.parts[part] = ((const Part*)tile)[part_index(part) / 4 < rows ? part_index(part) : 0];
+  return fragment;
+}
+
+// Where a part of a tile lies in shared memory, so that eight rows of one column use every bank.
+DEVICE u32 swizzled(u32 index) { return index ^ index / 8 % 4; }
+
+DEVICE Fragment load_swizzled(const Part* tile) {
+  Fragment fragment;
+#pragma unroll
+  for (int part = 0; part < PARTS; part++) fragment.parts[part] = tile[swizzled(part_index(part))];
   return fragment;
 }
 

@@ -5,7 +5,6 @@
 // Bytes: each weight once for each block of rows, and the operand once for each block of outputs.
 
 constexpr int A_TILES = N_TILES * N_WAVES, TILES = A_TILES + M_TILES * M_WAVES;
-constexpr int TILE_PARTS = TILE / 8;
 constexpr int COPIES = (TILES * TILE_PARTS + THREADS - 1) / THREADS;
 // Where the registers allow, tiles are read a step early, which also frees their stage a step early.
 constexpr int EARLY = PARTS == 2 && N_TILES * M_TILES <= 10;

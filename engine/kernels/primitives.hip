@@ -5,6 +5,11 @@
 // loaded in 16-byte parts. The order of the 32 columns within the matrix unit does not matter, as
 // long as it is the same for A and B, so each architecture takes whichever loads widest.
 //
+// A share is a lane's two parts of a tile, with no part held twice in a wave. It is how a product
+// becomes the operand of the next without leaving the registers: `multiply_own` takes a tile, and
+// each half of 32 other rows, and the two accumulators then hold a share of the 16 x 32 results.
+// For that, other row `r` must lie in row `other_row(r)` of the two halves.
+//
 // A kernel may start before the one ahead of it ends, once that has called `release_next`. Until
 // it has called `await_previous` it writes nothing, and reads nothing that its own pass writes
 // before it. Every kernel of a pass calls it, so that the wait covers all earlier ones.
@@ -32,6 +37,12 @@ DEVICE float power_of_two(float x) { return __builtin_amdgcn_exp2f(x); }
 DEVICE float inverse_sqrt(float x) { return __builtin_amdgcn_rsqf(x); }
 DEVICE float reciprocal(float x) { return __builtin_amdgcn_rcpf(x); }
 DEVICE float binary_log(float x) { return __builtin_amdgcn_logf(x); }
+DEVICE float maximum(float a, float b) { return __builtin_fmaxf(a, b); }
+// A product that is rounded even if a sum follows.
+DEVICE float rounded_product(float a, float b) {
+#pragma clang fp contract(off)
+  return a * b;
+}
 DEVICE float from_half(u16 bits) { return __builtin_bit_cast(_Float16, bits); }
 DEVICE float byte_times(u32 word, int byte, float factor) { return (word >> 8 * byte & 255) * factor; }
 constexpr float CODE_UNIT = 1, STEP_UNIT = 1;
@@ -82,11 +93,13 @@ DEVICE u32 b_row(int) { return lane() % 16; }
 constexpr int PARTS = 2;
 DEVICE u32 part_index(int part) { return lane() % 16 * 4 + lane() / 16 * 2 + part; }
 DEVICE u32 a_row(int element) { return lane() / 16 * 8 + element; }
+DEVICE u32 other_row(u32 row) { return row / 8 % 2 * 16 + row / 16 * 8 + row % 8; }
 #else
 // A lane holds all of row `lane % 16`, so both halves of the wave hold the same.
 constexpr int PARTS = 4;
 DEVICE u32 part_index(int part) { return lane() % 16 * 4 + part; }
 DEVICE u32 a_row(int element) { return element * 2 + lane() / 16; }
+DEVICE u32 other_row(u32 row) { return row / 8 % 2 * 16 + row % 8 * 2 + row / 16; }
 #endif
 
 constexpr int NARROW_PARTS = PARTS;
@@ -105,6 +118,38 @@ DEVICE void multiply(Accumulator& sum, const Fragment& a, const Fragment& b) {
     sum = __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32(left.of[step], right.of[step], sum);
 #endif
   }
+}
+
+// A share is half of row `lane % 16`.
+struct Share { Part parts[2]; };
+DEVICE u32 share_index(int part) { return lane() % 16 * 4 + lane() / 16 * 2 + part; }
+// Which of the two accumulators holds a column of a part, and in which element.
+DEVICE int share_half(int part, int) { return part; }
+DEVICE int share_element(int, int column) { return column; }
+// Of one value for each part, that of the part whose index differs from this one's by `mask`, 1 or 2.
+DEVICE float across_row(const float (&values)[2], int part, u32 mask) {
+  return mask == 1 ? values[part ^ 1] : float_of(shuffle_xor(bits_of(values[part]), 16));
+}
+
+DEVICE Fragment fragment_of(const Share& share) {
+#if defined(__GFX12__)
+  return {share.parts[0], share.parts[1]};
+#else
+  Fragment fragment;
+#pragma unroll
+  for (int part = 0; part < 2; part++)
+#pragma unroll
+    for (int word = 0; word < 4; word++) {
+      const u32 own = share.parts[part][word], other = shuffle_xor(own, 16);
+      fragment.parts[part][word] = lane() < 16 ? own : other;
+      fragment.parts[2 + part][word] = lane() < 16 ? other : own;
+    }
+  return fragment;
+#endif
+}
+
+DEVICE void multiply_own(Accumulator& sum, const Fragment& own, const Fragment& other) {
+  multiply<false>(sum, other, own);
 }
 
 #else
@@ -131,6 +176,8 @@ DEVICE float power_of_two(float x) { return exp2f(x); }
 DEVICE float inverse_sqrt(float x) { return rsqrtf(x); }
 DEVICE float reciprocal(float x) { return __fdividef(1, x); }
 DEVICE float binary_log(float x) { return log2f(x); }
+DEVICE float maximum(float a, float b) { return fmaxf(a, b); }
+DEVICE float rounded_product(float a, float b) { return __fmul_rn(a, b); }
 DEVICE float from_half(u16 bits) {
   float value;
   asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
@@ -219,6 +266,20 @@ DEVICE void multiply(Accumulator& sum, const Fragment& a, const Fragment& b) {
                      "r"(b.parts[half][word + 1]));
     }
   }
+}
+
+// A share is the same as a fragment.
+typedef Fragment Share;
+DEVICE u32 share_index(int part) { return part_index(part); }
+DEVICE u32 other_row(u32 row) { return row % 8 / 2 * 8 + row / 8 * 2 + row % 2; }
+DEVICE int share_half(int, int column) { return column / 4; }
+DEVICE int share_element(int part, int column) { return column / 2 % 2 * 4 + part * 2 + column % 2; }
+DEVICE float across_row(const float (&values)[2], int part, u32 mask) {
+  return float_of(shuffle_xor(bits_of(values[part]), mask));
+}
+DEVICE Fragment fragment_of(const Share& share) { return share; }
+DEVICE void multiply_own(Accumulator& sum, const Fragment& own, const Fragment& other) {
+  multiply<false>(sum, own, other);
 }
 
 #endif

@@ -206,7 +206,9 @@ fn attend(op: &Attend, phase: Phase, rows: usize) -> Launch {
             .with(op.out)
     };
     if phase == Phase::Prefill {
-        let blocks = rows.div_ceil(16 / group * 4) * heads.kv * heads.size.div_ceil(SLICE);
+        // `SPAN_ROWS` in `attend_prefill.hip`.
+        let span_rows = 4 * 16 / group.next_power_of_two();
+        let blocks = rows.div_ceil(span_rows) * heads.kv * heads.size.div_ceil(SLICE);
         return start(Entry::AttendPrefill, 4, blocks).with(rows);
     }
     // A block has as many waves as fit in 48 KiB of shared memory. This fixes the length of a
