@@ -57,22 +57,15 @@ DEVICE u64 tiled(u32 row, u32 column, u32 width) {
 
 // With `FEW_ROWS`, rows 8 to 15 of the tile may be left out, and so may their results. Those from
 // `rows` on are never read, and their results mean nothing.
-template <bool FEW_ROWS = false>
+template <bool FEW_ROWS = false, bool AS_STAGED = false>
 DEVICE Fragment load(const u16* tile, u32 rows = 16) {
   Fragment fragment = {};
 #pragma unroll
-  for (int part = 0; part < (FEW_ROWS ? NARROW_PARTS : PARTS); part++)
-    fragment.parts[part] = ((const Part*)tile)[part_index(part) / 4 < rows ? part_index(part) : 0];
-  return fragment;
-}
-
-// Where a part of a tile lies in shared memory, so that eight rows of one column use every bank.
-DEVICE u32 swizzled(u32 index) { return index ^ index / 8 % 4; }
-
-DEVICE Fragment load_swizzled(const Part* tile) {
-  Fragment fragment;
-#pragma unroll
-  for (int part = 0; part < PARTS; part++) fragment.parts[part] = tile[swizzled(part_index(part))];
+  for (int part = 0; part < (FEW_ROWS ? NARROW_PARTS : PARTS); part++) {
+    const u32 index = part_index(part) / 4 < rows ? part_index(part) : 0;
+    fragment.parts[part] =
+        AS_STAGED ? load_as_staged<false>((const Part*)tile, index) : ((const Part*)tile)[index];
+  }
   return fragment;
 }
 

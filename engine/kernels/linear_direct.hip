@@ -42,7 +42,7 @@ KERNEL(THREADS) linear_direct(PRODUCT_ARGUMENTS) {
   auto fetch_operand = [&](int turn) {
 #pragma unroll
     for (int m = 0; m < M_TILES; m++)
-      ring_b[turn % RING][m] = load<NARROW>(b[m] + turn * TURN, NARROW ? rows : 16);
+      ring_b[turn % RING][m] = load<NARROW, STAGEABLE>(b[m] + turn * TURN, NARROW ? rows : 16);
   };
   auto prefetch = [&](int first, int turn) {
 #pragma unroll

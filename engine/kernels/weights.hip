@@ -8,6 +8,12 @@ constexpr int STEPS = INPUTS / 32;
 constexpr u32 TILE_BYTES = BITS == 16 ? 2 * TILE : 64 * BITS + 32;
 constexpr u32 STRIP_BYTES = STEPS * TILE_BYTES + (K_TYPE ? STEPS / 8 * 64 : 0);
 constexpr float WEIGHT_UNIT = BITS == 16 ? 1 : CODE_UNIT * STEP_UNIT;
+// A product that could be staged must sum in the same order when it is not.
+#if BITS == 16 && K_WAVES == 1
+constexpr bool STAGEABLE = true;
+#else
+constexpr bool STAGEABLE = false;
+#endif
 
 // A strip past the end stands for the last one, and its results are dropped.
 DEVICE const char* weight_strip(const char* matrix, u32 strip, u32 rows) {
@@ -22,7 +28,8 @@ DEVICE Packed fetch(const char*, const char* tile, u32) {
   Fragment fragment;
 #pragma unroll
   for (int part = 0; part < PARTS; part++)
-    fragment.parts[part] = load_once((const Part*)tile + part_index(part));
+    fragment.parts[part] = STAGEABLE ? load_as_staged<true>((const Part*)tile, part_index(part))
+                                     : load_once((const Part*)tile + part_index(part));
   return fragment;
 }
 
