@@ -21,12 +21,13 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         if arguments.json {
             return print_json(tuned);
         }
-        let Tuned { phase, rows, candidates, before_us, after_us, choices } = tuned;
+        let Tuned { phase, rows, candidates, before_us, after_us, choices, architecture } = tuned;
         print_line(&format!(
             "{phase:?} of {rows} rows: from {before_us:.0} to {after_us:.0} us, in {candidates} trials"
         ))?;
         choices.iter().try_for_each(|(product, tiling)| {
-            let note = if product.fallback() == *tiling { " (the fallback)" } else { "" };
+            let is_fallback = product.fallback(architecture) == *tiling;
+            let note = if is_fallback { " (the fallback)" } else { "" };
             print_line(&format!("  {product}: {tiling}{note}"))
         })
     })

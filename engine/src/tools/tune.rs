@@ -51,6 +51,8 @@ pub struct Tuned {
     pub before_us: f64,
     pub after_us: f64,
     pub choices: Vec<(Product, Tiling)>,
+    #[serde(skip)]
+    pub architecture: String,
 }
 
 pub fn tune(
@@ -216,7 +218,8 @@ impl TimedPass<'_> {
             }
         }
         let choices = products.keys().map(|&it| (it, self.gpu.plan.tiling(it))).collect();
-        Ok(Tuned { phase, rows, candidates, before_us, after_us: best_us, choices })
+        let architecture = self.gpu.device().architecture.clone();
+        Ok(Tuned { phase, rows, candidates, before_us, after_us: best_us, choices, architecture })
     }
 
     /// The candidates for one field, compiled side by side. One that does not compile is dropped.

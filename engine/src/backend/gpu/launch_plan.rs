@@ -48,8 +48,8 @@ impl Product {
         Some(Self { phase, rows: bucket(phase, rows), outputs, inputs, weights })
     }
 
-    pub fn fallback(self) -> Tiling {
-        Tiling::fallback(self.phase, self.rows, self.weights != Weights::Bf16)
+    pub fn fallback(self, architecture: &str) -> Tiling {
+        Tiling::fallback(self.phase, self.rows, self.weights != Weights::Bf16, architecture)
     }
 
     /// Quantised weights are unpacked in registers, so they are never staged.
@@ -182,7 +182,7 @@ impl LaunchPlan {
     }
 
     pub fn tiling(&self, product: Product) -> Tiling {
-        self.tilings.get(&product).copied().unwrap_or(product.fallback())
+        self.tilings.get(&product).copied().unwrap_or(product.fallback(&self.architecture))
     }
 }
 

@@ -43,8 +43,9 @@ pub fn k_waves(phase: Phase) -> usize {
 }
 
 impl Tiling {
-    /// What serves where the plan is silent. It fits every target's registers.
-    pub fn fallback(phase: Phase, rows: usize, quantized: bool) -> Self {
+    /// What serves where the plan is silent. It fits the target's registers.
+    pub fn fallback(phase: Phase, rows: usize, quantized: bool, architecture: &str) -> Self {
+        let has_group_product = architecture == "sm_90";
         let (staged, (waves, tiles, depth), ahead) = match (phase, rows) {
             (Phase::Decode, ..=16) if quantized => (false, ([1, 1], [1, 1], 4), 2),
             (Phase::Decode, _) if quantized => (false, ([1, 1], [2, 2], 3), 0),
@@ -52,6 +53,9 @@ impl Tiling {
             (Phase::Prefill, _) if quantized => (false, ([4, 1], [1, 4], 2), 0),
             (Phase::Decode, ..=16) => (false, ([1, 1], [1, 1], 4), 0),
             (Phase::Decode, _) => (false, ([1, 1], [2, 2], 4), 0),
+            (Phase::Prefill, ..=128) if has_group_product => (true, ([4, 1], [1, 2], 16), 0),
+            (Phase::Prefill, ..=256) if has_group_product => (true, ([8, 1], [1, 4], 8), 0),
+            (Phase::Prefill, _) if has_group_product => (true, ([8, 1], [1, 8], 6), 0),
             (Phase::Prefill, ..=32) => (false, ([1, 1], [1, 1], 6), 8),
             (Phase::Prefill, _) => (true, ([2, 2], [2, 2], 4), 0),
         };
@@ -120,13 +124,13 @@ mod tests {
     #[test]
     fn every_fallback_can_be_launched() {
         for phase in [Phase::Prefill, Phase::Decode] {
-            for rows in [1, 16, 17, 33, 8192] {
+            for rows in [1, 16, 17, 33, 256, 8192] {
                 for quantized in [false, true] {
-                    let tiling = Tiling::fallback(phase, rows, quantized);
-                    assert_eq!(
-                        (tiling.check(phase, "sm_80"), quantized && tiling.staged),
-                        (Ok(()), false)
-                    );
+                    for architecture in ["sm_80", "sm_90", "gfx1151"] {
+                        let tiling = Tiling::fallback(phase, rows, quantized, architecture);
+                        assert_eq!(tiling.check(phase, architecture), Ok(()));
+                        assert!(!(quantized && tiling.staged));
+                    }
                 }
             }
         }
