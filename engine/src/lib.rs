@@ -13,9 +13,7 @@
 //! `tools` holds what serves no request: the tuner, the survey of kernels, and the probe that runs
 //! one operation.
 //!
-//! A module imports only those before it in this order: `files`, `progress`, `vendor`,
-//! `checkpoint`, `settings`, `ops`, `batch`, `sampler`, `backend`, `model`, `scheduler`, `runner`,
-//! `request`, `engine`, `job`, `serve`, `tools`, `cli`, `parsers`.
+//! `docs/architecture.md` has the code map, and the order in which modules may import each other.
 
 // Its `eprintln!` drops colour for a pipe or `NO_COLOR`, and does not panic when a reader has gone.
 #[macro_use(eprintln)]
