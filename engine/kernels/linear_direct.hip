@@ -4,6 +4,8 @@
 // The first weights load while the kernel before this one ends, and the cache is kept `ahead`
 // turns in front of the ring. The next kernel may start `lead` turns before this one ends.
 // Bytes: each weight once for each block of rows, and the operand once for each block of outputs.
+// So at 32 rows a block reads as much operand from L2 as it does weights. The loads carry no hint
+// to leave L2 early, since on an H100 that gains nothing.
 
 constexpr int TURNS = (STEPS + K_WAVES - 1) / K_WAVES;
 // Larger fragments get a shorter ring, so that it takes the same registers.
