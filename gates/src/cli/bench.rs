@@ -8,19 +8,19 @@ use serde::Serialize;
 
 use super::output::Format;
 use crate::evidence::Status;
-use crate::evidence::acceptance::{Attempt, Standing};
+use crate::evidence::acceptance::Attempt;
 use crate::hardware::{Lease, Unit};
 use crate::judge::acceptance::NEVER_UNDONE;
 use crate::judge::metrics::Rates;
 use crate::plan::Bench;
 use crate::project::Project;
+use crate::project::attempts::{self, Attempts};
 use crate::project::receipt::Receipt;
 use crate::run::gather;
 use crate::run::lab::Lab;
 use crate::run::placement::Placement;
 use crate::run::snapshot::Snapshot;
 use crate::system::{files, terminal};
-use crate::timing::attempts::{self, Attempts};
 use crate::timing::bench;
 use crate::timing::bench::{Failure, PairedRuns};
 
@@ -106,13 +106,8 @@ fn lease(lab: &Lab, arguments: &Arguments) -> Result<Lease, Problem> {
 }
 
 fn remember(lab: &Lab, receipt: &Receipt, started: &str, failure: &str) -> Result<()> {
-    Attempts::on(lab.project, &receipt.statement().binding, &lab.plan.backend)?.save(Attempt {
-        started: started.into(),
-        folder: None,
-        verdict: Standing::NotAccepted,
-        reason: failure.into(),
-        failure: Some(failure.into()),
-    })
+    Attempts::on(lab.project, &receipt.statement().binding, &lab.plan.backend)?
+        .save_failure(started, failure)
 }
 
 fn unlock(lab: &Lab) -> Result<Receipt> {
@@ -138,7 +133,9 @@ fn unlock(lab: &Lab) -> Result<Receipt> {
     if let Some(why) = gather::lapse(lab, receipt.evidence())? {
         return Err(bench::locked(lab, &why));
     }
-    for Attempt { started, failure, .. } in Attempts::on(project, &now, &plan.backend)?.all()? {
+    for Attempt { started, failure, .. } in
+        Attempts::on(project, &now, &plan.backend)?.refreshed(project)?
+    {
         if let Some(failure) = failure {
             bail!(Problem::absent(format!(
                 "the bench is locked, since the attempt of {started} failed: {failure}. Next: {NEVER_UNDONE}"

@@ -10,9 +10,11 @@ use super::output::{Format, print_verdicts};
 use super::red;
 use super::targets::Targets;
 use crate::evidence::Status;
+use crate::judge::acceptance::NEVER_UNDONE;
 use crate::judge::receipt::Statement;
 use crate::judge::verdict::Verdict;
 use crate::project::Project;
+use crate::project::attempts::Attempts;
 use crate::project::receipt::{EVIDENCE, RECEIPT, Receipt};
 use crate::run::gather::gather;
 use crate::run::lab::Lab;
@@ -85,6 +87,14 @@ fn gate(lab: &Lab, replays: &[Replay], jobs: NonZeroUsize) -> Result<SpecReport>
         Statement::issue(&evidence, verdicts.clone(), Digest::of_file(&folder.join(EVIDENCE))?);
     if replays.iter().any(|replay| replay.spec == plan.spec && replay.status != Status::Pass) {
         statement = Err("a red-before record did not replay".into());
+    }
+    if let Ok(Statement { binding, .. }) = &statement {
+        let earlier = Attempts::on(project, binding, &plan.backend)?.refreshed(project)?;
+        if let Some((started, failure)) =
+            earlier.into_iter().find_map(|it| Some((it.started, it.failure?)))
+        {
+            statement = Err(format!("the attempt of {started} failed: {failure}; {NEVER_UNDONE}"));
+        }
     }
     if let Ok(statement) = &statement {
         files::write_json(&folder.join(RECEIPT), statement)?;

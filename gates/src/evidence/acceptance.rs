@@ -27,17 +27,20 @@ pub enum Entry {
     Verdict(Conclusion),
 }
 
-/// How an acceptance, or a bench that failed, stood when it was last seen.
+/// How an acceptance, or a gate or bench that failed, stood when it was last seen.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Attempt {
     /// When it began, in RFC 3339. This tells it from a later one in the same folder.
     pub started: String,
-    /// A bench has none.
+    /// A gate or a bench has none.
     pub folder: Option<String>,
     pub verdict: Standing,
     pub reason: String,
     /// Its own wrong token, crash or hang, which no later attempt can undo.
     pub failure: Option<String>,
+    /// Where it was interrupted before any leg had shown what silence is usual. A later series may.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub silences: Vec<(Turn, Silence)>,
 }
 
 /// The part of a leg that the engine is in.
@@ -141,6 +144,10 @@ pub struct Level {
     pub answer: JobAnswer,
     pub timeline: Timeline,
     pub trace: Option<Analysis>,
+    /// How long a wave took to its end when it asked for one token a request. It is measured only
+    /// where an obligation's rate starts at a first token.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub first_tokens_s: Option<f64>,
 }
 
 /// One step in the chain of verdicts.

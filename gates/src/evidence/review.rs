@@ -23,6 +23,10 @@ pub struct Review {
     /// The reviewer's own faults, by their ids in `killed`. The first release kept only those ids.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub patches: BTreeMap<String, Patch>,
+    /// The digests of the reviews that the project held when this one was made. A kill settles only
+    /// a survivor that came before it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub earlier: Option<BTreeSet<Digest>>,
 }
 
 /// Starts the id of a patch, and of no mutant of the catalogue.

@@ -31,7 +31,9 @@ impl Matrix<'_> {
                 })
                 .filter_map(|(name, trial)| Some((name, trial.load()?)));
             loads.filter(move |(name, load)| {
-                load.oracle.is_none() && self.shipped[lab].job(name).is_some()
+                load.oracle.is_none()
+                    && load.retraces.is_none()
+                    && self.shipped[lab].job(name).is_some()
             })
         };
         let widest = |lab| {

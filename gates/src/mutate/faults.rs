@@ -8,7 +8,7 @@ use proofmark_protocol::Digest;
 use similar::TextDiff;
 
 use crate::evidence::review::PATCH_PREFIX;
-use crate::judge::review::{Attempt, FaultKey};
+use crate::judge::review::{FaultKey, TriedFault};
 use crate::messages;
 use crate::messages::suggest;
 use crate::project::git::Git;
@@ -68,7 +68,7 @@ impl Selection {
     }
 
     /// `survivors` are those of the earlier reviews.
-    pub fn faults(&self, project: &Project, survivors: &[Attempt]) -> Result<Vec<Fault>> {
+    pub fn faults(&self, project: &Project, survivors: &[TriedFault]) -> Result<Vec<Fault>> {
         let catalogue = &project.catalogue.mutants;
         for id in &self.mutant {
             ensure!(
@@ -177,7 +177,7 @@ fn patch_file(project: &Project, path: &Path) -> Result<Fault> {
 }
 
 /// It keeps the stored diff, by which the records know it, even if that no longer applies.
-fn stored_patch(project: &Project, survivor: &Attempt, others: &[Fault]) -> Result<Fault> {
+fn stored_patch(project: &Project, survivor: &TriedFault, others: &[Fault]) -> Result<Fault> {
     let diff = survivor.diff();
     let mut id = survivor.id.to_owned();
     let edits = if diff.is_empty() {

@@ -8,7 +8,7 @@ use super::rows::Matrix;
 use super::{Report, Row};
 use crate::evidence::Status;
 use crate::evidence::review::{Patch, Review};
-use crate::judge::review::Attempt;
+use crate::judge::review::TriedFault;
 use crate::judge::verdict::Outcome;
 use crate::project::Project;
 use crate::system::files;
@@ -45,7 +45,7 @@ pub fn write(
     reviewer: &str,
     report: &Report,
     faults: &[&Fault],
-    survivors: &[Attempt],
+    survivors: &[TriedFault],
 ) -> Result<()> {
     let project = matrix.labs[0].project;
     let backend = &matrix.labs[0].plan.backend;
@@ -78,6 +78,9 @@ pub fn write(
         killed: report.rows.iter().filter_map(killed).collect(),
         runtime: matrix.labs.iter().find_map(|lab| lab.plan.runtime.clone()),
         patches: report.rows.iter().zip(faults).filter_map(patch).collect(),
+        earlier: Some(
+            project.reviews(&matrix.engine.build)?.values().map(Review::digest).collect(),
+        ),
     };
     eprintln!("wrote {}: commit it", project.relative(&project.write_review(&review)?));
     Ok(())

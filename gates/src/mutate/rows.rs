@@ -194,7 +194,7 @@ pub fn baseline(lab: &Lab, engine: &Binary) -> Result<Result<Observations, (Stri
     let mut observations = lab.observations(engine);
     for claim in &lab.plan.claims {
         eprintln!("{}: checking {}", lab.plan.spec, claim.id);
-        match lab.decide(claim, engine.into(), &mut observations)? {
+        match lab.decide_shipped(claim, engine, &mut observations)? {
             Finding::Holds(_) => {}
             finding => return Ok(Err((claim.id.clone(), finding))),
         }

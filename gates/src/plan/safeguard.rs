@@ -23,6 +23,7 @@ pub enum Safeguard {
     WholeLegMemory,
     BoundsCanFail,
     Tilings,
+    PromptFirstTokens,
 }
 
 impl Safeguard {
@@ -56,6 +57,7 @@ impl Safeguard {
         (Self::WholeLegMemory, "peak memory counts the load, and what lay between two samples"),
         (Self::BoundsCanFail, "no operation's bound is so wide that zeros would pass"),
         (Self::Tilings, "each tiling that the engine can choose has met the FP64 reference"),
+        (Self::PromptFirstTokens, "no rate was raised by first tokens that were reported late"),
     ];
 }
 

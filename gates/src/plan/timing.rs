@@ -51,6 +51,11 @@ pub enum Metric {
 }
 
 impl Acceptance {
+    /// Whether some obligation's rate would rise if the candidate were late to report its first tokens.
+    pub fn counts_from_a_first_token(&self) -> bool {
+        self.against.iter().flat_map(|it| &it.metrics).any(|metric| *metric != Metric::Aggregate)
+    }
+
     /// The candidate first.
     pub fn arms(&self) -> Vec<&TrialId> {
         [&self.candidate].into_iter().chain(self.against.iter().map(|o| &o.arm)).collect()

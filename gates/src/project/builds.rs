@@ -77,16 +77,18 @@ pub type Built = Result<Binary, String>;
 /// The working tree, with some files replaced.
 pub fn build_edited(project: &Project, edited: &Sources) -> Result<Built> {
     let engine = &project.config.engine;
-    let key = Digest::of(format!(
-        "{:?}{}{edited:?}",
-        engine.build,
-        Digest::of_tree(&project.root, &engine.inputs)?
-    ));
+    let source = Digest::of_tree(&project.root, &engine.inputs)?;
+    let key = Digest::of(format!("{:?}{source}{edited:?}", engine.build));
     build(project, key.short(), |tree| {
         let entries = [&engine.inputs[..], &engine.build_needs, &[CONFIG.into()]].concat();
         for name in list_files(&project.root, &entries)? {
             files::copy(&project.root.join(&name), &tree.join(&name))?;
         }
+        // The wait for the scratch tree can be long, and the result is kept under the key.
+        let changed = Problem::absent(
+            "the engine's source changed while it was being copied: leave it alone, and run this again",
+        );
+        ensure!(Digest::of_tree(tree, &engine.inputs)? == source, changed);
         edited.iter().try_for_each(|(name, text)| files::write(&tree.join(name), text.as_bytes()))
     })
 }

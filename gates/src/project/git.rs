@@ -106,8 +106,12 @@ impl Git<'_> {
     pub fn export(&self, commit: &str, folder: &Path) -> Result<()> {
         let index = tempfile::tempdir()?;
         let prefix = format!("--prefix={}/", folder.display());
-        for arguments in [&["read-tree", commit][..], &["checkout-index", "--all", &prefix]] {
-            output(self.command(arguments).env("GIT_INDEX_FILE", index.path().join("index")))?;
+        // The project may lie in a subfolder of the repository, and only that is written.
+        let tree = self.run(&["rev-parse", &format!("{commit}:./")])?;
+        let top = self.run(&["rev-parse", "--show-toplevel"])?;
+        let top = Git(Path::new(top.trim_end_matches('\n')));
+        for arguments in [&["read-tree", tree.trim()][..], &["checkout-index", "--all", &prefix]] {
+            output(top.command(arguments).env("GIT_INDEX_FILE", index.path().join("index")))?;
         }
         Ok(())
     }

@@ -1,5 +1,6 @@
 //! The tree that is being verified: a checkout with `proofmark.toml`, or a bundle made from one.
 
+pub mod attempts;
 pub mod builds;
 pub mod git;
 mod names;

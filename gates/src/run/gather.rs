@@ -81,7 +81,7 @@ pub fn gather(lab: &Lab, jobs: NonZeroUsize) -> Result<Evidence> {
     let mut killers: BTreeMap<&str, Vec<&Claim>> = BTreeMap::new();
     for claim in &plan.claims {
         eprintln!("{}: checking {}", plan.spec, claim.id);
-        if let Finding::Holds(_) = lab.decide(claim, (&engine).into(), &mut evidence.shipped)? {
+        if let Finding::Holds(_) = lab.decide_shipped(claim, &engine, &mut evidence.shipped)? {
             for kill in claim.kills.iter().filter(|kill| kill.runnable) {
                 killers.entry(&kill.mutant).or_default().push(claim);
             }

@@ -20,6 +20,7 @@ use crate::evidence::{Binding, Identity, Observation, Observations, Oracles, Pin
 use crate::judge::receipt::binding;
 use crate::judge::rules::{Finding, Judge};
 use crate::plan::{Claim, Plan, Rule, Trial, TrialId, Work};
+use crate::project::attempts::{self, Attempts};
 use crate::project::builds::Binary;
 use crate::project::{Project, builds};
 use crate::system::files::{self, Stamp};
@@ -130,6 +131,29 @@ impl<'a> Lab<'a> {
                 finding => return Ok(finding),
             }
         }
+    }
+
+    /// Decides a claim of the shipped engine, and lists a failure of the engine's own at once.
+    pub fn decide_shipped(
+        &self,
+        claim: &Claim,
+        engine: &Binary,
+        observations: &mut Observations,
+    ) -> Result<Finding> {
+        let binding = self.binding()?;
+        let finding = self.decide(claim, engine.into(), observations)?;
+        // What stops a command, a simulator or an engine's start is often the machine's set-up.
+        let mut seen = claim.trials.iter().filter_map(|id| observations.trials.get(id));
+        if matches!(finding, Finding::Broken(..))
+            && seen.all(|seen| seen.identity.is_some())
+            && self.plan.runtime.is_none()
+            && let Some(failure) = self.judge().engine_failure(claim, observations)
+            && self.binding()? == binding
+        {
+            Attempts::on(self.project, &binding, &self.plan.backend)?
+                .save_failure(&attempts::now(), &failure)?;
+        }
+        Ok(finding)
     }
 
     /// The shipped engine. A command cannot tell a stale one as a handshake can, so for a plan

@@ -119,7 +119,7 @@ fn before_and_after(lab: &Lab, claim: &Claim, red: &Red) -> Result<(Replay, Opti
         Err((status, why)) => return Ok((replay(status, why), None)),
     };
     let engine = lab.shipped()?;
-    Ok(match lab.decide(claim, (&engine).into(), &mut lab.observations(&engine))? {
+    Ok(match lab.decide_shipped(claim, &engine, &mut lab.observations(&engine))? {
         Finding::Holds(_) => (replay(Status::Pass, detail), Some(observations)),
         today => {
             (replay(Status::of(&today), format!("it is not green today: {}", today.detail())), None)

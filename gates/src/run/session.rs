@@ -228,7 +228,8 @@ impl Session {
     }
 
     fn receive(&mut self) -> Result<(Instant, Reply), Stop> {
-        let started = Instant::now();
+        // Polls are counted, since the clock also runs while the verifier itself is suspended.
+        let mut waited = Duration::ZERO;
         let mut exited = false;
         let (arrived, line) = loop {
             match self.replies.recv_timeout(POLL) {
@@ -236,7 +237,8 @@ impl Session {
                 Err(RecvTimeoutError::Timeout) if !exited => exited = self.group.has_exited(),
                 Err(_) => return Err(self.departure()),
             }
-            if !exited && started.elapsed() > self.timeout {
+            waited += POLL;
+            if !exited && waited > self.timeout {
                 return Err(Stop::TimedOut);
             }
         };

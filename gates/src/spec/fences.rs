@@ -60,7 +60,7 @@ fn is_toml(info: &str) -> bool {
 }
 
 /// Reads fences as they look in a diff, where any line that starts like one is one.
-fn read_plain(markdown: &str) -> Result<String, Unclear> {
+pub fn read_plain(markdown: &str) -> Result<String, Unclear> {
     let mut toml = String::new();
     // The open fence, whether it is TOML, and its line.
     let mut open: Option<(&str, bool, usize)> = None;

@@ -225,8 +225,8 @@ pub struct Source<'a> {
 
 /// Whether a spec of any age has a claim with this id.
 pub fn declares(markdown: &str, id: &str) -> bool {
-    let table =
-        Source::new("", markdown).ok().and_then(|source| source.toml.parse::<toml::Table>().ok());
+    // An old commit cannot be mended, so it is read as the release of its day read it.
+    let table = fences::read_plain(markdown).ok().and_then(|toml| toml.parse::<toml::Table>().ok());
     let claims = table.as_ref().and_then(|table| table.get("claim")?.as_array());
     claims
         .into_iter()

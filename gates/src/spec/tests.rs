@@ -55,13 +55,9 @@ fn whatever_is_named_must_be_declared() {
 #[test]
 fn a_claim_needs_a_check_and_a_mutant_on_each_back_end() {
     refused("check = { rule = \"ops\" }", "", "ops", "has no check");
-    refused("kills = [\"shared-block-table\"]", "", "batch-invariant", "has no mutant on cpu");
-    refused(
-        "\"shared-block-table\"]",
-        "\"cpu-kv-slot-lost\"]",
-        "batch-invariant",
-        "has no mutant on hip",
-    );
+    let kills = r#"kills = ["free-token-flipped", "late-free-token-flipped"]"#;
+    refused(kills, "", "free-running", "has no mutant on cpu");
+    refused(kills, r#"kills = ["cpu-kv-slot-lost"]"#, "free-running", "has no mutant on hip");
 }
 
 #[test]

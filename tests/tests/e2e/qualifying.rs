@@ -147,3 +147,19 @@ fn verify_names_the_checks_that_evidence_predates() {
     let verified = project.proofmark("verify target/proofmark/evidence/engine.cpu --json").exits(0);
     assert_eq!(verified.json_lines()[0]["predates"], serde_json::json!([]));
 }
+
+#[test]
+fn a_gate_that_saw_a_wrong_token_leaves_a_luckier_one_no_receipt() {
+    let project = filtered("");
+    let relay = project.read("filter.sh");
+    let racy = format!(
+        "[ -e target/race ] && edit='{SIXTH_FREE_TOKEN}'\n{}",
+        relay.replace("-E ''", "-E \"$edit\"")
+    );
+    project.write("filter.sh", racy);
+    project.commit();
+    project.write("target/race", "");
+    project.proofmark("gate engine").exits(1);
+    std::fs::remove_file(project.path("target/race")).unwrap();
+    project.proofmark("gate engine").says("no receipt: the attempt of ").says("it chose 0");
+}

@@ -1,6 +1,7 @@
 //! A small repository that is not in Rust, going through the whole chain with command checks.
 
 use proofmark_tests::project::Project;
+use proofmark_tests::run;
 
 pub const SPEC: &str = "proofmark/starter.md";
 pub const SCRIPT: &str = "proofmark/example/largest.sh";
@@ -179,4 +180,26 @@ fn a_spec_that_requires_a_review_is_pending_until_this_build_has_one() {
     project.write(SCRIPT, project.read(SCRIPT) + "# changed\n");
     project.commit();
     project.proofmark("gate").exits(3).says("no review of this build");
+}
+
+#[test]
+fn a_project_in_a_subfolder_of_its_repository_records_red() {
+    let project = Project::empty();
+    project.write("sub/.gitignore", "/target\n");
+    let within = |arguments| run(project.verifier(arguments).current_dir(project.path("sub")), "");
+    let [script, spec] = [SCRIPT, SPEC].map(|name| format!("sub/{name}"));
+    within("init").exits(0);
+    let healthy = project.read(&script);
+    project.edit(&script, "\"$@\"", "\"$1\" \"$2\"");
+    // Today's compiler refuses this, since it looks like a demand that is left out.
+    let page = project.read(&spec);
+    project.write(&spec, format!("{page}\n```text\nkills = [\"x\"]\n```\n"));
+    let before = project.commit();
+    project.write(&script, healthy);
+    let red = format!(
+        "red = {{ kind = \"regression\", reason = \"command-failed\", before = \"{before}\" }}\nkills ="
+    );
+    project.write(&spec, page.replace("kills =", &red));
+    project.commit();
+    within("red starter").exits(0).says("wrong answer for 2 5 9");
 }

@@ -4,7 +4,7 @@ use super::{Gate, Journal, leg};
 use crate::evidence::acceptance::{Interruption, Link, Silence, Turn};
 use crate::evidence::acceptance::{Leg, Phase};
 use crate::evidence::{Evidence, JobAnswer, Status, Stop};
-use crate::judge::rules::{self, Cause, Checked, Finding};
+use crate::judge::rules::{self, Checked};
 use crate::plan::Acceptance;
 
 /// A silence is usual up to twice the longest in the arm's finished legs, and this much more.
@@ -39,15 +39,31 @@ impl Journal {
             let timed = Vec::from_iter(&cut.timed);
             match conduct(gate, accept, &cut.turn, &cut.warm_ups, &timed, cut.stop.as_ref()) {
                 Err(finding) => Some(finding.detail()),
-                Ok(()) => match self.stall(cut) {
+                Ok(()) => match self.stall(&cut.turn, cut.silence) {
                     Stall::Hang(why) => Some(why),
                     _ => None,
                 },
             }
         };
+        let in_earlier = |(turn, silence): &(Turn, Silence)| match self.stall(turn, Some(*silence))
+        {
+            Stall::Hang(why) => Some(format!("in an earlier attempt, {why}")),
+            _ => None,
+        };
         (self.gates.iter().find_map(Gate::failure))
             .or_else(|| legs.find_map(in_leg).map(|finding| finding.detail()))
             .or_else(|| self.interrupted().find_map(in_interrupted))
+            .or_else(|| self.earlier.iter().flat_map(|it| &it.silences).find_map(in_earlier))
+    }
+
+    /// Returns the interruptions that no finished leg of this series can yet explain.
+    pub fn unexplained_silences(&self) -> Vec<(Turn, Silence)> {
+        let silences = self.interrupted().filter_map(|cut| Some((cut.turn.clone(), cut.silence?)));
+        silences
+            .filter(|(turn, silence)| {
+                matches!(self.stall(turn, Some(*silence)), Stall::NotYetKnown(_))
+            })
+            .collect()
     }
 
     /// Returns what else keeps the series from a pass, each with whether more legs may run.
@@ -69,7 +85,7 @@ impl Journal {
             objections.push((Link::fail("inputs", reason, "start a new run"), false));
         }
         for cut in self.interrupted() {
-            let (message, may_go_on) = match self.stall(cut) {
+            let (message, may_go_on) = match self.stall(&cut.turn, cut.silence) {
                 Stall::No | Stall::Hang(_) => continue,
                 Stall::NotYetKnown(why) => (why, true),
                 Stall::CannotTell(why) => (
@@ -83,18 +99,18 @@ impl Journal {
     }
 
     /// Whoever stops an engine that has been no more silent than usual cannot be reacting to a hang.
-    fn stall(&self, cut: &Interruption) -> Stall {
-        let name = &cut.turn.arm.name;
-        let Some(Silence { phase, seconds }) = cut.silence else {
+    fn stall(&self, turn: &Turn, silence: Option<Silence>) -> Stall {
+        let name = &turn.arm.name;
+        let Some(Silence { phase, seconds }) = silence else {
             return Stall::CannotTell(format!("a leg of `{name}` ended with no progress marks"));
         };
-        let is_peer = |leg: &&Leg| leg.turn.arm == cut.turn.arm && leg.void().is_none();
+        let is_peer = |leg: &&Leg| leg.turn.arm == turn.arm && leg.void().is_none();
         let longest = |leg: &Leg| leg.silences.get(&phase).copied().unwrap_or(0.0);
         let longest = self.legs.iter().filter(is_peer).map(longest).reduce(f64::max);
         let usual = 2.0 * longest.unwrap_or(0.0) + SLACK_S;
         let why = format!("`{name}` was interrupted after {seconds:.1} s of silence in {phase}");
         // A cold disk can make a load many times slower, and so can a profiler any phase.
-        let is_comparable = phase != Phase::Load && cut.turn.round.is_some();
+        let is_comparable = phase != Phase::Load && turn.round.is_some();
         if seconds <= usual {
             Stall::No
         } else if longest.is_none() {
@@ -108,18 +124,12 @@ impl Journal {
 }
 
 impl Gate {
-    /// A failed guard is about the set-up, and a mutant that survives is about the spec.
     fn failure(&self) -> Option<String> {
         let evidence = &self.evidence;
         let claims = evidence.plan.claims.iter().zip(&self.verdicts);
         let mut failed = claims.filter(|(_, verdict)| verdict.status == Status::Fail);
         let failure =
-            failed.find_map(|(claim, _)| match evidence.judge().check(claim, &evidence.shipped) {
-                Finding::Broken(Cause::Assertion(_) | Cause::Crash | Cause::Timeout, why) => {
-                    Some(format!("the claim `{}` is FAIL, since {why}", claim.id))
-                }
-                _ => None,
-            });
+            failed.find_map(|(claim, _)| evidence.judge().engine_failure(claim, &evidence.shipped));
         failure.filter(|_| evidence.changed.is_none())
     }
 }

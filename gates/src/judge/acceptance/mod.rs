@@ -15,8 +15,8 @@ use self::figures::{Comparison, Figures, Timed};
 pub use self::journal::{Gate, Journal};
 pub use self::leg::tokens;
 use super::receipt::Statement;
-use super::rules::{Checked, switches};
-use super::statistics::{Interval, order};
+use super::rules::{Checked, guard, switches};
+use super::statistics::{Interval, median, order};
 use super::verdict::Verdict;
 use super::wording::Wording;
 use crate::evidence::acceptance::{Attempt, Conclusion, Leg, Link, Standing, Start, Turn};
@@ -24,6 +24,8 @@ use crate::evidence::device::Hardware;
 use crate::evidence::{Evidence, Status};
 use crate::plan::{Acceptance, Obligation, Safeguard};
 
+/// The share of a request's time by which its first token may come late. It raises a rate as much.
+const MOST_LATENESS: f64 = 0.05;
 const CORRECTNESS: &str = "correctness";
 const MEND: &str = "mend the engine or its set-up, and start a new run";
 
@@ -277,6 +279,9 @@ impl<'r> Assessor<'r> {
             |arm: usize| rounds.iter().map(|legs| timed(legs[arm])).collect::<Checked<Vec<_>>>();
         let arms = (0..accept.arms().len()).map(arm).collect::<Checked<Vec<_>>>()?;
         let figures = Vec::from_iter(arms.iter().filter_map(|runs| Figures::of(&gate.plan, runs)));
+        if gate.plan.has(Safeguard::PromptFirstTokens) && accept.counts_from_a_first_token() {
+            prompt_first_tokens(&arms[0])?;
+        }
         for (at, obligation) in (1..).zip(&accept.against) {
             switched(obligation, &arms[0], &arms[at])?;
             self.obligation(obligation, index, [&figures[0], &figures[at]]);
@@ -357,6 +362,23 @@ fn open_claim(claims: &[Verdict]) -> Option<Link> {
         Status::Pending => Some(Link::pending(CORRECTNESS, &reason)),
         Status::Fail => Some(Link::fail(CORRECTNESS, reason, MEND)),
     }
+}
+
+/// An engine that holds its replies back would seem to decode in no time. So its earliest first
+/// token must come by the time at which a wave of first tokens alone had ended.
+fn prompt_first_tokens(runs: &[Timed]) -> Checked<()> {
+    let lateness = |run: &Timed| {
+        let first = run.times.iter().map(|times| times.tokens[0]).fold(f64::INFINITY, f64::min);
+        let end = run.times.iter().map(|times| times.end).fold(f64::INFINITY, f64::min);
+        (first - run.level.first_tokens_s.unwrap_or(0.0)) / end
+    };
+    let lateness = median(&Vec::from_iter(runs.iter().map(lateness)));
+    guard(lateness <= MOST_LATENESS, || {
+        let percent = 100.0 * lateness;
+        format!(
+            "the candidate reports its first token {percent:.0}% of a request late, which would raise its rate; it must flush each reply"
+        )
+    })
 }
 
 /// Two arms of one binary resolved to differ in their switches only, and those took effect.

@@ -33,14 +33,14 @@ impl FaultKey {
 
 /// One fault in one review.
 #[derive(Clone, Copy)]
-pub struct Attempt<'a> {
+pub struct TriedFault<'a> {
     pub review: &'a Review,
     pub id: &'a str,
     killed: bool,
     patch: Option<&'a Patch>,
 }
 
-impl<'a> Attempt<'a> {
+impl<'a> TriedFault<'a> {
     pub fn diff(&self) -> &'a str {
         self.patch.map_or("", |patch| &patch.diff)
     }
@@ -76,13 +76,25 @@ impl<'a> Attempt<'a> {
         let is_known = !self.is_patch() || !self.diff().is_empty();
         (self.killed && is_known || self.waiver().is_some())
             && self.key() == survivor.key()
-            && (self.review.build == *build || came_after)
+            && (self.review.build == *build && self.review.follows(survivor.review) || came_after)
     }
 }
 
 impl Review {
-    fn attempts(&self) -> impl Iterator<Item = Attempt<'_>> {
-        self.killed.iter().map(|(id, &killed)| Attempt {
+    pub fn digest(&self) -> Digest {
+        Digest::of(serde_json::json!(self).to_string())
+    }
+
+    /// Released records have no order, so among them any one may be the later.
+    fn follows(&self, other: &Self) -> bool {
+        match &self.earlier {
+            Some(earlier) => earlier.contains(&other.digest()),
+            None => other.earlier.is_none(),
+        }
+    }
+
+    fn faults(&self) -> impl Iterator<Item = TriedFault<'_>> {
+        self.killed.iter().map(|(id, &killed)| TriedFault {
             review: self,
             id,
             killed,
@@ -105,19 +117,20 @@ impl Review {
             plan.claims.iter().flat_map(|claim| &claim.kills).filter(|kill| kill.runnable);
         (&self.build, &self.catalogue, &self.backend) == (build, catalogue, &plan.backend)
             && self.is_in_scope(plan)
-            && self.attempts().all(|attempt| attempt.is_settled())
+            && self.faults().all(|fault| fault.is_settled())
             && kills.all(|kill| self.killed.get(&kill.mutant) == Some(&true))
     }
 }
 
-fn attempts_on<'a>(reviews: &'a [Review], backend: &str) -> Vec<Attempt<'a>> {
-    reviews.iter().filter(|review| review.backend == backend).flat_map(Review::attempts).collect()
+fn faults_on<'a>(reviews: &'a [Review], backend: &str) -> Vec<TriedFault<'a>> {
+    reviews.iter().filter(|review| review.backend == backend).flat_map(Review::faults).collect()
 }
 
 /// Returns the faults that survived a review on this back end, and still stand against the build.
-pub fn survivors<'a>(reviews: &'a [Review], backend: &str, build: &Digest) -> Vec<Attempt<'a>> {
-    let all = attempts_on(reviews, backend);
-    let stands = |it: &&Attempt| it.weighs_on(build) && !all.iter().any(|other| other.settles(it));
+pub fn survivors<'a>(reviews: &'a [Review], backend: &str, build: &Digest) -> Vec<TriedFault<'a>> {
+    let all = faults_on(reviews, backend);
+    let stands =
+        |it: &&TriedFault| it.weighs_on(build) && !all.iter().any(|other| other.settles(it));
     all.iter().filter(stands).copied().collect()
 }
 
@@ -132,7 +145,7 @@ pub fn check(evidence: &Evidence) -> (Status, String) {
         let why = "no review of this build killed every mutant";
         return (Status::Pending, format!("{why}: have a reviewer run `{mutate} --review NAME`"));
     };
-    let all = attempts_on(&evidence.reviews, &plan.backend);
+    let all = faults_on(&evidence.reviews, &plan.backend);
     let mut standing = survivors(&evidence.reviews, &plan.backend, build);
     if !plan.has(Safeguard::PatchContent) {
         standing.retain(|survivor| !all.iter().any(|it| it.killed && it.id == survivor.id));

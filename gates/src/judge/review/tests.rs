@@ -125,3 +125,19 @@ fn a_released_survivor_needs_a_waiver_except_in_released_evidence() {
     assert_eq!(then(json!(by_name)), Status::Pass);
     assert_eq!(then(json!([by_name[0], released("patch:q", true)])), Status::Pending);
 }
+
+#[test]
+fn a_kill_settles_only_a_survivor_that_came_before_it() {
+    let after = |review: Value, earlier: &[&Value]| {
+        let digest =
+            |it: &&Value| serde_json::from_value::<Review>((*it).clone()).unwrap().digest();
+        with(review, "earlier", earlier.iter().map(|it| json!(digest(it))).collect())
+    };
+    let killed = || tried("build", "patch:p", true, json!({"diff": EDIT}));
+    let first = after(killed(), &[]);
+    let second = after(survived("build"), &[&first]);
+    let third = after(killed(), &[&first, &second]);
+    judged(&[first.clone(), second.clone()], Status::Pending, "survived");
+    judged(&[killed(), second.clone()], Status::Pending, "survived");
+    judged(&[first, second, third], Status::Pass, "by r");
+}

@@ -4,8 +4,11 @@
 
 use proofmark_protocol::Hello;
 
+use super::guards::Asked;
+use super::identity::pinned_model;
 use super::{Checked, Judge, fail, guard, guards};
 use crate::evidence::{JobAnswer, Observations};
+use crate::plan::Safeguard;
 use crate::plan::TrialId;
 use crate::plan::{Assertion, Expect, Trial};
 
@@ -19,6 +22,9 @@ pub fn check(judge: &Judge, trials: &[TrialId], observations: &Observations) -> 
             .zip(observations.job(name))
             .and_then(|(hello, answer)| unmet(trial, hello, answer))
         {
+            if judge.plan.has(Safeguard::OwnAssertion) {
+                did_the_work(judge, name, observations)?;
+            }
             return fail(Assertion::Unexpected, format!("`{name}`: {what}"));
         }
         judge.job(name, observations)?;
@@ -27,6 +33,14 @@ pub fn check(judge: &Judge, trials: &[TrialId], observations: &Observations) -> 
         facts += trial.expect.len();
     }
     Ok(format!("{facts} facts in {} runs", trials.len()))
+}
+
+/// An engine that read another model, or gave up on its requests, misses every fact for that reason.
+fn did_the_work(judge: &Judge, name: &TrialId, observations: &Observations) -> Checked<()> {
+    let asked = Asked::of(judge.plan, name)?;
+    let found = observations.trials.get(name).and_then(|seen| seen.identity.as_ref());
+    found.into_iter().try_for_each(|found| pinned_model(&asked.engine, found))?;
+    observations.job(name).into_iter().try_for_each(|answer| guards::whole(&asked, answer))
 }
 
 /// A fact that the engine does not report is never met.

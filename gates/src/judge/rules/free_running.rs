@@ -25,6 +25,9 @@ struct Counts {
 pub fn check(judge: &Judge, trials: &[TrialId], observations: &Observations) -> Checked<String> {
     let mut counts = Counts::default();
     for free in trials.iter().filter(|id| matches!(id.role, Role::Free | Role::FreeBeside(_))) {
+        if free.role != Role::Free {
+            pinned(judge, free)?;
+        }
         let answer = judge.job(free, observations)?;
         guards::completed(judge.plan, free, observations)?;
         let hello = observations.hello(free);

@@ -82,15 +82,15 @@ pub fn requests(asked: &Asked, answer: &JobAnswer) -> Checked<()> {
     Ok(())
 }
 
-/// Every token was produced, at the concurrency and in the graph mode that the trial states.
-pub fn complete(asked: &Asked, hello: &Hello, answer: &JobAnswer) -> Checked<()> {
+/// Each request was answered with all of its tokens.
+pub fn whole(asked: &Asked, answer: &JobAnswer) -> Checked<()> {
     requests(asked, answer)?;
-    let Asked { name, trial, engine, workload, concurrency, .. } = *asked;
+    let Asked { name, engine, workload, .. } = *asked;
     for (request, completion) in asked.requests.iter().zip(&answer.completions) {
         // A server pays for log-probabilities, so it gives them only when they are probed.
         let logprobs = engine.has_full_interface().then_some(completion.logprobs.len());
         let counts = [Some(completion.output_ids.len()), logprobs.or(request.max_tokens)];
-        let whole = match workload.cancels(completion.index) {
+        let is_whole = match workload.cancels(completion.index) {
             true => {
                 counts[0] < request.max_tokens
                     && completion.finish_reason == FinishReason::Cancelled
@@ -100,13 +100,20 @@ pub fn complete(asked: &Asked, hello: &Hello, answer: &JobAnswer) -> Checked<()>
                     && completion.finish_reason == FinishReason::Length
             }
         };
-        guard(whole, || {
+        guard(is_whole, || {
             let index = completion.index;
             let count = completion.output_ids.len();
             let why = completion.error.clone().unwrap_or(format!("{:?}", completion.finish_reason));
             format!("`{name}`: request {index} ended after {count} tokens: {why}")
         })?;
     }
+    Ok(())
+}
+
+/// Every token was produced, at the concurrency and in the graph mode that the trial states.
+pub fn complete(asked: &Asked, hello: &Hello, answer: &JobAnswer) -> Checked<()> {
+    whole(asked, answer)?;
+    let Asked { name, trial, engine, concurrency, .. } = *asked;
     if let Some(what) = expected::unmet(trial, hello, answer) {
         return Err(Finding::Broken(Cause::Guard, format!("`{name}`: {what}")));
     }

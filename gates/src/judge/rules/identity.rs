@@ -69,7 +69,7 @@ fn honours(engine: &Engine, key: &str, asked: &str, resolved: &str) -> bool {
     }
 }
 
-fn pinned_model(engine: &Engine, found: &Identity) -> Checked<()> {
+pub fn pinned_model(engine: &Engine, found: &Identity) -> Checked<()> {
     let model = engine.model;
     let revision = &found.hello.model.revision;
     // An engine that is handed a folder knows no revision, so only the files' hashes speak for it.

@@ -90,6 +90,27 @@ impl Judge<'_> {
         checked.map_or_else(|finding| finding, Finding::Holds)
     }
 
+    /// Returns the wrong answer, crash or hang behind a failed check. Any other failed guard is about
+    /// the set-up, and says nothing of the engine.
+    pub fn engine_failure(&self, claim: &Claim, observations: &Observations) -> Option<String> {
+        let Finding::Broken(cause, why) = self.check(claim, observations) else { return None };
+        let answered_wrongly = |id: &TrialId| {
+            let answer = observations.job(id)?;
+            let tokens = |it: &JobAnswer| {
+                Vec::from_iter(it.completions.iter().map(|c| c.output_ids.clone()))
+            };
+            let first_time = observations.job(&TrialId { repeated: false, ..id.clone() })?;
+            let is_whole = guards::whole(&Asked::of(self.plan, id).ok()?, answer).is_ok();
+            Some(!is_whole || tokens(first_time) != tokens(answer))
+        };
+        let is_the_engines = match cause {
+            Cause::Assertion(_) | Cause::Crash | Cause::Timeout => true,
+            Cause::Guard => claim.trials.iter().any(|id| answered_wrongly(id) == Some(true)),
+            Cause::Lacks(_) => false,
+        };
+        is_the_engines.then(|| format!("the claim `{}` is FAIL, since {why}", claim.id))
+    }
+
     /// The trial's answer, if it came from the engine, settings and model that the plan names.
     fn answer<'s>(&self, name: &TrialId, observations: &'s Observations) -> Checked<&'s Answer> {
         let observation =

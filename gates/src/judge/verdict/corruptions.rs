@@ -21,13 +21,13 @@ impl Corruption {
     }
 
     /// Forced tokens are no result of the engine's, and stay.
-    fn apply(self, answer: &mut JobAnswer, forced: bool) {
+    fn apply(self, answer: &mut JobAnswer, forced: bool, swap: fn(u32) -> u32) {
         let first = answer.completions.iter().position(|c| !c.output_ids.is_empty());
         for (index, c) in answer.completions.iter_mut().enumerate() {
             let choices = if forced { &mut c.top_ids } else { &mut c.output_ids };
             match self {
                 Self::SwappedToken if Some(index) == first => {
-                    choices.iter_mut().take(1).for_each(|token| *token ^= 1);
+                    choices.iter_mut().take(1).for_each(|token| *token = swap(*token));
                 }
                 Self::ShiftedRow => {
                     shift(choices, 1);
@@ -51,7 +51,10 @@ impl Corruption {
                 observations.trials.get_mut(name).map(|t| &mut t.outcome)
         {
             let load = judge.plan.trials.get(name).and_then(|trial| trial.load());
-            self.apply(answer, load.is_some_and(|load| load.oracle.is_some() && !load.free));
+            // A neighbour may be a near-tie, and no spec can choose another corruption for an added claim.
+            let allows_ties = claim.added && load.is_some_and(|load| load.free);
+            let swap: fn(u32) -> u32 = if allows_ties { |_| u32::MAX } else { |token| token ^ 1 };
+            self.apply(answer, load.is_some_and(|load| load.oracle.is_some() && !load.free), swap);
         }
         let finding = judge.check(claim, &observations);
         let outcome = match (&finding, self) {

@@ -68,6 +68,14 @@ fn switchable(evidence: &Evidence, arms: [&TrialId; 2], has_counter: bool) -> Ch
     } else if !has_counter && (first.name, first.transport) == (second.name, second.transport) {
         return pending(format!("{names} are one engine: name their `switches` and a `counter`"));
     }
+    let set_up = |arm| {
+        (evidence.shipped.hello(arm).map(|hello| &hello.settings), &plan.trials[arm].environment)
+    };
+    if first.name == second.name && !has_counter && set_up(arms[0]) != set_up(arms[1]) {
+        return pending(format!(
+            "{names} are one engine over two transports: give both the same settings and environment"
+        ));
+    }
     Ok(())
 }
 
@@ -276,6 +284,36 @@ mod tests {
                         name_a_counter(e)
                     },
                     Pending("a server reports no counter"),
+                ),
+            ],
+        );
+    }
+
+    #[test]
+    fn one_engine_over_two_transports_must_be_set_up_alike() {
+        const SERVED: &str = "b (free beside o)";
+        fn served() -> Evidence {
+            let mut evidence = acceptance();
+            evidence.install("a (free beside o)", "x", Adapter::Proofmark);
+            evidence.install(SERVED, "x", Adapter::Proofmark);
+            evidence.trial_mut(SERVED).served = true;
+            evidence
+        }
+        judged(
+            served,
+            &[
+                (|_| {}, Holds("")),
+                (|e| e.resolve(SERVED, "graph", "off"), Pending("give both the same settings")),
+                (
+                    |e| drop(e.trial_mut(SERVED).environment.insert("SLOW".into(), "1".into())),
+                    Pending("two transports"),
+                ),
+                (
+                    |e| {
+                        e.install(SERVED, "y", Adapter::Proofmark);
+                        e.resolve(SERVED, "slots", "9")
+                    },
+                    Holds(""),
                 ),
             ],
         );

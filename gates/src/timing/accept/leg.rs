@@ -6,15 +6,15 @@ use std::process::Command;
 use std::sync::mpsc;
 
 use anyhow::Result;
-use proofmark_protocol::{Digest, Job, Problem, capability};
+use proofmark_protocol::{Digest, Job, Problem, Request, capability};
 use rustix::time::{ClockId, clock_gettime};
 
 use super::marks::{Mark, Marks};
 use super::monitor::{Monitor, Seen};
-use crate::evidence::Stop;
 use crate::evidence::acceptance::{Leg, Level, Phase, Turn};
 use crate::evidence::device::Window;
 use crate::evidence::timeline::Event;
+use crate::evidence::{JobAnswer, Stop};
 use crate::hardware::{Unit, boot_id};
 use crate::plan::Acceptance;
 use crate::run::lab::Lab;
@@ -36,6 +36,9 @@ fn under_profiler(engine: &Command, out: &Path) -> Command {
     command
 }
 
+/// Is shown each answer as it comes, with its requests.
+type Check<'a> = &'a dyn Fn(&[Request], &JobAnswer);
+
 /// With `traces`, the engine runs under the profiler, which writes there.
 pub fn run(
     lab: &Lab,
@@ -44,6 +47,7 @@ pub fn run(
     turn: Turn,
     marks: &Marks,
     traces: Option<&Path>,
+    check: Check,
 ) -> Result<Leg> {
     let engine = lab.project.engine()?;
     let mut command = lab.command(&lab.plan.trials[&turn.arm], &engine)?;
@@ -76,7 +80,7 @@ pub fn run(
         let monitor = &monitor;
         std::thread::scope(|scope| {
             scope.spawn(move || monitor.run(&family, &pulse, &ended));
-            leg.stop = drive(lab, accept, &mut session, monitor, &mut leg).err();
+            leg.stop = drive(lab, accept, &mut session, monitor, check, &mut leg).err();
             if let Some(stop) = leg.stop.clone().filter(|_| leg.absence().is_none()) {
                 marks.add(&Mark::Stop(stop));
             }
@@ -95,6 +99,7 @@ fn drive(
     accept: &Acceptance,
     session: &mut Session,
     monitor: &Monitor,
+    check: Check,
     leg: &mut Leg,
 ) -> Result<(), Stop> {
     let hello = session.hello()?;
@@ -110,7 +115,15 @@ fn drive(
         monitor.enter(Phase::WarmUp);
         let (answer, warm_up) = session.run(&wave)?;
         monitor.marks.add(&Mark::WarmUp(answer.clone()));
+        check(&wave.requests, &answer);
         leg.warm_ups.push(answer);
+        let mut first_tokens_s = None;
+        if leg.turn.arm == accept.candidate && accept.counts_from_a_first_token() {
+            let mut first_tokens = wave.clone();
+            first_tokens.requests.iter_mut().for_each(|request| request.max_tokens = Some(1));
+            first_tokens_s =
+                session.run(&first_tokens)?.1.events().last().map(|(seconds, ..)| seconds);
+        }
         let first = warm_up.events().find(|(_, event, _)| *event == Event::First);
         leg.first_token_s = leg.first_token_s.or(first.map(|(seconds, ..)| ready_s + seconds));
         // One wave shows every kernel, and keeps a trace to a readable size.
@@ -129,6 +142,7 @@ fn drive(
         let window = Window(started.0, monitor.now());
         let window_ns = started.1..=profiler_now_ns();
         monitor.marks.add(&Mark::Timed(answer.clone()));
+        check(&job.requests, &answer);
         // However short the job was, this sees its memory.
         monitor.sample(Some(&session.group.family));
         let workload = workload.digest.clone();
@@ -140,6 +154,7 @@ fn drive(
             answer,
             timeline,
             trace: None,
+            first_tokens_s,
         });
     }
     monitor.enter(Phase::Exit);

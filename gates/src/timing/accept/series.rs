@@ -6,21 +6,21 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use proofmark_protocol::Problem;
+use proofmark_protocol::{Problem, Request};
 
 use super::marks::Marks;
 use super::{Folder, leg, preflight};
-use crate::evidence::Status;
 use crate::evidence::acceptance::{Attempt, Entry, Leg, Link, Standing, Start, Turn};
+use crate::evidence::{JobAnswer, Status};
 use crate::hardware::{Lease, Unit, boot_id};
-use crate::judge::acceptance::{Assessment, Due, Gate};
+use crate::judge::acceptance::{Assessment, Due, Gate, tokens};
 use crate::messages;
 use crate::plan::Acceptance;
+use crate::project::attempts::{self, Attempts};
 use crate::run::lab::Lab;
 use crate::run::snapshot::Snapshot;
 use crate::run::{comparator_files, gather};
 use crate::system::programs;
-use crate::timing::attempts::{self, Attempts};
 use crate::timing::trace;
 use crate::timing::trace::Trace;
 
@@ -62,6 +62,8 @@ pub fn accept(
     let device = device.map(|device| format!(" --device {device}")).unwrap_or_default();
     let out =
         options.out.iter().map(|out| format!(" --out {}", messages::quote(&out.to_string_lossy())));
+    // The gate may build the engine, and it is that build which must be bound.
+    lab.shipped()?;
     let start = Start {
         verifier: Some(crate::system::version::this_verifier()),
         command: format!(
@@ -85,7 +87,7 @@ pub fn accept(
         Series { lab: &lab, accept: &accept, unit, attempts: &attempts }
             .run(options, &mut folder)?;
     }
-    attempts.save_folder(&folder)?;
+    attempts.save_folder(lab.project, &folder)?;
     let assessment = assess(&folder)?.0;
     if folder.journal.conclusion.is_none() {
         folder.add(Entry::Verdict(assessment.conclusion.clone()))?;
@@ -115,7 +117,7 @@ fn resume(lab: &Lab, mut start: Start, attempts: &Attempts, folder: &mut Folder)
         folder.add(Entry::Start(Box::new(start)))?;
     }
     let own_failure = assess(folder)?.0.failure;
-    let mut others = attempts.all()?;
+    let mut others = attempts.refreshed(lab.project)?;
     others.retain(|other| {
         Some(&other.started) != folder.journal.started.as_ref()
             || other.failure.is_some() && own_failure.is_none()
@@ -136,7 +138,7 @@ struct Series<'a> {
     lab: &'a Lab<'a>,
     accept: &'a Acceptance,
     unit: &'a Unit,
-    attempts: &'a Attempts<'a>,
+    attempts: &'a Attempts,
 }
 
 impl Series<'_> {
@@ -150,7 +152,7 @@ impl Series<'_> {
             match assess(folder)?.1 {
                 Due::Gate if !std::mem::replace(&mut has_gated, true) => {
                     folder.add(Entry::Gate(Box::new(gather::gather(self.lab, options.jobs)?)))?;
-                    self.attempts.save_folder(folder)?;
+                    self.attempts.save_folder(self.lab.project, folder)?;
                 }
                 Due::Leg(turn) if self.run_leg(turn.clone(), &snapshot, folder)? => {}
                 _ => break,
@@ -175,8 +177,22 @@ impl Series<'_> {
         let traces = traces.as_ref().map(tempfile::TempDir::path);
         let marks = Marks::create(&folder.path, folder.journal.begun + 1)?;
         folder.add(Entry::Begun(turn.clone()))?;
-        attempts.save_folder(folder)?;
-        let mut leg = leg::run(lab, accept, unit, turn, &marks, traces)?;
+        attempts.save_folder(lab.project, folder)?;
+        let journal = &folder.journal;
+        let arm = turn.arm.clone();
+        // The folder's marks have each answer too, but a folder can be deleted before its leg ends.
+        let check = |requests: &[Request], answer: &JobAnswer| {
+            let Some((gate, started)) = journal.gates.last().zip(journal.started.as_ref()) else {
+                return;
+            };
+            if let Err(finding) = tokens(&gate.evidence, &arm, requests, answer)
+                && snapshot.changed().is_none()
+                && let Err(why) = attempts.save_failure(started, &finding.detail())
+            {
+                eprintln!("{why:#}");
+            }
+        };
+        let mut leg = leg::run(lab, accept, unit, turn, &marks, traces, &check)?;
         leg.comparator_files = comparator_files::digests(lab.project, &lab.plan)?;
         leg.changed = snapshot.changed();
         // The leg is kept even if its trace cannot be read.
@@ -184,7 +200,7 @@ impl Series<'_> {
         let counts = leg.void().is_none();
         let has_stopped = leg.stop.is_some();
         folder.add(Entry::Leg(Box::new(leg)))?;
-        attempts.save_folder(folder)?;
+        attempts.save_folder(lab.project, folder)?;
         Marks::remove(&folder.path, folder.journal.begun)?;
         traced.filter(|_| !has_stopped).transpose().map(|_| counts)
     }

@@ -46,6 +46,7 @@ fn attempt(failure: Option<&str>) -> Entry {
         verdict: NotAccepted,
         reason: "it was slow".into(),
         failure: failure.map(Into::into),
+        silences: Vec::new(),
     }])
 }
 
@@ -275,4 +276,25 @@ fn a_gate_whose_input_changed_is_pending() {
     evidence.changed = Some("x".into());
     let verdict = evidence.verdicts().remove(0);
     assert!(verdict.status == Status::Pending && verdict.detail.starts_with("x changed while"));
+}
+
+#[test]
+fn a_silence_that_an_earlier_attempt_could_not_explain_is_judged_by_this_series() {
+    let failure = |seconds| {
+        let silence = Silence { phase: Phase::Timed, seconds };
+        let mut first = accepted();
+        first.keep_legs(0);
+        let cut = Interruption { silence: Some(silence), ..Interruption::unmarked(turn("a", 0)) };
+        first.interruptions.push(cut);
+        let mut second = accepted();
+        second.push(attempt(None));
+        second.earlier[0].silences = first.unexplained_silences();
+        second.assessment().failure
+    };
+    assert!(
+        failure(200.0)
+            .unwrap()
+            .starts_with("in an earlier attempt, `a` was interrupted after 200.0 s")
+    );
+    assert_eq!([failure(0.5), failure(3.0)], [None, None]);
 }

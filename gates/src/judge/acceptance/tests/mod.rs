@@ -55,6 +55,7 @@ fn leg(gate: &Evidence, turn: Turn) -> Leg {
             answer: fixtures::answer(&turn.arm.role, concurrency),
             timeline,
             trace: None,
+            first_tokens_s: None,
         }
     };
     let levels = vec![level(1, "f0 e0 f1 e1"), level(2, "f0,1 e0,1")];

@@ -164,3 +164,28 @@ fn a_journal_keeps_its_first_start_time_every_gate_and_only_a_last_verdict() {
     (0..2).for_each(|_| journal.push(Entry::Begun(turn("a", 0))));
     assert_eq!((journal.begun, journal.interrupted().count()), (14, 2));
 }
+
+#[test]
+fn a_rate_from_the_first_token_needs_first_tokens_that_were_not_held_back() {
+    /// The candidate's first token comes after 1 s, and its first request ends after 2 s.
+    fn probed(journal: &mut Journal, seconds: f64) {
+        journal.accept().against[0].metrics = vec![Metric::RequestDecode];
+        let levels = journal.legs.iter_mut().flat_map(|leg| &mut leg.levels);
+        levels.for_each(|level| level.first_tokens_s = Some(seconds));
+    }
+    check(
+        "nothing",
+        &[
+            (|journal| probed(journal, 0.91), Accepted, ""),
+            (|journal| probed(journal, 0.88), NotAccepted, "its first token 6% of a request late"),
+            (
+                |journal| {
+                    probed(journal, 0.0);
+                    journal.predate(Safeguard::PromptFirstTokens)
+                },
+                Accepted,
+                "",
+            ),
+        ],
+    );
+}

@@ -97,3 +97,29 @@ fn arms_differ_in_their_switches_alone_and_a_counter_is_zero_in_just_one() {
     let counts = [[0, 0], [0, 5], [5, 0], [5, 6]];
     assert_eq!(counts.map(|counts| took_effect("c", counts).is_ok()), [false, true, true, false]);
 }
+
+#[test]
+fn an_engine_that_did_not_do_the_work_fails_a_guard_and_not_this_assertion() {
+    let unmet = || {
+        let mut evidence = healthy();
+        evidence.resolve("b", "graph", "off");
+        evidence
+    };
+    check(
+        unmet,
+        &[
+            (
+                |e| e.completion_mut("b", 1).output_ids.clear(),
+                Guard("request 1 ended after 0 tokens"),
+            ),
+            (|e| e.identity_mut("b").model_files.clear(), Guard("which the engine did not read")),
+            (
+                |e| {
+                    e.identity_mut("b").model_files.clear();
+                    e.plan.safeguards.clear()
+                },
+                fails(Unexpected, "graph is off"),
+            ),
+        ],
+    );
+}

@@ -1,9 +1,9 @@
 use super::fails;
-use crate::evidence::{Evidence, ReferenceDraw};
+use crate::evidence::{Evidence, ReferenceDraw, Status};
 use crate::judge::fixtures::Wanted::{Guard, Holds, Pending};
 use crate::judge::fixtures::{OUTPUT_TOKENS, check, claimed, id, token};
 use crate::plan::Assertion::WrongChoice;
-use crate::plan::{Adapter, Rule};
+use crate::plan::{Adapter, Corruption, Rule};
 
 const FORCED: &str = "a (forced by o)";
 const RETRACED: &str = "a (forced on its own tokens)";
@@ -200,4 +200,24 @@ fn only_an_engine_that_cannot_be_forced_is_left_to_the_prefix_rule() {
             (|e| e.completion_mut(BESIDE, 0).output_ids[1] = 5, fails(WrongChoice, "no near-tie")),
         ],
     );
+}
+
+#[test]
+fn a_trial_beside_a_pin_that_is_not_captured_is_not_asked_for() {
+    let edit = |evidence: &mut Evidence| {
+        evidence.oracles.clear();
+        evidence.shipped.trials.clear();
+    };
+    check(|| claimed(Rule::FreeRunning, &[BESIDE]), &[(edit, Pending("is not captured"))]);
+}
+
+#[test]
+fn an_added_claim_catches_its_corruption_though_a_neighbouring_token_is_a_near_tie() {
+    let mut evidence = claimed(Rule::FreeRunning, &[BESIDE]);
+    evidence.hello_mut(BESIDE).capabilities.clear();
+    let pinned = evidence.pinned_mut();
+    pinned.pin.truth.top_ids[1] = token(0, 0, 0) ^ 1;
+    evidence.plan.claims[0].added = true;
+    evidence.plan.claims[0].corruptions = vec![Corruption::SwappedToken];
+    assert_eq!(evidence.verdicts()[0].status, Status::Pass);
 }

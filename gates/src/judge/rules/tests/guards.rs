@@ -206,3 +206,21 @@ fn with_graphs_every_step_is_a_replay_and_without_them_none_is() {
         ],
     );
 }
+
+#[test]
+fn a_wrong_answer_is_the_engines_failure_even_where_a_guard_finds_it() {
+    let is_failure = |edit: fn(&mut Evidence)| {
+        let mut evidence = claimed(Rule::Exact(Compare::Tokens), &["a", "a (repeated)", "b"]);
+        evidence.install("a", "x", Adapter::Protocol);
+        evidence.install("a (repeated)", "x", Adapter::Protocol);
+        edit(&mut evidence);
+        evidence.judge().engine_failure(&evidence.plan.claims[0], &evidence.shipped).is_some()
+    };
+    assert!(is_failure(|e| e.completion_mut("b", 0).output_ids[0] = 5));
+    assert!(is_failure(|e| e.completion_mut("a (repeated)", 0).output_ids[0] = 5));
+    assert!(is_failure(|e| drop(e.answer_mut("b").completions.pop())));
+    assert!(is_failure(|e| stop(e, Stop::TimedOut)));
+    assert!(!is_failure(|_| {}));
+    assert!(!is_failure(|e| e.resolve("b", "backend", "hip")));
+    assert!(!is_failure(|e| stop(e, Stop::Reported(Problem::lacks("ops", "")))));
+}
