@@ -66,3 +66,52 @@ impl Corruption {
         Fate { outcome, satisfies: outcome == Outcome::Killed, detail: finding.detail() }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::evidence::Status;
+    use crate::judge::fixtures::claimed;
+    use crate::plan::{Adapter, Compare, Rule};
+
+    /// Returns each corruption's id and what the check made of it, for a comparator's trials.
+    fn fates(rule: Rule, trials: &[&str]) -> Vec<String> {
+        let mut evidence = claimed(rule, trials);
+        trials.iter().for_each(|trial| evidence.install(trial, "x", Adapter::Protocol));
+        evidence.plan.claims[0].corruptions =
+            vec![Corruption::SwappedToken, Corruption::ShiftedRow, Corruption::DroppedRequest];
+        let fates = evidence.verdicts().remove(0).mutants;
+        fates.iter().map(|(id, fate)| format!("{id} {}: {}", fate.outcome, fate.detail)).collect()
+    }
+
+    #[test]
+    fn each_corruption_edits_the_last_trial_in_its_own_way() {
+        assert_eq!(
+            fates(Rule::Exact(Compare::Tokens), &["a", "b"]),
+            [
+                "corruption:dropped-request killed: `b` has 2 requests, and the answers are to [0]",
+                "corruption:shifted-row killed: `a` and `b`, request 0: tokens 0 and 100 at position 0",
+                "corruption:swapped-token killed: `a` and `b`, request 0: tokens 0 and 1 at position 0",
+            ]
+        );
+    }
+
+    #[test]
+    fn a_forced_trial_keeps_its_tokens_and_has_its_choices_edited() {
+        let forced = fates(Rule::Distributional, &["a (forced by o)"]);
+        assert!(forced[1].contains("killed: ") && forced[2].contains("gap inf"), "{forced:?}");
+        let free = fates(Rule::Prefix { least_positions: 1 }, &["a (free beside o)"]);
+        assert!(free[2].contains("killed: `a (free beside o)`: request 0 leaves"), "{free:?}");
+    }
+
+    #[test]
+    fn a_corruption_does_not_stand_in_for_a_mutant_that_could_be_built() {
+        let mut evidence = claimed(Rule::Exact(Compare::Tokens), &["a", "b"]);
+        evidence.plan.claims[0].corruptions = vec![Corruption::SwappedToken];
+        let verdict = evidence.verdicts().remove(0);
+        assert_eq!(
+            (verdict.status, &*verdict.detail),
+            (Status::Fail, "no mutant shows that this check can fail")
+        );
+    }
+}

@@ -232,3 +232,17 @@ fn a_receipt_needs_passes_a_commit_and_distinct_prompts() {
         [true, true, false]
     );
 }
+
+#[test]
+fn a_crash_shows_that_a_check_can_fail_only_if_not_crashing_is_the_claim() {
+    let crashing = |must_not_crash: bool| {
+        [
+            ("/plan/safeguards", json!(["own-assertion"])),
+            ("/plan/claims/0/must_not_crash", json!(must_not_crash)),
+            (SYMPTOM, json!({"crash": "panic"})),
+            (MUTANT, seen(9, "panic")),
+        ]
+    };
+    judged(crashing(false), Status::Pending, "its mutants only crash or hang");
+    judged(crashing(true), Status::Pass, "good");
+}
