@@ -15,7 +15,7 @@ fn gate(project: &Project, spec: &str, code: i32) -> String {
 
 /// Adds a spec, in no suite, that has the starter's file name and fails.
 fn add_namesake(project: &Project) {
-    project.write("drafts/check.sh", "echo wrong answer; exit 1");
+    project.write("drafts/check.sh", project.read(CHECK).replace("expect 9 9", "expect 8 9"));
     project.write(NAMESAKE, project.read(SPEC).replace(CHECK, "drafts/check.sh"));
     project.commit();
 }
@@ -54,7 +54,7 @@ fn a_failed_gate_withdraws_the_receipt_that_the_spec_earned_under_another_name()
     gate(&project, SPEC, 0);
     add_namesake(&project);
     list(&project, &[SPEC, NAMESAKE]);
-    project.write(CHECK, "echo wrong answer; exit 1");
+    project.write(CHECK, project.read("drafts/check.sh"));
     gate(&project, SPEC, 1);
     project.proofmark(&format!("verify {EVIDENCE}")).exits(3).says("there is no receipt");
 }
