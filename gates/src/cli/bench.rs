@@ -7,8 +7,8 @@ use proofmark_protocol::{Device, Digest, Problem, Site};
 use serde::Serialize;
 
 use super::output::Format;
-use crate::evidence::Status;
 use crate::evidence::acceptance::Attempt;
+use crate::evidence::{Binding, Status};
 use crate::hardware::{Lease, Unit};
 use crate::judge::acceptance::NEVER_UNDONE;
 use crate::judge::metrics::Rates;
@@ -113,6 +113,10 @@ fn remember(lab: &Lab, receipt: &Receipt, started: &str, failure: &str) -> Resul
 fn unlock(lab: &Lab) -> Result<Receipt> {
     let project = lab.project;
     let plan = &lab.plan;
+    // This comes first, since no gate can then earn the receipt that the other reasons ask for.
+    if let Ok(binding) = lab.binding() {
+        require_no_failure(lab, &binding)?;
+    }
     let receipt = Receipt::of(project, plan);
     let receipt = receipt.map_err(|why| bench::locked(lab, &format!("{why:#}")))?;
     if let Some(assurance) = receipt.evidence().plan.predates().first() {
@@ -121,8 +125,7 @@ fn unlock(lab: &Lab) -> Result<Receipt> {
             &format!("the receipt is older than the check that {assurance}"),
         ));
     }
-    let now = lab.binding()?;
-    if let Some(what) = receipt.voided_by(&now) {
+    if let Some(what) = receipt.voided_by(&lab.binding()?) {
         return Err(bench::locked(lab, &format!("{what} has changed since the receipt")));
     }
     let simulated = receipt.statement().device.site == Site::Simulated;
@@ -133,16 +136,19 @@ fn unlock(lab: &Lab) -> Result<Receipt> {
     if let Some(why) = gather::lapse(lab, receipt.evidence())? {
         return Err(bench::locked(lab, &why));
     }
-    for Attempt { started, failure, .. } in
-        Attempts::on(project, &now, &plan.backend)?.refreshed(project)?
-    {
+    Ok(receipt)
+}
+
+fn require_no_failure(lab: &Lab, binding: &Binding) -> Result<()> {
+    let attempts = Attempts::on(lab.project, binding, &lab.plan.backend)?;
+    for Attempt { started, failure, .. } in attempts.refreshed(lab.project)? {
         if let Some(failure) = failure {
             bail!(Problem::absent(format!(
                 "the bench is locked, since the attempt of {started} failed: {failure}. Next: {NEVER_UNDONE}"
             )));
         }
     }
-    Ok(receipt)
+    Ok(())
 }
 
 fn report(lab: &Lab, bench: &Bench, receipt: Option<&Receipt>, unit: &Unit) -> Result<Report> {
