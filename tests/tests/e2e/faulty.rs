@@ -1,6 +1,6 @@
 //! An engine that passes its gate, and then misbehaves while it is timed.
 
-use crate::campaign::{ACCEPT, GATE_STARTS, amend, project, stage, starts, verified};
+use crate::campaign::{ACCEPT, amend, project, stage, starts, verified};
 
 #[track_caller]
 fn refused(fault: &str, why: &str) -> serde_json::Value {
@@ -72,5 +72,6 @@ fn a_comparator_that_fails_its_gate_is_never_timed() {
     let project = project();
     project.write("target/other", "reorders 1");
     project.proofmark(ACCEPT).exits(1).says("the claim `other` is FAIL").says("no near-tie");
-    assert_eq!(starts(&project).len(), GATE_STARTS);
+    // Its own claim starts the subject once. The free-running check ends at the comparator.
+    assert_eq!(starts(&project).len(), 1);
 }

@@ -207,8 +207,8 @@ fn a_check_that_never_reaches_its_mutant_kills_nothing() {
     // Both runs of this check are eager.
     project.edit(
         "specs/models/qwen3-seeded.md",
-        "[\"shared-block-table\"]",
-        "[\"shared-block-table\", \"cpu-launch-deleted\"]",
+        "[\"shared-block-table\", ",
+        "[\"shared-block-table\", \"cpu-launch-deleted\", ",
     );
     project.proofmark("gate qwen3-seeded").exits(1).says("`cpu-launch-deleted` never fired");
 }
