@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use proofmark_protocol::{
-    Completion, FinishReason, Floats, Hello, Problem, Reply, VERSION, capability,
+    Completion, FinishReason, Floats, Hello, Problem, Reply, Tap, VERSION, capability,
 };
 
 use crate::checkpoint::Checkpoint;
@@ -18,6 +18,7 @@ const CAPABILITIES: &[&str] = &[
     capability::TEACHER_FORCING,
     capability::LOGIT_DIGESTS,
     capability::LOGITS,
+    capability::TAPS,
     capability::OPS,
     capability::DECODE_GRAPH,
     capability::STEP_STATE,
@@ -38,6 +39,8 @@ pub struct Engine {
     pub slots: usize,
     /// The tokens of the last step, with the indices of their requests.
     pub new_tokens: Vec<(usize, Token)>,
+    /// During a tapped job, this counts its passes.
+    pub tapped_passes: Option<usize>,
 }
 
 pub type Emit<'a> = &'a mut dyn FnMut(Reply) -> Result<()>;
@@ -97,8 +100,9 @@ impl Engine {
         };
         let scheduler = Scheduler::new(limits);
         let slots = limits.slots;
+        let new_tokens = Vec::new();
         Ok((
-            Self { hello, runner, scheduler, processor, slots, new_tokens: Vec::new() },
+            Self { hello, runner, scheduler, processor, slots, new_tokens, tapped_passes: None },
             checkpoint,
         ))
     }
@@ -113,6 +117,7 @@ impl Engine {
         self.scheduler.prepare(&mut self.runner)?;
         self.runner.run(&self.scheduler.batch)?;
         self.read_wanted_logits()?;
+        self.send_taps(emit)?;
         self.new_tokens.clear();
         if stream {
             let producers = self.scheduler.producers.iter().map(|at| &self.scheduler.running[*at]);
@@ -151,6 +156,17 @@ impl Engine {
             Some((first, last)) => self.runner.read_logits(first..last + 1),
             None => Ok(()),
         }
+    }
+
+    fn send_taps(&mut self, emit: Emit) -> Result<()> {
+        let Some(pass) = self.tapped_passes else { return Ok(()) };
+        self.tapped_passes = Some(pass + 1);
+        for (row, (sequence, position)) in self.scheduler.rows().enumerate() {
+            let index = sequence.payload.completion.index;
+            let values = Floats(self.runner.read_taps(row)?);
+            emit(Reply::Tap(Tap { index, position, pass, values }))?;
+        }
+        Ok(())
     }
 
     pub fn complete(&self, sequence: Accepted, reason: FinishReason) -> Result<Completion> {

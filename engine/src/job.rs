@@ -25,6 +25,16 @@ impl Engine {
         self.run_accepted(queue, job, emit)
     }
 
+    /// Runs a job with its logits, and sends each row's taps too. It leaves nothing of them behind.
+    pub fn run_tapped(&mut self, job: Job, emit: Emit) -> Result<Summary> {
+        self.runner.start_taps()?;
+        self.tapped_passes = Some(0);
+        let summary = self.run(job, true, emit);
+        self.tapped_passes = None;
+        let stopped = self.runner.stop_taps();
+        summary.and_then(|summary| stopped.map(|()| summary))
+    }
+
     /// Runs the sequences of `queue` in place of the job's own requests.
     pub fn run_accepted(
         &mut self,

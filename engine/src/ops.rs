@@ -147,6 +147,16 @@ pub struct Gather {
     pub squares: Buffer,
 }
 
+/// Copies the residual stream aside for the verifier. It computes nothing, and no pass reads `out`.
+#[derive(Clone, Copy, Debug)]
+pub struct Tap {
+    pub residual: Buffer,
+    pub width: usize,
+    /// Its rows lie `stride` values apart.
+    pub out: Buffer,
+    pub stride: usize,
+}
+
 #[derive(Clone, Copy, Debug)]
 pub struct Pick {
     pub outputs: Buffer,
@@ -163,6 +173,7 @@ pub enum Op {
     Attend(Attend),
     Delta(Delta),
     Gather(Gather),
+    Tap(Tap),
     Pick(Pick),
     /// Follows `Pick`, and replaces its choice in the rows that sample.
     Sample(Pick),
@@ -186,6 +197,7 @@ impl Op {
             Self::Attend(_) => "attend".into(),
             Self::Delta(_) => "delta".into(),
             Self::Gather(_) => "gather".into(),
+            Self::Tap(_) => "tap".into(),
             Self::Pick(_) => "pick".into(),
             Self::Sample(_) => "sample".into(),
         }

@@ -16,6 +16,7 @@ pub mod capability {
     pub const TEACHER_FORCING: &str = "teacher-forcing";
     pub const LOGIT_DIGESTS: &str = "logit-digests";
     pub const LOGITS: &str = "logits";
+    pub const TAPS: &str = "taps";
     pub const OPS: &str = "ops";
     pub const TILINGS: &str = "tilings";
     pub const DECODE_GRAPH: &str = "decode-graph";

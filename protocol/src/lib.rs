@@ -13,6 +13,7 @@ pub mod op;
 mod problem;
 pub mod quant;
 mod seeded;
+mod tap;
 pub mod tiling;
 
 use serde::{Deserialize, Serialize};
@@ -25,6 +26,7 @@ pub use job::{
 };
 pub use problem::{Problem, ProblemKind, exit};
 pub use seeded::Seeded;
+pub use tap::Tap;
 
 /// Changes only when an older peer could misread a message. Additions are capabilities.
 pub const VERSION: u32 = 1;
@@ -43,6 +45,8 @@ pub enum Command {
     Tilings,
     /// Answered by `Excerpt`.
     Excerpt(tiling::Excerpt),
+    /// Answered as `Logits` is, with a `Tap` for each row of each pass too.
+    Taps(Job),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -70,4 +74,6 @@ pub enum Reply {
     /// Every product of the model, at every row count that the settings allow.
     Tilings(Vec<tiling::Tiled>),
     Excerpt(tiling::Excerpted),
+    /// A request's taps come in the order of their positions, and before its completion.
+    Tap(Tap),
 }

@@ -37,6 +37,9 @@ fn converse(options: &Options) -> Result<()> {
             Command::Logits(job) => {
                 Reply::Done(engine.run(job, true, &mut |reply| print_json(&reply))?)
             }
+            Command::Taps(job) => {
+                Reply::Done(engine.run_tapped(job, &mut |reply| print_json(&reply))?)
+            }
             Command::Op(call) => Reply::Op(probe::run(engine.runner.backend.as_mut(), &call)?),
             Command::Tilings => Reply::Tilings(probe::tilings(&engine.runner)),
             Command::Excerpt(excerpt) => {

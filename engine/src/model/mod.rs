@@ -10,7 +10,7 @@ use self::weights::Mixer;
 pub use self::weights::Model;
 use crate::batch::{Extent, InputBuffers};
 use crate::ops::{
-    Attend, Buffer, Command, Delta, Embed, Finish, Gather, Kv, Linear, Norm, Op, Pick, Rope,
+    Attend, Buffer, Command, Delta, Embed, Finish, Gather, Kv, Linear, Norm, Op, Pick, Rope, Tap,
 };
 
 /// Everything besides the weights that one forward pass touches.
@@ -24,6 +24,8 @@ pub struct Pass<'a> {
     pub kv: &'a [Kv],
     /// The recurrent states of each Gated DeltaNet layer.
     pub states: &'a [Buffer],
+    /// If the pass is tapped, each row's values go here, as `proofmark_protocol::Tap` orders them.
+    pub taps: Option<Buffer>,
 }
 
 impl Model {
@@ -38,7 +40,8 @@ impl Model {
             |op| commands.push(Command { phase: pass.phase, rows: pass.extent.rows, op });
         let rows = pass.inputs.rows;
         push(Op::Embed(Embed { rows, table: self.embedding, gain: self.first_gain, stream }));
-        for layer in &self.layers {
+        self.tap(0, pass, &mut push);
+        for (index, layer) in self.layers.iter().enumerate() {
             let stride = layer.input.iter().map(|weight| weight.rows).sum();
             let mut column = 0;
             for &weight in &layer.input {
@@ -48,8 +51,10 @@ impl Model {
             }
             self.mix(layer.mixer, pass, &mut push);
             push(linear(mixed, layer.output, Finish::Residual { gain: layer.mlp_gain, stream }));
+            self.tap(2 * index + 1, pass, &mut push);
             push(linear(stream.operand, layer.gate_up, Finish::Gated { norm, out: activated }));
             push(linear(activated, layer.down, Finish::Residual { gain: layer.next_gain, stream }));
+            self.tap(2 * index + 2, pass, &mut push);
         }
         if pass.extent.outputs > 0 {
             // The head has at most a row for each sequence, so it takes the decode kernels.
@@ -57,6 +62,18 @@ impl Model {
             let rows = pass.extent.outputs;
             self.choose(pass, &mut |op| commands.push(Command { phase, rows, op }));
         }
+    }
+
+    /// In a tapped pass, copies the residual stream to its `place` in each row of the taps.
+    fn tap(&self, place: usize, pass: &Pass, push: &mut impl FnMut(Op)) {
+        let Some(taps) = pass.taps else { return };
+        let width = self.config.shape.hidden;
+        push(Op::Tap(Tap {
+            residual: pass.scratch.stream.residual,
+            width,
+            out: taps.at(place * width * size_of::<f32>()),
+            stride: proofmark_protocol::Tap::length(&self.config.shape),
+        }));
     }
 
     /// Computes `mixed` from `projected`. This is the one part of a layer in which a row sees those

@@ -7,6 +7,7 @@ mod graphs;
 pub mod inspect;
 pub mod kernel_times;
 pub mod resident;
+mod taps;
 #[cfg(test)]
 mod tests;
 

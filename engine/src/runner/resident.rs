@@ -21,7 +21,9 @@ pub struct Resident {
     pub scratch: Scratch,
     pub head: HeadBuffers,
     pub inputs: Buffer,
-    largest: Extent,
+    /// This exists only during a tapped job, and has a row for each of the largest pass.
+    pub taps: Option<Buffer>,
+    pub(super) largest: Extent,
 }
 
 impl Resident {
@@ -40,6 +42,7 @@ impl Resident {
             scratch: Scratch::new(memory, config, slots.max(ROW_ALIGNMENT))?,
             head: HeadBuffers::new(memory, config, slots)?,
             inputs: memory.allocate(largest.bytes())?,
+            taps: None,
             largest,
         })
     }
@@ -53,6 +56,7 @@ impl Resident {
             head: self.head,
             kv: &self.cache.layers,
             states: &self.cache.states,
+            taps: self.taps,
         };
         self.model.forward(&pass, commands);
     }

@@ -122,3 +122,24 @@ fn a_grown_cache_keeps_its_blocks() {
         .map(|buffer| [buffer, &[POISON; 2 * BLOCK_BYTES]].concat());
     assert_eq!(contents(&mut runner), Vec::from_iter(grown).concat());
 }
+
+#[test]
+fn only_a_tapped_pass_has_taps_and_its_graph_makes_them() {
+    let taps = |runner: &Runner| runner.commands.iter().filter(|it| it.op.name() == "tap").count();
+    let mut eager = runner(false);
+    let mut graphs = runner(true);
+    let plain = decode(&mut graphs, &[1, 2, 3]);
+    let launches = graphs.commands.len();
+    assert_eq!(taps(&graphs), 0);
+    for runner in [&mut eager, &mut graphs] {
+        runner.start_taps().unwrap();
+        decode(runner, &[4, 5, 6]);
+        assert_eq!(decode(runner, &[1, 2, 3]), plain);
+        assert_eq!((taps(runner), runner.commands.len()), (5, launches + 5));
+    }
+    assert_eq!(graphs.read_taps(2).unwrap(), eager.read_taps(2).unwrap());
+    assert_ne!(graphs.read_taps(2).unwrap(), graphs.read_taps(1).unwrap());
+    graphs.stop_taps().unwrap();
+    assert_eq!(decode(&mut graphs, &[1, 2, 3]), plain);
+    assert_eq!((taps(&graphs), graphs.commands.len()), (0, launches));
+}

@@ -147,6 +147,14 @@ impl<T> Scheduler<T> {
         Ok(())
     }
 
+    /// Returns the sequence and the position of each row of the batch. Ask before any is retired.
+    pub fn rows(&self) -> impl Iterator<Item = (&Sequence<T>, usize)> {
+        self.members.iter().flat_map(|&(index, rows)| {
+            let sequence = &self.running[index];
+            (sequence.cached - rows..sequence.cached).map(move |position| (sequence, position))
+        })
+    }
+
     /// Gives every running sequence a block for its newest token.
     fn make_room(&mut self, swap: &mut impl Swap) -> Result<()> {
         while self.running.iter().map(Sequence::missing_blocks).sum::<usize>()

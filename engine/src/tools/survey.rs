@@ -24,8 +24,9 @@ pub fn survey(architecture: &str, checkpoint: &Checkpoint, limits: Limits) -> Re
     let mut commands = Vec::new();
     for kv_dtype in [Dtype::Bf16, Dtype::Fp8] {
         let mut dry_run = DryRun::new(|layout| gpu::element(layout, kv_dtype));
-        commands
-            .extend(Resident::load(&mut dry_run, checkpoint, limits)?.commands_to_prepare(true));
+        let mut resident = Resident::load(&mut dry_run, checkpoint, limits)?;
+        resident.taps = Some(NOWHERE);
+        commands.extend(resident.commands_to_prepare(true));
         dry_run.matrices.iter().try_for_each(|matrix| launch::check_width(matrix.columns))?;
     }
     commands.iter().try_for_each(launch::check)?;

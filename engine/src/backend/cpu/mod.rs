@@ -87,6 +87,7 @@ impl State {
             (Op::Delta(op), _) => delta::delta(self, op, command.rows),
             (Op::Sample(op), _) => pick::sample(self, op, command.rows),
             (Op::Gather(op), _) => stream::gather(self, op, command.rows),
+            (Op::Tap(op), _) => stream::tap(self, op, command.rows),
             (Op::Pick(op), _) => pick::pick(self, op, command.rows),
         }
     }

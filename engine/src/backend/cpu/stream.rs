@@ -1,4 +1,4 @@
-//! Operations that write the residual stream.
+//! Operations that write or copy the residual stream.
 
 use std::ops::Range;
 
@@ -10,7 +10,7 @@ use super::panel::Outputs;
 use super::simd;
 use crate::backend::Element;
 use crate::batch::{Output, Row};
-use crate::ops::{Buffer, Embed, Gather, Stream};
+use crate::ops::{Buffer, Embed, Gather, Stream, Tap};
 use crate::settings::Dtype;
 
 #[inline(always)]
@@ -79,5 +79,13 @@ pub fn gather(state: &State, op: &Gather, rows: usize) {
         for (output, target) in outputs[..rows].iter().zip(target.chunks_mut(width)) {
             target.copy_from_slice(&source[output.row as usize * width..][..width]);
         }
+    }
+}
+
+pub fn tap(state: &State, op: &Tap, rows: usize) {
+    let mut out = state.arena.write::<f32>(op.out);
+    for row in 0..rows {
+        let from = op.residual.at(row * op.width * size_of::<f32>());
+        out[row * op.stride..][..op.width].copy_from_slice(&state.arena.read(from)[..op.width]);
     }
 }

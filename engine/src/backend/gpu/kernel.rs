@@ -17,6 +17,7 @@ pub enum Entry {
     AttendDecode,
     Delta,
     Gather,
+    Tap,
     Pick,
     Sample,
 }
@@ -73,6 +74,7 @@ impl Kernel {
             ),
             Entry::Delta => ("delta", vec![include_str!("../../../kernels/delta.hip")]),
             Entry::Gather => ("gather", vec![include_str!("../../../kernels/gather.hip")]),
+            Entry::Tap => ("tap", vec![include_str!("../../../kernels/tap.hip")]),
             Entry::Pick => ("pick", vec![include_str!("../../../kernels/pick.hip")]),
             Entry::Sample => ("sample", vec![include_str!("../../../kernels/sample.hip")]),
         }

@@ -110,6 +110,10 @@ pub fn of(command: &Command, plan: &LaunchPlan) -> Launch {
                 .with(op.operand)
                 .with(op.squares)
         }
+        Op::Tap(op) => {
+            let launch = Launch::new(Kernel::new(Entry::Tap, []), rows, 256);
+            launch.with(op.residual).with(op.width).with(op.out).with(op.stride)
+        }
         Op::Delta(op) => delta(&op, command.phase, rows),
         Op::Pick(op) => pick(&op, rows),
         Op::Sample(op) => sample(&op, rows),
