@@ -84,6 +84,18 @@ pub struct Band {
 }
 
 impl Band {
+    pub fn mean(&self) -> f64 {
+        self.mean
+    }
+
+    pub fn p99(&self) -> f64 {
+        self.p99
+    }
+
+    pub fn max(&self) -> f64 {
+        self.max
+    }
+
     pub fn admits(&self, deviation: &Deviation) -> bool {
         deviation.mean <= self.mean
             && deviation.p99 <= self.p99

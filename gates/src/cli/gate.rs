@@ -6,11 +6,12 @@ use anyhow::Result;
 use proofmark_protocol::{Device, Digest};
 use serde::Serialize;
 
-use super::output::{Format, print_verdicts};
+use super::output::{Format, print_diagnosis, print_verdicts};
 use super::red;
 use super::targets::Targets;
 use crate::evidence::Status;
 use crate::judge::acceptance::NEVER_UNDONE;
+use crate::judge::diagnosis::Diagnosis;
 use crate::judge::receipt::Statement;
 use crate::judge::verdict::Verdict;
 use crate::project::Project;
@@ -48,6 +49,7 @@ struct SpecReport {
     backend: String,
     device: Option<Device>,
     verdicts: Vec<Verdict>,
+    diagnoses: Vec<Diagnosis>,
     evidence: String,
     receipt: Option<String>,
     no_receipt: Option<String>,
@@ -105,6 +107,7 @@ fn gate(lab: &Lab, replays: &[Replay], jobs: NonZeroUsize) -> Result<SpecReport>
         backend: plan.backend.clone(),
         device: evidence.shipped.device(),
         verdicts,
+        diagnoses: evidence.diagnoses(),
         evidence: project.relative(&folder),
         receipt: statement.is_ok().then(|| project.relative(&folder.join(RECEIPT))),
         no_receipt: statement.err(),
@@ -142,6 +145,7 @@ fn print(report: &Report) {
             (Some(path), _) => println!("  receipt: {path}"),
             (None, why) => println!("  no receipt: {}", why.as_deref().unwrap_or_default()),
         }
+        spec.diagnoses.iter().for_each(print_diagnosis);
     }
     if !report.replays.is_empty() {
         println!("\nred-before replays");

@@ -4,7 +4,9 @@ use std::io::Write;
 
 use serde::Serialize;
 
+use crate::judge::diagnosis::Diagnosis;
 use crate::judge::verdict::{Outcome, Verdict};
+use crate::report;
 use crate::system::{streams, terminal};
 
 #[derive(Clone, Copy)]
@@ -44,6 +46,13 @@ pub fn print_verdicts(verdicts: &[Verdict]) {
         ]
     });
     terminal::print(["claim", "verdict", "mutants", "red", "detail"], rows);
+}
+
+pub fn print_diagnosis(diagnosis: &Diagnosis) {
+    println!("\n  The claim `{}` failed.", terminal::plain(&diagnosis.claim));
+    for (name, fact) in report::diagnosis::facts(diagnosis) {
+        println!("    {name:<9}  {}", terminal::plain(&fact));
+    }
 }
 
 pub fn print_predated(predates: &[&str]) {

@@ -3,6 +3,8 @@
 
 pub mod acceptance;
 pub mod clocks;
+pub mod diagnosis;
+pub mod errors;
 #[cfg(test)]
 pub mod fixtures;
 pub mod metrics;

@@ -1,6 +1,7 @@
 //! One self-contained HTML page. The templates escape everything that they are given.
 
 mod charts;
+pub mod diagnosis;
 pub mod tables;
 
 use maud::{DOCTYPE, Markup, PreEscaped, html};

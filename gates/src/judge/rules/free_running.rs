@@ -143,6 +143,26 @@ fn retraced(
     Ok(())
 }
 
+/// Returns the first position of a request at which the free run departs from its retraced trial,
+/// and the token that belongs there.
+pub fn first_wrong_choice(free_run: &Completion, retraced: &JobAnswer) -> Option<(usize, u32)> {
+    let forced_run = retraced.completions.get(free_run.index)?;
+    let draws = retraced.draws.get(&free_run.index);
+    let choices = draws.map_or(forced_run.top_ids.len(), Vec::len);
+    let scored = choices.min(forced_run.output_ids.len()).min(forced_run.probes.0.len());
+    (0..scored.min(free_run.output_ids.len())).find_map(|position| {
+        let draw = draws.map(|draws| &draws[position]);
+        objection(free_run, forced_run, position, draw)?;
+        let token = free_run.output_ids[position];
+        let wanted = match draw {
+            Some(draw) if draw.tokens.contains(&token) => token,
+            Some(draw) => *draw.tokens.first()?,
+            None => forced_run.top_ids[position],
+        };
+        Some((position, wanted))
+    })
+}
+
 /// Returns what is wrong with the free run's token at one position. A greedy one has no `draw`.
 fn objection(
     free_run: &Completion,

@@ -17,10 +17,11 @@ pub mod switches;
 #[cfg(test)]
 mod tests;
 
+pub use self::free_running::first_wrong_choice;
 pub use self::guards::{Asked, complete, requests, stopped};
 pub use self::identity::{has_graphs, identity};
 pub use self::ops::{op_cases, tiling_case};
-pub use self::oracle::{band, pinned, usable};
+pub use self::oracle::{PRECISE_NATS, band, pinned, usable};
 pub use self::prefix::near_tie;
 pub use self::sampler::reference_draw;
 use crate::evidence::Status;
