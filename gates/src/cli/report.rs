@@ -10,6 +10,7 @@ use super::verify::Verified;
 use crate::evidence::Status;
 use crate::report;
 use crate::system::files;
+use crate::system::terminal::painted;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -21,14 +22,24 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: &Arguments, format: Format) -> Result<Status> {
-    let page = match Verified::read(&arguments.folder)? {
+    let (page, status) = match Verified::read(&arguments.folder)? {
         Verified::Acceptance(folder, assessment) => {
-            report::acceptance(&folder.journal, &assessment)
+            (report::acceptance(&folder.journal, &assessment), Status::Pass)
         }
-        Verified::Gate(receipt) => report::gate(&receipt),
+        Verified::Gate(receipt) => (report::gate(&receipt), Status::Pass),
+        Verified::Unpassed(gate) => (report::unpassed(&gate), gate.status()),
     };
     let out = arguments.out.clone().unwrap_or(arguments.folder.join("report.html"));
     files::write(&out, page.as_bytes())?;
-    format.print(&json!({ "report": out }), |_| println!("Wrote {}", out.display()))?;
-    Ok(Status::Pass)
+    let mut result = json!({ "report": out });
+    if status != Status::Pass {
+        result["status"] = json!(status);
+    }
+    format.print(&result, |_| {
+        println!("Wrote {}", out.display());
+        if status != Status::Pass {
+            println!("The gate is {}, so there is no receipt.", painted(status));
+        }
+    })?;
+    Ok(status)
 }

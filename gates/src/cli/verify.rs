@@ -3,17 +3,19 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use proofmark_protocol::Problem;
+use proofmark_protocol::{Device, Problem};
 use serde::Serialize;
 
 use super::accept;
-use super::output::{Format, print_predated, print_verdicts};
+use super::output::{Format, print_diagnosis, print_predated, print_verdicts};
 use crate::evidence::{Status, Verifier};
 use crate::judge::acceptance::Assessment;
+use crate::judge::diagnosis::Diagnosis;
 use crate::judge::receipt::Statement;
+use crate::judge::verdict::Verdict;
 use crate::judge::wording::Wording;
-use crate::project::receipt::Receipt;
-use crate::system::terminal::plain;
+use crate::project::receipt::{Receipt, Unpassed};
+use crate::system::terminal::{painted, plain};
 use crate::system::version::this_verifier;
 use crate::timing::accept::{Folder, MANIFEST};
 
@@ -23,10 +25,11 @@ pub struct Arguments {
     folder: PathBuf,
 }
 
-/// A folder whose files are as they were written, and whose verdict follows from them.
+/// A folder whose verdict follows from its files, which match every digest that it holds.
 pub enum Verified {
     Acceptance(Box<Folder>, Box<Assessment>),
     Gate(Box<Receipt>),
+    Unpassed(Box<Unpassed>),
 }
 
 impl Verified {
@@ -34,7 +37,10 @@ impl Verified {
         ensure!(path.is_dir(), "{} is not a folder", path.display());
         let folder = Folder::read(path)?;
         if !path.join(MANIFEST).exists() {
-            return Ok(Self::Gate(Box::new(Receipt::verify(path)?)));
+            return Ok(match Unpassed::read(path)? {
+                Some(gate) => Self::Unpassed(Box::new(gate)),
+                None => Self::Gate(Box::new(Receipt::verify(path)?)),
+            });
         }
         let (assessment, _) = folder.journal.assess().context("the folder holds no acceptance")?;
         let recorded = folder.journal.conclusion.as_ref();
@@ -55,6 +61,19 @@ struct ReceiptReport<'a> {
     predates: &'a [&'static str],
 }
 
+/// It has no binding and no digest, so nothing can read it as a receipt.
+#[derive(Serialize)]
+struct UnpassedReport<'a> {
+    status: Status,
+    spec: &'a str,
+    backend: &'a str,
+    device: Option<Device>,
+    verdicts: &'a [Verdict],
+    diagnoses: Vec<Diagnosis>,
+    no_receipt: &'static str,
+    predates: Vec<&'static str>,
+}
+
 pub fn run(arguments: &Arguments, format: Format) -> Result<Status> {
     match Verified::read(&arguments.folder)? {
         Verified::Acceptance(folder, assessment) => {
@@ -73,5 +92,29 @@ pub fn run(arguments: &Arguments, format: Format) -> Result<Status> {
             })?;
             Ok(Status::Pass)
         }
+        Verified::Unpassed(gate) => show_unpassed(&gate, format),
     }
+}
+
+fn show_unpassed(gate: &Unpassed, format: Format) -> Result<Status> {
+    let evidence = &gate.evidence;
+    let report = UnpassedReport {
+        status: gate.status(),
+        spec: &evidence.plan.spec,
+        backend: &evidence.plan.backend,
+        device: evidence.shipped.device(),
+        verdicts: &gate.verdicts,
+        diagnoses: evidence.diagnoses(),
+        no_receipt: "not every claim passed",
+        predates: evidence.plan.predates(),
+    };
+    format.print(&report, |report| {
+        println!("{}", plain(&format!("{} on {}", report.spec, evidence.shipped.place())));
+        print_verdicts(report.verdicts);
+        report.diagnoses.iter().for_each(print_diagnosis);
+        println!("\n{}", plain(&Verifier::credit(evidence.verifier.as_ref())));
+        print_predated(&report.predates);
+        println!("{}, so there is no receipt. {}", painted(report.status), Unpassed::CAVEAT);
+    })?;
+    Ok(report.status)
 }

@@ -30,6 +30,12 @@ pub struct Evidence {
     pub format: u32,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub verifier: Option<Verifier>,
+    /// When the gate began, in RFC 3339.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub started: Option<String>,
+    /// Whether the model's weights come from a seed, if there is a model and it could be read.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub seeded: Option<bool>,
     /// How to start the verifier, for the next actions in verdicts.
     pub command: String,
     pub plan: Plan,
@@ -46,10 +52,20 @@ pub struct Evidence {
     pub control: Option<Observations>,
     /// A mutant's trials, or why it could not be built.
     pub mutants: BTreeMap<String, Result<Observations, String>>,
+    /// Of each mutant that a claim names.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub mutant_sources: BTreeMap<String, MutantSource>,
     /// By claim.
     pub red: BTreeMap<String, RedRecord>,
     #[serde(default)]
     pub reviews: Vec<Review>,
+}
+
+/// For whoever reads the evidence. Nothing is judged by it.
+#[derive(Serialize, Deserialize)]
+pub struct MutantSource {
+    pub fault: String,
+    pub diff: String,
 }
 
 /// The pins that have been captured, by the spec's name for them.
@@ -177,6 +193,11 @@ impl Observations {
         let commands =
             self.trials.values().any(|seen| matches!(seen.outcome, Ok(Answer::Command(_))));
         self.identity().map(|identity| identity.hello.device.clone()).or(commands.then_some(host))
+    }
+
+    /// Returns the device for a report, or says that no engine started on one.
+    pub fn place(&self) -> String {
+        self.device().map_or(format!("no {} device", self.backend), |device| device.to_string())
     }
 
     pub fn hello(&self, trial: &TrialId) -> Option<&Hello> {

@@ -75,7 +75,11 @@ impl Judge<'_> {
                 Some(rows.map(at_position).collect())
             };
             let completions = observations.job(trial)?.completions.iter().enumerate();
-            Some(Errors { trial, bound, requests: completions.map(of_request).collect::<Option<_>>()? })
+            Some(Errors {
+                trial,
+                bound,
+                requests: completions.map(of_request).collect::<Option<_>>()?,
+            })
         };
         claim.trials.iter().filter_map(of_trial).collect()
     }

@@ -88,9 +88,7 @@ pub fn judge_red(
 
 fn described(cause: &Cause) -> String {
     match cause {
-        Cause::Assertion(reason) => {
-            format!("assertion `{}`", json!(reason).as_str().unwrap_or_default())
-        }
+        Cause::Assertion(reason) => format!("assertion `{}`", reason.name()),
         Cause::Guard => "a guard".into(),
         Cause::Lacks(capability) => format!("lack of `{capability}`"),
         Cause::Crash => "a crash".into(),

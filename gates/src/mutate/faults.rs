@@ -5,12 +5,12 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use proofmark_mutations::{Mutant, Sources};
 use proofmark_protocol::Digest;
-use similar::TextDiff;
 
 use crate::evidence::review::PATCH_PREFIX;
 use crate::judge::review::{FaultKey, TriedFault};
 use crate::messages;
 use crate::messages::suggest;
+use crate::project::diffs::{catalogue_diff, unified};
 use crate::project::git::Git;
 use crate::project::{Project, builds, stem};
 use crate::system::files;
@@ -139,22 +139,6 @@ fn waive(project: &Project, faults: &mut [Fault], name: &str, reason: &str) -> R
     })?;
     fault.waiver = Some(reason.trim().into());
     Ok(())
-}
-
-fn unified(file: &str, old: &str, new: &str) -> String {
-    let diff = TextDiff::from_lines(old, new);
-    diff.unified_diff()
-        .context_radius(2)
-        .header(&format!("a/{file}"), &format!("b/{file}"))
-        .to_string()
-}
-
-/// A bundle has no source, so there the diff is of the anchor alone.
-fn catalogue_diff(project: &Project, mutant: &Mutant) -> String {
-    let source = files::read_text(&project.root.join(&mutant.file)).ok();
-    let old =
-        source.filter(|text| text.contains(&mutant.anchor)).unwrap_or(mutant.anchor.clone() + "\n");
-    unified(&mutant.file, &old, &old.replacen(&mutant.anchor, &mutant.replacement, 1))
 }
 
 /// Any text before the diff itself says what the fault is.

@@ -95,6 +95,13 @@ pub enum Assertion {
     WrongChoice,
 }
 
+impl Assertion {
+    /// As a spec spells it.
+    pub fn name(self) -> String {
+        serde_json::json!(self).as_str().unwrap_or_default().into()
+    }
+}
+
 /// A fault for an engine whose source is not at hand: an edit of the replies that it gave.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]

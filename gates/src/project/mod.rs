@@ -2,6 +2,7 @@
 
 pub mod attempts;
 pub mod builds;
+pub mod diffs;
 pub mod git;
 mod names;
 pub mod receipt;

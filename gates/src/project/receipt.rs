@@ -6,8 +6,9 @@ use anyhow::{Result, ensure};
 use proofmark_protocol::{Digest, Problem};
 
 use super::Project;
-use crate::evidence::{Binding, Evidence};
+use crate::evidence::{Binding, Evidence, Status};
 use crate::judge::receipt::{Statement, first_change};
+use crate::judge::verdict::Verdict;
 use crate::judge::wording::Wording;
 use crate::plan::Plan;
 use crate::system::files;
@@ -90,6 +91,36 @@ impl Receipt {
     /// The first thing that is no longer as the receipt has it.
     pub fn voided_by<'a>(&'a self, now: &'a Binding) -> Option<&'a String> {
         first_change(&self.statement.binding, now)
+    }
+}
+
+/// A gate that failed, or is pending. No digest vouches for its evidence, and it unlocks nothing.
+pub struct Unpassed {
+    pub evidence: Evidence,
+    pub verdicts: Vec<Verdict>,
+}
+
+impl Unpassed {
+    pub const CAVEAT: &str =
+        "These verdicts are recomputed from evidence.json, which no digest vouches for.";
+
+    /// Returns nothing for a folder that has a receipt or no evidence, or whose verdicts all pass.
+    /// Only [`Receipt::verify`] may speak of a pass.
+    pub fn read(folder: &Path) -> Result<Option<Self>> {
+        let path = folder.join(EVIDENCE);
+        if folder.join(RECEIPT).exists() || !path.exists() {
+            return Ok(None);
+        }
+        let evidence: Evidence = files::read_json(&path).map_err(|why| {
+            let folder = folder.display();
+            Problem::absent(format!("there is no receipt in {folder}, and {why:#}: run the gate"))
+        })?;
+        let gate = Self { verdicts: evidence.verdicts(), evidence };
+        Ok((gate.status() != Status::Pass).then_some(gate))
+    }
+
+    pub fn status(&self) -> Status {
+        Status::worst(self.verdicts.iter().map(|verdict| verdict.status))
     }
 }
 

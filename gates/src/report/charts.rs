@@ -5,11 +5,14 @@ use maud::{Markup, html};
 use crate::evidence::acceptance::Leg;
 use crate::evidence::device::Sample;
 use crate::judge::acceptance::figures::{Comparison, Figures};
+use crate::judge::errors::Errors;
 use crate::judge::metrics::Witness;
 
 const WIDTH: f64 = 440.0;
 const HEIGHT: f64 = 130.0;
 const MARGIN: f64 = 44.0;
+/// Of ten. An F32 log-probability shows no smaller error.
+const LEAST_POWER: f64 = -8.0;
 
 /// Maps values to pixels, to a tenth.
 #[derive(Clone, Copy)]
@@ -77,6 +80,50 @@ pub fn paired(comparison: &Comparison) -> Markup {
         }
     };
     chart(&caption, 68.0, content)
+}
+
+/// The largest error of any request at each position, on a logarithmic scale, under its bound.
+pub fn errors(errors: &Errors) -> Option<Markup> {
+    let longest = errors.requests.iter().map(Vec::len).max().filter(|length| *length > 0)?;
+    let largest = |position: usize| {
+        let found = errors.requests.iter().filter_map(|request| request.get(position));
+        found.map(|error| error.max).fold(0.0, f64::max)
+    };
+    let series = Vec::from_iter((0..longest).map(largest));
+    let bound = errors.bound.max();
+    // Zero and infinity have no logarithm, so they lie on the edges.
+    let powers = series.iter().chain([&bound]).map(|nats| nats.log10()).filter(|it| it.is_finite());
+    let low = (powers.clone().reduce(f64::min)? - 0.1).floor().max(LEAST_POWER);
+    let high = powers.reduce(f64::max)?.floor().max(low) + 1.0;
+    let x = Scale::across(0.0, (longest - 1) as f64);
+    let y = Scale { values: [low, high], ..Scale::up_to(0.0) };
+    let power = |nats: f64| nats.log10().clamp(low, high);
+    let points = series.iter().enumerate().map(|(at, nats)| (at as f64, power(*nats)));
+    let [left, right] = x.pixels;
+    let [bottom, top] = y.pixels;
+    let level = y.at(power(bound));
+    let content = html! {
+        path.axis d={ "M" (left) " " (top) "V" (bottom) "H" (right) } {}
+        @for tick in (low as i32..=high as i32).step_by(1 + (high - low) as usize / 7) {
+            text.end x=(left - 6.0) y=(y.at(tick.into()) + 4.0) {
+                @if (-2..3).contains(&tick) { (10f32.powi(tick)) } @else { "1e" (tick) }
+            }
+        }
+        text x=(left) y=(bottom + 16.0) { "0, prefill" }
+        text.middle x=(WIDTH / 2.0) y=(bottom + 16.0) { "output position" }
+        text.end x=(right) y=(bottom + 16.0) { (longest - 1) }
+        path.second d={ "M" (left) " " (level) "H" (right) } {}
+        text x=(right + 4.0) y=(level) { "bound" }
+        text x=(right + 4.0) y=(level + 12.0) { (format!("{bound:.3}")) }
+        (line("first", [x, y], points.clone()))
+        @for ((position, height), nats) in points.zip(&series) {
+            @if *nats > bound || position == 0.0 {
+                circle.beyond[*nats > bound] cx=(x.at(position)) cy=(y.at(height)) r="2.5" {}
+            }
+        }
+    };
+    let caption = format!("{}: the largest error against the oracle, in nats", errors.trial);
+    Some(chart(&caption, HEIGHT, content))
 }
 
 pub fn occupancy(figures: &Figures) -> Markup {

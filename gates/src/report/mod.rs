@@ -1,16 +1,20 @@
 //! One self-contained HTML page. The templates escape everything that they are given.
 
 mod charts;
+mod claims;
 pub mod diagnosis;
+mod provenance;
 pub mod tables;
+#[cfg(test)]
+mod tests;
 
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
 use self::tables::Table;
-use crate::evidence::Binding;
-use crate::evidence::Verifier;
+use crate::evidence::{Binding, Evidence, Verifier};
 use crate::judge::acceptance::{Assessment, Journal};
-use crate::project::receipt::Receipt;
+use crate::judge::verdict::Verdict;
+use crate::project::receipt::{Receipt, Unpassed};
 
 fn tone(word: &str) -> Option<&'static str> {
     match word {
@@ -71,19 +75,37 @@ fn page(spec: &str, verdict: &str, body: Markup, binding: Option<&Binding>) -> S
 
 pub fn gate(receipt: &Receipt) -> String {
     let statement = receipt.statement();
-    let body = html! {
-        p { "A gate on " (statement.device) ". It makes no claim about speed." }
-        p { (Verifier::credit(statement.verifier.as_ref())) }
-        (predated(&receipt.evidence().plan.predates()))
-        (section(&tables::claims(&statement.verdicts)))
-        (section(&tables::kill_matrix(&statement.verdicts)))
-    };
+    let body = gate_body(receipt.evidence(), &statement.verdicts);
     page(&statement.spec, "PASS", body, Some(&statement.binding))
+}
+
+/// It shows no binding, since only a receipt has one.
+pub fn unpassed(gate: &Unpassed) -> String {
+    let body = html! {
+        p { strong { "This gate earned no receipt." } " " (Unpassed::CAVEAT) }
+        (gate_body(&gate.evidence, &gate.verdicts))
+    };
+    page(&gate.evidence.plan.spec, &gate.status().to_string(), body, None)
+}
+
+fn gate_body(evidence: &Evidence, verdicts: &[Verdict]) -> Markup {
+    html! {
+        p { "A gate on " (evidence.shipped.place()) ". It makes no claim about speed." }
+        p {
+            (provenance::when(evidence.started.as_deref())) " "
+            (provenance::weights(&evidence.plan.model, evidence.seeded)) " "
+            (Verifier::credit(evidence.verifier.as_ref()))
+        }
+        (predated(&evidence.plan.predates()))
+        (claims::claims(evidence, verdicts))
+        (claims::mutants(evidence, verdicts))
+    }
 }
 
 pub fn acceptance(journal: &Journal, assessment: &Assessment) -> String {
     let conclusion = &assessment.conclusion;
     let start = journal.start.as_ref();
+    let gate = journal.gates.last();
     let workload =
         start.and_then(|start| start.plan.workloads.get(&start.plan.accept.as_ref()?.workload));
     let body = html! {
@@ -95,12 +117,17 @@ pub fn acceptance(journal: &Journal, assessment: &Assessment) -> String {
                 ", " (workload.digest.short()) "."
             }
         }
-        p { (Verifier::credit(assessment.verifier.as_ref())) }
+        p {
+            (provenance::when(provenance::series_start(journal).as_deref())) " "
+            @if let Some(start) = start {
+                (provenance::weights(&start.plan.model, gate.and_then(|gate| gate.evidence.seeded))) " "
+            }
+            (Verifier::credit(assessment.verifier.as_ref()))
+        }
         (predated(&assessment.predates))
         (section(&tables::chain(conclusion)))
         (section(&tables::earlier(&assessment.earlier)))
-        (section(&tables::claims(&assessment.claims)))
-        (section(&tables::kill_matrix(&assessment.claims)))
+        @if let Some(gate) = gate { (claims::claims(&gate.evidence, &assessment.claims)) }
         (gallery("Paired throughput", assessment.comparisons.iter().map(charts::paired)))
         @for table in tables::figures(assessment) { (section(&table)) }
         (gallery("Occupancy through the first round", assessment.figures.iter().map(charts::occupancy)))
@@ -108,6 +135,7 @@ pub fn acceptance(journal: &Journal, assessment: &Assessment) -> String {
         (section(&tables::legs(journal)))
         (section(&tables::outputs(journal)))
         (traces(journal))
+        @if let Some(gate) = gate { (claims::mutants(&gate.evidence, &assessment.claims)) }
     };
     page(&assessment.spec, &conclusion.verdict.to_string(), body, start.map(|start| &start.binding))
 }

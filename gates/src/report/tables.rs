@@ -42,14 +42,6 @@ pub fn earlier(attempts: &[Attempt]) -> Table {
     table("Earlier attempts on the same inputs", ["begun", "folder", "verdict", "reason"], rows)
 }
 
-pub fn claims(claims: &[Verdict]) -> Table {
-    let rows = claims.iter().map(|claim| {
-        let red = claim.red.clone().unwrap_or_default();
-        [claim.claim.clone(), claim.status.to_string(), claim.detail.clone(), red]
-    });
-    table("Claims", ["claim", "verdict", "detail", "red before"], rows)
-}
-
 pub fn kill_matrix(claims: &[Verdict]) -> Table {
     let claims = Vec::from_iter(claims.iter().filter(|claim| !claim.mutants.is_empty()));
     let faults =

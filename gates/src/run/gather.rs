@@ -4,17 +4,22 @@ use std::collections::BTreeMap;
 use std::num::NonZeroUsize;
 
 use anyhow::Result;
+use proofmark_mutations::Mutant;
 use proofmark_protocol::Digest;
 
 use super::lab::Lab;
 use super::snapshot::Snapshot;
 use super::{comparator_files, mutants};
-use crate::evidence::{Evidence, Status};
+use crate::evidence::{Evidence, MutantSource, Status};
 use crate::judge::receipt::Statement;
 use crate::judge::rules::Finding;
 use crate::plan::Claim;
+use crate::project::attempts;
 use crate::project::builds::MutantBuilds;
+use crate::project::diffs::catalogue_diff;
 use crate::system::files;
+
+const MODEL_CONFIG: &str = "config.json";
 
 /// The evidence that needs no engine to run.
 pub fn before_trials(lab: &Lab) -> Result<Evidence> {
@@ -38,6 +43,8 @@ pub fn before_trials(lab: &Lab) -> Result<Evidence> {
     Ok(Evidence {
         format: files::FORMAT,
         verifier: Some(crate::system::version::this_verifier()),
+        started: Some(attempts::now()),
+        seeded: None,
         command: project.command().into(),
         plan: plan.clone(),
         oracles: lab.oracles.clone(),
@@ -50,6 +57,7 @@ pub fn before_trials(lab: &Lab) -> Result<Evidence> {
         shipped: lab.observations(&engine),
         control: None,
         mutants: BTreeMap::new(),
+        mutant_sources: BTreeMap::new(),
         red,
         reviews: reviews.into_values().collect(),
     })
@@ -104,9 +112,33 @@ pub fn gather(lab: &Lab, jobs: NonZeroUsize) -> Result<Evidence> {
         evidence.control =
             builds.woven.map(|woven| mutants::control(lab, &woven, used)).transpose()?;
     }
+    // After the trials, since an engine may fetch its own model.
+    evidence.seeded = is_seeded(lab);
+    evidence.mutant_sources = mutant_sources(lab);
     evidence.changed = snapshot.changed();
     if evidence.changed.is_none() && evidence.uncommitted.is_none() {
         evidence.uncommitted = before_trials(lab)?.uncommitted;
     }
     Ok(evidence)
+}
+
+fn is_seeded(lab: &Lab) -> Option<bool> {
+    let model = &lab.plan.model;
+    if !model.files.contains_key(MODEL_CONFIG) {
+        return (!model.files.is_empty()).then_some(false);
+    }
+    let folder = lab.project.root.join(lab.project.model_folder(model).ok()?);
+    let config = files::read_text(&folder.join(MODEL_CONFIG)).ok()?;
+    let config: serde_json::Value = serde_json::from_str(&config).ok()?;
+    Some([&config, &config["text_config"]].iter().any(|it| !it["proofmark_seed"].is_null()))
+}
+
+fn mutant_sources(lab: &Lab) -> BTreeMap<String, MutantSource> {
+    let kills = lab.plan.claims.iter().flat_map(|claim| &claim.kills);
+    let mutants = kills.filter_map(|kill| lab.project.catalogue.mutants.get(&kill.mutant));
+    let source = |mutant: &Mutant| {
+        let diff = catalogue_diff(lab.project, mutant);
+        (mutant.id.clone(), MutantSource { fault: mutant.fault.clone(), diff })
+    };
+    mutants.map(source).collect()
 }

@@ -32,3 +32,4 @@ mod saved;
 mod serve_answers;
 mod serve_lifetime;
 mod toy;
+mod unpassed;

@@ -32,7 +32,7 @@ fn specs_of_one_file_name_keep_their_evidence_apart_in_a_suite_or_out_of_one() {
     add_namesake(&project);
     let failed = gate(&project, NAMESAKE, 1);
     assert_eq!(gate(&project, SPEC, 0), EVIDENCE);
-    project.proofmark(&format!("verify {failed}")).exits(3).says("there is no receipt");
+    project.proofmark(&format!("verify {failed}")).exits(1).says("there is no receipt");
     project.proofmark(&format!("verify {EVIDENCE}")).exits(0).says(SPEC);
 
     list(&project, &[SPEC, NAMESAKE]);

@@ -82,7 +82,8 @@ impl Judge<'_> {
     pub fn diagnose(&self, claim: &Claim, observations: &Observations) -> Option<Diagnosis> {
         let Finding::Broken(cause, _) = self.check(claim, observations) else { return None };
         let is_wrong = matches!(cause, Cause::Assertion(_));
-        let has_layers = matches!(claim.rule, Rule::Precise | Rule::Distributional | Rule::Exact(_));
+        let has_layers =
+            matches!(claim.rule, Rule::Precise | Rule::Distributional | Rule::Exact(_));
         let command = self.command;
         let arguments = self.plan.arguments() + &self.device_flag(observations).unwrap_or_default();
         let explain = format!("{command} explain {arguments} --claim {}", quote(&claim.id));
@@ -97,7 +98,8 @@ impl Judge<'_> {
     /// A plan does not hold `--device`, so the engine's handshake tells which one it was given.
     fn device_flag(&self, observations: &Observations) -> Option<String> {
         let unset = self.plan.trials.iter().filter(|(_, it)| !it.settings.contains_key("device"));
-        let mut devices = unset.filter_map(|(id, _)| observations.hello(id)?.settings.get("device"));
+        let mut devices =
+            unset.filter_map(|(id, _)| observations.hello(id)?.settings.get("device"));
         let device: u16 = devices.next()?.parse().ok()?;
         (device > 0).then(|| format!(" --device {device}"))
     }

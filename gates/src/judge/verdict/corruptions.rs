@@ -20,6 +20,14 @@ impl Corruption {
         }
     }
 
+    pub fn fault(self) -> &'static str {
+        match self {
+            Self::SwappedToken => "The first choice in the engine's replies is another token.",
+            Self::ShiftedRow => "Each request's results lie one position early in the replies.",
+            Self::DroppedRequest => "The last request's answer is taken out of the replies.",
+        }
+    }
+
     /// Forced tokens are no result of the engine's, and stay.
     fn apply(self, answer: &mut JobAnswer, forced: bool, swap: fn(u32) -> u32) {
         let first = answer.completions.iter().position(|c| !c.output_ids.is_empty());
@@ -44,7 +52,7 @@ impl Corruption {
     }
 
     /// What the claim's check makes of its last run, corrupted.
-    pub fn fate(self, judge: &Judge, claim: &Claim, observations: &Observations) -> Fate {
+    pub fn finding(self, judge: &Judge, claim: &Claim, observations: &Observations) -> Finding {
         let mut observations = observations.clone();
         if let Some(name) = claim.trials.last()
             && let Some(Ok(Answer::Job(answer))) =
@@ -56,7 +64,11 @@ impl Corruption {
             let swap: fn(u32) -> u32 = if allows_ties { |_| u32::MAX } else { |token| token ^ 1 };
             self.apply(answer, load.is_some_and(|load| load.oracle.is_some() && !load.free), swap);
         }
-        let finding = judge.check(claim, &observations);
+        judge.check(claim, &observations)
+    }
+
+    pub fn fate(self, judge: &Judge, claim: &Claim, observations: &Observations) -> Fate {
+        let finding = self.finding(judge, claim, observations);
         let outcome = match (&finding, self) {
             (Finding::Broken(Cause::Assertion(_), _), _)
             | (Finding::Broken(Cause::Guard, _), Self::DroppedRequest) => Outcome::Killed,
