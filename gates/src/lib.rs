@@ -22,6 +22,7 @@ macro_rules! eprintln {
 mod cli;
 mod doctor;
 mod evidence;
+mod explain;
 mod hardware;
 mod judge;
 mod messages;

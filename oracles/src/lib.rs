@@ -1,14 +1,16 @@
 //! Pinned oracle outputs, the bands that are derived from them, and the PyTorch baseline.
 //!
 //! A band is a function of a pin alone. Nothing in this crate accepts an engine's output, except
-//! [`Truth::deviation`] and [`Truth::gap`], which only measure it.
+//! [`Truth::deviation`], [`Truth::gap`] and [`LayerOracle`], which only measure it.
 
 mod band;
 mod capture;
+mod layers;
 mod pin;
 mod python;
 
 pub use band::{Band, Calibration, Deviation, Ratified};
 pub use capture::Capture;
+pub use layers::{Distances, LayerOracle, RecordedSequence, RowDistances, TapsJob, TapsSource};
 pub use pin::{Manifest, Pin, Rerun, Sequence, TOP, Truth};
 pub use python::pytorch_baseline;

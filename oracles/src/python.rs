@@ -6,11 +6,13 @@ use std::{fs, io};
 
 use proofmark_protocol::Digest;
 
-const FILES: [(&str, &str); 4] = [
+const FILES: [(&str, &str); 6] = [
     ("baseline.py", include_str!("../python/baseline.py")),
     ("capture.py", include_str!("../python/capture.py")),
     ("checkpoint.py", include_str!("../python/checkpoint.py")),
     ("decoder.py", include_str!("../python/decoder.py")),
+    ("layers.py", include_str!("../python/layers.py")),
+    ("taps.py", include_str!("../python/taps.py")),
 ];
 
 /// Writes them all below `parent`, and returns their folder.

@@ -5,6 +5,7 @@ mod bench;
 mod bundle;
 mod clocks;
 mod doctor;
+mod explain;
 mod gate;
 mod init;
 mod mutate;
@@ -45,6 +46,8 @@ struct Cli {
 enum Verb {
     /// Run specs through their checks, red-before records and mutants, up to a receipt
     Gate(gate::Arguments),
+    /// Name the first layer and part at which an engine goes wrong
+    Explain(explain::Arguments),
     /// Run a claim's check on the commit before its fix, and record that it fails
     Red(red::Arguments),
     /// Run mutants against the checks, and show the kill matrix
@@ -96,6 +99,7 @@ fn run(Cli { verb, json }: Cli) -> u8 {
     let format = Format { json };
     let outcome = match verb {
         Verb::Gate(arguments) => gate::run(&arguments, format),
+        Verb::Explain(arguments) => explain::run(&arguments, format),
         Verb::Red(arguments) => red::run(&arguments, format),
         Verb::Mutate(arguments) => mutate::run(&arguments, format),
         Verb::Init => init::run(format),

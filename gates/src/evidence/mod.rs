@@ -3,6 +3,7 @@
 pub mod acceptance;
 pub mod command;
 pub mod device;
+pub mod layers;
 pub mod red;
 pub mod review;
 mod status;
@@ -19,6 +20,7 @@ use proofmark_protocol::{Completion, Device, Digest, Hello, Problem, ProblemKind
 use serde::{Deserialize, Serialize};
 
 use self::command::CommandAnswer;
+use self::layers::Layers;
 use self::red::RedRecord;
 use self::review::Review;
 pub use self::status::Status;
@@ -136,6 +138,9 @@ pub struct JobAnswer {
     /// In a retraced trial: for each request that samples, one for each position.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub draws: BTreeMap<usize, Vec<ReferenceDraw>>,
+    /// In a trial of the layers rule.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub layers: Option<Layers>,
 }
 
 /// What the reference sampler made of one row of logits. The rows themselves are too large to keep.

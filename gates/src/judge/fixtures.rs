@@ -149,6 +149,7 @@ pub fn answer(role: &Role, concurrency: usize) -> JobAnswer {
         },
         overlap: Some(concurrency),
         draws: BTreeMap::new(),
+        layers: None,
     }
 }
 
@@ -191,6 +192,7 @@ impl Evidence {
             free: matches!(id.role, Role::FreeBeside(_)),
             state: id.role == Role::WithState,
             retraces: (id.role == Role::Retraced).then(|| id.in_role(Role::Free)),
+            taps: None,
         };
         let identity = json!({"hello": hello(), "model_files": model_files()});
         let observation = json!({"identity": identity, "fired": false, "outcome": {"Ok": Answer::Job(answer(&id.role, concurrency))}});

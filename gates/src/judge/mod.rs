@@ -7,6 +7,7 @@ pub mod diagnosis;
 pub mod errors;
 #[cfg(test)]
 pub mod fixtures;
+pub mod layers;
 pub mod metrics;
 pub mod receipt;
 pub mod red;

@@ -142,7 +142,7 @@ fn waive(project: &Project, faults: &mut [Fault], name: &str, reason: &str) -> R
 }
 
 /// Any text before the diff itself says what the fault is.
-fn patch_file(project: &Project, path: &Path) -> Result<Fault> {
+pub fn patch_file(project: &Project, path: &Path) -> Result<Fault> {
     let text = files::read_text(path)?;
     let name = path.to_string_lossy();
     let preamble =

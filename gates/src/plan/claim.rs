@@ -33,6 +33,7 @@ pub enum Rule {
     Command,
     Expected,
     FreeRunning,
+    Layers,
 }
 
 /// Each includes those before it.
@@ -93,6 +94,7 @@ pub enum Assertion {
     StateDiffers,
     Unexpected,
     WrongChoice,
+    LayerWrong,
 }
 
 impl Assertion {

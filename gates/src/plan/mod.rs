@@ -19,7 +19,7 @@ pub use self::engine::{Adapter, Comparator, Engine, Origin, Transport};
 pub use self::safeguard::Safeguard;
 pub use self::tie::Claims;
 pub use self::timing::{Acceptance, Bench, Metric, Obligation};
-pub use self::trial::{Expect, JobPlan, Script, Trial, Work, differences};
+pub use self::trial::{Expect, JobPlan, Python, Script, Taps, Trial, Work, differences};
 pub use self::trial_id::{Role, TrialId};
 pub use self::workload::{Workload, is_sampled, sampling};
 

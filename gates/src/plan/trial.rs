@@ -66,6 +66,25 @@ pub struct JobPlan {
     /// The trial whose tokens are forced, in place of an oracle's.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub retraces: Option<TrialId>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub taps: Option<Taps>,
+}
+
+/// What becomes of a tapped job's rows.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Taps {
+    /// They are only counted, so that an exact claim can show that tapping changes nothing.
+    Counted,
+    /// The oracle's parts measure them.
+    Measured(Python),
+}
+
+/// Where the oracle runs.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Python {
+    pub program: String,
+    pub torch_device: String,
 }
 
 impl Trial {

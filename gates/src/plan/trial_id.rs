@@ -27,6 +27,8 @@ pub enum Role {
     WithState,
     /// The engine must emit the tokens that it chose in the free trial of the same run.
     Retraced,
+    /// The engine runs freely, and sends the residual stream of every row.
+    Tapped,
     Ops,
     Command,
 }
@@ -54,6 +56,7 @@ impl Role {
             Self::FreeBeside(oracle) => format!("{FREE_BESIDE}{oracle}"),
             Self::WithState => "with state".into(),
             Self::Retraced => "forced on its own tokens".into(),
+            Self::Tapped => "tapped".into(),
             Self::Ops => "ops".into(),
             Self::Command => "command".into(),
         })
@@ -62,7 +65,8 @@ impl Role {
     fn spelt(text: &str) -> Option<Self> {
         let forced = text.strip_prefix(FORCED_BY).map(|oracle| Self::ForcedBy(oracle.into()));
         let beside = text.strip_prefix(FREE_BESIDE).map(|oracle| Self::FreeBeside(oracle.into()));
-        let mut plain = [Self::WithState, Self::Retraced, Self::Ops, Self::Command].into_iter();
+        let mut plain =
+            [Self::WithState, Self::Retraced, Self::Tapped, Self::Ops, Self::Command].into_iter();
         forced.or(beside).or_else(|| plain.find(|role| role.spelling().as_deref() == Some(text)))
     }
 }
@@ -105,6 +109,7 @@ mod tests {
             (TrialId::new("a (b)", Role::ForcedBy("o (c)".into())), "a (b) (forced by o (c))"),
             (TrialId::new("a", Role::FreeBeside("o".into())), "a (free beside o)"),
             (TrialId::new("a", Role::Retraced), "a (forced on its own tokens)"),
+            (TrialId::new("a", Role::Tapped), "a (tapped)"),
             (TrialId::new("a", Role::Ops), "a (ops)"),
             (TrialId::new("a", Role::Command), "a (command)"),
             (repeated, "a (with state) (repeated)"),

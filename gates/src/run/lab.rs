@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use proofmark_mutations::{ACTIVE_VARIABLE, FIRED_VARIABLE};
-use proofmark_oracles::{Pin, Ratified};
+use proofmark_oracles::{LayerOracle, Pin, Ratified};
 use proofmark_protocol::{Digest, Hello, Problem};
 
 use super::command::DeadEngineRuns;
@@ -19,7 +19,7 @@ use super::session::Session;
 use crate::evidence::{Binding, Identity, Observation, Observations, Oracles, Pinned, Stop};
 use crate::judge::receipt::binding;
 use crate::judge::rules::{Finding, Judge};
-use crate::plan::{Claim, Plan, Rule, Trial, TrialId, Work};
+use crate::plan::{Claim, Plan, Python, Rule, Trial, TrialId, Work};
 use crate::project::attempts::{self, Attempts};
 use crate::project::builds::Binary;
 use crate::project::{Project, builds};
@@ -53,6 +53,8 @@ pub struct Lab<'a> {
     /// A second build could replace the binary under a run.
     has_built: AtomicBool,
     pub(super) dead_engine_runs: DeadEngineRuns,
+    /// Each serves every trial of the layers rule that names it, mutants' included.
+    pub(super) layer_oracles: Mutex<BTreeMap<Python, LayerOracle>>,
 }
 
 impl<'a> Lab<'a> {
@@ -93,6 +95,7 @@ impl<'a> Lab<'a> {
             digests,
             has_built,
             dead_engine_runs,
+            layer_oracles: Mutex::default(),
         })
     }
 

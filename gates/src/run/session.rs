@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use proofmark_protocol::op::{Call, Outputs};
 use proofmark_protocol::tiling::{Excerpt, Excerpted, Tiled};
-use proofmark_protocol::{Command, Hello, Job, Problem, Reply, VERSION, exit, input};
+use proofmark_protocol::{Command, Hello, Job, Problem, Reply, Request, VERSION, exit, input};
 
 use crate::evidence::timeline::{Arrival, Event, Timeline};
 use crate::evidence::{JobAnswer, Stop};
@@ -67,6 +67,13 @@ fn lines(pipe: impl Read) -> impl Iterator<Item = String> {
     })
 }
 
+/// A text has at most a token for each byte, and a few that its tokenizer puts around it.
+fn most_prompt_tokens(request: &Request) -> usize {
+    const FRAMING: usize = 16;
+    let of_text = request.prompt.as_ref().map_or(0, |text| text.len() + FRAMING);
+    request.prompt_ids.as_ref().map_or(of_text, Vec::len)
+}
+
 fn breach(why: impl std::fmt::Display) -> Problem {
     Problem::failed(format!("it broke the protocol: {why}"))
 }
@@ -119,16 +126,26 @@ impl Session {
         job: &Job,
         ended: impl Fn(usize),
     ) -> Result<(JobAnswer, Timeline), Stop> {
-        self.converse(&Command::Run(job.clone()), job, ended, |_, _| {})
+        self.converse(&Command::Run(job.clone()), job, ended, |_| {})
     }
 
     /// `row` is given each output position's logits, with the index of its request.
     pub fn run_with_logits(
         &mut self,
         job: &Job,
-        row: impl FnMut(usize, &[f32]),
+        mut row: impl FnMut(usize, &[f32]),
     ) -> Result<JobAnswer, Stop> {
+        let row = |reply| {
+            if let Reply::Logits { index, values } = reply {
+                row(index, &values.0);
+            }
+        };
         Ok(self.converse(&Command::Logits(job.clone()), job, |_| {}, row)?.0)
+    }
+
+    /// `row` is given each `Tap` and each `Logits`.
+    pub fn run_with_taps(&mut self, job: &Job, row: impl FnMut(Reply)) -> Result<JobAnswer, Stop> {
+        Ok(self.converse(&Command::Taps(job.clone()), job, |_| {}, row)?.0)
     }
 
     fn converse(
@@ -136,21 +153,32 @@ impl Session {
         command: &Command,
         job: &Job,
         ended: impl Fn(usize),
-        mut row: impl FnMut(usize, &[f32]),
+        mut row: impl FnMut(Reply),
     ) -> Result<(JobAnswer, Timeline), Stop> {
         let mut completions = Vec::new();
         let mut timeline = Timeline::default();
         let mut last_us = 0;
         let tokens: usize = job.requests.iter().filter_map(|request| request.max_tokens).sum();
+        let is_tapped = matches!(command, Command::Taps(_));
+        let has_logits = is_tapped || matches!(command, Command::Logits(_));
+        let taps = if is_tapped {
+            tokens + job.requests.iter().map(most_prompt_tokens).sum::<usize>()
+        } else {
+            0
+        };
         let dispatched = self.send(command);
         // Room for every reply twice over, so that a guard can name what was repeated.
-        for _ in 0..=2 * (2 * job.requests.len() + tokens) {
+        for _ in 0..=2 * (2 * job.requests.len() + tokens + taps) {
             let (arrived, reply) = self.receive()?;
             let (event, requests) = match reply {
                 Reply::FirstToken { index } => (Event::First, vec![index]),
                 Reply::Tokens { indices } => (Event::Token, indices),
-                Reply::Logits { index, values } if matches!(command, Command::Logits(_)) => {
-                    row(index, &values.0);
+                Reply::Logits { .. } if has_logits => {
+                    row(reply);
+                    continue;
+                }
+                Reply::Tap(_) if is_tapped => {
+                    row(reply);
                     continue;
                 }
                 Reply::Completion(completion) => {
@@ -162,10 +190,9 @@ impl Session {
                 Reply::Done(summary) => {
                     completions.sort_by_key(|completion| completion.index);
                     let overlap = Some(timeline.concurrency(&summary));
-                    return Ok((
-                        JobAnswer { completions, summary, overlap, draws: Default::default() },
-                        timeline,
-                    ));
+                    let draws = Default::default();
+                    let answer = JobAnswer { completions, summary, overlap, draws, layers: None };
+                    return Ok((answer, timeline));
                 }
                 _ => break,
             };

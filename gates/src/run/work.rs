@@ -7,10 +7,11 @@ use proofmark_protocol::{Hello, Job, Problem, capability};
 
 use super::lab::Lab;
 use super::session::Session;
+use super::taps;
 use crate::evidence::{Answer, JobAnswer, Observations, Stop, TilingCase};
 use crate::judge::rules::{op_cases, reference_draw, tiling_case};
 use crate::plan::is_sampled;
-use crate::plan::{JobPlan, Trial, Workload};
+use crate::plan::{JobPlan, Taps, Trial, Workload};
 
 impl Lab<'_> {
     pub(super) fn work(
@@ -42,7 +43,13 @@ impl Lab<'_> {
             Some(job) if is_retraced && job.requests.iter().any(is_sampled) => {
                 Answer::Job(with_draws(session, hello, &job)?)
             }
-            Some(job) => Answer::Job(session.run(&job)?.0),
+            Some(job) => Answer::Job(match trial.load().and_then(|load| load.taps.as_ref()) {
+                Some(Taps::Measured(python)) => {
+                    self.measured_job(session, trial, hello, &job, python)?
+                }
+                Some(Taps::Counted) => taps::run(session, hello, &job, &mut ())?.0,
+                None => session.run(&job)?.0,
+            }),
             None => operations(session, hello)?,
         };
         session.close()?;

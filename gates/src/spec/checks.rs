@@ -8,7 +8,9 @@ use proofmark_protocol::{Digest, list_files};
 
 use super::source::Check;
 use super::{Compiler, source, spanned};
-use crate::plan::{Adapter, Compare, JobPlan, Role, Rule, Script, Trial, TrialId, Work};
+use crate::plan::{
+    Adapter, Compare, JobPlan, Python, Role, Rule, Script, Taps, Trial, TrialId, Work,
+};
 
 impl Compiler<'_> {
     pub(super) fn check(
@@ -24,6 +26,7 @@ impl Compiler<'_> {
             Check::Prefix { oracle, runs, least_positions } => {
                 (Rule::Prefix { least_positions: least_positions.get() }, Some(oracle), runs)
             }
+            Check::Layers { runs, .. } => (Rule::Layers, None, runs),
             Check::Expected { runs } => (Rule::Expected, None, runs),
             Check::FreeRunning { runs } => (Rule::FreeRunning, None, runs),
             Check::Command { run, passes, fails, files } => {
@@ -71,7 +74,7 @@ impl Compiler<'_> {
             let what =
                 format!("the run `{name}` does not use the workload `{}`", workload.get_ref());
             self.require(
-                rule == Rule::FreeRunning || run.workload == *workload,
+                matches!(rule, Rule::FreeRunning | Rule::Layers) || run.workload == *workload,
                 span.clone(),
                 &what,
                 "a check has one workload",
@@ -103,11 +106,29 @@ impl Compiler<'_> {
             let id = TrialId::new(name, role);
             self.add_trial(&id, trial, span.clone())?;
             names.push(id);
+            if let Check::Layers { python, torch_device, .. } = check {
+                let python = Python {
+                    program: python.as_deref().unwrap_or("python3").into(),
+                    torch_device: torch_device.as_deref().unwrap_or("cpu").into(),
+                };
+                names.push(self.add_measured(name, python, span.clone())?);
+            }
         }
         if let Rule::Exact(_) = rule {
             self.repeat_oracle(&mut names, span)?;
         }
         Ok((rule, names))
+    }
+
+    /// Adds the twin of a run's free trial whose taps the oracle measures.
+    fn add_measured(&mut self, run: &str, python: Python, span: Range<usize>) -> Result<TrialId> {
+        let mut trial = self.trials[&TrialId::new(run, Role::Free)].clone();
+        let Work::Job(job) = &mut trial.work else { unreachable!("a run is a job") };
+        let what = format!("the layers rule needs the run `{run}` without taps too");
+        self.require(job.taps.is_none(), span.clone(), &what, "remove its `tapped`")?;
+        job.taps = Some(Taps::Measured(python));
+        let id = TrialId::new(run, Role::Tapped);
+        self.add_trial(&id, trial, span).map(|()| id)
     }
 
     fn script(
@@ -175,6 +196,12 @@ impl Compiler<'_> {
             "a served run cannot be forced, and shows no logits or counters",
             "use the prefix rule, or compare `tokens` or `logprobs`",
         )?;
+        self.require(
+            !(run.served && run.tapped),
+            run.workload.span(),
+            "a served run cannot be tapped",
+            "remove `served` or `tapped`",
+        )?;
         let work = Work::Job(JobPlan {
             workload,
             concurrency,
@@ -182,6 +209,7 @@ impl Compiler<'_> {
             free,
             state,
             retraces: None,
+            taps: run.tapped.then_some(Taps::Counted),
         });
         Ok(Trial {
             engine: run.engine.as_ref().map(|name| name.get_ref().clone()),

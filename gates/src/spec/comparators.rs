@@ -90,7 +90,9 @@ impl Compiler<'_> {
         let asserts = claim.corruptions.iter().any(|c| *c != Corruption::DroppedRequest);
         let what = format!("the claim `{id}` is about a comparator, which no mutant can change");
         let help = "check it against an oracle, with `corruptions` such as \"swapped-token\"";
-        self.require(mutants == 0 && asserts && rule != Rule::Expected, span, &what, help)?;
+        // No corruption can make the assertion of these rules fail.
+        let can_fail = asserts && !matches!(rule, Rule::Expected | Rule::Layers);
+        self.require(mutants == 0 && can_fail, span, &what, help)?;
         Ok(claim.corruptions.clone())
     }
 }

@@ -134,6 +134,8 @@ pub struct Run {
     pub engine: Option<Name>,
     #[serde(default)]
     pub served: bool,
+    #[serde(default)]
+    pub tapped: bool,
     pub workload: Name,
     pub concurrency: Spanned<usize>,
     #[serde(default)]
@@ -189,6 +191,11 @@ pub enum Check {
         settings: BTreeMap<String, toml::Value>,
         #[serde(default)]
         environment: BTreeMap<String, String>,
+    },
+    Layers {
+        runs: Vec<String>,
+        python: Option<String>,
+        torch_device: Option<String>,
     },
     Expected {
         runs: Vec<String>,

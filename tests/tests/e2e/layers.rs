@@ -6,7 +6,7 @@ use proofmark_protocol::list_files;
 use proofmark_tests::root;
 
 /// From the lowest layer up. A module may name only those before it.
-const VERIFIER: &str = "messages plan evidence judge system hardware project spec run timing mutate report doctor cli parsers";
+const VERIFIER: &str = "messages plan evidence judge system hardware project spec run timing mutate explain report doctor cli parsers";
 const ENGINE: &str = "files progress vendor checkpoint settings ops batch sampler backend model scheduler \
     runner request engine job serve tools cli parsers";
 /// The verifier's layers up to the judge.
@@ -16,7 +16,7 @@ const PURE_IMPORTS: &str = "std::cell std::cmp std::collections std::f32 std::f6
     std::num std::ops std::slice std::str std::array serde serde_json strsim proofmark_oracles proofmark_protocol";
 /// The names by which those crates, or the prelude, reach a file, a process or the terminal.
 const IO_NAMES: &str = "of_file of_tree embed_build list_files input:: hub:: Pin::load Ratified::load \
-    Capture pytorch_baseline from_reader to_writer print! println! eprint! eprintln! dbg! env! include_ unsafe \
+    Capture LayerOracle pytorch_baseline from_reader to_writer print! println! eprint! eprintln! dbg! env! include_ unsafe \
     .exists( .metadata( .read_dir( .is_file( .is_dir( .canonicalize( .read_link(";
 
 struct Source {

@@ -10,6 +10,7 @@ mod chain;
 mod commands;
 mod docs;
 mod evidence;
+mod explain;
 mod faulty;
 mod generate;
 mod hub;

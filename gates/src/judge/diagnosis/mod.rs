@@ -82,8 +82,10 @@ impl Judge<'_> {
     pub fn diagnose(&self, claim: &Claim, observations: &Observations) -> Option<Diagnosis> {
         let Finding::Broken(cause, _) = self.check(claim, observations) else { return None };
         let is_wrong = matches!(cause, Cause::Assertion(_));
-        let has_layers =
-            matches!(claim.rule, Rule::Precise | Rule::Distributional | Rule::Exact(_));
+        let has_layers = matches!(
+            claim.rule,
+            Rule::Precise | Rule::Distributional | Rule::Exact(_) | Rule::Layers
+        );
         let command = self.command;
         let arguments = self.plan.arguments() + &self.device_flag(observations).unwrap_or_default();
         let explain = format!("{command} explain {arguments} --claim {}", quote(&claim.id));

@@ -9,6 +9,7 @@ mod expected;
 mod free_running;
 mod guards;
 mod identity;
+mod layers;
 mod ops;
 mod oracle;
 mod prefix;
@@ -85,6 +86,7 @@ impl Judge<'_> {
                     Rule::Command => command::check(self, &claim.trials[0], observations),
                     Rule::Expected => expected::check(self, &claim.trials, observations),
                     Rule::FreeRunning => free_running::check(self, &claim.trials, observations),
+                    Rule::Layers => layers::check(self, &claim.trials, observations),
                     Rule::Ops => ops::check(self, &claim.trials[0], observations),
                 }
             });

@@ -1,0 +1,140 @@
+//! Made-up distances, in which the oracle's BF16 noise is 1 and its F32 noise is 0.001.
+
+use proofmark_oracles::Distances;
+use proofmark_protocol::Floats;
+
+use super::*;
+use crate::evidence::Evidence;
+use crate::judge::fixtures::Wanted::{Broken, Guard, Holds};
+use crate::judge::fixtures::{OUTPUT_TOKENS, REQUESTS, check, claimed};
+use crate::judge::rules::Cause;
+use crate::plan::{Assertion, Rule};
+
+const LAYERS: usize = 2;
+const SECOND_MIXER: usize = 3;
+const HEAD: usize = 5;
+
+fn measured(spans: Vec<Span>, error: f32) -> Layers {
+    let place = |index| {
+        let rows = rows_at(Place::at(index, LAYERS), &spans).len();
+        let all = |value| Floats(vec![value; rows]);
+        RowDistances { error: all(error), bf16: all(1.0), f32: all(0.001) }
+    };
+    let places = (0..=HEAD).map(place).collect();
+    let lengths = spans.iter().map(|span| span.rows).collect();
+    Layers { distances: Distances { tool: String::new(), layers: LAYERS, lengths, places }, spans }
+}
+
+/// Two requests of 100 prompt rows and 28 decode rows.
+fn healthy(error: f32) -> Layers {
+    let span = |request| Span { request, prompt_length: Some(100), rows: 128 };
+    measured(vec![span(0), span(1)], error)
+}
+
+fn fault(layers: &Layers, precision: Option<Precision>) -> String {
+    let comparison = Comparison::of(layers, precision).unwrap();
+    comparison.first_fault().map_or("none".into(), |(place, excess)| format!("{place}: {excess}"))
+}
+
+#[test]
+fn a_fault_shows_whether_it_is_faint_and_wide_or_strong_and_narrow() {
+    for (rows, error, words) in [
+        (0..256, 2.2, "none"),
+        (0..256, 2.4, "in prefill alone, first at prompt row 0 of request 0"),
+        (0..256, 3.0, "in prefill and in decode"),
+        (133..134, 5.9, "none"),
+        (
+            133..134,
+            6.1,
+            "in one row, and the limit is 6.0; it goes wrong in prefill alone, first at prompt row 5 of request 1",
+        ),
+        (100..128, 3.1, "in decode alone, first at decode row 100 of request 0"),
+        (64..80, 3.1, "the median of 16 rows"),
+        (7..8, f32::NAN, "its output is not finite"),
+    ] {
+        let mut layers = healthy(1.0);
+        layers.distances.places[SECOND_MIXER].error.0[rows].fill(error);
+        let found = fault(&layers, Some(Precision::Bf16));
+        assert!(found.contains(words), "{error}: {found}");
+        assert!(found == "none" || found.starts_with("the mixer of layer 1"), "{found}");
+    }
+}
+
+#[test]
+fn places_are_named_in_the_order_of_the_taps_and_the_first_is_blamed() {
+    let mut layers = healthy(1.0);
+    let names = [
+        "the embedding",
+        "the mixer of layer 0",
+        "the MLP of layer 0",
+        "the mixer of layer 1",
+        "the MLP of layer 1",
+        "the head",
+    ];
+    for (index, name) in names.iter().enumerate().rev() {
+        layers.distances.places[index].error.0[0] = 9.0;
+        let found = fault(&layers, Some(Precision::Bf16));
+        assert!(found.starts_with(name), "{found}");
+        assert_eq!(found.ends_with("row 99 of request 0"), index == HEAD, "{found}");
+    }
+}
+
+#[test]
+fn a_row_is_held_to_its_own_noise_or_else_to_the_median_rows() {
+    for (noise, error, is_fault) in [
+        (100.0, 100.0, false),
+        (0.01, 1.0, false),
+        (100.0, 700.0, true),
+        (f32::INFINITY, 1.0, true),
+    ] {
+        let mut layers = healthy(1.0);
+        layers.distances.places[1].bf16.0[0] = noise;
+        layers.distances.places[1].error.0[0] = error;
+        assert_eq!(fault(&layers, Some(Precision::Bf16)) != "none", is_fault, "{noise} {error}");
+    }
+}
+
+#[test]
+fn one_part_that_is_as_exact_as_f32_holds_all_to_that() {
+    let mut layers = healthy(0.5);
+    layers.distances.places[0].error.0.fill(0.0);
+    assert_eq!(fault(&layers, None), "none");
+    layers.distances.places[1].error.0.fill(0.001);
+    assert!(fault(&layers, None).starts_with("the MLP of layer 0"));
+    assert_eq!(fault(&layers, Some(Precision::Bf16)), "none");
+    // A part that adds next to nothing is exact in any precision.
+    layers.distances.places[1].bf16.0.fill(0.002);
+    assert_eq!(fault(&layers, None), "none");
+}
+
+fn evidence() -> Evidence {
+    let mut evidence = claimed(Rule::Layers, &["a", "a (tapped)"]);
+    let span =
+        |request| Span { request, prompt_length: Some(request + 1), rows: request + OUTPUT_TOKENS };
+    evidence.answer_mut("a (tapped)").layers =
+        Some(measured((0..REQUESTS).map(span).collect(), 0.5));
+    evidence
+}
+
+fn layers(evidence: &mut Evidence) -> &mut Layers {
+    evidence.answer_mut("a (tapped)").layers.as_mut().unwrap()
+}
+
+#[test]
+fn the_rule_needs_every_row_of_every_place_and_the_logits_of_the_untapped_run() {
+    let wrong = |words| Broken(Cause::Assertion(Assertion::LayerWrong), words);
+    check(
+        evidence,
+        &[
+            (|_| {}, Holds("9 rows; the worst part has 0.50")),
+            (|e| layers(e).distances.places[4].error.0[8] = 7.0, wrong("the MLP of layer 1")),
+            (|e| e.resolve("a (tapped)", "precision", "f32"), wrong("the embedding")),
+            (|e| e.answer_mut("a (tapped)").layers = None, Guard("were not measured")),
+            (|e| layers(e).distances.places.truncate(HEAD), Guard("some parts were not")),
+            (|e| layers(e).distances.places[2].bf16.0.truncate(8), Guard("lacks some rows")),
+            (|e| layers(e).distances.lengths[0] += 1, Guard("other rows")),
+            (|e| layers(e).spans[1].rows -= 1, Guard("lacks some taps of request 1")),
+            (|e| e.completion_mut("a", 0).digests[2].push('x'), Guard("tapping changed the run")),
+        ],
+    );
+}
