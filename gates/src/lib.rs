@@ -35,6 +35,7 @@ mod project;
 mod report;
 mod run;
 mod spec;
+mod sweep;
 mod system;
 mod timing;
 

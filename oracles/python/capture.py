@@ -1,7 +1,6 @@
 """Captures an oracle pin from Hugging Face transformers.
 
-`proofmark oracle capture` runs this with a job on standard input. It writes
-`outputs.safetensors` and `capture.json` into the job's folder. No engine is involved.
+A job writes `outputs.safetensors` and `capture.json` into its folder. No engine is involved.
 """
 
 import hashlib
@@ -13,7 +12,7 @@ from typing import Any
 
 import torch
 import transformers
-from checkpoint import MODEL_FILES, fill_q4_k_m, fill_seeded
+from checkpoint import MODEL_FILES, fill_q4_k_m, fill_seeded, original_config
 from huggingface_hub import snapshot_download
 from safetensors.torch import save_file
 
@@ -32,6 +31,10 @@ def pretrained(kind: Any, source: Path, **options: Any) -> Any:
 
 def load(source: Path, dtype: torch.dtype, device: str) -> Any:
     """Loads in `dtype`: casting a loaded model would also round its RoPE frequencies."""
+    if source.is_file() and original_config(source).exists():
+        config = transformers.AutoConfig.from_pretrained(original_config(source)).get_text_config()
+        model = pretrained(transformers.AutoModelForCausalLM, source, config=config, dtype=dtype)
+        return model.to(device).eval()
     config = pretrained(transformers.AutoConfig, source)
     seed = getattr(config, "proofmark_seed", None)
     if seed is None:
@@ -135,9 +138,9 @@ def capture(source: Path, job: dict[str, Any]) -> dict[str, torch.Tensor]:
         "top_logprobs": top.values,
     }
 
-    def record(name: str, run: Callable[[], list[torch.Tensor]]) -> None:
+    def record(name: str, rerun: Callable[[], list[torch.Tensor]]) -> None:
         print(f"running {name}", file=sys.stderr)
-        rows = torch.cat(run())
+        rows = torch.cat(rerun())
         tensors[f"{name}.logprobs"] = rows.gather(-1, top.indices)
         tensors[f"{name}.choices"] = rows.argmax(-1).int()
 
@@ -162,9 +165,7 @@ def sha256(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def main() -> None:
-    job = json.load(sys.stdin)
-    torch.set_grad_enabled(False)
+def run(job: dict[str, Any]) -> None:
     torch.set_float32_matmul_precision("highest")
     if job["revision"] is None:
         source = Path(job["model"])
@@ -182,7 +183,3 @@ def main() -> None:
         "model_files": {path.name: sha256(path) for path in files},
     }
     (out / "capture.json").write_text(json.dumps(facts))
-
-
-if __name__ == "__main__":
-    main()

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from pathlib import Path
 
 import torch
 
@@ -18,6 +19,14 @@ LOGIT_DEVIATION = 2.5
 WORD = 0xFFFFFFFF
 # Hashing a whole embedding at once would take more memory than the model.
 PIECE = 1 << 24
+
+
+def original_config(gguf: Path) -> Path:
+    """Where the config that a GGUF file was converted from may lie.
+
+    transformers reads neither RoPE scaling nor every head size from the file's own metadata.
+    """
+    return gguf.with_suffix(".config.json")
 
 
 def mix(x: torch.Tensor) -> torch.Tensor:

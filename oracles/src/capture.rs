@@ -3,15 +3,14 @@
 use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
-use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
-use proofmark_protocol::{Digest, Problem, Request};
+use proofmark_protocol::{Digest, Request};
 use serde::Deserialize;
 use serde_json::json;
 
-use crate::Ratified;
 use crate::pin::{FORMAT, MANIFEST, Manifest, OUTPUTS, Pin};
+use crate::{Ratified, Worker};
 
 pub struct Capture<'a> {
     pub python: &'a Path,
@@ -40,9 +39,23 @@ struct Facts {
 impl Capture<'_> {
     /// An earlier pin in `folder` stays unless this one is complete, and not degenerate.
     pub fn run(self, folder: &Path) -> Result<Pin> {
+        let mut worker = Worker::start(self.python)?;
+        self.run_on(&mut worker, folder)
+    }
+
+    /// Does what [`Self::run`] does, in a Python that has already started.
+    pub fn run_on(self, worker: &mut Worker, folder: &Path) -> Result<Pin> {
         let staging = tempfile::tempdir()?;
         let out = staging.path();
-        self.run_script(out)?;
+        let job = json!({
+            "model": self.model,
+            "revision": self.revision,
+            "requests": self.requests,
+            "device": self.device,
+            "fp8_cache": self.fp8_cache,
+            "out": out,
+        });
+        worker.run("capture", job)?;
         let facts: Facts = serde_json::from_slice(&fs::read(out.join("capture.json"))?)?;
         ensure!(
             facts.model_files == *self.model_files,
@@ -72,39 +85,5 @@ impl Capture<'_> {
         };
         install().with_context(|| format!("cannot write the pin to {}", folder.display()))?;
         Ok(pin)
-    }
-
-    fn run_script(&self, out: &Path) -> Result<()> {
-        let python = || {
-            let mut command = Command::new(self.python);
-            command.stdout(std::io::stderr());
-            command
-        };
-        let found = "import importlib.util as u; exit(not u.find_spec('torch') or not u.find_spec('transformers'))";
-        if !python()
-            .args(["-c", found])
-            .stdin(Stdio::null())
-            .status()
-            .is_ok_and(|status| status.success())
-        {
-            return Err(Problem::absent(format!(
-                "`{}` is not a Python with torch and transformers: name one with --python",
-                self.python.display()
-            ))
-            .into());
-        }
-        let job = json!({
-            "model": self.model,
-            "revision": self.revision,
-            "requests": self.requests,
-            "device": self.device,
-            "fp8_cache": self.fp8_cache,
-            "out": out,
-        });
-        fs::write(out.join("job.json"), job.to_string())?;
-        let script = crate::python::unpack(out)?.join("capture.py");
-        let status = python().arg(script).stdin(fs::File::open(out.join("job.json"))?).status()?;
-        ensure!(status.success(), Problem::failed(format!("the capture script failed ({status})")));
-        Ok(())
     }
 }

@@ -8,9 +8,11 @@ mod capture;
 mod layers;
 mod pin;
 mod python;
+mod worker;
 
 pub use band::{Band, Calibration, Deviation, Ratified};
 pub use capture::Capture;
 pub use layers::{Distances, LayerOracle, RecordedSequence, RowDistances, TapsJob, TapsSource};
-pub use pin::{Manifest, Pin, Rerun, Sequence, TOP, Truth};
-pub use python::pytorch_baseline;
+pub use pin::{Degenerate, Manifest, Pin, Rerun, Sequence, TOP, Truth};
+pub use python::{pytorch_baseline, scripts_digest};
+pub use worker::Worker;

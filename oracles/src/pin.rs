@@ -1,6 +1,7 @@
 //! A pin: what the oracle said about one model and one workload.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
 use std::ops::Range;
 use std::path::Path;
 
@@ -110,17 +111,31 @@ impl Pin {
     }
 }
 
+/// Why a capture gave no pin: the model repeats itself.
+#[derive(Debug)]
+pub struct Degenerate {
+    distinct: usize,
+    total: usize,
+}
+
+impl fmt::Display for Degenerate {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { distinct, total } = self;
+        write!(
+            f,
+            "the model is degenerate: its outputs have {distinct} distinct tokens in {total}, \
+             and a pin needs one in eight"
+        )
+    }
+}
+
 impl Truth {
     /// A model that repeats itself hides faults in its cache and positions.
     fn refuse_degenerate(&self) -> Result<()> {
         let outputs = self.sequences.iter().map(|sequence| &sequence.output_ids);
         let total: usize = outputs.clone().map(Vec::len).sum();
         let distinct: usize = outputs.map(|ids| BTreeSet::from_iter(ids).len()).sum();
-        ensure!(
-            total > 0 && distinct * 8 >= total,
-            "the model is degenerate: its outputs have {distinct} distinct tokens in {total}, \
-             and a pin needs one in eight"
-        );
+        ensure!(total > 0 && distinct * 8 >= total, Degenerate { distinct, total });
         Ok(())
     }
 

@@ -6,18 +6,25 @@ use std::{fs, io};
 
 use proofmark_protocol::Digest;
 
-const FILES: [(&str, &str); 6] = [
+const FILES: &[(&str, &str)] = &[
     ("baseline.py", include_str!("../python/baseline.py")),
     ("capture.py", include_str!("../python/capture.py")),
     ("checkpoint.py", include_str!("../python/checkpoint.py")),
     ("decoder.py", include_str!("../python/decoder.py")),
     ("layers.py", include_str!("../python/layers.py")),
     ("taps.py", include_str!("../python/taps.py")),
+    ("save.py", include_str!("../python/save.py")),
+    ("worker.py", include_str!("../python/worker.py")),
 ];
+
+/// Changes whenever any of the programs does.
+pub fn scripts_digest() -> Digest {
+    Digest::of(String::from_iter(FILES.iter().map(|(_, text)| *text)))
+}
 
 /// Writes them all below `parent`, and returns their folder.
 pub(crate) fn unpack(parent: &Path) -> io::Result<PathBuf> {
-    let folder = parent.join(Digest::of(FILES.map(|(_, text)| text).concat()).short());
+    let folder = parent.join(scripts_digest().short());
     fs::create_dir_all(&folder)?;
     for (name, text) in FILES {
         let mut file = tempfile::NamedTempFile::new_in(&folder)?;

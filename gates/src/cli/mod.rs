@@ -13,6 +13,7 @@ mod oracle;
 mod output;
 mod red;
 mod report;
+mod sweep;
 mod targets;
 mod trace;
 mod verify;
@@ -52,6 +53,8 @@ enum Verb {
     Red(red::Arguments),
     /// Run mutants against the checks, and show the kill matrix
     Mutate(mutate::Arguments),
+    /// Generate cases, have transformers answer them, and judge an engine on them
+    Sweep(sweep::Arguments),
     /// Write starter specs into the working directory: for the installed engine, and for your own code
     Init,
     /// Say what this machine has, which specs it can run, and how to get what is missing
@@ -102,6 +105,7 @@ fn run(Cli { verb, json }: Cli) -> u8 {
         Verb::Explain(arguments) => explain::run(&arguments, format),
         Verb::Red(arguments) => red::run(&arguments, format),
         Verb::Mutate(arguments) => mutate::run(&arguments, format),
+        Verb::Sweep(arguments) => sweep::run(&arguments, format),
         Verb::Init => init::run(format),
         Verb::Doctor => doctor::run(format),
         Verb::Completions { shell } => completions(shell, format),

@@ -46,6 +46,18 @@ pub struct Config {
     /// Programs, and folders that are not committed, with the commands that supply them.
     #[serde(default)]
     supplies: BTreeMap<String, String>,
+    #[serde(default)]
+    pub sweep: SweepConfig,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct SweepConfig {
+    /// A copy of llama.cpp's source.
+    pub llama_cpp: Option<String>,
+    /// By rule: the mutants that the claims of a generated spec must kill.
+    #[serde(default)]
+    pub kills: BTreeMap<String, Vec<String>>,
 }
 
 /// A stand-in for a back end's libraries.
@@ -107,7 +119,10 @@ impl Project {
     }
 
     pub fn open(root: &Path) -> Result<Self> {
-        let config: Config = files::read_toml(&root.join(CONFIG))?;
+        let mut config: Config = files::read_toml(&root.join(CONFIG))?;
+        for suite in config.suites.values_mut() {
+            *suite = suite.iter().flat_map(|entry| specs_of(root, entry)).collect();
+        }
         let manifest = root.join(BUNDLE);
         Ok(Self {
             root: root.into(),
@@ -256,6 +271,16 @@ impl Project {
             list_files(&self.root, &entries)?.into_iter().find(|f| !tracked.contains(f));
         Ok(modified.into_iter().next().or(untracked).map(|file| format!("{file} is not committed")))
     }
+}
+
+/// A suite's entry is a spec, or a folder that stands for the Markdown files directly in it.
+/// A folder without any stands for itself, so that it is an error and not an empty pass.
+fn specs_of(root: &Path, entry: &str) -> BTreeSet<String> {
+    let listed = root.join(entry).read_dir().into_iter().flatten().flatten();
+    let paths = listed.map(|file| Path::new(entry).join(file.file_name()));
+    let specs = paths.filter(|path| path.extension().is_some_and(|it| it == "md"));
+    let specs = BTreeSet::from_iter(specs.map(|path| path.to_string_lossy().into_owned()));
+    if specs.is_empty() { [entry.into()].into() } else { specs }
 }
 
 pub fn stem(path: &str) -> &str {

@@ -23,6 +23,7 @@ use crate::plan::{Claim, Plan, Python, Rule, Trial, TrialId, Work};
 use crate::project::attempts::{self, Attempts};
 use crate::project::builds::Binary;
 use crate::project::{Project, builds};
+use crate::spec::{Mutants, compile_file};
 use crate::system::files::{self, Stamp};
 use crate::system::progress::Heartbeat;
 
@@ -59,9 +60,18 @@ pub struct Lab<'a> {
 
 impl<'a> Lab<'a> {
     pub fn open(project: &'a Project, spec: &str, placement: &Placement) -> Result<Self> {
+        Self::open_with(project, spec, placement, Mutants::Required)
+    }
+
+    pub fn open_with(
+        project: &'a Project,
+        spec: &str,
+        placement: &Placement,
+        mutants: Mutants,
+    ) -> Result<Self> {
         let runtime = placement.runtime.as_ref().map(|name| project.runtime(name)).transpose()?;
         let backend = runtime.map(|runtime| &runtime.backend).or(placement.backend.as_ref());
-        let mut plan = crate::spec::compile(project, spec, backend.map(String::as_str))?;
+        let mut plan = compile_file(project, spec, backend.map(String::as_str), mutants)?;
         plan.runtime = placement.runtime.clone().or(plan.runtime);
         plan.comparator_files = comparator_files::digests(project, &plan)?;
         let mut environment = BTreeMap::new();

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
 
-use super::{BACKENDS, Compiler, is_commit, source};
+use super::{BACKENDS, Compiler, Mutants, is_commit, source};
 use crate::plan::{Claim, Kill, Rule, Symptom, Trial, Work};
 
 impl<'a> Compiler<'a> {
@@ -114,7 +114,8 @@ impl<'a> Compiler<'a> {
         }
         let what = format!("the claim `{}` has no mutant on {backend}", claim.id.get_ref());
         let help = "list in `kills` a fault of the catalogue that its check must catch there";
-        self.require(kills.iter().any(|kill| kill.runnable), claim.id.span(), &what, help)?;
+        let is_enough = self.mutants == Mutants::Optional || kills.iter().any(|kill| kill.runnable);
+        self.require(is_enough, claim.id.span(), &what, help)?;
         Ok(kills)
     }
 }

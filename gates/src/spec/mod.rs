@@ -64,17 +64,45 @@ impl std::fmt::Display for OutOfScope {
 
 /// Without a back end, the plan is for the first in the spec's scope.
 pub fn compile(project: &Project, path: &str, backend: Option<&str>) -> Result<Plan> {
+    compile_file(project, path, backend, Mutants::Required)
+}
+
+/// Whether each claim must name a mutant. If it need not, its check can be run, but no gate passes it.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Mutants {
+    Required,
+    Optional,
+}
+
+pub fn compile_file(
+    project: &Project,
+    path: &str,
+    backend: Option<&str>,
+    mutants: Mutants,
+) -> Result<Plan> {
     let text = files::read_text(&project.root.join(path))?;
-    let plan = compile_text(&project.root, &project.catalogue, path, &text, backend)?;
+    let plan = compile_source(&project.root, &project.catalogue, path, &text, backend, mutants)?;
     Ok(Plan { strict_commands: project.config.strict_commands, ..plan })
 }
 
+#[cfg(any(test, feature = "parsers"))]
 pub fn compile_text(
     root: &Path,
     catalogue: &Catalogue,
     path: &str,
     text: &str,
     backend: Option<&str>,
+) -> Result<Plan> {
+    compile_source(root, catalogue, path, text, backend, Mutants::Required)
+}
+
+fn compile_source(
+    root: &Path,
+    catalogue: &Catalogue,
+    path: &str,
+    text: &str,
+    backend: Option<&str>,
+    mutants: Mutants,
 ) -> Result<Plan> {
     let source = Source::new(path, text)?;
     let spec = source.parse()?;
@@ -86,6 +114,7 @@ pub fn compile_text(
         source: &source,
         spec: &spec,
         catalogue,
+        mutants,
         workloads: BTreeMap::new(),
         model: Model::default(),
         comparators: BTreeMap::new(),
@@ -143,6 +172,7 @@ struct Compiler<'a> {
     source: &'a Source<'a>,
     spec: &'a Spec,
     catalogue: &'a Catalogue,
+    mutants: Mutants,
     workloads: BTreeMap<String, Workload>,
     model: Model,
     comparators: Comparators,

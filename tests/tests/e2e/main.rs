@@ -32,5 +32,6 @@ mod sampling;
 mod saved;
 mod serve_answers;
 mod serve_lifetime;
+mod sweep;
 mod toy;
 mod unpassed;

@@ -88,6 +88,11 @@ fn model_files(path: &Path) -> (PathBuf, BTreeSet<String>) {
     if let (true, Some(folder), Some(name)) = (path.is_file(), path.parent(), path.file_name()) {
         return (folder.into(), [name.to_string_lossy().into()].into());
     }
+    (path.into(), names(path, is_model_file))
+}
+
+/// Whether a file of this name, in a Hugging Face folder, decides the model's results.
+pub fn is_model_file(name: &str) -> bool {
     let small = ["config.json", "generation_config.json", "tokenizer.json"];
-    (path.into(), names(path, |name| small.contains(&name) || name.contains(".safetensors")))
+    small.contains(&name) || name.contains(".safetensors")
 }

@@ -16,6 +16,7 @@ use std::process::Command;
 use anyhow::Result;
 use proofmark_protocol::{Problem, ProblemKind, Reply, input};
 
+pub use self::comparator::is_model_file;
 use self::dialect::Profile;
 use self::setup::Product;
 use crate::plan::{Adapter, Engine, Origin, Transport};

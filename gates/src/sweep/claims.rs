@@ -1,0 +1,152 @@
+//! Draws a case's settings and runs, and states the claims about them.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::draw::Draw;
+use super::workloads::{PINNED_CONCURRENCY, SAMPLED_CONCURRENCY, Workloads};
+
+pub const ORACLE: &str = "transformers";
+
+/// The parts of a spec that say what is run, and what must hold.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Claims {
+    pub backends: Vec<String>,
+    pub settings: Value,
+    pub runs: BTreeMap<String, Value>,
+    /// They name no mutants yet.
+    pub claims: Vec<Value>,
+}
+
+impl Claims {
+    /// For an engine that has the whole interface of `docs/protocol.md`.
+    pub fn full(draw: &Draw, workloads: &Workloads, with_ops: bool) -> Self {
+        let is_for_cpu = draw.has(("alignment", "16")) || draw.has(("kv-dtype", "f32"));
+        let backends: &[&str] = if is_for_cpu { &["cpu"] } else { &["cpu", "hip", "cuda"] };
+        let spare = |label, most| match draw.level("limits") {
+            "exact" => 0,
+            _ => draw.dice(label).between(1, most),
+        };
+        let mut claims = Self::new(
+            backends,
+            json!({
+                "slots": workloads.concurrency.max(SAMPLED_CONCURRENCY) + spare("slots", 9),
+                "kv-tokens": workloads.roomy_kv_tokens() + spare("kv-tokens", 999),
+                "prefill-chunk": workloads.prefill_chunk,
+                "kv-dtype": draw.level("kv-dtype"),
+                "graph": draw.level("graph"),
+                "sampler": draw.level("sampler"),
+            }),
+        );
+        claims.add_oracle(draw);
+        claims.add_invariance(draw, workloads);
+        if !draw.has(("sampling", "greedy")) {
+            claims.run("sampled", "sampled", SAMPLED_CONCURRENCY, json!({}));
+            let says = "Each sampled token is the reference sampler's, with its log-probability.";
+            claims.claim("sampled", says, json!({ "rule": "free-running", "runs": ["sampled"] }));
+        }
+        if with_ops {
+            let says = "Each fused operation is within the rounding error of its FP64 reference.";
+            claims.claim("ops", says, json!({ "rule": "ops" }));
+        }
+        claims
+    }
+
+    /// For any other engine. A small model answers too quickly for requests to be seen to overlap.
+    pub fn plain(workloads: &Workloads) -> Self {
+        let settings = json!({ "slots": 1, "kv-tokens": workloads.roomy_kv_tokens() });
+        let mut claims = Self::new(&["cpu", "hip", "cuda"], settings);
+        claims.run("pinned", "pinned", 1, json!({}));
+        claims.add_prefix();
+        claims
+    }
+
+    fn new(backends: &[&str], settings: Value) -> Self {
+        let backends = backends.iter().map(|&name| name.into()).collect();
+        Self { backends, settings, runs: BTreeMap::new(), claims: Vec::new() }
+    }
+
+    fn run(&mut self, name: &str, workload: &str, concurrency: usize, settings: Value) {
+        let mut run = json!({ "workload": workload, "concurrency": concurrency });
+        if settings != json!({}) {
+            run["settings"] = settings;
+        }
+        self.runs.insert(name.into(), run);
+    }
+
+    fn claim(&mut self, id: &str, says: &str, check: Value) -> &mut Value {
+        self.claims.push(json!({ "id": id, "says": says, "check": check }));
+        self.claims.last_mut().expect("one was just added")
+    }
+
+    fn add_prefix(&mut self) {
+        let says = "The engine agrees with the oracle until a near-tie parts them.";
+        let check =
+            json!({ "rule": "prefix", "oracle": ORACLE, "runs": ["pinned"], "least_positions": 3 });
+        self.claim("prefix", says, check);
+    }
+
+    fn add_oracle(&mut self, draw: &Draw) {
+        let check =
+            |rule: &str, run: &str| json!({ "rule": rule, "oracle": ORACLE, "runs": [run] });
+        let mut unrounded = json!({ "precision": "f32", "kv-dtype": "auto" });
+        if draw.has(("kernels", "others")) {
+            unrounded["cpu-kernels"] = "portable".into();
+        }
+        self.run("f32", "pinned", PINNED_CONCURRENCY, unrounded);
+        let says = "In F32, every pinned log-probability is the oracle's.";
+        self.claim("precise", says, check("precise", "f32"))["backends"] = json!(["cpu"]);
+
+        self.run("pinned", "pinned", PINNED_CONCURRENCY, json!({}));
+        // A band holds for one type of cache, and only the prefix rule lets a finer one use it.
+        if draw.has(("kv-dtype", "f32")) {
+            return self.add_prefix();
+        }
+        let says = "In BF16, the engine is as close to the oracle as the oracle's own BF16 runs.";
+        self.claim("distributional", says, check("distributional", "pinned"));
+        if draw.has(("kernels", "others")) {
+            self.run(
+                "portable",
+                "pinned",
+                PINNED_CONCURRENCY,
+                json!({ "cpu-kernels": "portable" }),
+            );
+            let says = "So it is with the kernels for any processor.";
+            self.claim("portable", says, check("distributional", "portable"))["backends"] =
+                json!(["cpu"]);
+        }
+    }
+
+    fn add_invariance(&mut self, draw: &Draw, workloads: &Workloads) {
+        let exact = |runs: &[&str]| json!({ "rule": "exact", "compare": "logits", "runs": runs });
+        let concurrency = workloads.concurrency;
+        self.run("alone", "busy", 1, json!({ "graph": "off", "sampler": "device" }));
+        self.run("together", "busy", concurrency, json!({}));
+        let mut runs = vec!["alone", "together"];
+        if draw.has(("pressure", "preemption")) {
+            let (kv_tokens, runs_out) = workloads.squeezed_kv_tokens();
+            self.run("squeezed", "busy", workloads.squeezed(), json!({ "kv-tokens": kv_tokens }));
+            if let Some(run) = self.runs.get_mut("squeezed").filter(|_| runs_out) {
+                run["expect"] = json!({ "preemptions": { "at_least": 1 } });
+            }
+            runs.push("squeezed");
+        }
+        let says = "A request's logits are the same bits however it is batched and scheduled.";
+        self.claim("invariant", says, exact(&runs));
+        if !draw.has(("kernels", "others")) {
+            return;
+        }
+        let threads = draw.dice("threads").pick(&[1, 3, 5]);
+        self.run("threads", "busy", concurrency, json!({ "threads": threads }));
+        let says = "They are the same bits on another number of threads.";
+        self.claim("threads", says, exact(&["alone", "threads"]))["backends"] = json!(["cpu"]);
+        if self.backends.len() > 1 {
+            self.run("plain", "busy", concurrency, json!({ "plan": "none", "overlap": "off" }));
+            let says = "They are the same bits with no launch plan and no overlap.";
+            self.claim("plain", says, exact(&["alone", "plain"]))["backends"] =
+                json!(["hip", "cuda"]);
+        }
+    }
+}

@@ -1,0 +1,118 @@
+//! The covering set: a few draws, among which every pair of choices meets.
+//!
+//! It is committed, so its files must be small. A large model can only be a seeded one here, and the
+//! pairs of a large size with a real file are left to the sweep.
+
+use std::collections::BTreeSet;
+
+use super::case::{cost, within};
+use super::choices::{AXES, Axis, Choice, Choices, Excluded, SEEDED};
+use super::dice::Dice;
+use super::draw::{Draw, Scale};
+use super::model::Shape;
+
+const MOST_SAVED_BYTES: usize = 130_000;
+/// In the units of [`cost`]. A case goes beyond it only for a pair that needs more.
+const BUDGET: usize = 1_500_000_000;
+/// How many times each case is built, for the one that covers most to be taken.
+const TRIES: usize = 8;
+
+/// Two choices that must meet. An unpaired choice stands twice, and need only occur.
+pub type Pair = [Choice; 2];
+
+pub fn pairs(choices: &Choices) -> Vec<Pair> {
+    let made = Vec::from_iter(choices.made());
+    let mut pairs = Vec::new();
+    for (index, (axis, first)) in made.iter().enumerate() {
+        let later = made[index + 1..].iter().filter(|(other, _)| axis.is_paired && other.is_paired);
+        pairs.extend(later.map(|(_, second)| [*first, *second]).chain([[*first; 2]]));
+    }
+    pairs
+}
+
+fn smallest(choices: &Choices) -> Draw {
+    Draw { choices: choices.clone(), seed: 0, scale: Scale::Smallest }
+}
+
+fn can_be_committed(choices: &Choices) -> bool {
+    let draw = smallest(choices);
+    choices.can_meet() && Shape::of(&draw).saved_bytes(&draw) <= MOST_SAVED_BYTES
+}
+
+/// Returns the simplest choices among which the pair meets, if any can be committed.
+pub fn simplest_with(pair: Pair) -> Option<Choices> {
+    let simplest = Choices::simplest(&Excluded::new()).expect("nothing is left out");
+    let bare = simplest.with(pair[0]).with(pair[1]);
+    // An axis may need one other choice in order to mean something, and that one another.
+    let needs = || AXES.iter().flat_map(|axis| axis.needs);
+    let once = needs().map(|need| bare.with(*need));
+    let twice = once.clone().flat_map(|it| needs().map(move |need| it.with(*need)));
+    let mut candidates = [bare.clone()].into_iter().chain(once).chain(twice);
+    candidates.find(|it| pair.iter().all(|choice| it.has(*choice)) && can_be_committed(it))
+}
+
+/// Returns every pair that some case within the limits has.
+pub fn possible_pairs() -> BTreeSet<Pair> {
+    let mut all = BTreeSet::new();
+    for (index, axis) in AXES.iter().enumerate() {
+        let later = AXES[index + 1..].iter().filter(|other| axis.is_paired && other.is_paired);
+        for first in axis.choices() {
+            let seconds = later.clone().flat_map(Axis::choices).chain([first]);
+            all.extend(seconds.map(|second| [first, second]));
+        }
+    }
+    all.retain(|pair| simplest_with(*pair).is_some());
+    all
+}
+
+pub fn draws(seed: u64) -> Vec<Draw> {
+    let mut open = possible_pairs();
+    let mut dice = Dice::new(seed, "covering");
+    let mut draws = Vec::new();
+    while !open.is_empty() {
+        // Real files have the least room, so their pairs go first.
+        let is_saved = |pair: &&Pair| simplest_with(**pair).is_some_and(|it| !it.has(SEEDED));
+        let hardest = Vec::from_iter(open.iter().filter(is_saved).copied());
+        let starts =
+            if hardest.is_empty() { Vec::from_iter(open.iter().copied()) } else { hardest };
+        let tries = (0..TRIES).map(|_| grow(dice.pick(&starts), &open, &mut dice));
+        let choices = tries.max_by_key(|it| gain(it, &open)).expect("there is a try");
+        pairs(&choices).iter().for_each(|pair| _ = open.remove(pair));
+        let scale = if choices.has(SEEDED) { Scale::Modest } else { Scale::Smallest };
+        draws.push(within(Draw { choices, seed: dice.roll(), scale }, BUDGET));
+    }
+    draws
+}
+
+/// Counts the open pairs that the choices have. Room in real files is scarce, so a pair that needs
+/// one counts for more.
+fn gain(choices: &Choices, open: &BTreeSet<Pair>) -> usize {
+    let weight = |pair: &Pair| match pair {
+        [first, second] if first == second => 40,
+        [("storage", level), _] if *level != SEEDED.1 => 10,
+        _ => 1,
+    };
+    pairs(choices).iter().filter(|pair| open.contains(*pair)).map(weight).sum()
+}
+
+/// Starts from one pair, and changes one axis at a time for as long as that covers more.
+fn grow(start: Pair, open: &BTreeSet<Pair>, dice: &mut Dice) -> Choices {
+    let mut best = simplest_with(start).expect("an open pair is possible");
+    let budget = BUDGET.max(cost(&smallest(&best)) * 5 / 4);
+    let is_seeded = best.has(SEEDED);
+    let mut all = Vec::from_iter(AXES.iter().flat_map(Axis::choices));
+    all.sort_by_cached_key(|_| dice.roll());
+    let mut most = gain(&best, open);
+    for choice in all.iter().chain(&all) {
+        let changed = best.with(*choice);
+        let is_allowed = start.iter().all(|choice| changed.has(*choice))
+            && changed.has(SEEDED) == is_seeded
+            && can_be_committed(&changed)
+            && cost(&smallest(&changed)) <= budget;
+        if is_allowed && gain(&changed, open) > most {
+            most = gain(&changed, open);
+            best = changed;
+        }
+    }
+    best
+}

@@ -1,0 +1,113 @@
+//! The engine that a sweep is of, and the choices that it cannot be given.
+
+use anyhow::{Result, bail};
+use proofmark_protocol::{Hello, capability};
+use serde_json::{Value, json};
+
+use super::choices::{Choice, Excluded, GGUF, HYBRID, SAFETENSORS};
+use crate::messages::suggest;
+use crate::plan::{Adapter, Comparator};
+use crate::project::Project;
+use crate::spec;
+
+/// The choices that need a capability.
+const NEEDS: &[(Choice, &str)] = &[
+    (HYBRID, capability::QWEN35),
+    (GGUF, capability::GGUF),
+    (("kv-dtype", "fp8"), capability::FP8_KV),
+    (("sampling", "temperature"), capability::SAMPLING),
+    (("sampling", "filtered"), capability::SAMPLING),
+    (("events", "staged"), capability::EVENTS),
+    (("graph", "on"), capability::DECODE_GRAPH),
+];
+/// An engine without the full interface is asked only for prompts, one at a time.
+const SETTINGS: [&str; 8] =
+    ["batch", "pressure", "events", "sampling", "sampler", "kv-dtype", "prefill-chunk", "kernels"];
+
+pub struct Swept<'p> {
+    pub project: &'p Project,
+    /// Without one, it is the engine of `proofmark.toml`.
+    comparator: Option<(String, Comparator)>,
+}
+
+impl<'p> Swept<'p> {
+    /// `name` is that of a comparator in any spec of a suite, or `SPEC:NAME`.
+    pub fn find(project: &'p Project, name: Option<&str>) -> Result<Self> {
+        let Some(name) = name else { return Ok(Self { project, comparator: None }) };
+        let (specs, name) = match name.rsplit_once(':') {
+            Some((spec, name)) => ([project.find_spec(spec)?].into(), name),
+            None => (project.all_specs(), name),
+        };
+        let mut known = Vec::new();
+        let mut found: Vec<(String, Self)> = Vec::new();
+        for path in specs {
+            let mut comparators = spec::compile(project, &path, None)?.comparators;
+            let engine = Self { project, comparator: comparators.remove_entry(name) };
+            let is_new = found.iter().all(|(_, other)| other.declaration() != engine.declaration());
+            found.extend((engine.comparator.is_some() && is_new).then_some((path, engine)));
+            known.extend(comparators.into_keys());
+        }
+        match &found[..] {
+            [] => bail!("no spec has a comparator `{name}`; {}", suggest(name, known)),
+            [_] => Ok(found.remove(0).1),
+            [(first, _), (second, _), ..] => {
+                bail!("`{name}` differs between {first} and {second}: give it as SPEC:{name}")
+            }
+        }
+    }
+
+    fn adapter(&self) -> Adapter {
+        self.comparator.as_ref().map_or(Adapter::Proofmark, |(_, comparator)| comparator.adapter)
+    }
+
+    pub fn has_source(&self) -> bool {
+        self.comparator.is_none()
+    }
+
+    pub fn has_full_interface(&self) -> bool {
+        self.adapter() == Adapter::Proofmark
+    }
+
+    /// Returns its name and its table in a spec, if it is installed.
+    pub fn declaration(&self) -> Option<(&str, Value)> {
+        let (name, comparator) = self.comparator.as_ref()?;
+        let mut table = json!(Comparator { model: None, ..comparator.clone() });
+        table.as_object_mut()?.retain(|_, value| !value.is_null());
+        table["graphs"] = true.into();
+        Some((name, table))
+    }
+
+    /// Returns the key and the faults by which a claim of this rule shows that it can fail.
+    pub fn faults(&self, rule: &str) -> (&'static str, Vec<String>) {
+        match self.has_source() {
+            true => {
+                ("kills", self.project.config.sweep.kills.get(rule).cloned().unwrap_or_default())
+            }
+            false => ("corruptions", vec!["swapped-token".into()]),
+        }
+    }
+
+    /// Leaves out what follows from the way in which the engine is driven.
+    pub fn exclude_by_adapter(&self, excluded: &mut Excluded) {
+        if self.adapter() == Adapter::LlamaCpp {
+            excluded.insert(SAFETENSORS, "llama.cpp reads only GGUF".into());
+        }
+        let axes = super::choices::AXES.iter().filter(|axis| SETTINGS.contains(&axis.name));
+        for choice in
+            axes.filter(|_| !self.has_full_interface()).flat_map(|it| it.choices().skip(1))
+        {
+            excluded.insert(choice, "the engine's adapter takes only prompts".into());
+        }
+    }
+
+    /// Leaves out what its handshake does not offer.
+    pub fn exclude_by_capability(&self, hello: &Hello, excluded: &mut Excluded) {
+        for (choice, needed) in NEEDS {
+            let goes_without_saying = *choice == GGUF && self.adapter() == Adapter::LlamaCpp
+                || choice.0 == "graph" && !self.has_full_interface();
+            if !hello.capabilities.contains(*needed) && !goes_without_saying {
+                excluded.entry(*choice).or_insert(format!("the engine lacks `{needed}`"));
+            }
+        }
+    }
+}

@@ -1,0 +1,306 @@
+//! Draws a model: its shape, its `config.json`, and how it is saved.
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::choices::{GGUF, HYBRID, SEEDED};
+use super::draw::Draw;
+use super::rope;
+
+/// The row length of llama.cpp's K-quants.
+const K_BLOCK: usize = 256;
+
+/// What `oracles/python/save.py` needs in order to save a model.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Recipe {
+    pub storage: String,
+    pub config: Value,
+    /// Whether the config stays as it is here. Otherwise transformers writes it anew.
+    keeps_spelling: bool,
+    dtype: String,
+    sharded: bool,
+    quantisation: Option<Quantisation>,
+    seed: u64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+struct Quantisation {
+    mix: String,
+    /// Each is a pattern of tensor names, `=` and a type.
+    exceptions: Vec<String>,
+}
+
+pub struct Shape {
+    /// For each layer, whether it is a Gated DeltaNet and not attention.
+    recurrent: Vec<bool>,
+    hidden: usize,
+    mlp: usize,
+    pub heads: usize,
+    kv_heads: usize,
+    head_size: usize,
+    pub vocab: usize,
+    delta: Delta,
+}
+
+struct Delta {
+    key_heads: usize,
+    value_heads: usize,
+    key_size: usize,
+    value_size: usize,
+    taps: usize,
+}
+
+impl Shape {
+    pub fn of(draw: &Draw) -> Self {
+        // A GPU needs multiples of 32. The CPU also takes the odd multiples of 16.
+        let is_ragged = draw.has(("alignment", "16"));
+        let width = |axis, sizes: &[usize]| draw.size(axis, sizes) + if is_ragged { 16 } else { 0 };
+        let kv_heads = match draw.level("kv-heads") {
+            "one" => 1,
+            _ => draw.size("kv-heads", &[2, 3, 4, 5, 8]),
+        };
+        let group = match draw.level("group") {
+            "one" => 1,
+            "even" => draw.size("group", &[2, 4, 6]),
+            "odd" => draw.size("group", &[3, 5, 7]),
+            _ => draw.size("group", &[8, 9, 16, 12]),
+        };
+        let heads = kv_heads * group;
+        let head_size = match (draw.level("head-size"), is_ragged) {
+            ("small", false) => 32,
+            ("small", true) => 16,
+            ("64", _) => 64,
+            ("odd", false) => draw.size("head-size", &[96, 192, 96]),
+            ("odd", true) => draw.size("head-size", &[48, 80, 112, 144, 160, 240]),
+            _ => draw.size("head-size", &[128, 256, 128]),
+        };
+        let mut hidden = match draw.level("hidden") {
+            "narrow" => width("hidden", &[32, 64, 128]),
+            "odd" => width("hidden", &[96, 160, 224]),
+            "as-heads" => heads * head_size,
+            _ => width("hidden", &[288, 320, 512, 576, 1024, 2560, 4096]),
+        };
+        let mut mlp = match draw.level("mlp") {
+            "narrow" => width("mlp", &[32, 64, 128]),
+            "odd" => width("mlp", &[96, 160, 352]),
+            _ => width("mlp", &[544, 1056, 1536, 4864, 9728, 14336]),
+        };
+        let mut step = if is_ragged { 16 } else { 32 };
+        if draw.has(("quantisation", "k-quants")) {
+            mlp = mlp.next_multiple_of(K_BLOCK);
+            step = if draw.has(("hidden", "wide")) { K_BLOCK } else { step };
+        }
+        // transformers refuses a Llama whose heads do not divide its hidden size.
+        let divisor = if draw.has(("family", "llama")) { heads } else { 1 };
+        hidden = hidden.next_multiple_of(step);
+        while !hidden.is_multiple_of(divisor) {
+            hidden += step;
+        }
+        let vocab = match draw.level("vocabulary") {
+            "small" => draw.size("vocabulary", &[272, 512, 1024]),
+            "odd" => draw.size("vocabulary", &[273, 1001, 4099, 8207, 32_003, 49_155]),
+            _ => draw.size("vocabulary", &[70_001, 73_728, 128_256, 151_936, 248_320]),
+        };
+        let recurrent = recurrent_layers(draw);
+        let delta = Delta::of(draw);
+        Self { recurrent, hidden, mlp, heads, kv_heads, head_size, vocab, delta }
+    }
+
+    /// How many weights the layers have, near enough.
+    pub fn layer_weights(&self) -> usize {
+        let Delta { key_heads, value_heads, key_size, value_size, .. } = self.delta;
+        let mixer = |is_recurrent: &bool| match is_recurrent {
+            true => 2 * key_heads * key_size + 3 * value_heads * value_size,
+            false => {
+                let gates = usize::from(self.recurrent.contains(&true));
+                ((2 + gates) * self.heads + 2 * self.kv_heads) * self.head_size
+            }
+        };
+        self.recurrent.iter().map(|layer| (mixer(layer) + 3 * self.mlp) * self.hidden).sum()
+    }
+
+    pub fn table_weights(&self) -> usize {
+        self.vocab * self.hidden
+    }
+
+    /// The multiply-adds that one pair of tokens costs in attention.
+    pub fn attention_width(&self) -> usize {
+        2 * self.recurrent.len() * self.heads * self.head_size
+    }
+
+    /// About how large the saved files are.
+    pub fn saved_bytes(&self, draw: &Draw) -> usize {
+        let tables = if draw.has(("head", "own")) { 2 } else { 1 };
+        let is_quantised = draw.has(GGUF) && !draw.has(("quantisation", "none"));
+        let bytes = match draw.level("dtype") {
+            _ if draw.has(SEEDED) => 0,
+            _ if is_quantised => 1,
+            "f32" => 4,
+            _ => 2,
+        };
+        bytes * (self.layer_weights() + tables * self.table_weights())
+    }
+}
+
+fn recurrent_layers(draw: &Draw) -> Vec<bool> {
+    let is_hybrid = draw.has(HYBRID);
+    let layers = match draw.level("layers") {
+        "fewest" => 1 + usize::from(is_hybrid),
+        "few" => draw.size("layers", &[2, 3, 4]) + usize::from(is_hybrid),
+        _ => draw.size("layers", &[5, 6, 11, 8, 12]),
+    };
+    let mut dice = draw.dice("layer-types");
+    if draw.has(("layer-types", "listed")) {
+        // The first is attention, which no interval gives, and one other is surely recurrent.
+        let surely = dice.between(1, layers - 1);
+        return (0..layers).map(|layer| layer == surely || layer > 0 && dice.flip()).collect();
+    }
+    let interval = if is_hybrid { dice.pick(&[2, 3, 4, 4]).min(layers) } else { 1 };
+    (1..=layers).map(|layer| layer % interval != 0).collect()
+}
+
+impl Delta {
+    fn of(draw: &Draw) -> Self {
+        let (key_heads, sharing) = match draw.level("delta-heads") {
+            "equal" => (draw.size("delta-heads", &[1, 2, 3, 16]), 1),
+            _ => (draw.size("delta-heads", &[2, 3, 4, 8]), draw.size("sharing", &[2, 3, 4])),
+        };
+        let (key_sizes, value_sizes) = match draw.level("delta-sizes") {
+            "small" => ([32, 64, 96], [32, 64, 96]),
+            _ => ([128, 160, 256], [64, 128, 256]),
+        };
+        let fewer = if draw.has(("alignment", "16")) { 16 } else { 0 };
+        let taps = match draw.level("delta-taps") {
+            "four" => 4,
+            _ => draw.dice("delta-taps").pick(&[2, 6, 8]),
+        };
+        Self {
+            key_heads,
+            value_heads: key_heads * sharing,
+            key_size: draw.size("key size", &key_sizes),
+            value_size: draw.size("value size", &value_sizes) - fewer,
+            taps,
+        }
+    }
+}
+
+impl Recipe {
+    /// `longest` is the most tokens that a request reaches. `attempt` changes the weights alone.
+    pub fn of(draw: &Draw, shape: &Shape, longest: usize, attempt: usize) -> Self {
+        let seed = draw.dice(&format!("weights {attempt}")).roll();
+        let mut config = text_config(draw, shape, longest);
+        if draw.has(SEEDED) {
+            config["proofmark_seed"] = seed.into();
+        } else if draw.has(("nesting", "with-vision")) {
+            config = with_vision(config);
+        }
+        Self {
+            storage: draw.level("storage").into(),
+            config,
+            keeps_spelling: !draw.has(("spelling", "current")),
+            dtype: draw.level("dtype").into(),
+            sharded: draw.has(("shards", "several")),
+            quantisation: quantisation(draw, shape),
+            seed,
+        }
+    }
+}
+
+fn text_config(draw: &Draw, shape: &Shape, longest: usize) -> Value {
+    let (model_type, usual_head_size) = match draw.level("family") {
+        "llama" => ("llama", shape.hidden / shape.heads),
+        "qwen3" => ("qwen3", 128),
+        _ => ("qwen3_5_text", 256),
+    };
+    // The norms of a head see values near 1, and only a large epsilon changes those.
+    let epsilons: &[f64] = match draw.level("epsilon") {
+        "usual" => &[1e-6, 1e-5, 1e-5, 5e-6],
+        _ => &[1e-3, 2e-3, 5e-3],
+    };
+    let context = match draw.level("limits") {
+        "exact" => longest,
+        _ => draw.dice("limits").pick(&[8192, 32_768, 40_960, 131_072, 262_144]),
+    };
+    let mut config = json!({
+        "model_type": model_type,
+        "num_hidden_layers": shape.recurrent.len(),
+        "hidden_size": shape.hidden,
+        "intermediate_size": shape.mlp,
+        "num_attention_heads": shape.heads,
+        "num_key_value_heads": shape.kv_heads,
+        "head_dim": shape.head_size,
+        "vocab_size": shape.vocab,
+        "max_position_embeddings": context,
+        "rms_norm_eps": draw.dice("epsilon").pick(epsilons),
+        "tie_word_embeddings": draw.has(("head", "tied")),
+        "eos_token_id": 0,
+    });
+    rope::add(draw, &mut config);
+    let mut defaults =
+        json!({ "head_dim": usual_head_size, "tie_word_embeddings": false, "rope_theta": 1e4 });
+    if draw.has(HYBRID) {
+        add_delta(draw, shape, &mut config);
+        defaults["full_attention_interval"] = 4.into();
+        defaults["partial_rotary_factor"] = 0.25.into();
+    } else if draw.has(("family", "llama")) {
+        defaults["num_key_value_heads"] = shape.heads.into();
+    }
+    if draw.has(("spelling", "terse")) {
+        let fields = config.as_object_mut().expect("a config is an object");
+        fields.retain(|name, value| defaults[name] != *value);
+    }
+    config
+}
+
+fn add_delta(draw: &Draw, shape: &Shape, config: &mut Value) {
+    config["linear_num_key_heads"] = shape.delta.key_heads.into();
+    config["linear_num_value_heads"] = shape.delta.value_heads.into();
+    config["linear_key_head_dim"] = shape.delta.key_size.into();
+    config["linear_value_head_dim"] = shape.delta.value_size.into();
+    config["linear_conv_kernel_dim"] = shape.delta.taps.into();
+    if draw.has(("layer-types", "listed")) {
+        let kind = |it: &bool| if *it { "linear_attention" } else { "full_attention" };
+        config["layer_types"] = shape.recurrent.iter().map(kind).collect();
+    } else {
+        let recurrent = shape.recurrent.iter().take_while(|it| **it).count();
+        config["full_attention_interval"] = (recurrent + 1).into();
+    }
+}
+
+/// As a published Qwen3.5 is, with the smallest vision model that transformers will build.
+fn with_vision(text: Value) -> Value {
+    json!({
+        "model_type": "qwen3_5",
+        "tie_word_embeddings": text["tie_word_embeddings"] == true,
+        "vision_config": {
+            "depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "patch_size": 2,
+            "out_hidden_size": 8, "num_position_embeddings": 4,
+        },
+        "text_config": text,
+    })
+}
+
+fn quantisation(draw: &Draw, shape: &Shape) -> Option<Quantisation> {
+    let mut dice = draw.dice("quantisation");
+    let mut exceptions = Vec::new();
+    let mix = if draw.has(("quantisation", "blocks-of-32")) {
+        dice.pick(&["Q8_0", "Q5_0"])
+    } else if draw.has(("quantisation", "k-quants")) {
+        // Only these rows are sure to be whole blocks. Elsewhere, Q5_K would fall back to Q5_1.
+        let mut kinds = ["ffn_down"].to_vec();
+        kinds
+            .extend(shape.hidden.is_multiple_of(K_BLOCK).then(|| dice.pick(&["ffn_up", "attn_k"])));
+        let mut types = ["q4_k", "q5_k", "q6_k"].iter().cycle().skip(dice.between(0, 2));
+        for layer in 0..shape.recurrent.len() {
+            let rules = kinds.iter().zip(&mut types);
+            exceptions.extend(rules.map(|(kind, it)| format!("blk.{layer}.{kind}={it}")));
+        }
+        dice.pick(&["Q4_K_M", "Q4_K_M", "Q6_K"])
+    } else {
+        return None;
+    };
+    // The engine joins some tensors into one matrix, unless their types differ.
+    let kind = dice.pick(&["attn_q.weight", "attn_v", "ffn_gate", "attn_output"]);
+    exceptions.push(format!("{kind}={}", dice.pick(&["q8_0", "q5_0", "f16", "bf16"])));
+    Some(Quantisation { mix: mix.into(), exceptions })
+}

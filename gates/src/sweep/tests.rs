@@ -1,0 +1,103 @@
+use std::collections::BTreeSet;
+use std::path::Path;
+
+use proofmark_protocol::list_files;
+
+use super::case::{Case, Interface};
+use super::choices::{AXES, Axis, Choices, Excluded, GGUF, HYBRID, SAFETENSORS, SEEDED, parse};
+use super::covering::{pairs, possible_pairs, simplest_with};
+use super::draw::{Draw, Scale};
+use super::shrink::shrink;
+
+fn draw(seed: u64, excluded: &Excluded) -> Draw {
+    Draw { choices: Choices::random(seed, excluded).unwrap(), seed, scale: Scale::Full }
+}
+
+fn excluding<const N: usize>(names: [&str; N]) -> Excluded {
+    names.map(|name| (parse(name).unwrap(), String::new())).into()
+}
+
+#[test]
+fn a_seed_decides_its_case_and_an_attempt_changes_only_the_weights() {
+    let case = |seed, attempt| {
+        let draw = draw(seed, &excluding(["storage=seeded"]));
+        serde_json::json!(Case::of(&draw, attempt, Interface::Full { with_ops: true }))
+    };
+    assert_eq!(case(1, 0), case(1, 0));
+    assert_ne!(case(1, 0)["model"]["config"], case(2, 0)["model"]["config"]);
+    let mut second = case(1, 1);
+    assert_ne!(second, case(1, 0));
+    second["model"]["seed"] = case(1, 0)["model"]["seed"].clone();
+    assert_eq!(second, case(1, 0));
+}
+
+#[test]
+fn every_choice_is_drawn_but_those_that_are_left_out() {
+    let excluded = excluding(["storage=seeded", "group=odd"]);
+    let mut undrawn = BTreeSet::from_iter(AXES.iter().flat_map(Axis::choices));
+    for seed in 0..100 {
+        draw(seed, &excluded).choices.made().for_each(|(_, choice)| _ = undrawn.remove(&choice));
+    }
+    assert_eq!(undrawn, excluded.into_keys().collect());
+}
+
+#[test]
+fn an_axis_with_no_choice_left_is_an_error() {
+    let why = Choices::random(0, &excluding(["head=tied", "head=own"])).unwrap_err();
+    assert!(why.contains("`head`"), "{why}");
+    assert!(parse("family=qwen").unwrap_err().contains("family=qwen3"));
+}
+
+#[test]
+fn shrinking_keeps_only_the_choices_that_the_failure_needs() {
+    let excluded = excluding(["storage=seeded"]);
+    let needed = [HYBRID, ("delta-taps", "other"), ("vocabulary", "large")];
+    let fails = |draw: &Draw| needed.iter().all(|choice| draw.has(*choice));
+    for start in (0..200).map(|seed| draw(seed, &excluded)).filter(fails) {
+        let shrunken = shrink(start.clone(), &excluded, 60, |draw| Ok(fails(draw))).unwrap();
+        let left = Vec::from_iter(shrunken.choices.notable());
+        let expected =
+            ["delta-taps=other", "family=qwen3.5", "storage=safetensors", "vocabulary=large"];
+        assert_eq!((left, shrunken.scale), (expected.map(String::from).into(), Scale::Smallest));
+        assert_eq!(shrink(start.clone(), &excluded, 0, |_| Ok(true)).unwrap(), start);
+    }
+}
+
+#[test]
+fn every_pair_of_choices_meets_in_the_committed_covering_set() {
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../specs/covering");
+    let mut open = possible_pairs();
+    let mut bytes = 0;
+    for name in list_files(&folder, &["."]).unwrap() {
+        let content = std::fs::read(folder.join(&name)).unwrap();
+        bytes += content.len();
+        if name.ends_with(".md") {
+            let text = String::from_utf8(content).unwrap();
+            let listed = text.lines().filter_map(|line| line.strip_prefix("- "));
+            let simplest = Choices::simplest(&Excluded::new()).unwrap();
+            let choices = listed.fold(simplest, |all, it| all.with(parse(it).unwrap()));
+            pairs(&choices).iter().for_each(|pair| _ = open.remove(pair));
+        }
+    }
+    assert_eq!(open, BTreeSet::new(), "write the set again, as docs/sweep.md says");
+    assert!(bytes < 3_000_000, "it takes {bytes} bytes");
+}
+
+#[test]
+fn the_covering_set_leaves_out_only_what_cannot_meet_or_is_too_large_to_commit() {
+    let paired = || AXES.iter().filter(|axis| axis.is_paired).enumerate();
+    let mut left_out = Vec::new();
+    for (index, axis) in paired() {
+        for (_, other) in paired().skip(index + 1) {
+            let all = axis.choices().flat_map(|a| other.choices().map(move |b| [a, b]));
+            let is_meaningless = |[first, _]: &[_; 2]| {
+                axis.name == "family" && *first != HYBRID && other.needs == [HYBRID]
+            };
+            left_out.extend(all.filter(|it| simplest_with(*it).is_none() && !is_meaningless(it)));
+        }
+    }
+    let large = [("hidden", "wide"), ("vocabulary", "large")];
+    let expected = [SAFETENSORS, GGUF].map(|storage| large.map(|size| [storage, size]));
+    assert_eq!(BTreeSet::from_iter(left_out), BTreeSet::from_iter(expected.concat()));
+    assert!(large.iter().all(|size| simplest_with([SEEDED, *size]).is_some()));
+}

@@ -1,0 +1,99 @@
+"""Saves a model with random weights, as the real tools save one.
+
+transformers writes the safetensors. A GGUF file then comes from llama.cpp's converter, and from
+`llama-quantize` if it is quantised. No engine is involved.
+"""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+import torch
+import transformers
+from checkpoint import original_config, spread
+
+# The fewest tokens that hold every byte, an end token and some merges.
+TOKENS = 272
+# The converter knows pre-tokenizers by the hashes of published vocabularies, and ours is not one.
+PRE_TOKENIZERS = {"llama": "smollm", "qwen3": "qwen2"}
+
+
+def random_model(folder: Path, seed: int) -> Any:
+    """The weights have all of F32's digits, so each type that they are saved in rounds them."""
+    config = transformers.AutoConfig.from_pretrained(folder)
+    sees = hasattr(config, "vision_config")
+    kind = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
+    torch.manual_seed(seed)
+    model = kind.from_config(config, dtype=torch.float32)
+    for name, weight in model.named_parameters():
+        text_name = name.replace("model.language_model.", "model.")
+        offset, scale = spread(text_name, weight, config.model_type.startswith("qwen3_5"))
+        weight.uniform_(-1, 1).add_(offset).mul_(scale)
+    return model
+
+
+def save_tokenizer(folder: Path) -> None:
+    tokenizer = tokenizers.ByteLevelBPETokenizer()
+    text = ["the rate of the other gate is then the rate that the gates state"] * 2
+    tokenizer.train_from_iterator(
+        text, vocab_size=TOKENS, special_tokens=["<|endoftext|>"], show_progress=False
+    )
+    tokenizer.save(str(folder / "tokenizer.json"))
+    fast = transformers.PreTrainedTokenizerFast(tokenizer_file=str(folder / "tokenizer.json"))
+    fast.save_pretrained(folder)
+
+
+def convert(source: Path, target: Path, dtype: str, llama_cpp: Path) -> None:
+    """`llama_cpp` is a copy of llama.cpp's source."""
+    sys.path[:0] = [str(llama_cpp), str(llama_cpp / "gguf-py")]
+    import convert_hf_to_gguf
+    from conversion.base import TextModel
+
+    model_type = json.loads((source / "config.json").read_text())["model_type"]
+    TextModel.get_vocab_base_pre = lambda *_: PRE_TOKENIZERS.get(model_type, "qwen35")
+    sys.argv = ["", str(source), f"--outtype={dtype}", f"--outfile={target}"]
+    sys.argv.append(f"--model-name={target.stem}")
+    if model_type.startswith("qwen3_5"):
+        sys.argv.append("--no-mtp")
+    convert_hf_to_gguf.main()
+
+
+def save_safetensors(folder: Path, recipe: dict[str, Any]) -> None:
+    folder.mkdir(parents=True)
+    config_file = folder / "config.json"
+    config_file.write_text(json.dumps(recipe["config"]))
+    dtype = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32}[recipe["dtype"]]
+    model = random_model(folder, recipe["seed"]).to(dtype)
+    size = sum(weight.nbytes for weight in model.parameters())
+    model.save_pretrained(folder, max_shard_size=size // 3 if recipe["sharded"] else 2 * size)
+    if recipe["keeps_spelling"]:
+        config = {"architectures": [type(model).__name__], **recipe["config"]}
+        config_file.write_text(json.dumps(config, indent=2) + "\n")
+    save_tokenizer(folder)
+
+
+def save_gguf(folder: Path, recipe: dict[str, Any], tools: dict[str, str]) -> None:
+    source = folder / "source"
+    save_safetensors(source, recipe)
+    whole = source / "model.gguf"
+    target = folder / whole.name
+    convert(source, whole, recipe["dtype"], Path(tools["source"]))
+    if quantisation := recipe["quantisation"]:
+        flags = [word for rule in quantisation["exceptions"] for word in ("--tensor-type", rule)]
+        subprocess.run([tools["quantise"], *flags, whole, target, quantisation["mix"]], check=True)
+    else:
+        whole.rename(target)
+    (source / "config.json").rename(original_config(target))
+    shutil.rmtree(source)
+
+
+def run(job: dict[str, Any]) -> None:
+    folder = Path(job["folder"])
+    if job["recipe"]["storage"] == "gguf":
+        save_gguf(folder, job["recipe"], job["llama_cpp"])
+    else:
+        save_safetensors(folder, job["recipe"])

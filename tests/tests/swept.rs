@@ -1,0 +1,29 @@
+//! `proofmark sweep`, with the real oracle.
+
+use proofmark_tests::project::Project;
+use proofmark_tests::root;
+
+#[test]
+fn a_fault_is_found_and_shrunk_and_its_case_becomes_a_spec_that_kills_it() {
+    const MUTANT: &str = "llama3-ramp-missing";
+    let python = root().join("target/engines/bin/python");
+    assert!(python.exists(), "run .ci/engines first");
+    let project = Project::workspace();
+    let others = "rope-scaling=yarn,rope-scaling=tuned-yarn,context=long,vocabulary=large";
+    let flags = format!("--python {} --without {others}", python.display());
+    let swept = project.proofmark(&format!("sweep {flags} --mutant {MUTANT} --json")).exits(1);
+    let report = swept.json_lines().remove(0);
+    assert!(report["left_out"]["storage=gguf"].as_str().unwrap().contains("converter"));
+    let shrunken = &report["shrunken"];
+    assert_eq!(shrunken["claim"], "precise");
+    let needed = serde_json::json!(["rope-scaling=llama3", "storage=safetensors"]);
+    assert_eq!(shrunken["choices"], needed);
+
+    let keep = format!("sweep --keep {} specs/kept.md", shrunken["spec"].as_str().unwrap());
+    project.proofmark(&keep).exits(0);
+    project.proofmark(&keep).exits(2).says("exists already");
+    project.edit("specs/kept.md", "\"cpu-decode-position\"", &format!("\"{MUTANT}\""));
+    std::fs::remove_dir_all(project.path("target/proofmark/sweep")).unwrap();
+    project.commit();
+    project.proofmark("gate specs/kept.md").exits(0).says("receipt: target");
+}
