@@ -53,6 +53,9 @@ struct SpecReport {
     evidence: String,
     receipt: Option<String>,
     no_receipt: Option<String>,
+    /// A suite's folder may hold dozens of specs, so each that passes gets one line.
+    #[serde(skip)]
+    is_brief: bool,
 }
 
 pub fn run(arguments: &Arguments, format: Format) -> Result<Status> {
@@ -64,8 +67,9 @@ pub fn run(arguments: &Arguments, format: Format) -> Result<Status> {
         }
         None => Vec::new(),
     };
-    let specs =
-        labs.iter().map(|lab| gate(lab, &replays, arguments.jobs)).collect::<Result<Vec<_>>>()?;
+    let is_brief = |lab: &Lab| labs.len() > 1 && project.is_listed_by_folder(&lab.plan.spec);
+    let specs = labs.iter().map(|lab| gate(lab, &replays, arguments.jobs, is_brief(lab)));
+    let specs = specs.collect::<Result<Vec<_>>>()?;
     let statuses =
         specs.iter().map(|spec| spec.status).chain(replays.iter().map(|replay| replay.status));
     let report =
@@ -74,7 +78,7 @@ pub fn run(arguments: &Arguments, format: Format) -> Result<Status> {
     Ok(report.status)
 }
 
-fn gate(lab: &Lab, replays: &[Replay], jobs: NonZeroUsize) -> Result<SpecReport> {
+fn gate(lab: &Lab, replays: &[Replay], jobs: NonZeroUsize, is_brief: bool) -> Result<SpecReport> {
     let project = lab.project;
     let plan = &lab.plan;
     let folder = Receipt::folder(project, plan);
@@ -111,6 +115,7 @@ fn gate(lab: &Lab, replays: &[Replay], jobs: NonZeroUsize) -> Result<SpecReport>
         evidence: project.relative(&folder),
         receipt: statement.is_ok().then(|| project.relative(&folder.join(RECEIPT))),
         no_receipt: statement.err(),
+        is_brief,
     })
 }
 
@@ -136,7 +141,9 @@ fn next_step(labs: &[Lab], specs: &[SpecReport]) -> String {
 }
 
 fn print(report: &Report) {
-    for spec in &report.specs {
+    let (brief, detailed): (Vec<_>, Vec<_>) =
+        report.specs.iter().partition(|spec| spec.is_brief && spec.receipt.is_some());
+    for spec in detailed {
         let place =
             spec.device.as_ref().map_or(format!("no {} device", spec.backend), Device::to_string);
         println!("\n{} on {}", spec.spec, terminal::plain(&place));
@@ -146,6 +153,17 @@ fn print(report: &Report) {
             (None, why) => println!("  no receipt: {}", why.as_deref().unwrap_or_default()),
         }
         spec.diagnoses.iter().for_each(print_diagnosis);
+    }
+    if !brief.is_empty() {
+        println!("\nThese also pass, each with a receipt:");
+        let row = |spec: &&SpecReport| {
+            let fates = spec.verdicts.iter().flat_map(|verdict| verdict.mutants.values());
+            let kills = fates.filter(|fate| fate.satisfies).count();
+            let first = spec.verdicts.first().map(|it| format!("{}: {}", it.claim, it.detail));
+            let [claims, kills] = [spec.verdicts.len(), kills].map(|count| count.to_string());
+            [spec.spec.clone(), claims, kills, first.unwrap_or_default()]
+        };
+        terminal::print(["spec", "claims", "kills", "first claim"], brief.iter().map(row));
     }
     if !report.replays.is_empty() {
         println!("\nred-before replays");

@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use proofmark_protocol::Problem;
 use serde_json::json;
 
-use super::output::Format;
+use super::output::{Format, print_diagnosis};
 use crate::evidence::Status;
 use crate::messages::quote;
 use crate::mutate::Shard;
@@ -164,9 +164,10 @@ fn print(project: &Project, arguments: &Arguments, report: &Report) {
         println!("\nThe simplest case that fails as case {} does is {spec}", case.index);
         println!("  choices: {}", if choices.is_empty() { "all the simplest" } else { &choices });
         println!("  {}", terminal::plain(&case.detail));
+        case.diagnosis.iter().for_each(print_diagnosis);
         let engine = arguments.engine.iter().map(|name| format!(" --engine {}", quote(name)));
         let engine = String::from_iter(engine);
-        println!("  to make it a spec: {command} sweep --keep {spec} specs/NAME.md{engine}");
+        println!("\nTo keep it: {command} sweep --keep {spec} specs/NAME.md{engine}");
     }
     report.void.iter().for_each(|why| println!("{why}"));
     println!("\n{}", terminal::painted(report.status));

@@ -101,6 +101,7 @@ pub struct Project {
     pub config: Config,
     pub catalogue: Catalogue,
     pub bundle: Option<Bundle>,
+    pub suite_folders: Vec<PathBuf>,
 }
 
 impl Project {
@@ -120,6 +121,8 @@ impl Project {
 
     pub fn open(root: &Path) -> Result<Self> {
         let mut config: Config = files::read_toml(&root.join(CONFIG))?;
+        let entries = config.suites.values().flatten().map(PathBuf::from);
+        let suite_folders = entries.filter(|entry| root.join(entry).is_dir()).collect();
         for suite in config.suites.values_mut() {
             *suite = suite.iter().flat_map(|entry| specs_of(root, entry)).collect();
         }
@@ -128,6 +131,7 @@ impl Project {
             root: root.into(),
             catalogue: Catalogue::load(root, &config.catalogue)?,
             config,
+            suite_folders,
             bundle: manifest.exists().then(|| files::read_json(&manifest)).transpose()?,
         })
     }
@@ -156,6 +160,10 @@ impl Project {
     /// Every spec of every suite.
     pub fn all_specs(&self) -> BTreeSet<String> {
         self.config.suites.values().flatten().cloned().collect()
+    }
+
+    pub fn is_listed_by_folder(&self, spec: &str) -> bool {
+        self.suite_folders.iter().any(|folder| Path::new(spec).parent() == Some(folder))
     }
 
     /// The specs named by path or by name, with those of `suite`, or else the default suite.

@@ -199,6 +199,7 @@ impl Sweep<'_> {
             status,
             claim: (status != Status::Pass).then(|| claim.id.clone()),
             detail: finding.detail(),
+            diagnosis: lab.judge().diagnose(claim, &observations),
         })
     }
 

@@ -29,6 +29,7 @@ use proofmark_protocol::Device;
 use serde::{Deserialize, Serialize};
 
 use crate::evidence::Status;
+use crate::judge::diagnosis::Diagnosis;
 
 #[derive(Serialize)]
 pub struct Report {
@@ -55,4 +56,7 @@ pub struct Outcome {
     pub claim: Option<String>,
     /// What failed or is missing, or else what the first claim measured.
     pub detail: String,
+    /// Only a failed case has one, and those are never read back.
+    #[serde(skip_deserializing)]
+    pub diagnosis: Option<Diagnosis>,
 }
