@@ -8,6 +8,8 @@ mod capture;
 mod layers;
 mod pin;
 mod python;
+mod text;
+mod text_capture;
 mod worker;
 
 pub use band::{Band, Calibration, Deviation, Ratified};
@@ -15,4 +17,6 @@ pub use capture::Capture;
 pub use layers::{Distances, LayerOracle, RecordedSequence, RowDistances, TapsJob, TapsSource};
 pub use pin::{Degenerate, Manifest, Pin, Rerun, Sequence, TOP, Truth};
 pub use python::{pytorch_baseline, scripts_digest};
+pub use text::{TextPin, TextTruth};
+pub use text_capture::TextCapture;
 pub use worker::Worker;

@@ -14,6 +14,7 @@ const FILES: &[(&str, &str)] = &[
     ("layers.py", include_str!("../python/layers.py")),
     ("taps.py", include_str!("../python/taps.py")),
     ("save.py", include_str!("../python/save.py")),
+    ("text.py", include_str!("../python/text.py")),
     ("worker.py", include_str!("../python/worker.py")),
 ];
 

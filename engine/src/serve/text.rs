@@ -24,7 +24,12 @@ pub struct Detokenizer {
 impl Detokenizer {
     /// The first token then keeps the space that parts it from this prompt.
     pub fn after(processor: Arc<InputProcessor>, prompt: &[u32]) -> Self {
-        let window = prompt[prompt.len().saturating_sub(CONTEXT_TOKENS)..].into();
+        let tokenizer = processor.tokenizer.as_ref();
+        // After a special token alone, a decoder would take the first token for the text's start.
+        let has_text = |id: &u32| tokenizer.is_some_and(|tokenizer| is_text(tokenizer, *id));
+        let last = prompt.iter().copied().rev().filter(has_text).take(CONTEXT_TOKENS);
+        let mut window = Vec::from_iter(last);
+        window.reverse();
         let mut detokenizer = Self { processor, window, shown: String::new() };
         detokenizer.flush();
         detokenizer

@@ -77,7 +77,7 @@ fn data_files(project: &Project) -> Result<Vec<String>> {
     let tracked = project.git().tracked().unwrap_or_default();
     for path in project.all_specs() {
         let plan = spec::compile(project, &path, None)?;
-        let model = plan.model.files.keys().map(|name| format!("{}/{name}", plan.model.folder()));
+        let model = plan.model_files().map(|name| format!("{}/{name}", plan.model.folder()));
         entries.extend(model.filter(|path| tracked.contains(path)).chain(plan.sources()));
     }
     entries.retain(|entry| project.root.join(entry).exists());

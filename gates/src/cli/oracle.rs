@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use proofmark_oracles::{Calibration, Capture, Pin, Ratified};
+use proofmark_oracles::{Calibration, Capture, Pin, Ratified, TextCapture};
 use proofmark_protocol::Problem;
 
 use super::output::Format;
@@ -60,12 +60,20 @@ pub fn run(arguments: &Arguments, format: Format) -> Result<Status> {
         }
         calibrations.insert(&oracle.pin, calibration);
     }
-    ensure!(!calibrations.is_empty(), "the selection matches no oracle of {}", plan.spec);
+    let texts = Vec::from_iter(plan.text_oracles.keys().filter(selected));
+    if arguments.step == Step::Capture {
+        texts.iter().try_for_each(|name| capture_text(&project, &plan, name, arguments))?;
+    }
+    let is_empty = calibrations.is_empty() && texts.is_empty();
+    ensure!(!is_empty, "the selection matches no oracle of {}", plan.spec);
     let sound = calibrations.values().all(|calibration| calibration.objections.is_empty());
     format.print(&calibrations, |all| {
         all.iter().for_each(|(pin, calibration)| print(pin, calibration));
         match (sound, arguments.step) {
             (false, _) => println!("Next: use a longer or more varied workload, and capture again"),
+            _ if all.is_empty() => {
+                println!("A text pin has no band. Next: commit it, once it is captured")
+            }
             (true, Step::Ratify) => println!("Next: commit the pin and its band"),
             (true, _) => println!("Next: {} oracle ratify {}", project.command(), plan.spec),
         }
@@ -103,6 +111,27 @@ fn capture(
     };
     let _heartbeat = Heartbeat::start(format!("capturing `{name}`"));
     capture.run(&project.root.join(&oracle.pin))
+}
+
+fn capture_text(project: &Project, plan: &Plan, name: &str, arguments: &Arguments) -> Result<()> {
+    let oracle = &plan.text_oracles[name];
+    let model = &plan.model;
+    let workload = &plan.workloads[&oracle.workload];
+    let folder = project.root.join(&model.source).to_string_lossy().into_owned();
+    let capture = TextCapture {
+        python: &arguments.python,
+        model: if model.revision.is_some() { &model.source } else { &folder },
+        revision: model.revision.as_deref(),
+        files: &oracle.files,
+        requests: &workload.requests,
+        chats: serde_json::json!(workload.chats),
+        workload: &workload.digest,
+        command: format!("proofmark oracle capture {} --pin {name}", plan.spec),
+    };
+    let _heartbeat = Heartbeat::start(format!("capturing `{name}`"));
+    files::write_compact_json(&project.root.join(&oracle.pin), &capture.run()?)?;
+    eprintln!("wrote {}", oracle.pin);
+    Ok(())
 }
 
 fn print(pin: &str, calibration: &Calibration) {

@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use super::Item;
 use crate::evidence::Status;
-use crate::plan::{Origin, Plan, Work};
+use crate::plan::{Origin, Plan, Taps, Work};
 use crate::project::Project;
 use crate::run::lab::Lab;
 use crate::spec;
@@ -54,6 +54,9 @@ fn lacks(project: &Project, plan: Plan, machine: &[Item]) -> Result<Vec<String>>
         if let Work::Command(script) = &trial.work {
             needs.insert(&script.run[0]);
             continue;
+        }
+        if let Some(Taps::Measured(python)) = trial.load().and_then(|load| load.taps.as_ref()) {
+            needs.insert(&python.program);
         }
         let engine = plan.engine(trial);
         needs.insert(match engine.origin {

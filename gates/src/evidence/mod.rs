@@ -16,7 +16,9 @@ use std::collections::BTreeMap;
 use proofmark_oracles::{Pin, Ratified};
 use proofmark_protocol::op::{Call, Outputs};
 use proofmark_protocol::tiling::{Excerpt, Excerpted, Tiled};
-use proofmark_protocol::{Completion, Device, Digest, Hello, Problem, ProblemKind, Site, Summary};
+use proofmark_protocol::{
+    Completion, Device, Digest, Floats, Hello, Problem, ProblemKind, Site, Summary,
+};
 use serde::{Deserialize, Serialize};
 
 use self::command::CommandAnswer;
@@ -25,7 +27,7 @@ use self::red::RedRecord;
 use self::review::Review;
 pub use self::status::Status;
 pub use self::verifier::Verifier;
-use crate::plan::{Plan, TrialId};
+use crate::plan::{Case, Plan, TrialId};
 
 #[derive(Serialize, Deserialize)]
 pub struct Evidence {
@@ -117,6 +119,22 @@ pub enum Answer {
         tilings: Vec<TilingCase>,
     },
     Command(CommandAnswer),
+    /// The unstopped requests come first, and then their variations.
+    Cases(Vec<(Case, Completion)>),
+    Draws(Draws),
+}
+
+/// What an engine drew after one prompt, for the softmax rule.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Draws {
+    /// Its own, of the pinned tokens.
+    pub logprobs: Floats,
+    /// For each of the rule's filters, one for each seed.
+    pub first_tokens: Vec<Vec<u32>>,
+    /// Outputs at a temperature at which all tokens are equally likely.
+    pub hot: Vec<Vec<u32>>,
+    /// How many such outputs differed without a seed. They are not kept, since no control repeats them.
+    pub distinct_unseeded: usize,
 }
 
 /// A tiling that the engine listed, and what it gave when that was run.

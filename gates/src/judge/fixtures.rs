@@ -91,6 +91,7 @@ fn workload() -> Workload {
         events: Vec::new(),
         version: None,
         cohorts: Vec::new(),
+        chats: BTreeMap::new(),
     }
 }
 

@@ -40,6 +40,9 @@ pub fn binding(
     for (name, digest) in &plan.comparator_files {
         binding.insert(format!("the comparator's file {name}"), digest.clone());
     }
+    for (name, oracle) in &plan.text_oracles {
+        binding.insert(format!("the text pin `{name}`, with its model's files"), oracle.digest());
+    }
     for (name, pinned) in oracles {
         binding.insert(format!("the pin `{name}`"), pinned.pin.digest.clone());
         if let Some(Ok(band)) = pinned.ratified.as_ref().map(serde_json::to_vec) {

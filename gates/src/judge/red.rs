@@ -6,7 +6,7 @@ use serde_json::json;
 use super::rules::{Cause, Finding, Judge};
 use crate::evidence::red::RedRecord;
 use crate::evidence::{Answer, Observations, Status};
-use crate::plan::{Claim, Origin, Red, Work};
+use crate::plan::{Claim, Origin, Red, TextOracle, Work};
 
 impl RedRecord {
     /// Whether the record is about this claim as it stands today.
@@ -43,6 +43,13 @@ pub fn inputs(judge: &Judge, claim: &Claim) -> Digest {
         match (&trial.work, plan.engine(trial).origin) {
             (Work::Command(script), _) => {
                 Some(json!([name, script.run, script.passes, script.fails, script.files]))
+            }
+            (Work::Cases(cases), _) => {
+                let workload = plan.workloads.get(&cases.workload).map(|it| &it.digest);
+                let pin = judge.oracles.get(&cases.oracle).map(|pinned| &pinned.pin.digest);
+                let text_pin = plan.text_oracles.get(&cases.oracle).map(TextOracle::digest);
+                let load = json!([workload, cases.concurrency, pin, text_pin]);
+                Some(json!([name, trial.settings, load, trial.environment, trial.served]))
             }
             (_, Origin::Source) if trial.served => {
                 Some(json!([name, trial.settings, load, trial.environment, trial.expect, "served"]))

@@ -34,6 +34,17 @@ pub enum Rule {
     Expected,
     FreeRunning,
     Layers,
+    Text,
+    EndTokens,
+    StopStrings,
+    Softmax,
+}
+
+impl Rule {
+    /// Whether it is judged by a text pin.
+    pub fn is_of_text(self) -> bool {
+        matches!(self, Self::Text | Self::EndTokens | Self::StopStrings)
+    }
 }
 
 /// Each includes those before it.
@@ -95,6 +106,9 @@ pub enum Assertion {
     Unexpected,
     WrongChoice,
     LayerWrong,
+    WrongText,
+    WrongEnding,
+    WrongDistribution,
 }
 
 impl Assertion {

@@ -1,5 +1,6 @@
 //! A compiled spec: the trials to run, and the claims that they decide.
 
+mod cases;
 mod claim;
 mod engine;
 mod safeguard;
@@ -14,6 +15,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use proofmark_protocol::Digest;
 use serde::{Deserialize, Serialize};
 
+pub use self::cases::{Case, CasePlan, TextOracle};
 pub use self::claim::{Assertion, Claim, Compare, Corruption, Kill, Red, Rule, Symptom};
 pub use self::engine::{Adapter, Comparator, Engine, Origin, Transport};
 pub use self::safeguard::Safeguard;
@@ -21,7 +23,7 @@ pub use self::tie::Claims;
 pub use self::timing::{Acceptance, Bench, Metric, Obligation};
 pub use self::trial::{Expect, JobPlan, Python, Script, Taps, Trial, Work, differences};
 pub use self::trial_id::{Role, TrialId};
-pub use self::workload::{Workload, is_sampled, sampling};
+pub use self::workload::{Chat, Workload, is_sampled, sampling};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Plan {
@@ -47,6 +49,8 @@ pub struct Plan {
     pub model: Model,
     pub workloads: BTreeMap<String, Workload>,
     pub oracles: BTreeMap<String, Oracle>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub text_oracles: BTreeMap<String, TextOracle>,
     pub trials: BTreeMap<TrialId, Trial>,
     /// Only those that apply to the back end.
     pub claims: Vec<Claim>,
@@ -96,11 +100,18 @@ impl Plan {
     pub fn sources(&self) -> Vec<String> {
         let workloads = self.workloads.values().map(|workload| workload.path.clone());
         let pins = self.oracles.values().map(|oracle| oracle.pin.clone());
+        let pins = pins.chain(self.text_oracles.values().map(|oracle| oracle.pin.clone()));
         let scripts = self.check_files().map(|(name, _)| name.clone());
         let plans = self.trials.values().filter_map(|trial| trial.settings.get("plan").cloned());
         let plans = plans.filter(|plan| plan != "auto" && plan != "none");
         let named = workloads.chain(pins).chain(scripts).chain(plans);
         [self.spec.clone()].into_iter().chain(named).collect()
+    }
+
+    /// The names of the model's files that a receipt binds.
+    pub fn model_files(&self) -> impl Iterator<Item = &String> {
+        let of_text = self.text_oracles.values().flat_map(|oracle| oracle.files.keys());
+        self.model.files.keys().chain(of_text)
     }
 
     pub fn check_files(&self) -> impl Iterator<Item = (&String, &Digest)> {

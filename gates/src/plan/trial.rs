@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::TrialId;
+use super::{CasePlan, TrialId};
 use proofmark_protocol::{Digest, Settings};
 use serde::{Deserialize, Serialize};
 
@@ -38,6 +38,7 @@ pub enum Work {
     Job(JobPlan),
     Ops,
     Command(Script),
+    Cases(CasePlan),
 }
 
 /// A program that checks the engine by itself.
@@ -101,14 +102,14 @@ impl Trial {
     pub fn script(&self) -> Option<&Script> {
         match &self.work {
             Work::Command(script) => Some(script),
-            Work::Job(_) | Work::Ops => None,
+            Work::Job(_) | Work::Ops | Work::Cases(_) => None,
         }
     }
 
     pub fn load(&self) -> Option<&JobPlan> {
         match &self.work {
             Work::Job(load) => Some(load),
-            Work::Ops | Work::Command(_) => None,
+            Work::Ops | Work::Command(_) | Work::Cases(_) => None,
         }
     }
 }

@@ -29,12 +29,15 @@ pub enum Role {
     Retraced,
     /// The engine runs freely, and sends the residual stream of every row.
     Tapped,
+    /// The engine answers the cases that the rule of this claim makes.
+    CasesOf(String),
     Ops,
     Command,
 }
 
 const FORCED_BY: &str = "forced by ";
 const FREE_BESIDE: &str = "free beside ";
+const CASES_OF: &str = "cases of ";
 const REPEATED: &str = " (repeated)";
 
 impl TrialId {
@@ -54,6 +57,7 @@ impl Role {
             Self::Free => return None,
             Self::ForcedBy(oracle) => format!("{FORCED_BY}{oracle}"),
             Self::FreeBeside(oracle) => format!("{FREE_BESIDE}{oracle}"),
+            Self::CasesOf(claim) => format!("{CASES_OF}{claim}"),
             Self::WithState => "with state".into(),
             Self::Retraced => "forced on its own tokens".into(),
             Self::Tapped => "tapped".into(),
@@ -65,9 +69,11 @@ impl Role {
     fn spelt(text: &str) -> Option<Self> {
         let forced = text.strip_prefix(FORCED_BY).map(|oracle| Self::ForcedBy(oracle.into()));
         let beside = text.strip_prefix(FREE_BESIDE).map(|oracle| Self::FreeBeside(oracle.into()));
+        let cases = text.strip_prefix(CASES_OF).map(|claim| Self::CasesOf(claim.into()));
         let mut plain =
             [Self::WithState, Self::Retraced, Self::Tapped, Self::Ops, Self::Command].into_iter();
-        forced.or(beside).or_else(|| plain.find(|role| role.spelling().as_deref() == Some(text)))
+        let named = forced.or(beside).or(cases);
+        named.or_else(|| plain.find(|role| role.spelling().as_deref() == Some(text)))
     }
 }
 
@@ -110,6 +116,7 @@ mod tests {
             (TrialId::new("a", Role::FreeBeside("o".into())), "a (free beside o)"),
             (TrialId::new("a", Role::Retraced), "a (forced on its own tokens)"),
             (TrialId::new("a", Role::Tapped), "a (tapped)"),
+            (TrialId::new("a", Role::CasesOf("c".into())), "a (cases of c)"),
             (TrialId::new("a", Role::Ops), "a (ops)"),
             (TrialId::new("a", Role::Command), "a (command)"),
             (repeated, "a (with state) (repeated)"),

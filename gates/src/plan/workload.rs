@@ -1,7 +1,10 @@
-//! A workload: the requests of a run. EOS does not stop them.
+//! A workload: the requests of a run. End tokens stop them only in a rule's own cases.
+
+use std::collections::BTreeMap;
 
 use proofmark_protocol::{Action, Digest, Event, Request};
 use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Workload {
@@ -17,6 +20,17 @@ pub struct Workload {
     /// The sizes of consecutive groups of requests. Each is timed alone, in one wave.
     #[serde(default)]
     pub cohorts: Vec<usize>,
+    /// By the index of a request, which then has no prompt of its own.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub chats: BTreeMap<usize, Chat>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Chat {
+    /// Each has a `role` and its `content`.
+    pub messages: Vec<BTreeMap<String, String>>,
+    /// For the template.
+    pub variables: Map<String, Value>,
 }
 
 /// Returns how the request draws its tokens, or nothing if it has no temperature.

@@ -6,7 +6,9 @@ use crate::evidence::acceptance::Leg;
 use crate::evidence::device::Sample;
 use crate::judge::acceptance::figures::{Comparison, Figures};
 use crate::judge::errors::Errors;
+use crate::judge::layers::{self, Part};
 use crate::judge::metrics::Witness;
+use crate::plan::TrialId;
 
 const WIDTH: f64 = 440.0;
 const HEIGHT: f64 = 130.0;
@@ -82,23 +84,23 @@ pub fn paired(comparison: &Comparison) -> Markup {
     chart(&caption, 68.0, content)
 }
 
-/// The largest error of any request at each position, on a logarithmic scale, under its bound.
-pub fn errors(errors: &Errors) -> Option<Markup> {
-    let longest = errors.requests.iter().map(Vec::len).max().filter(|length| *length > 0)?;
-    let largest = |position: usize| {
-        let found = errors.requests.iter().filter_map(|request| request.get(position));
-        found.map(|error| error.max).fold(0.0, f64::max)
-    };
-    let series = Vec::from_iter((0..longest).map(largest));
-    let bound = errors.bound.max();
+/// One value of a series under a bound.
+struct Point {
+    value: f64,
+    is_beyond: bool,
+}
+
+/// Plots the points in a row, on a logarithmic scale. `labels` are for the left, middle and right.
+fn under_bound(caption: &str, series: &[Point], bound: f64, labels: [String; 3]) -> Option<Markup> {
     // Zero and infinity have no logarithm, so they lie on the edges.
-    let powers = series.iter().chain([&bound]).map(|nats| nats.log10()).filter(|it| it.is_finite());
+    let values = series.iter().map(|point| point.value).chain([bound]);
+    let powers = values.map(f64::log10).filter(|power| power.is_finite());
     let low = (powers.clone().reduce(f64::min)? - 0.1).floor().max(LEAST_POWER);
     let high = powers.reduce(f64::max)?.floor().max(low) + 1.0;
-    let x = Scale::across(0.0, (longest - 1) as f64);
+    let x = Scale::across(0.0, series.len().checked_sub(1)? as f64);
     let y = Scale { values: [low, high], ..Scale::up_to(0.0) };
-    let power = |nats: f64| nats.log10().clamp(low, high);
-    let points = series.iter().enumerate().map(|(at, nats)| (at as f64, power(*nats)));
+    let power = |value: f64| value.log10().clamp(low, high);
+    let points = series.iter().enumerate().map(|(at, point)| (at as f64, power(point.value)));
     let [left, right] = x.pixels;
     let [bottom, top] = y.pixels;
     let level = y.at(power(bound));
@@ -109,21 +111,52 @@ pub fn errors(errors: &Errors) -> Option<Markup> {
                 @if (-2..3).contains(&tick) { (10f32.powi(tick)) } @else { "1e" (tick) }
             }
         }
-        text x=(left) y=(bottom + 16.0) { "0, prefill" }
-        text.middle x=(WIDTH / 2.0) y=(bottom + 16.0) { "output position" }
-        text.end x=(right) y=(bottom + 16.0) { (longest - 1) }
+        text x=(left) y=(bottom + 16.0) { (labels[0]) }
+        text.middle x=(WIDTH / 2.0) y=(bottom + 16.0) { (labels[1]) }
+        text.end x=(right) y=(bottom + 16.0) { (labels[2]) }
         path.second d={ "M" (left) " " (level) "H" (right) } {}
         text x=(right + 4.0) y=(level) { "bound" }
-        text x=(right + 4.0) y=(level + 12.0) { (format!("{bound:.3}")) }
+        text x=(right + 4.0) y=(level + 12.0) { (format!("{bound:.3}").trim_end_matches(".000")) }
         (line("first", [x, y], points.clone()))
-        @for ((position, height), nats) in points.zip(&series) {
-            @if *nats > bound || position == 0.0 {
-                circle.beyond[*nats > bound] cx=(x.at(position)) cy=(y.at(height)) r="2.5" {}
+        @for ((across, up), point) in points.zip(series) {
+            @if point.is_beyond || across == 0.0 {
+                circle.beyond[point.is_beyond] cx=(x.at(across)) cy=(y.at(up)) r="2.5" {}
             }
         }
     };
+    Some(chart(caption, HEIGHT, content))
+}
+
+/// The largest error of any request at each position.
+pub fn errors(errors: &Errors) -> Option<Markup> {
+    let last = errors.requests.iter().map(Vec::len).max()?.checked_sub(1)?;
+    let bound = errors.bound.max();
+    let point = |position: usize| {
+        let found = errors.requests.iter().filter_map(|request| request.get(position));
+        let value = found.map(|error| error.max).fold(0.0, f64::max);
+        Point { value, is_beyond: value > bound }
+    };
     let caption = format!("{}: the largest error against the oracle, in nats", errors.trial);
-    Some(chart(&caption, HEIGHT, content))
+    let labels = ["0, prefill".into(), "output position".into(), last.to_string()];
+    under_bound(&caption, &Vec::from_iter((0..=last).map(point)), bound, labels)
+}
+
+/// Each part's median row, or the group of rows for which it is blamed.
+pub fn layers(trial: &TrialId, comparison: &layers::Comparison) -> Option<Markup> {
+    let point = |standing: &layers::Standing| Point {
+        value: standing.excess.as_ref().map_or(standing.median_ratio, |excess| excess.ratio),
+        is_beyond: standing.excess.is_some(),
+    };
+    let name = |standing: &layers::Standing| match standing.place.part {
+        Part::Embed => "embedding".into(),
+        Part::Head => "head".into(),
+        _ => format!("layer {}", standing.place.layer.unwrap_or_default()),
+    };
+    let places = &comparison.places;
+    let mut caption = format!("{trial}: each part's error, as a multiple of the oracle's own");
+    caption.extend(comparison.first_fault().map(|(place, _)| format!(". First at fault: {place}")));
+    let labels = [name(places.first()?), "each layer's mixer and MLP".into(), name(places.last()?)];
+    under_bound(&caption, &Vec::from_iter(places.iter().map(point)), layers::LIMIT, labels)
 }
 
 pub fn occupancy(figures: &Figures) -> Markup {

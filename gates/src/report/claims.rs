@@ -6,9 +6,9 @@ use maud::{Markup, html};
 
 use super::{charts, diagnosis, section, tables, tone};
 use crate::evidence::Evidence;
-use crate::judge::rules::{Cause, Finding};
+use crate::judge::rules::{Cause, Finding, compare_layers};
 use crate::judge::verdict::Verdict;
-use crate::plan::{Assertion, Claim};
+use crate::plan::{Assertion, Claim, Role};
 
 fn badge(word: &str) -> Markup {
     html! { span class=[tone(word)] { (word) } }
@@ -34,6 +34,11 @@ fn claim(evidence: &Evidence, verdict: &Verdict) -> Markup {
     let claim = claim_of(evidence, verdict);
     let diagnosis = claim.and_then(|claim| judge.diagnose(claim, &evidence.shipped));
     let errors = claim.map(|claim| judge.errors(claim, &evidence.shipped)).unwrap_or_default();
+    let tapped = claim.iter().flat_map(|claim| &claim.trials).filter(|id| id.role == Role::Tapped);
+    let by_layer = tapped.filter_map(|trial| {
+        charts::layers(trial, &compare_layers(&judge, trial, &evidence.shipped).ok()?)
+    });
+    let plots = errors.iter().filter_map(charts::errors).chain(by_layer);
     html! { section {
         h3 { (badge(&verdict.status.to_string())) " " (verdict.claim) }
         @if let Some(claim) = claim { p { (claim.says) } }
@@ -44,7 +49,7 @@ fn claim(evidence: &Evidence, verdict: &Verdict) -> Markup {
                 dt { (name) } dd { (fact) }
             }
         }
-        .charts { @for chart in errors.iter().filter_map(charts::errors) { (chart) } }
+        .charts { @for plot in plots { (plot) } }
     } }
 }
 

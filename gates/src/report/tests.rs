@@ -66,3 +66,21 @@ fn weights_are_called_seeded_or_not_only_where_the_evidence_can_tell() {
         assert_has(&provenance::weights(&model, seeded), &[words]);
     }
 }
+
+#[test]
+fn the_plot_by_layer_marks_and_names_the_part_at_fault() {
+    use crate::judge::layers::{Comparison, Excess, Place, Precision, Row, Standing};
+    let first = Row { request: 0, position: 0, phase: None };
+    let excess = Excess { first, phases: [].into(), rows: 4, ratio: 30.0, limit: 4.0 };
+    let standing = |index| Standing {
+        place: Place::at(index, 2),
+        median_ratio: index as f64 / 4.0,
+        worst_ratio: 2.0,
+        excess: (index == 4).then(|| excess.clone()),
+    };
+    let places = (0..6).map(standing).collect();
+    let comparison = Comparison { precision: Precision::Bf16, rows: 4, places };
+    let plot = charts::layers(&"a".to_owned().into(), &comparison).unwrap().into_string();
+    assert_has(&plot, &["at fault: the MLP of layer 1", ">embedding<", ">head<", ">100<"]);
+    assert_eq!(plot.matches("class=\"beyond\"").count(), 1);
+}

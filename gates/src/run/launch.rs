@@ -17,7 +17,7 @@ impl Lab<'_> {
         let built = root.join(&binary.path);
         let mut command = match &trial.work {
             Work::Command(script) => self.script_command(script, &built),
-            Work::Job(_) | Work::Ops => self.engine_command(trial, &built)?,
+            Work::Job(_) | Work::Ops | Work::Cases(_) => self.engine_command(trial, &built)?,
         };
         command.envs(&trial.environment).envs(&self.environment).current_dir(root);
         Ok(command)

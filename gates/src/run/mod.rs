@@ -1,6 +1,7 @@
 //! Runs a plan's trials, and records what happens. Nothing here decides a verdict.
 
 pub mod adapters;
+mod cases;
 mod command;
 pub mod comparator_files;
 pub mod gather;

@@ -10,8 +10,11 @@ use std::time::{Duration, Instant};
 
 use proofmark_protocol::op::{Call, Outputs};
 use proofmark_protocol::tiling::{Excerpt, Excerpted, Tiled};
-use proofmark_protocol::{Command, Hello, Job, Problem, Reply, Request, VERSION, exit, input};
+use proofmark_protocol::{
+    Command, Completion, Hello, Job, Problem, Reply, Request, VERSION, exit, input,
+};
 
+use super::adapters::CaseJob;
 use crate::evidence::timeline::{Arrival, Event, Timeline};
 use crate::evidence::{JobAnswer, Stop};
 use crate::system::process::{Group, wait_until};
@@ -206,6 +209,20 @@ impl Session {
         Err(Stop::Crashed("it sent more replies than the job has, or one of another kind".into()))
     }
 
+    /// Only the verifier's own adapter understands this. The answers are in the order of the cases.
+    pub fn run_cases(&mut self, job: &CaseJob) -> Result<Vec<Completion>, Stop> {
+        self.send(job);
+        let mut completions = Vec::new();
+        for _ in &job.cases {
+            match self.receive()?.1 {
+                Reply::Completion(completion) => completions.push(completion),
+                _ => return Err(Stop::Crashed("it answered a case with something else".into())),
+            }
+        }
+        completions.sort_by_key(|completion| completion.index);
+        Ok(completions)
+    }
+
     pub fn op(&mut self, call: &Call) -> Result<Outputs, Stop> {
         self.send(&Command::Op(call.clone()));
         match self.receive()?.1 {
@@ -245,7 +262,7 @@ impl Session {
         }
     }
 
-    fn send(&mut self, command: &Command) -> Instant {
+    fn send(&mut self, command: &impl serde::Serialize) -> Instant {
         let line = serde_json::to_string(command).expect("commands have string keys") + "\n";
         self.pulse.beat();
         let now = Instant::now();

@@ -76,10 +76,13 @@ fn inputs(lab: &Lab) -> Vec<String> {
 fn model_files(lab: &Lab) -> Vec<String> {
     let converted = lab.plan.comparators.values().filter_map(|other| other.model.as_ref());
     let mut names = Vec::new();
-    for model in converted.chain([&lab.plan.model]) {
+    for model in converted {
         if let Ok(folder) = lab.project.model_folder(model) {
             names.extend(model.files.keys().map(|name| lab.project.relative(&folder.join(name))));
         }
+    }
+    if let Ok(folder) = lab.project.model_folder(&lab.plan.model) {
+        names.extend(lab.plan.model_files().map(|name| lab.project.relative(&folder.join(name))));
     }
     names
 }

@@ -11,7 +11,7 @@ use super::taps;
 use crate::evidence::{Answer, JobAnswer, Observations, Stop, TilingCase};
 use crate::judge::rules::{op_cases, reference_draw, tiling_case};
 use crate::plan::is_sampled;
-use crate::plan::{JobPlan, Taps, Trial, Workload};
+use crate::plan::{JobPlan, Taps, Trial, Work, Workload};
 
 impl Lab<'_> {
     pub(super) fn work(
@@ -21,6 +21,9 @@ impl Lab<'_> {
         hello: &Hello,
         earlier: &Observations,
     ) -> Result<Answer, Stop> {
+        if let Work::Cases(cases) = &trial.work {
+            return self.cases(session, trial, cases, hello);
+        }
         let job =
             trial.load().map(|load| self.observed_job(load, trial, hello, earlier)).transpose()?;
         let is_retraced = trial.load().is_some_and(|load| load.retraces.is_some());

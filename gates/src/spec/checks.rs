@@ -29,6 +29,12 @@ impl Compiler<'_> {
             Check::Layers { runs, .. } => (Rule::Layers, None, runs),
             Check::Expected { runs } => (Rule::Expected, None, runs),
             Check::FreeRunning { runs } => (Rule::FreeRunning, None, runs),
+            Check::Text(check) => return self.case_check(id, Rule::Text, check, span),
+            Check::EndTokens(check) => return self.case_check(id, Rule::EndTokens, check, span),
+            Check::StopStrings(check) => {
+                return self.case_check(id, Rule::StopStrings, check, span);
+            }
+            Check::Softmax(check) => return self.case_check(id, Rule::Softmax, check, span),
             Check::Command { run, passes, fails, files } => {
                 return self.script(id, run.clone(), [passes, fails], files, span);
             }
@@ -175,6 +181,9 @@ impl Compiler<'_> {
             &what,
             &format!("use 1 to {count}"),
         )?;
+        if !rule.is_of_text() {
+            self.refuse_chats(&run.workload)?;
+        }
         let mut full_interface = true;
         if let Some(name) = &run.engine {
             let other = self.declared("comparator", name.get_ref(), name.span(), &self.comparators);
@@ -189,7 +198,9 @@ impl Compiler<'_> {
         }
         let free = matches!(rule, Rule::Prefix { .. });
         let state = rule == Rule::Exact(Compare::State);
-        let over_http = free || matches!(rule, Rule::Exact(Compare::Tokens | Compare::Logprobs));
+        let over_http = free
+            || rule.is_of_text()
+            || matches!(rule, Rule::Softmax | Rule::Exact(Compare::Tokens | Compare::Logprobs));
         self.require(
             over_http || !run.served,
             run.workload.span(),

@@ -3,6 +3,7 @@
 mod acceptance;
 mod arms;
 mod benches;
+mod cases;
 mod checks;
 mod claims;
 mod comparators;
@@ -131,6 +132,7 @@ fn compile_source(
     compiler.load_workloads()?;
     compiler.load_comparators()?;
     let oracles = compiler.oracles()?;
+    let text_oracles = compiler.text_oracles()?;
     let mut claims = compiler.claims(&scope)?;
     let mut benches = BTreeMap::new();
     let mut acceptances = BTreeMap::new();
@@ -157,6 +159,7 @@ fn compile_source(
         model: compiler.model,
         workloads: compiler.workloads,
         oracles,
+        text_oracles,
         trials: compiler.trials,
         claims,
         benches,
@@ -276,6 +279,7 @@ impl<'a> Compiler<'a> {
         let mut oracles = BTreeMap::new();
         for (name, source::Oracle { pin, workload }) in &self.spec.oracles {
             self.declared("workload", workload.get_ref(), workload.span(), &self.workloads)?;
+            self.refuse_chats(workload)?;
             oracles.insert(
                 name.clone(),
                 Oracle { pin: pin.clone(), workload: workload.get_ref().clone() },

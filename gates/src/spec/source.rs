@@ -34,6 +34,8 @@ pub struct Spec {
     #[serde(default)]
     pub oracles: BTreeMap<String, Oracle>,
     #[serde(default)]
+    pub text_oracles: BTreeMap<String, Oracle>,
+    #[serde(default)]
     pub comparators: BTreeMap<Name, Comparator>,
     #[serde(default)]
     pub runs: BTreeMap<String, Run>,
@@ -204,6 +206,12 @@ pub enum Check {
     FreeRunning {
         runs: Vec<String>,
     },
+    Text(CaseCheck),
+    #[serde(rename = "end-tokens")]
+    EndTokens(CaseCheck),
+    #[serde(rename = "stop-strings")]
+    StopStrings(CaseCheck),
+    Softmax(CaseCheck),
     Command {
         run: Vec<String>,
         passes: String,
@@ -218,6 +226,13 @@ pub enum Check {
         fails: String,
         files: Vec<String>,
     },
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct CaseCheck {
+    pub oracle: String,
+    pub runs: Vec<String>,
 }
 
 /// Keys with which an author might try to set a bound.

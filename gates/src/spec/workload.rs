@@ -1,12 +1,14 @@
 //! Reads a workload file.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use proofmark_protocol::{Digest, Event, Request};
 use serde::Deserialize;
+use serde_json::{Map, Value};
 
-use crate::plan::{Workload, sampling};
+use crate::plan::{Chat, Workload, sampling};
 use crate::system::files;
 
 /// Prompt and output tokens, over all requests. Far above any real workload.
@@ -40,6 +42,9 @@ struct Entry {
     prompt_ids: Option<Vec<u32>>,
     /// A prompt of this many seeded ids.
     seeded_length: Option<usize>,
+    messages: Option<Vec<BTreeMap<String, String>>>,
+    /// For the chat template.
+    variables: Option<Map<String, Value>>,
     max_tokens: Option<usize>,
     sampling: Option<Sampling>,
 }
@@ -59,7 +64,10 @@ pub fn load(root: &Path, path: &str) -> Result<Workload> {
     events.sort_by_key(|event| event.step);
     let version = file.version;
     let cohorts = std::mem::take(&mut file.cohorts);
+    let chats = file.chats().context(path.to_owned())?;
     let requests = file.requests().context(path.to_owned())?;
+    let chats = chats.into_iter().cycle().take(requests.len()).enumerate();
+    let chats = BTreeMap::from_iter(chats.filter_map(|(index, chat)| Some((index, chat?))));
     let total = cohorts.iter().fold(0usize, |total, size| total.saturating_add(*size));
     ensure!(
         cohorts.is_empty() || total == requests.len() && cohorts.is_sorted_by(|a, b| a < b),
@@ -75,11 +83,42 @@ pub fn load(root: &Path, path: &str) -> Result<Workload> {
     if samplings.iter().any(Option::is_some) {
         serde_json::to_writer(&mut identity, &samplings)?;
     }
+    if !chats.is_empty() {
+        serde_json::to_writer(&mut identity, &chats)?;
+    }
     let digest = Digest::of(identity);
-    Ok(Workload { path: path.into(), digest, requests, events, version, cohorts })
+    Ok(Workload { path: path.into(), digest, requests, events, version, cohorts, chats })
 }
 
 impl File {
+    /// Returns the chat of each entry that is one.
+    fn chats(&self) -> Result<Vec<Option<Chat>>> {
+        let repeat = self.repeat.unwrap_or(1);
+        let mut bytes = 0usize;
+        let mut chats = Vec::new();
+        for (index, entry) in self.requests.iter().enumerate() {
+            let Some(messages) = entry.messages.clone() else {
+                ensure!(
+                    entry.variables.is_none(),
+                    "request {index} has `variables` and no `messages`"
+                );
+                chats.push(None);
+                continue;
+            };
+            let is_whole =
+                |it: &BTreeMap<_, _>| it.contains_key("role") && it.contains_key("content");
+            ensure!(
+                !messages.is_empty() && messages.iter().all(is_whole),
+                "request {index} needs `messages` that each have a `role` and `content`"
+            );
+            let chat = Chat { messages, variables: entry.variables.clone().unwrap_or_default() };
+            bytes += serde_json::to_vec(&chat)?.len();
+            ensure!(bytes.saturating_mul(repeat) <= MAX_TOKENS, "it has over {MAX_TOKENS} tokens");
+            chats.push(Some(chat));
+        }
+        Ok(chats)
+    }
+
     fn requests(self) -> Result<Vec<Request>> {
         let repeat = self.repeat.unwrap_or(1);
         let mut requests = Vec::new();
@@ -92,16 +131,20 @@ impl File {
             let prompt_length = entry.seeded_length.or(given).unwrap_or(0);
             tokens = tokens.saturating_add(max_tokens).saturating_add(prompt_length);
             ensure!(tokens.saturating_mul(repeat) <= MAX_TOKENS, "it has over {MAX_TOKENS} tokens");
-            let (prompt, prompt_ids) = match (entry.prompt, entry.prompt_ids, entry.seeded_length) {
-                (Some(text), None, None) => (Some(text), None),
-                (None, Some(ids), None) => (None, Some(ids)),
-                (None, None, Some(length)) => {
+            let forms = (entry.prompt, entry.prompt_ids, entry.seeded_length, entry.messages);
+            let (prompt, prompt_ids) = match forms {
+                (Some(text), None, None, None) => (Some(text), None),
+                (None, Some(ids), None, None) => (None, Some(ids)),
+                (None, None, None, Some(_)) => (None, None),
+                (None, None, Some(length), None) => {
                     let vocab = self.vocab.filter(|vocab| *vocab > 0);
                     let vocab = vocab.context("`seeded_length` needs a positive `vocab`")?;
                     (None, Some((0..length).map(|at| seeded_id(index, at) % vocab).collect()))
                 }
                 _ => {
-                    bail!("request {index} needs one of `prompt`, `prompt_ids` and `seeded_length`")
+                    bail!(
+                        "request {index} needs one of `prompt`, `prompt_ids`, `seeded_length` and `messages`"
+                    )
                 }
             };
             let sampling = entry.sampling.or(self.sampling);

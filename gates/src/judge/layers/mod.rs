@@ -17,7 +17,7 @@ use serde::Serialize;
 use crate::evidence::layers::{Layers, Span};
 
 /// The limit for a great many rows. Other runs of the oracle itself reach 1.4.
-const LIMIT: f64 = 2.0;
+pub const LIMIT: f64 = 2.0;
 /// What one row may add to that limit, and n rows over the root of n. The oracle's own reach 3.5.
 const SCATTER: f64 = 4.0;
 /// Each window of rows is this many times as long as the last.

@@ -7,7 +7,7 @@ use proofmark_protocol::{FinishReason, Hello, ProblemKind, Request, counter};
 use super::{Cause, Checked, Finding, expected, guard, has_graphs};
 use crate::evidence::{JobAnswer, Observations, Stop};
 use crate::plan::TrialId;
-use crate::plan::{Engine, JobPlan, Plan, Trial, Workload};
+use crate::plan::{CasePlan, Engine, JobPlan, Plan, Trial, Work, Workload};
 
 /// A graph that is only captured, or replayed once, has not shown that it reads new inputs.
 const MIN_REPLAYS: u64 = 3;
@@ -34,6 +34,13 @@ pub fn trial<'p>(plan: &'p Plan, name: &TrialId) -> Checked<&'p Trial> {
 pub fn load<'p>(plan: &'p Plan, name: &TrialId) -> Checked<&'p JobPlan> {
     let load = trial(plan, name)?.load().filter(|load| plan.workloads.contains_key(&load.workload));
     load.ok_or_else(|| Finding::Broken(Cause::Guard, format!("`{name}` has no workload")))
+}
+
+pub fn cases<'p>(plan: &'p Plan, name: &TrialId) -> Checked<&'p CasePlan> {
+    match &trial(plan, name)?.work {
+        Work::Cases(cases) if plan.workloads.contains_key(&cases.workload) => Ok(cases),
+        _ => Err(Finding::Broken(Cause::Guard, format!("`{name}` has no cases"))),
+    }
 }
 
 /// The work that an answer must be to.

@@ -32,7 +32,7 @@ pub fn check(judge: &Judge, trials: &[TrialId], observations: &Observations) -> 
     ))
 }
 
-fn compare(judge: &Judge, name: &TrialId, observations: &Observations) -> Checked<Comparison> {
+pub fn compare(judge: &Judge, name: &TrialId, observations: &Observations) -> Checked<Comparison> {
     let broken = |why: &str| Finding::Broken(Cause::Guard, format!("`{name}`: {why}"));
     let answer = judge.job(name, observations)?;
     let layers = answer.layers.as_ref().ok_or_else(|| broken("its taps were not measured"))?;

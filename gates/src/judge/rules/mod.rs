@@ -14,13 +14,16 @@ mod ops;
 mod oracle;
 mod prefix;
 mod sampler;
+pub mod softmax;
 pub mod switches;
 #[cfg(test)]
 mod tests;
+pub mod text;
 
 pub use self::free_running::first_wrong_choice;
 pub use self::guards::{Asked, complete, requests, stopped};
 pub use self::identity::{has_graphs, identity};
+pub use self::layers::compare as compare_layers;
 pub use self::ops::{op_cases, tiling_case};
 pub use self::oracle::{PRECISE_NATS, band, pinned, usable};
 pub use self::prefix::near_tie;
@@ -87,6 +90,10 @@ impl Judge<'_> {
                     Rule::Expected => expected::check(self, &claim.trials, observations),
                     Rule::FreeRunning => free_running::check(self, &claim.trials, observations),
                     Rule::Layers => layers::check(self, &claim.trials, observations),
+                    Rule::Text | Rule::EndTokens | Rule::StopStrings => {
+                        text::check(self, &claim.trials, observations)
+                    }
+                    Rule::Softmax => softmax::check(self, &claim.trials, observations),
                     Rule::Ops => ops::check(self, &claim.trials[0], observations),
                 }
             });

@@ -51,6 +51,29 @@ impl Corruption {
         }
     }
 
+    /// For the answers to a rule's own cases.
+    fn apply_to_cases(self, answer: &mut Answer) {
+        match (answer, self) {
+            (Answer::Cases(answered), Self::DroppedRequest) => {
+                drop(answered.drain(..1.min(answered.len())))
+            }
+            (Answer::Cases(answered), _) => {
+                let outputs = answered.iter_mut().map(|(_, completion)| &mut completion.output_ids);
+                match self {
+                    Self::ShiftedRow => outputs.for_each(|ids| shift(ids, 1)),
+                    _ => outputs.flatten().take(1).for_each(|token| *token ^= 1),
+                }
+            }
+            (Answer::Draws(draws), Self::DroppedRequest) => drop(draws.hot.pop()),
+            (Answer::Draws(draws), Self::ShiftedRow) => shift(&mut draws.logprobs.0, 1),
+            // Any one draw might be a neighbour of the right token.
+            (Answer::Draws(draws), Self::SwappedToken) => {
+                draws.first_tokens.iter_mut().flatten().take(1).for_each(|token| *token = u32::MAX);
+            }
+            _ => {}
+        }
+    }
+
     /// What the claim's check makes of its last run, corrupted.
     pub fn finding(self, judge: &Judge, claim: &Claim, observations: &Observations) -> Finding {
         let mut observations = observations.clone();
@@ -64,6 +87,8 @@ impl Corruption {
             let swap: fn(u32) -> u32 = if allows_ties { |_| u32::MAX } else { |token| token ^ 1 };
             self.apply(answer, load.is_some_and(|load| load.oracle.is_some() && !load.free), swap);
         }
+        let last = claim.trials.last().and_then(|name| observations.trials.get_mut(name));
+        last.into_iter().flat_map(|seen| &mut seen.outcome).for_each(|it| self.apply_to_cases(it));
         judge.check(claim, &observations)
     }
 

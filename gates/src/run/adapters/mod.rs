@@ -1,5 +1,6 @@
 //! Starts an engine so that it speaks the protocol. For a server, a child process relays it.
 
+mod cases;
 mod comparator;
 pub mod dialect;
 mod relay;
@@ -16,6 +17,7 @@ use std::process::Command;
 use anyhow::Result;
 use proofmark_protocol::{Problem, ProblemKind, Reply, input};
 
+pub use self::cases::CaseJob;
 pub use self::comparator::is_model_file;
 use self::dialect::Profile;
 use self::setup::Product;
@@ -92,7 +94,10 @@ fn converse(arguments: &Arguments) -> Result<(), Problem> {
         let line = line.map_err(|why| Problem::bad_input(why.to_string()))?;
         match serde_json::from_slice(&line) {
             Ok(proofmark_protocol::Command::Run(job)) => relay.run(&job)?,
-            _ => return Err(Problem::bad_input("this adapter answers only `run`")),
+            _ => match serde_json::from_slice(&line) {
+                Ok(job) => cases::run(&server, &job)?,
+                Err(_) => return Err(Problem::bad_input("this adapter answers only `run`")),
+            },
         }
     }
     match server.stop()? {

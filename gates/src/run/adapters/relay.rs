@@ -22,26 +22,35 @@ pub struct Relay<'a> {
     pub server: &'a Server,
 }
 
+/// A closed loop: each lane takes the next index when its last one has ended. `work` is given both.
+pub fn in_lanes(
+    count: usize,
+    concurrency: usize,
+    work: impl Fn(usize, usize) -> Result<()> + Sync,
+) -> Result<()> {
+    let next = AtomicUsize::new(0);
+    let drive = |lane| loop {
+        let index = next.fetch_add(1, Ordering::SeqCst);
+        if index >= count {
+            return Ok(());
+        }
+        work(index, lane).inspect_err(|_| next.store(count, Ordering::SeqCst))?;
+    };
+    let drive = &drive;
+    std::thread::scope(|scope| {
+        let lanes = 0..concurrency.min(count);
+        let lanes = Vec::from_iter(lanes.map(|lane| scope.spawn(move || drive(lane))));
+        lanes.into_iter().try_for_each(|lane| lane.join().expect("a lane does not panic"))
+    })
+}
+
 impl Relay<'_> {
-    /// A closed loop: each lane takes the next request when its last one has ended.
     pub fn run(&self, job: &Job) -> Result<()> {
-        let next = AtomicUsize::new(0);
         let spans = Mutex::new(Vec::new());
-        let drive = |lane| loop {
-            let index = next.fetch_add(1, Ordering::SeqCst);
-            let Some(request) = job.requests.get(index) else { return Ok(()) };
-            let completion = self.complete(job, index, request, lane);
-            completion
-                .and_then(|(completion, span)| {
-                    spans.lock().expect("no holder panics").extend(span);
-                    emit(&Reply::Completion(completion))
-                })
-                .inspect_err(|_| next.store(job.requests.len(), Ordering::SeqCst))?;
-        };
-        std::thread::scope(|scope| {
-            let lanes = 0..job.concurrency.min(job.requests.len());
-            let lanes = Vec::from_iter(lanes.map(|lane| scope.spawn(move || drive(lane))));
-            lanes.into_iter().try_for_each(|lane| lane.join().expect("a lane does not panic"))
+        in_lanes(job.requests.len(), job.concurrency, |index, lane| {
+            let (completion, span) = self.complete(job, index, &job.requests[index], lane)?;
+            spans.lock().expect("no holder panics").extend(span);
+            emit(&Reply::Completion(completion))
         })?;
         let at_once = generating_at_once(&spans.into_inner().expect("no holder panics"));
         let counters = at_once.map(|count| (GENERATING_AT_ONCE.into(), count as u64));

@@ -8,7 +8,8 @@ use crate::evidence::{Evidence, Status};
 use crate::hardware::Unit;
 use crate::judge::rules;
 use crate::judge::rules::Finding;
-use crate::plan::{Acceptance, Model, Rule};
+use crate::judge::rules::text::Texts;
+use crate::plan::{Acceptance, Model, Rule, Work};
 use crate::run::gather;
 use crate::run::lab::Lab;
 use crate::system::programs;
@@ -126,6 +127,15 @@ pub fn oracles(lab: &Lab) -> Vec<Link> {
                 "oracle",
                 &format!("the band of `{name}` is not ratified: {remedy}"),
             ));
+        }
+    }
+    for trial in plan.trials.values() {
+        if let Work::Cases(cases) = &trial.work
+            && cases.rule.is_of_text()
+            && let Err(finding) = Texts::of(&judge, trial, cases)
+        {
+            let link = Link::pending("oracle", &finding.detail());
+            links.extend((!links.contains(&link)).then_some(link));
         }
     }
     links

@@ -1,0 +1,56 @@
+//! Work whose requests a rule makes up: variations of a workload's, chosen from earlier answers.
+
+use std::collections::BTreeMap;
+
+use proofmark_oracles::TextPin;
+use proofmark_protocol::Digest;
+use serde::{Deserialize, Serialize};
+
+use super::Rule;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct CasePlan {
+    pub rule: Rule,
+    pub workload: String,
+    pub concurrency: usize,
+    /// The softmax rule's is an oracle, and the others' a text oracle.
+    pub oracle: String,
+}
+
+/// One request of the workload, asked in one way.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Case {
+    pub request: usize,
+    /// What it is meant to show, in words that follow "with".
+    pub purpose: String,
+    pub max_tokens: usize,
+    pub ignore_eos: bool,
+    /// Only over the protocol.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub forced_ids: Option<Vec<u32>>,
+    /// This and what follows are only for a server.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub stream: bool,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub stop: Vec<String>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub stop_token_ids: Vec<u32>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct TextOracle {
+    /// The pin's path from the project's root.
+    pub pin: String,
+    pub workload: String,
+    /// The model's files that bear on text, as they are now. An engine may read a chat template
+    /// without naming its file in the handshake, so the verifier looks for those itself.
+    pub files: BTreeMap<String, Digest>,
+    pub captured: Option<TextPin>,
+}
+
+impl TextOracle {
+    /// Covers the pin and the files.
+    pub fn digest(&self) -> Digest {
+        Digest::of(serde_json::json!([self.files, self.captured]).to_string())
+    }
+}

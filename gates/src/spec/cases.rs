@@ -1,0 +1,184 @@
+//! Compiles text oracles, and the checks whose rules make their own cases.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+
+use anyhow::Result;
+use proofmark_protocol::Digest;
+
+use super::{Compiler, source};
+use crate::plan::{CasePlan, Role, Rule, TextOracle, Trial, TrialId, Work};
+use crate::system::files;
+
+const TOKENIZER: &str = "tokenizer.json";
+/// The spec pins these, since every engine reads them.
+const PINNED_FILES: [&str; 3] = ["config.json", "generation_config.json", TOKENIZER];
+const CHAT_FILES: [&str; 4] = [
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.json",
+    "chat_template.jinja",
+];
+
+impl Compiler<'_> {
+    pub(super) fn text_oracles(&self) -> Result<BTreeMap<String, TextOracle>> {
+        let mut oracles = BTreeMap::new();
+        for (name, source::Oracle { pin, workload }) in &self.spec.text_oracles {
+            let span = workload.span();
+            self.declared("workload", workload.get_ref(), span.clone(), &self.workloads)?;
+            self.require(
+                self.model.files.contains_key(TOKENIZER),
+                span.clone(),
+                &format!("the text oracle `{name}` needs a model with a {TOKENIZER}"),
+                "use a folder or a hub id, and list that file in `sha256`",
+            )?;
+            let path = self.root.join(pin);
+            let captured = path.exists().then(|| files::read_json(&path)).transpose();
+            let captured = captured.map_err(|why| {
+                self.source.error(
+                    span,
+                    &format!("{why:#}"),
+                    "remove that pin, and capture it again",
+                )
+            })?;
+            let oracle = TextOracle {
+                pin: pin.clone(),
+                workload: workload.get_ref().clone(),
+                files: self.text_files()?,
+                captured,
+            };
+            oracles.insert(name.clone(), oracle);
+        }
+        Ok(oracles)
+    }
+
+    /// A revision of the hub fixes its chat files.
+    fn text_files(&self) -> Result<BTreeMap<String, Digest>> {
+        let mut found = self.model.files.clone();
+        found.retain(|name, _| PINNED_FILES.contains(&name.as_str()));
+        for name in CHAT_FILES {
+            let path = self.root.join(self.model.folder()).join(name);
+            if self.model.revision.is_none() && path.exists() {
+                found.insert(name.into(), Digest::of_file(&path)?);
+            }
+        }
+        Ok(found)
+    }
+
+    pub(super) fn refuse_chats(&self, workload: &source::Name) -> Result<()> {
+        self.require(
+            self.workloads[workload.get_ref()].chats.is_empty(),
+            workload.span(),
+            &format!("the workload `{}` has chats", workload.get_ref()),
+            "only a text oracle, and the text, end-tokens and stop-strings rules, take `messages`",
+        )
+    }
+
+    pub(super) fn case_check(
+        &mut self,
+        id: &str,
+        rule: Rule,
+        source::CaseCheck { oracle, runs }: &source::CaseCheck,
+        span: Range<usize>,
+    ) -> Result<(Rule, Vec<TrialId>)> {
+        let (kind, oracles) = match rule {
+            Rule::Softmax => ("oracle", &self.spec.oracles),
+            _ => ("text oracle", &self.spec.text_oracles),
+        };
+        let workload = self.declared(kind, oracle, span.clone(), oracles)?.workload.get_ref();
+        let require = |holds, what: String, help| self.require(holds, span.clone(), &what, help);
+        require(
+            !runs.is_empty() && BTreeSet::from_iter(runs).len() == runs.len(),
+            "this check selects too few runs: it needs 1 or more, all different".into(),
+            "list each run once",
+        )?;
+        require(
+            self.workloads[workload].events.is_empty(),
+            format!("the workload `{workload}` has events, which this rule does not stage"),
+            "give it a workload without them",
+        )?;
+        let mut trials = Vec::new();
+        for name in runs {
+            let run = self.declared("run", name, span.clone(), &self.spec.runs)?;
+            require(
+                run.workload.get_ref() == workload,
+                format!("the run `{name}` does not use the workload `{workload}`"),
+                "a check has one workload",
+            )?;
+            require(
+                run.served || rule != Rule::StopStrings,
+                format!("only a server takes stop strings, and the run `{name}` is not served"),
+                "set `served = true`",
+            )?;
+            require(
+                run.expect.is_empty() && !run.tapped,
+                format!("this rule cannot check the `expect` or `tapped` of the run `{name}`"),
+                "declare the run again without it",
+            )?;
+            let work = Work::Cases(CasePlan {
+                rule,
+                workload: workload.clone(),
+                concurrency: *run.concurrency.get_ref(),
+                oracle: oracle.clone(),
+            });
+            let trial = Trial { work, ..self.trial(run, None, rule)? };
+            trials.push((TrialId::new(name, Role::CasesOf(id.into())), trial));
+        }
+        for (id, trial) in &trials {
+            self.add_trial(id, trial.clone(), span.clone())?;
+        }
+        Ok((rule, trials.into_iter().map(|(id, _)| id).collect()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::path::Path;
+
+    use crate::evidence::Observations;
+    use crate::judge::fixtures::Wanted;
+    use crate::judge::rules::Judge;
+    use crate::plan::Plan;
+    use crate::project::Project;
+    use crate::spec::compile_text;
+    use crate::system::files;
+
+    fn compile_edited(from: &str, to: &str) -> anyhow::Result<Plan> {
+        let project = Project::open(Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap())?;
+        let text = files::read_text(&project.root.join("specs/interface/text-bytes.md"))?;
+        assert!(text.contains(from), "{from}");
+        let edited = text.replacen(from, to, 1);
+        compile_text(&project.root, &project.catalogue, "spec.md", &edited, None)
+    }
+
+    #[test]
+    fn a_check_that_its_runs_cannot_answer_is_refused() {
+        for (from, to, why) in [
+            ("runs = [\"served\"]", "runs = [\"direct\"]", "only a server takes stop strings"),
+            ("runs = [\"served\"]", "runs = []", "too few runs"),
+            ("served = true", "served = true, expect = { slots = 1 }", "cannot check the `expect`"),
+            ("\"text\", oracle = \"transformers\"", "\"exact\", compare = \"tokens\"", "has chats"),
+            ("[text_oracles]", "[oracles]", "has chats"),
+            ("\"text\", oracle", "\"softmax\", oracle", "named but not declared"),
+            ("sha256.\"tokenizer.json\"", "# ", "needs a model with a tokenizer.json"),
+        ] {
+            let error = compile_edited(from, to).map(drop).expect_err(to).to_string();
+            assert!(error.contains(why), "{error}");
+        }
+    }
+
+    #[test]
+    fn a_text_pin_holds_only_for_its_own_workload_and_chat_template() {
+        for (from, to, why) in [
+            ("format", "format", "was not run"),
+            (".text.json", ".gone.json", "is not captured"),
+            ("workloads/text.toml", "workloads/mixed.toml", "is of another workload"),
+            ("models/text-bytes", "models/text-spaces", "is of another model"),
+        ] {
+            let plan = compile_edited(from, to).unwrap();
+            let judge = Judge { plan: &plan, oracles: &Default::default(), command: "proofmark" };
+            let observations = Observations::new("cpu", &plan.digest);
+            Wanted::Pending(why).assert(&judge.check(&plan.claims[0], &observations));
+        }
+    }
+}
