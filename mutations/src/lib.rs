@@ -1,7 +1,8 @@
 //! Faults as data, and the weaving of all of them into one scratch build.
 
 mod catalogue;
+mod sites;
 mod weave;
 
 pub use catalogue::{Catalogue, Mutant};
-pub use weave::{ACTIVE_VARIABLE, FIRED_VARIABLE, Sources, Weave};
+pub use weave::{ACTIVE_VARIABLE, Change, Culprit, FIRED_VARIABLE, SURVEY, Sources, Weave};

@@ -9,9 +9,22 @@ use super::output::Format;
 use super::targets::Targets;
 use crate::evidence::Status;
 use crate::mutate::faults::Selection;
-use crate::mutate::{Report, Shard, matrix, render};
+use crate::mutate::{Report, Shard, generated, matrix, render};
 use crate::project::Project;
 use crate::system::files;
+
+const FOR_THE_CATALOGUE: [&str; 10] = [
+    "patch",
+    "survivors",
+    "waive",
+    "in_diff",
+    "detector_removal",
+    "cargo_mutants",
+    "details",
+    "junit",
+    "markdown",
+    "review",
+];
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -25,6 +38,12 @@ pub struct Arguments {
     /// Also run cargo-mutants, as .cargo/mutants.toml sets it up
     #[arg(long)]
     cargo_mutants: bool,
+    /// Run generated mutants against every check, in place of the catalogue
+    #[arg(long, group = "unnamed", conflicts_with_all = FOR_THE_CATALOGUE)]
+    generated: bool,
+    /// Run the mutants of this catalogue file against every check, in place of the project's own
+    #[arg(long, value_name = "FILE", group = "unnamed", conflicts_with_all = FOR_THE_CATALOGUE)]
+    faults: Option<PathBuf>,
     /// Run one part of the work
     #[arg(long, value_name = "K/N", default_value = "1/1")]
     shard: Shard,
@@ -49,6 +68,9 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: &Arguments, format: Format) -> Result<Status> {
+    if arguments.generated || arguments.faults.is_some() {
+        return run_generated(arguments, format);
+    }
     let report = match &arguments.merge[..] {
         [] => mutate(&Project::find()?, arguments)?,
         paths => {
@@ -76,4 +98,22 @@ fn mutate(project: &Project, arguments: &Arguments) -> Result<Report> {
         review: arguments.review.as_deref(),
     };
     matrix::run(project, &arguments.targets.open(project)?, &options)
+}
+
+fn run_generated(arguments: &Arguments, format: Format) -> Result<Status> {
+    let report = if arguments.merge.is_empty() {
+        let project = Project::find()?;
+        let options = generated::Options {
+            faults: arguments.faults.as_deref(),
+            only: &arguments.selection.mutant,
+            shard: arguments.shard,
+            jobs: arguments.jobs,
+        };
+        generated::run(&project, arguments.targets.open(&project)?, &options)?
+    } else {
+        let shards = arguments.merge.iter().map(|path| files::read_json(path));
+        generated::Report::merge(shards.collect::<Result<_>>()?)?
+    };
+    format.print(&report, generated::print)?;
+    Ok(report.status)
 }

@@ -1,4 +1,4 @@
-//! Generated mutants, by cargo-mutants. `.cargo/mutants.toml` says where.
+//! Runs cargo-mutants against the unit tests. `.cargo/mutants.toml` says where.
 
 use std::process::{Command, Stdio};
 
@@ -11,7 +11,7 @@ use crate::evidence::Status;
 use crate::project::Project;
 use crate::system::files;
 
-const LEAST_PERCENT: usize = 95;
+pub(super) const LEAST_PERCENT: usize = 95;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Tally {
@@ -44,31 +44,31 @@ impl Tally {
     }
 }
 
-pub fn run(project: &Project, shard: Shard) -> Result<Tally> {
-    let cargo = |arguments: &[&str]| {
+/// Returns `cargo mutants`, to be run in the project, if it is installed.
+pub(super) fn command(project: &Project) -> Result<Command> {
+    let cargo = || {
         let mut cargo = Command::new("cargo");
-        cargo
-            .arg("mutants")
-            .args(arguments)
-            .current_dir(&project.root)
-            .stdin(Stdio::null())
-            .stdout(std::io::stderr());
+        cargo.arg("mutants").current_dir(&project.root).stdin(Stdio::null());
         cargo
     };
-    let installed = cargo(&["--version"]).status().is_ok_and(|status| status.success());
     ensure!(
-        installed,
+        cargo().arg("--version").output().is_ok_and(|output| output.status.success()),
         Problem::absent(
             "cargo-mutants is not installed: run `cargo install --locked cargo-mutants`"
         )
     );
+    Ok(cargo())
+}
 
+pub fn run(project: &Project, shard: Shard) -> Result<Tally> {
+    let mut cargo = command(project)?;
+    cargo.stdout(std::io::stderr());
     let folder = project.output().join("cargo-mutants");
     let started = std::time::Instant::now();
     files::remove(&folder)?;
     std::fs::create_dir_all(&folder)?;
     let part = format!("--shard={}/{}", shard.index - 1, shard.count);
-    let status = cargo(&["--workspace", &part, "--output"]).arg(&folder).status()?;
+    let status = cargo.args(["--workspace", &part, "--output"]).arg(&folder).status()?;
     // 2 and 3 mean that mutants were missed or timed out. Anything else means that it did not finish.
     ensure!(
         matches!(status.code(), Some(0 | 2 | 3)),

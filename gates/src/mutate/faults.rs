@@ -47,7 +47,7 @@ pub enum Origin {
 pub struct Selection {
     /// Only this mutant of the catalogue. May be repeated
     #[arg(long, value_name = "ID")]
-    mutant: Vec<String>,
+    pub mutant: Vec<String>,
     /// Try a unified diff of the engine against every check. May be repeated
     #[arg(long, value_name = "FILE")]
     patch: Vec<PathBuf>,

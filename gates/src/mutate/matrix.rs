@@ -7,7 +7,7 @@ use std::path::Path;
 use anyhow::Result;
 use proofmark_protocol::{Digest, Problem};
 use serde::{Deserialize, Serialize};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::faults::{Fault, Origin, Selection};
 use super::rows::{self, Matrix};
@@ -196,23 +196,22 @@ fn baselines(labs: &[Lab]) -> Result<(Binary, Vec<Observations>)> {
 }
 
 /// By source and not by binary, so that shards may be built on different machines.
+pub(super) fn bindings(labs: &[Lab], engine: &Binary) -> Vec<Value> {
+    let of = |lab: &Lab| {
+        let catalogue = &lab.project.catalogue.digest;
+        let bound = binding(&lab.plan, &lab.oracles, &engine.build, &engine.build, catalogue);
+        json!([bound, lab.plan.backend, lab.plan.runtime])
+    };
+    labs.iter().map(of).collect()
+}
+
 fn identity(labs: &[Lab], engine: &Binary, faults: &[Fault], options: &Options) -> Result<Digest> {
-    let specs = labs.iter().map(|lab| {
-        let bound = binding(
-            &lab.plan,
-            &lab.oracles,
-            &engine.build,
-            &engine.build,
-            &lab.project.catalogue.digest,
-        );
-        (bound, &lab.plan.backend, &lab.plan.runtime)
-    });
     let faults = faults.iter().map(|fault| {
         (&fault.id, &fault.diff, fault.wanted, matches!(fault.origin, Origin::Patch(_)))
     });
     let flags = (options.detector_removal, options.cargo_mutants, env!("CARGO_PKG_VERSION"));
     Ok(Digest::of(serde_json::to_vec(&json!([
-        Vec::from_iter(specs),
+        bindings(labs, engine),
         Vec::from_iter(faults),
         flags
     ]))?))

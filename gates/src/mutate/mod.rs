@@ -3,6 +3,7 @@
 pub mod cargo_mutants;
 mod divergence;
 pub mod faults;
+pub mod generated;
 pub mod matrix;
 pub mod render;
 mod review;
@@ -83,6 +84,16 @@ pub struct Shard {
 
 impl Shard {
     pub const WHOLE: Self = Self { index: 1, count: 1 };
+
+    /// Fails unless these are all the parts of one whole, in order.
+    fn require_all(found: Vec<Self>) -> Result<()> {
+        let count = found.iter().map(|shard| shard.count).max().unwrap_or(1);
+        let listed = found.iter().map(|shard| format!("{}/{}", shard.index, shard.count));
+        let listed = Vec::from_iter(listed).join(", ");
+        let is_whole = found.into_iter().eq((1..=count).map(|index| Self { index, count }));
+        ensure!(is_whole, "a merge needs each of {count} shards once, and has {listed}");
+        Ok(())
+    }
 }
 
 impl FromStr for Shard {
@@ -112,13 +123,7 @@ impl Report {
 
     pub fn merge(mut shards: Vec<Self>) -> Result<Self> {
         shards.sort_by_key(|report| report.shard.index);
-        let found: Vec<Shard> = shards.iter().map(|report| report.shard).collect();
-        let count = found.iter().map(|shard| shard.count).max().unwrap_or(1);
-        let listed =
-            Vec::from_iter(found.iter().map(|shard| format!("{}/{}", shard.index, shard.count)))
-                .join(", ");
-        let whole = found.iter().copied().eq((1..=count).map(|index| Shard { index, count }));
-        ensure!(whole, "a merge needs each of {count} shards once, and has {listed}");
+        Shard::require_all(shards.iter().map(|report| report.shard).collect())?;
         let mut merged = shards.remove(0);
         for shard in shards {
             let why = "is of another run: its source, specs, catalogue or flags differ";

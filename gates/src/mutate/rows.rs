@@ -28,8 +28,8 @@ pub struct Matrix<'a> {
 #[derive(Clone)]
 pub struct Check<'a> {
     pub name: String,
-    lab: usize,
-    claim: &'a Claim,
+    pub lab: usize,
+    pub claim: &'a Claim,
 }
 
 pub fn checks<'a>(labs: &'a [Lab]) -> Vec<Check<'a>> {

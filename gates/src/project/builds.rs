@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::{Command, ExitStatus, Stdio};
 
 use anyhow::{Context, Result, ensure};
 use proofmark_mutations::{Sources, Weave};
@@ -74,8 +74,30 @@ pub fn sources(project: &Project) -> Result<Sources> {
 /// The binary, or the compiler's complaint.
 pub type Built = Result<Binary, String>;
 
-/// The working tree, with some files replaced.
+/// A build command that did not succeed.
+pub struct FailedBuild {
+    status: ExitStatus,
+    pub log: String,
+}
+
+impl FailedBuild {
+    /// Returns the first error, in one line.
+    pub fn complaint(self) -> String {
+        let first = self.log.lines().position(|line| line.contains("error")).unwrap_or(0);
+        let excerpt = Vec::from_iter(self.log.lines().skip(first).take(6).map(str::trim));
+        format!("it does not build ({}): {}", self.status, excerpt.join(" "))
+    }
+}
+
+/// Builds the working tree, with some files replaced.
 pub fn build_edited(project: &Project, edited: &Sources) -> Result<Built> {
+    Ok(build_edited_with_log(project, edited)?.map_err(FailedBuild::complaint))
+}
+
+pub fn build_edited_with_log(
+    project: &Project,
+    edited: &Sources,
+) -> Result<Result<Binary, FailedBuild>> {
     let engine = &project.config.engine;
     let source = Digest::of_tree(&project.root, &engine.inputs)?;
     let key = Digest::of(format!("{:?}{source}{edited:?}", engine.build));
@@ -95,7 +117,8 @@ pub fn build_edited(project: &Project, edited: &Sources) -> Result<Built> {
 
 pub fn build_commit(project: &Project, commit: &str) -> Result<Built> {
     let commit = project.git().commit(commit)?;
-    build(project, &commit, |tree| project.git().export(&commit, tree))
+    let built = build(project, &commit, |tree| project.git().export(&commit, tree))?;
+    Ok(built.map_err(FailedBuild::complaint))
 }
 
 /// Keeps the result under `key`, which must determine the source.
@@ -103,7 +126,7 @@ fn build(
     project: &Project,
     key: &str,
     write_source: impl FnOnce(&Path) -> Result<()>,
-) -> Result<Built> {
+) -> Result<Result<Binary, FailedBuild>> {
     let scratch = project.output().join("scratch");
     let kept = project.output().join("builds").join(key);
     let _lock = files::lock(&project.output().join("scratch.lock"))?;
@@ -121,8 +144,8 @@ fn build(
     let engine = &own.as_ref().unwrap_or(&project.config).engine;
     // A failed build must not leave the last binary to be scored.
     files::remove(&scratch.join(&engine.binary))?;
-    if let Err(complaint) = run_build(&engine.build, &scratch)? {
-        return Ok(Err(complaint));
+    if let Err(failure) = run_with_log(&engine.build, &scratch)? {
+        return Ok(Err(failure));
     }
     ensure!(
         scratch.join(&engine.binary).is_file(),
@@ -173,19 +196,22 @@ fn copy_with_times(source: PathBuf, target: PathBuf) -> Result<()> {
 }
 
 pub fn run_build(build: &[String], tree: &Path) -> Result<Result<(), String>> {
+    Ok(run_with_log(build, tree)?.map_err(FailedBuild::complaint))
+}
+
+fn run_with_log(build: &[String], tree: &Path) -> Result<Result<(), FailedBuild>> {
     let (program, arguments) = build.split_first().context("a build command is empty")?;
     let _heartbeat = Heartbeat::start(format!("running `{}`", build.join(" ")));
     let mut command = Command::new(program);
     command.args(arguments).current_dir(tree).env("CARGO_TARGET_DIR", tree.join("target"));
+    // Errors are traced to mutants by their text.
+    command.env("CARGO_TERM_COLOR", "never");
     let output = (command.stdin(Stdio::null()).output())
         .map_err(|why| Problem::absent(format!("cannot run `{program}`: {why}")))?;
-    if !output.status.success() {
-        let log = String::from_utf8_lossy(&output.stderr);
-        let first = log.lines().position(|line| line.contains("error")).unwrap_or(0);
-        let errors = log.lines().skip(first).take(6);
-        let excerpt: Vec<&str> = errors.map(str::trim).collect();
-        return Ok(Err(format!("it does not build ({}): {}", output.status, excerpt.join(" "))));
-    }
-
-    Ok(Ok(()))
+    let log = String::from_utf8_lossy(&output.stderr).into_owned();
+    Ok(if output.status.success() {
+        Ok(())
+    } else {
+        Err(FailedBuild { status: output.status, log })
+    })
 }

@@ -48,6 +48,20 @@ pub struct Config {
     supplies: BTreeMap<String, String>,
     #[serde(default)]
     pub sweep: SweepConfig,
+    #[serde(default)]
+    pub generated: GeneratedConfig,
+}
+
+/// For `mutate --generated`.
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct GeneratedConfig {
+    /// By back end: the files and folders to mutate.
+    pub sources: BTreeMap<String, Vec<String>>,
+    /// A file of the mutants that are set aside, with the reasons.
+    pub equivalent: Option<String>,
+    /// What the engine says when a text that it compiles at run time is not valid.
+    pub unviable: Option<String>,
 }
 
 #[derive(Default, Deserialize)]

@@ -46,6 +46,8 @@ pub struct Lab<'a> {
     pub project: &'a Project,
     pub plan: Plan,
     pub oracles: Oracles,
+    /// A silence that counts as a hang, if it is shorter than the plan allows.
+    pub hang_s: Option<u64>,
     pub(super) device: Option<u16>,
     /// Of the stand-in runtime or the leased device, if there is one.
     pub(super) environment: BTreeMap<String, String>,
@@ -100,6 +102,7 @@ impl<'a> Lab<'a> {
             project,
             plan,
             oracles,
+            hang_s: None,
             device,
             environment,
             digests,
@@ -190,14 +193,24 @@ impl<'a> Lab<'a> {
         subject: Subject,
         observations: &mut Observations,
     ) -> Result<()> {
-        let trial = &self.plan.trials[name];
         let folder = tempfile::tempdir()?;
-        let marker = folder.path().join("fired");
+        self.observe_marking(name, subject, observations, &folder.path().join("fired"))
+    }
+
+    /// A woven engine writes to `marker` when it reaches a mutant.
+    pub fn observe_marking(
+        &self,
+        name: &TrialId,
+        subject: Subject,
+        observations: &mut Observations,
+        marker: &Path,
+    ) -> Result<()> {
+        let trial = &self.plan.trials[name];
         let _heartbeat = Heartbeat::start(format!("running `{name}`"));
         let run = |mut command: Command| {
             command
                 .env(ACTIVE_VARIABLE, subject.mutant.unwrap_or_default())
-                .env(FIRED_VARIABLE, &marker);
+                .env(FIRED_VARIABLE, marker);
             if let Work::Command(script) = &trial.work {
                 let engine = self.project.root.join(&subject.binary.path);
                 return Ok((None, self.run_script(name, script, command, &engine)?));
@@ -223,7 +236,7 @@ impl<'a> Lab<'a> {
     }
 
     pub fn timeout(&self) -> Duration {
-        Duration::from_secs(self.plan.timeout_s)
+        Duration::from_secs(self.plan.timeout_s.min(self.hang_s.unwrap_or(u64::MAX)))
     }
 
     /// The files' digests. `folder` is from the root.

@@ -13,6 +13,7 @@ mod evidence;
 mod explain;
 mod faulty;
 mod generate;
+mod generated;
 mod hub;
 mod inputs;
 mod layers;

@@ -1,0 +1,135 @@
+//! Mutants that no claim names, each run against every check that reaches it.
+//!
+//! `list` makes them, `build` weaves them, `survey` finds which checks reach which, and `runner`
+//! runs them.
+
+mod build;
+mod list;
+mod operators;
+mod render;
+mod runner;
+mod survey;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::{Result, ensure};
+use proofmark_protocol::Digest;
+use serde::{Deserialize, Serialize};
+
+pub use self::render::print;
+pub use self::runner::{Options, run};
+use super::Shard;
+use super::cargo_mutants::LEAST_PERCENT;
+use crate::evidence::Status;
+
+#[derive(Serialize, Deserialize)]
+pub struct Report {
+    pub format: u32,
+    pub status: Status,
+    /// Of everything that decides the rows. Shards of one run share it.
+    pub run: Digest,
+    pub shard: Shard,
+    /// Where the checks ran.
+    pub places: BTreeSet<String>,
+    pub mutants: Vec<Row>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Row {
+    pub id: String,
+    pub file: String,
+    pub line: usize,
+    /// The fault, in a few words.
+    pub says: String,
+    pub outcome: Outcome,
+    /// The check that caught it, as `spec/claim`.
+    pub check: Option<String>,
+    /// What that check saw, or why the mutant was not run.
+    pub detail: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Outcome {
+    /// A check's assertion or guard failed.
+    Killed,
+    Crashed,
+    TimedOut,
+    Survived,
+    /// No check runs its code.
+    Unreached,
+    /// It cannot be switched at run time, so it was not run. That counts as a miss.
+    NotWoven,
+    Equivalent,
+    /// It does not compile.
+    Unviable,
+}
+
+/// How many mutants had each outcome.
+#[derive(Default)]
+struct Tally(BTreeMap<Outcome, usize>);
+
+impl Tally {
+    fn of<'a>(rows: impl IntoIterator<Item = &'a Row>) -> Self {
+        let mut tally = Self::default();
+        rows.into_iter().for_each(|row| *tally.0.entry(row.outcome).or_default() += 1);
+        tally
+    }
+
+    fn count(&self, outcomes: &[Outcome]) -> usize {
+        outcomes.iter().filter_map(|outcome| self.0.get(outcome)).sum()
+    }
+
+    fn caught(&self) -> usize {
+        self.count(&[Outcome::Killed, Outcome::Crashed, Outcome::TimedOut])
+    }
+
+    fn counted(&self) -> usize {
+        self.caught() + self.count(&[Outcome::Survived, Outcome::Unreached, Outcome::NotWoven])
+    }
+
+    fn is_enough(&self) -> bool {
+        self.caught() > 0 && 100 * self.caught() >= LEAST_PERCENT * self.counted()
+    }
+}
+
+impl Report {
+    /// The share is judged on the whole run only.
+    fn concluded(self) -> Self {
+        let passes = self.shard != Shard::WHOLE || Tally::of(&self.mutants).is_enough();
+        Self { status: if passes { Status::Pass } else { Status::Fail }, ..self }
+    }
+
+    pub fn merge(mut shards: Vec<Self>) -> Result<Self> {
+        shards.sort_by_key(|report| report.shard.index);
+        Shard::require_all(shards.iter().map(|report| report.shard).collect())?;
+        let mut merged = shards.remove(0);
+        for shard in shards {
+            let why = "is of another run: its source, specs or mutants differ";
+            ensure!(shard.run == merged.run, "shard {} {why}", shard.shard.index);
+            merged.places.extend(shard.places);
+            merged.mutants.extend(shard.mutants);
+        }
+        merged.mutants.sort_by_key(|row| (row.file.clone(), row.line));
+        Ok(Self { shard: Shard::WHOLE, ..merged }.concluded())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Outcome::*;
+    use super::*;
+
+    #[test]
+    fn nineteen_in_twenty_must_be_caught_and_what_was_not_run_is_a_miss() {
+        let is_enough = |counts: &[(Outcome, usize)]| {
+            Tally(counts.iter().copied().chain([(Unviable, 9), (Equivalent, 9)]).collect())
+                .is_enough()
+        };
+        assert!(!is_enough(&[]));
+        for miss in [Survived, Unreached, NotWoven] {
+            assert!(is_enough(&[(Killed, 17), (Crashed, 1), (TimedOut, 1), (miss, 1)]));
+            assert!(!is_enough(&[(Killed, 18), (miss, 1)]));
+        }
+    }
+}
