@@ -17,7 +17,6 @@ mod model;
 pub mod prepare;
 mod render;
 mod rope;
-
 mod shrink;
 #[cfg(test)]
 mod tests;

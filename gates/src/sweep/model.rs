@@ -161,8 +161,10 @@ fn recurrent_layers(draw: &Draw) -> Vec<bool> {
 
 impl Delta {
     fn of(draw: &Draw) -> Self {
+        // A GGUF file drops a dimension of 1, and transformers does not put it back.
+        let fewest = if draw.has(GGUF) { 2 } else { 1 };
         let (key_heads, sharing) = match draw.level("delta-heads") {
-            "equal" => (draw.size("delta-heads", &[1, 2, 3, 16]), 1),
+            "equal" => (draw.size("delta-heads", &[fewest, 2, 3, 16]), 1),
             _ => (draw.size("delta-heads", &[2, 3, 4, 8]), draw.size("sharing", &[2, 3, 4])),
         };
         let (key_sizes, value_sizes) = match draw.level("delta-sizes") {
@@ -283,8 +285,11 @@ fn with_vision(text: Value) -> Value {
 fn quantisation(draw: &Draw, shape: &Shape) -> Option<Quantisation> {
     let mut dice = draw.dice("quantisation");
     let mut exceptions = Vec::new();
+    // transformers reads no Q5_0 in a Qwen3.5, and that is also the type to which Q4_K falls back.
+    let (five_bits, four_bits) =
+        if draw.has(HYBRID) { ("Q8_0", "Q6_K") } else { ("Q5_0", "Q4_K_M") };
     let mix = if draw.has(("quantisation", "blocks-of-32")) {
-        dice.pick(&["Q8_0", "Q5_0"])
+        dice.pick(&["Q8_0", five_bits])
     } else if draw.has(("quantisation", "k-quants")) {
         // Only these rows are sure to be whole blocks. Elsewhere, Q5_K would fall back to Q5_1.
         let mut kinds = ["ffn_down"].to_vec();
@@ -295,12 +300,13 @@ fn quantisation(draw: &Draw, shape: &Shape) -> Option<Quantisation> {
             let rules = kinds.iter().zip(&mut types);
             exceptions.extend(rules.map(|(kind, it)| format!("blk.{layer}.{kind}={it}")));
         }
-        dice.pick(&["Q4_K_M", "Q4_K_M", "Q6_K"])
+        dice.pick(&[four_bits, four_bits, "Q6_K"])
     } else {
         return None;
     };
     // The engine joins some tensors into one matrix, unless their types differ.
     let kind = dice.pick(&["attn_q.weight", "attn_v", "ffn_gate", "attn_output"]);
-    exceptions.push(format!("{kind}={}", dice.pick(&["q8_0", "q5_0", "f16", "bf16"])));
+    let its_type = dice.pick(&["q8_0", five_bits, "f16", "bf16"]).to_lowercase();
+    exceptions.push(format!("{kind}={its_type}"));
     Some(Quantisation { mix: mix.into(), exceptions })
 }
