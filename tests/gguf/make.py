@@ -1,4 +1,4 @@
-"""Writes the GGUF files of `specs/fixtures/models/gguf`, with llama.cpp's converter and llama-quantize.
+"""Writes `specs/fixtures/models/gguf`, with the converter of llama.cpp and with llama-quantize.
 
 Run it as `target/engines/bin/python tests/gguf/make.py`, after `.ci/engines`. `unpacked.json` gets
 the digest of each quantised tensor's F32 values, as the `gguf` package unpacks them.

@@ -1,5 +1,6 @@
 //! `proofmark gate`.
 
+use std::cmp::Reverse;
 use std::num::NonZeroUsize;
 
 use anyhow::Result;
@@ -67,8 +68,8 @@ pub fn run(arguments: &Arguments, format: Format) -> Result<Status> {
         }
         None => Vec::new(),
     };
-    let is_brief = |lab: &Lab| labs.len() > 1 && project.is_listed_by_folder(&lab.plan.spec);
-    let specs = labs.iter().map(|lab| gate(lab, &replays, arguments.jobs, is_brief(lab)));
+    let is_one_of_many = |lab: &Lab| labs.len() > 1 && project.is_listed_by_folder(&lab.plan.spec);
+    let specs = labs.iter().map(|lab| gate(lab, &replays, arguments.jobs, is_one_of_many(lab)));
     let specs = specs.collect::<Result<Vec<_>>>()?;
     let statuses =
         specs.iter().map(|spec| spec.status).chain(replays.iter().map(|replay| replay.status));
@@ -78,7 +79,12 @@ pub fn run(arguments: &Arguments, format: Format) -> Result<Status> {
     Ok(report.status)
 }
 
-fn gate(lab: &Lab, replays: &[Replay], jobs: NonZeroUsize, is_brief: bool) -> Result<SpecReport> {
+fn gate(
+    lab: &Lab,
+    replays: &[Replay],
+    jobs: NonZeroUsize,
+    is_one_of_many: bool,
+) -> Result<SpecReport> {
     let project = lab.project;
     let plan = &lab.plan;
     let folder = Receipt::folder(project, plan);
@@ -105,9 +111,10 @@ fn gate(lab: &Lab, replays: &[Replay], jobs: NonZeroUsize, is_brief: bool) -> Re
     if let Ok(statement) = &statement {
         files::write_json(&folder.join(RECEIPT), statement)?;
     }
+    let status = Status::worst(verdicts.iter().map(|verdict| verdict.status));
     Ok(SpecReport {
         spec: plan.spec.clone(),
-        status: Status::worst(verdicts.iter().map(|verdict| verdict.status)),
+        status,
         backend: plan.backend.clone(),
         device: evidence.shipped.device(),
         verdicts,
@@ -115,7 +122,7 @@ fn gate(lab: &Lab, replays: &[Replay], jobs: NonZeroUsize, is_brief: bool) -> Re
         evidence: project.relative(&folder),
         receipt: statement.is_ok().then(|| project.relative(&folder.join(RECEIPT))),
         no_receipt: statement.err(),
-        is_brief,
+        is_brief: is_one_of_many && status == Status::Pass,
     })
 }
 
@@ -123,7 +130,8 @@ fn next_step(labs: &[Lab], specs: &[SpecReport]) -> String {
     let pairs = || labs.iter().zip(specs);
     let command =
         |verb, lab: &Lab| format!("{} {verb} {}", lab.project.command(), lab.plan.arguments());
-    if let Some((lab, spec)) = pairs().find(|(_, spec)| spec.receipt.is_none()) {
+    let unfinished = pairs().filter(|(_, spec)| spec.receipt.is_none() && !spec.is_brief);
+    if let Some((lab, spec)) = unfinished.min_by_key(|(_, spec)| Reverse(spec.status)) {
         let first = if spec.status == Status::Pass {
             "see to the reason after `no receipt` above"
         } else {
@@ -141,8 +149,7 @@ fn next_step(labs: &[Lab], specs: &[SpecReport]) -> String {
 }
 
 fn print(report: &Report) {
-    let (brief, detailed): (Vec<_>, Vec<_>) =
-        report.specs.iter().partition(|spec| spec.is_brief && spec.receipt.is_some());
+    let (brief, detailed): (Vec<_>, Vec<_>) = report.specs.iter().partition(|spec| spec.is_brief);
     for spec in detailed {
         let place =
             spec.device.as_ref().map_or(format!("no {} device", spec.backend), Device::to_string);
@@ -155,15 +162,19 @@ fn print(report: &Report) {
         spec.diagnoses.iter().for_each(print_diagnosis);
     }
     if !brief.is_empty() {
-        println!("\nThese also pass, each with a receipt:");
+        println!("\nThese also pass:");
         let row = |spec: &&SpecReport| {
             let fates = spec.verdicts.iter().flat_map(|verdict| verdict.mutants.values());
             let kills = fates.filter(|fate| fate.satisfies).count();
             let first = spec.verdicts.first().map(|it| format!("{}: {}", it.claim, it.detail));
             let [claims, kills] = [spec.verdicts.len(), kills].map(|count| count.to_string());
-            [spec.spec.clone(), claims, kills, first.unwrap_or_default()]
+            let receipt = if spec.receipt.is_some() { "yes" } else { "no" };
+            [spec.spec.clone(), claims, kills, receipt.into(), first.unwrap_or_default()]
         };
-        terminal::print(["spec", "claims", "kills", "first claim"], brief.iter().map(row));
+        terminal::print(
+            ["spec", "claims", "kills", "receipt", "first claim"],
+            brief.iter().map(row),
+        );
     }
     if !report.replays.is_empty() {
         println!("\nred-before replays");

@@ -96,7 +96,7 @@ fn the_covering_set_leaves_out_only_what_cannot_meet_or_is_too_large_to_commit()
             left_out.extend(all.filter(|it| simplest_with(*it).is_none() && !is_meaningless(it)));
         }
     }
-    let large = [("hidden", "wide"), ("vocabulary", "large")];
+    let large = [("hidden", "wide"), ("mlp", "wide"), ("vocabulary", "large")];
     let expected = [SAFETENSORS, GGUF].map(|storage| large.map(|size| [storage, size]));
     assert_eq!(BTreeSet::from_iter(left_out), BTreeSet::from_iter(expected.concat()));
     assert!(large.iter().all(|size| simplest_with([SEEDED, *size]).is_some()));

@@ -201,7 +201,7 @@ fn sampled(draw: &Draw, vocab: usize) -> Vec<Request> {
     let mut dice = draw.dice("sampled");
     let request = |index: usize| Request {
         sampling: sampling(draw, &mut dice, vocab).filter(|_| index != 1),
-        ..Request::new(1 + index % 2, 8)
+        ..Request::new(1 + index % SAMPLED_CONCURRENCY, 8)
     };
     (0..6).map(request).collect()
 }

@@ -23,6 +23,7 @@ pub const SURVEY: &str = "*";
 
 /// These comments lie around a mutant's own text, so that a compiler's error can be traced to it.
 const OPEN: &str = "/* mutant ";
+const THEN: &str = "/* replacement */";
 const ELSE: &str = "/* original */";
 
 /// Text by path from the project's root.
@@ -155,7 +156,8 @@ impl Weave {
         let at = before + within;
         let (start, _) = text.match_indices(OPEN).take_while(|(start, _)| *start <= at).last()?;
         let (id, rest) = text[start + OPEN.len()..].split_once(" */")?;
-        Some((id, at <= text.len() - rest.len() + rest.find(ELSE)?))
+        let offset = text.len() - rest.len();
+        Some((id, (offset + rest.find(THEN)?..=offset + rest.find(ELSE)?).contains(&at)))
     }
 }
 
@@ -240,7 +242,8 @@ fn render(text: &str, range: Range<usize>, mut edits: &[Edit]) -> String {
             rest.split_at(rest.partition_point(|next| next.range.start < edit.range.end));
         let original = render(text, edit.range.clone(), inside);
         let Edit { id, replacement, .. } = edit;
-        let choice = format!("if {} {{ {replacement} }} else {ELSE} {{ {original} }}", active(id));
+        let choice =
+            format!("if {} {THEN} {{ {replacement} }} else {ELSE} {{ {original} }}", active(id));
         out += &text[at..edit.range.start];
         out += &match text[edit.range.clone()].ends_with(';') {
             true => format!("{OPEN}{id} */{choice}"),

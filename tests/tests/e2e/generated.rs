@@ -22,10 +22,13 @@ unviable = "no such operator"
 const MAIN: &str = r#"fn main() {
     let words = Vec::from_iter(include_str!("formula.txt").split_whitespace());
     let number = |at: usize| words[at].parse::<u32>().unwrap();
-    assert!(words[1] == "*", "no such operator");
+    if words[1] != "*" {
+        eprintln!("no such operator");
+        std::process::exit(1);
+    }
     let product = number(0) * number(2);
     if product > 1000 {
-        println!("{}", product - 1000);
+        return drop(product - 1000);
     }
     println!("{product}");
 }
@@ -114,7 +117,7 @@ fn each_fault_of_a_file_gets_its_own_outcome_and_shards_merge() {
     }
     project.proofmark("mutate --generated --merge target/1.json").exits(2).says("each of 2 shards");
     let merged = project.proofmark("mutate --generated --merge target/1.json target/2.json");
-    merged.exits(1).says("caught 1 of 4 mutants").says("src/main.rs: 7").says("b-too-late");
+    merged.exits(1).says("caught 1 of 4 mutants").says("src/main.rs: 10").says("b-too-late");
 }
 
 #[test]

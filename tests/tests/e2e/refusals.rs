@@ -62,7 +62,7 @@ fn an_engine_that_reports_other_work_than_was_asked_for_fails() {
         (r#"s/"live":[0-9]+/"live":1/g"#, "asked for concurrency 8, and its widest step had 1"),
         (r#"s/"graph_replays":[0-9]+/"graph_replays":1/"#, "with 1 replays"),
         (r#"s/"precision":"f32"/"precision":"bf16"/"#, "asked for precision = f32"),
-        (r#"s/"revision":null/"revision":"other"/"#, "the spec pins None"),
+        (r#"s/"revision":null/"revision":"other"/"#, "the spec pins no revision"),
         (r#"/^\{"completion":\{"index":3/d"#, "the answers are to [0, 1, 2, 4"),
         (r#"s/"prompt_ids":\[/"prompt_ids":[0,/"#, "changed the prompt"),
         (r#"s/^\{"done".*/garbage/"#, "broke the protocol"),

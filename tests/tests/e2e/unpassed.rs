@@ -62,7 +62,9 @@ kills = ["shared-block-table"]
 "#,
     );
     let gated = project.proofmark("gate campaign.md").exits(1);
-    let verified = project.proofmark("verify target/proofmark/evidence/campaign.cpu").exits(1);
+    let report = project.proofmark("gate campaign.md --json").json_lines().remove(0);
+    let folder = report["specs"][0]["evidence"].as_str().unwrap();
+    let verified = project.proofmark(&format!("verify {folder}")).exits(1);
     for ran in [gated, verified] {
         ran.says("position 0 of request 0, in `rounded`")
             .says("prefill: ")
