@@ -10,6 +10,7 @@ import subprocess
 import sys
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import tokenizers
 import torch
@@ -47,19 +48,36 @@ def save_tokenizer(folder: Path) -> None:
     fast.save_pretrained(folder)
 
 
-def convert(source: Path, target: Path, dtype: str, llama_cpp: Path) -> None:
+def convert(source: Path, target: Path, recipe: dict[str, Any], llama_cpp: Path) -> None:
     """`llama_cpp` is a copy of llama.cpp's source."""
     sys.path[:0] = [str(llama_cpp), str(llama_cpp / "gguf-py")]
     import convert_hf_to_gguf
     from conversion.base import TextModel
+    from gguf import GGUFWriter
+
+    write_header = GGUFWriter.write_header_to_file
+
+    def write_repadded_header(writer: Any, *arguments: Any, **keywords: Any) -> None:
+        writer.add_custom_alignment(256)
+        write_header(writer, *arguments, **keywords)
 
     model_type = json.loads((source / "config.json").read_text())["model_type"]
     TextModel.get_vocab_base_pre = lambda *_: PRE_TOKENIZERS.get(model_type, "qwen35")
-    sys.argv = ["", str(source), f"--outtype={dtype}", f"--outfile={target}"]
+    sys.argv = ["", str(source), f"--outtype={recipe['dtype']}", f"--outfile={target}"]
     sys.argv.append(f"--model-name={target.stem}")
     if model_type.startswith("qwen3_5"):
         sys.argv.append("--no-mtp")
-    convert_hf_to_gguf.main()
+    chosen = write_repadded_header if recipe["repadded"] else write_header
+    with mock.patch.object(GGUFWriter, "write_header_to_file", chosen):
+        convert_hf_to_gguf.main()
+
+
+def repad(file: Path) -> None:
+    """The format lets a header have any length, and not every writer pads it to eight bytes."""
+    content = file.read_bytes()
+    end = 8 + int.from_bytes(content[:8], "little")
+    header = content[8:end] + b" " * 4
+    file.write_bytes(len(header).to_bytes(8, "little") + header + content[end:])
 
 
 def save_safetensors(folder: Path, recipe: dict[str, Any]) -> None:
@@ -81,7 +99,7 @@ def save_gguf(folder: Path, recipe: dict[str, Any], tools: dict[str, str]) -> No
     save_safetensors(source, recipe)
     whole = source / "model.gguf"
     target = folder / whole.name
-    convert(source, whole, recipe["dtype"], Path(tools["source"]))
+    convert(source, whole, recipe, Path(tools["source"]))
     if quantisation := recipe["quantisation"]:
         flags = [word for rule in quantisation["exceptions"] for word in ("--tensor-type", rule)]
         subprocess.run([tools["quantise"], *flags, whole, target, quantisation["mix"]], check=True)
@@ -97,3 +115,6 @@ def run(job: dict[str, Any]) -> None:
         save_gguf(folder, job["recipe"], job["llama_cpp"])
     else:
         save_safetensors(folder, job["recipe"])
+        if job["recipe"]["repadded"]:
+            for file in folder.glob("*.safetensors"):
+                repad(file)

@@ -49,6 +49,8 @@ pub const AXES: &[Axis] = &[
     axis("dtype", &["bf16", "f16", "f32"]).beside(&[SAFETENSORS, GGUF]).unpaired(),
     axis("shards", &["one", "several"]).beside(&[SAFETENSORS]).unpaired(),
     axis("quantisation", &["none", "blocks-of-32", "k-quants"]).beside(&[GGUF]).unpaired(),
+    axis("header-padding", &["usual", "other"]).beside(&[SAFETENSORS]).unpaired(),
+    axis("tensor-padding", &["usual", "other"]).beside(&[GGUF]).unpaired(),
     axis("nesting", &["text", "with-vision"]).beside(&[HYBRID]).unpaired(),
     axis("spelling", &["current", "older", "terse"]),
     axis("layers", &["fewest", "few", "many"]),
@@ -88,6 +90,9 @@ const CONFLICTS: &[[Choice; 2]] = &[
     // `llama-quantize` needs rows of whole blocks.
     [("quantisation", "blocks-of-32"), ("alignment", "16")],
     [("quantisation", "k-quants"), ("alignment", "16")],
+    // It also writes the usual padding, whatever it has read.
+    [("quantisation", "blocks-of-32"), ("tensor-padding", "other")],
+    [("quantisation", "k-quants"), ("tensor-padding", "other")],
     // A seeded model is a text model's config.
     [SEEDED, ("nesting", "with-vision")],
 ];

@@ -19,6 +19,8 @@ pub struct Recipe {
     keeps_spelling: bool,
     dtype: String,
     sharded: bool,
+    /// Whether tensors start at other offsets than the usual tools give them.
+    repadded: bool,
     quantisation: Option<Quantisation>,
     seed: u64,
 }
@@ -165,7 +167,7 @@ impl Delta {
         let fewest = if draw.has(GGUF) { 2 } else { 1 };
         let (key_heads, sharing) = match draw.level("delta-heads") {
             "equal" => (draw.size("delta-heads", &[fewest, 2, 3, 16]), 1),
-            _ => (draw.size("delta-heads", &[2, 3, 4, 8]), draw.size("sharing", &[2, 3, 4])),
+            _ => (draw.size("delta-heads", &[2, 3, 4, 8]), draw.size("sharing", &[3, 2, 4])),
         };
         let (key_sizes, value_sizes) = match draw.level("delta-sizes") {
             "small" => ([32, 64, 96], [32, 64, 96]),
@@ -202,6 +204,8 @@ impl Recipe {
             keeps_spelling: !draw.has(("spelling", "current")),
             dtype: draw.level("dtype").into(),
             sharded: draw.has(("shards", "several")),
+            repadded: draw.has(("header-padding", "other"))
+                || draw.has(("tensor-padding", "other")),
             quantisation: quantisation(draw, shape),
             seed,
         }

@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use proofmark_oracles::{Capture, Degenerate, Ratified, Worker, scripts_digest};
+use proofmark_oracles::{
+    Calibration, Capture, Degenerate, Pin, Ratified, TOP, Worker, scripts_digest,
+};
 use proofmark_protocol::{Digest, list_files};
 use serde::Serialize;
 use serde_json::json;
@@ -101,7 +103,7 @@ impl Preparer<'_> {
         };
         let pin_folder = root.join(folder.file("pin"));
         let objections = match capture.run_on(worker, &pin_folder) {
-            Ok(pin) => match pin.calibrate()?.objections {
+            Ok(pin) => match objections(&pin)? {
                 objections if !objections.is_empty() => objections.join("\n"),
                 _ => {
                     files::write_json(&Ratified::path(&pin_folder, &pin), &Ratified::new(&pin)?)?;
@@ -132,6 +134,17 @@ impl Prepared {
         }
         Self { case: self.case.clone(), folder: target.clone() }.write_spec(engine)
     }
+}
+
+/// Returns the reasons for which the pin's band cannot judge an engine.
+fn objections(pin: &Pin) -> Result<Vec<String>> {
+    let Calibration { band, mut objections, .. } = pin.calibrate()?;
+    // A choice that the pin does not score fails, so the band must not reach that far down.
+    let depth = |row: &[f32]| f64::from(row[0] - row[TOP - 1]);
+    if pin.truth.top_logprobs.0.chunks(TOP).any(|row| band.admits_gap(depth(row))) {
+        objections.push(format!("it admits a choice beyond the {TOP} likeliest tokens"));
+    }
+    Ok(objections)
 }
 
 /// Returns the digests of the files that decide a model's results.

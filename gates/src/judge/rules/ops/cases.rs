@@ -125,7 +125,42 @@ pub fn op_cases(model: &Shape) -> Result<Vec<Call>, String> {
     let hybrid = model.hybrid.into_iter().flat_map(hybrid_cases);
     let quantized = Quant::ALL.into_iter().filter(|_| model.quantized);
     let quantized = quantized.flat_map(|quant| quantized_cases(model, quant));
-    Ok(calls.chain(far).chain(long).chain(widest).chain(hybrid).chain(quantized).collect())
+    let calls = calls.chain(far).chain(long).chain(widest).chain(hybrid).chain(quantized);
+    Ok(calls.chain(extreme_cases(model)).collect())
+}
+
+/// Values that trained models reach and seeded ones do not.
+fn extreme_cases(model: &Shape) -> impl Iterator<Item = Call> {
+    let centred = |name, deviation| Seeded::centred(0, name, deviation);
+    let positive = |name, mean| Seeded::positive(0, name, mean);
+    // The rotated keys come near the largest number of FP8, and the position needs 17 bits.
+    let heads = Heads { query: SMALL.heads, kv: SMALL.kv_heads, size: SMALL.head_size };
+    let qkv = centred("qkv", 175.0);
+    let rope =
+        Operation::Rope { heads, qkv, gains: None, theta: 1e6, epsilon: EPSILON, hybrid: None };
+    let mut rope = call(Phase::Decode, 2, rope);
+    rope.rows[0].position = 70_001;
+    // The time steps lie where softplus is linear. No two counts of heads are equal.
+    let delta = model.hybrid.map(|Hybrid { delta, .. }| {
+        let constants = [
+            centred("taps", 0.5),
+            positive("rates", -0.03),
+            positive("biases", 30.0),
+            positive("gains", 1.0),
+        ];
+        let heads = DeltaHeads { key: 2, value: 6, tiled: true, ..delta };
+        let inputs = centred("inputs", 1.0);
+        let states = centred("states", 1.0);
+        let delta = Operation::Delta { heads, inputs, constants, states, epsilon: EPSILON };
+        with_states(call(Phase::Decode, 2, delta))
+    });
+    [rope].into_iter().chain(delta)
+}
+
+/// The first slot stays unused.
+fn with_states(mut call: Call) -> Call {
+    call.rows.iter_mut().for_each(|row| row.state = row.slot.map(|_| 4 - row.table));
+    call
 }
 
 fn call(phase: Phase, count: u32, operation: Operation) -> Call {
@@ -152,14 +187,8 @@ fn hybrid_cases(Hybrid { delta, .. }: Hybrid) -> [Call; 3] {
             let inputs = centred("inputs", size);
             let states = centred("states", size);
             let heads = DeltaHeads { key: 2, value: 4, tiled, ..delta };
-            let mut call = call(
-                phase,
-                count,
-                Operation::Delta { heads, inputs, constants, states, epsilon: EPSILON },
-            );
-            // The first slot stays unused.
-            call.rows.iter_mut().for_each(|row| row.state = row.slot.map(|_| 4 - row.table));
-            call
+            let delta = Operation::Delta { heads, inputs, constants, states, epsilon: EPSILON };
+            with_states(call(phase, count, delta))
         },
     )
 }
