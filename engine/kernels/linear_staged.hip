@@ -14,7 +14,9 @@ constexpr int TURN_STEPS = GROUPED && STEPS % 2 == 0 && DEPTH >= 6 ? 2 : 1;
 constexpr int TURNS = STEPS / TURN_STEPS, STAGES = DEPTH / TURN_STEPS;
 // Where the registers allow, tiles are read a turn early, which also frees their stage a turn early.
 constexpr int EARLY = !GROUPED && PARTS == 2 && N_TILES * M_TILES <= 10;
-constexpr int AHEAD = STAGES - 1 + EARLY, UNROLL = 1 + EARLY;
+constexpr int AHEAD = STAGES - 1 + EARLY;
+// Turns go in pairs, so that early tiles need no moving. With one left over, hiprtc spills registers.
+constexpr int UNROLL = EARLY && TURNS % 2 == 0 ? 2 : 1;
 
 // A step has every wave's first weight tile, then every wave's second, and so on, and then the
 // operand's tiles. The sums take the place of the tiles once those are spent.
