@@ -1,11 +1,13 @@
 //! The simulated runtime, with one call failing or with a malformed operation.
 
+use std::process::Command;
+
 use proofmark_tests::malformed_ops::{Case, ON_ANY_BACK_END, assert_refused, speaker};
-use proofmark_tests::{Ran, command, engine, root, run};
+use proofmark_tests::{Ran, command, engine, root, run, run_unguarded};
 use serde_json::json;
 
 /// A job that captures, grows its scratch and its cache, and captures again.
-fn job(failing: &str) -> Ran {
+fn job(failing: &str, run: fn(&mut Command, &str) -> Ran) -> Ran {
     let requests = [
         json!({"prompt_ids": [1], "max_tokens": 3}),
         json!({"prompt_ids": vec![2; 65], "max_tokens": 1}),
@@ -24,13 +26,14 @@ fn job(failing: &str) -> Ran {
 #[test]
 fn every_call_can_fail_cleanly() {
     run(&mut command(root().join("tests/hip-sim/build.sh")), "").exits(0);
-    let unsupported = job("hipStreamBeginCapture:1:801");
+    let unsupported = job("hipStreamBeginCapture:1:801", run);
     assert!(
         unsupported.code == Some(3) && unsupported.stderr.contains("--graph off"),
         "an unclean failure: {unsupported:?}"
     );
     for call in 1.. {
-        let ran = job(&call.to_string());
+        // The engine has been seen to run, so a death without a word is now an unclean failure.
+        let ran = job(&call.to_string(), run_unguarded);
         if !ran.stderr.contains("simulated HIP: failing") {
             assert_eq!(ran.code, Some(0), "an unclean failure: {ran:?}");
             assert!(call > 200, "the job made only {call} calls");
