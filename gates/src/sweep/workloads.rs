@@ -94,7 +94,9 @@ impl Workloads {
         self.ramp = prefill_passes(&wave, self.prefill_chunk);
         for (index, prompt) in prompts.into_iter().enumerate() {
             let output = match index {
-                _ if index >= self.concurrency => dice.between(1, 6),
+                // It may replace a cancelled request, so it too must share some decode steps.
+                _ if index == self.concurrency => dice.between(3, 6),
+                _ if index > self.concurrency => dice.between(1, 6),
                 _ if index < self.squeezed() && draw.has(("pressure", "preemption")) => {
                     2 * self.ramp + BLOCK_TOKENS + dice.between(4, 12)
                 }
