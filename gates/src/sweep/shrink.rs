@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use super::choices::{Choice, Excluded};
+use super::choices::{AXES, Choice, Excluded};
 use super::draw::{Draw, Scale};
 
 /// `fails` is asked at most `steps` times. The last draw for which it holds is the result.
@@ -40,10 +40,12 @@ pub fn shrink(
     Ok(draw)
 }
 
-/// Returns the simplest level of each axis on which the draw has another.
+/// Returns the simplest level of each axis on which the draw has another. That includes the axes that
+/// mean nothing yet, since a simpler choice elsewhere can give them a meaning.
 fn simplifications(draw: &Draw, excluded: &Excluded) -> Vec<Choice> {
-    let simplest = draw.choices.made().filter_map(|(axis, made)| {
-        axis.choices().find(|choice| !excluded.contains_key(choice)).filter(|it| *it != made)
+    let simplest = AXES.iter().filter_map(|axis| {
+        let choice = axis.choices().find(|choice| !excluded.contains_key(choice));
+        choice.filter(|(name, level)| draw.choices.level(name) != *level)
     });
     simplest.collect()
 }
