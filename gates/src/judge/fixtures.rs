@@ -16,7 +16,8 @@ use serde_json::json;
 use super::rules::{Cause, Finding};
 use crate::evidence::{Answer, Evidence, Identity, JobAnswer, Observation, Observations, Pinned};
 use crate::plan::{
-    Adapter, Claim, Comparator, JobPlan, Role, Rule, Safeguard, Trial, TrialId, Work, Workload,
+    Adapter, CasePlan, Claim, Comparator, JobPlan, Role, Rule, Safeguard, Trial, TrialId, Work,
+    Workload,
 };
 
 pub const REQUESTS: usize = 2;
@@ -226,6 +227,14 @@ impl Evidence {
         self.trial_mut(spelling).engine = Some(name.into());
         self.identity_mut(spelling).engine = Some(name.into());
         self.hello_mut(spelling).build = Digest::of(name);
+    }
+
+    /// Makes a trial one of the first claim's own cases, with this answer.
+    pub fn answer_cases(&mut self, spelling: &str, answer: Answer) {
+        let rule = self.plan.claims[0].rule;
+        let cases = CasePlan { rule, workload: "w".into(), concurrency: 2, oracle: "o".into() };
+        self.trial_mut(spelling).work = Work::Cases(cases);
+        self.observation_mut(spelling).outcome = Ok(answer);
     }
 
     pub fn trial_mut(&mut self, spelling: &str) -> &mut Trial {

@@ -62,6 +62,7 @@ fn a_fault_shows_whether_it_is_faint_and_wide_or_strong_and_narrow() {
 
 #[test]
 fn places_are_named_in_the_order_of_the_taps_and_the_first_is_blamed() {
+    assert_eq!(Place::at(6, 3), Place { layer: Some(2), part: Part::Mlp });
     let mut layers = healthy(1.0);
     let names = [
         "the embedding",
@@ -105,6 +106,55 @@ fn one_part_that_is_as_exact_as_f32_holds_all_to_that() {
     // A part that adds next to nothing is exact in any precision.
     layers.distances.places[1].bf16.0.fill(0.002);
     assert_eq!(fault(&layers, None), "none");
+}
+
+#[test]
+fn the_group_that_is_furthest_over_its_limit_is_the_one_named() {
+    // Against limits of 6 for one row and 3 for sixteen. The rows of request 0 come first.
+    for (first, second, words) in [
+        ((0..1, 9.0), (128..144, 4.0), "9.0 times the oracle's own in one row"),
+        ((0..1, 9.0), (128..144, 5.0), "5.0 times the oracle's own in the median of 16 rows"),
+        ((0..16, 5.0), (128..129, 9.0), "5.0 times the oracle's own in the median of 16 rows"),
+        ((0..16, 4.0), (128..129, 9.0), "9.0 times the oracle's own in one row"),
+        ((0..1, 6.0), (128..144, 3.0), "none"),
+    ] {
+        let mut layers = healthy(1.0);
+        for (rows, error) in [first, second] {
+            layers.distances.places[1].error.0[rows].fill(error);
+        }
+        let found = fault(&layers, Some(Precision::Bf16));
+        assert!(found.contains(words), "{found}");
+    }
+}
+
+#[test]
+fn a_faint_fault_of_one_phase_shows_in_the_rows_of_all_requests_together() {
+    let mut layers = healthy(1.0);
+    // The limit is 2.53 for all 56 decode rows, and 2.76 for the 28 of one request.
+    for rows in [100..128, 228..256] {
+        layers.distances.places[1].error.0[rows].fill(2.6);
+    }
+    let found = fault(&layers, Some(Precision::Bf16));
+    assert!(found.contains("the median of 56 rows"), "{found}");
+}
+
+#[test]
+fn a_taps_file_has_no_phases_and_no_head() {
+    let mut layers = measured(vec![Span { request: 0, prompt_length: None, rows: 8 }], 1.0);
+    layers.distances.places.truncate(HEAD);
+    layers.distances.places[0].bf16.0.fill(0.0);
+    layers.distances.places[0].error.0.fill(0.0);
+    let comparison = Comparison::of(&layers, None).unwrap();
+    assert_eq!(comparison.precision.to_string(), "BF16");
+    assert_eq!(Precision::named("bf16"), Some(comparison.precision));
+    assert_eq!(comparison.places[0].median_ratio, 0.0);
+    layers.distances.places[2].error.0[3] = 7.0;
+    assert!(fault(&layers, None).ends_with("; it goes wrong first at row 3"));
+}
+
+#[test]
+fn the_median_of_an_even_number_is_the_lower_middle_one() {
+    assert_eq!(median(vec![6.0, 1.0, 5.0, 2.0, 4.0, 3.0]), 3.0);
 }
 
 fn evidence() -> Evidence {

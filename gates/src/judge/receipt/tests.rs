@@ -169,3 +169,10 @@ fn no_fact_of_a_receipt_may_change_or_be_added() {
         assert!(!survives(pointer, new, Wording::Free), "{pointer}");
     }
 }
+
+#[test]
+fn a_stored_receipt_may_lack_a_newer_field_at_any_depth_but_may_not_add_one() {
+    let older = json!({"verdicts": [{"claim": "a"}]});
+    let newer = json!({"verdicts": [{"claim": "a", "added": true}]});
+    assert!(is_within(&older, &newer) && !is_within(&newer, &older));
+}

@@ -106,10 +106,12 @@ impl Corruption {
 
 #[cfg(test)]
 mod tests {
+    use proofmark_protocol::Floats;
+
     use super::*;
-    use crate::evidence::Status;
-    use crate::judge::fixtures::claimed;
-    use crate::plan::{Adapter, Compare, Rule};
+    use crate::evidence::{Draws, Status};
+    use crate::judge::fixtures::{answer, claimed};
+    use crate::plan::{Adapter, Compare, Role, Rule};
 
     /// Returns each corruption's id and what the check made of it, for a comparator's trials.
     fn fates(rule: Rule, trials: &[&str]) -> Vec<String> {
@@ -139,6 +141,33 @@ mod tests {
         assert!(forced[1].contains("killed: ") && forced[2].contains("gap inf"), "{forced:?}");
         let free = fates(Rule::Prefix { least_positions: 1 }, &["a (free beside o)"]);
         assert!(free[2].contains("killed: `a (free beside o)`: request 0 leaves"), "{free:?}");
+    }
+
+    #[test]
+    fn a_swap_changes_one_token_and_no_other() {
+        let mut answer = answer(&Role::Free, 2);
+        Corruption::SwappedToken.apply(&mut answer, false, |token| token + 1);
+        let outputs = Vec::from_iter(answer.completions.iter().map(|it| &it.output_ids[..2]));
+        assert_eq!(outputs, [[1, 100], [1000, 1100]]);
+    }
+
+    #[test]
+    fn each_corruption_edits_draws_in_its_own_way() {
+        for (corruption, wanted) in [
+            (Corruption::SwappedToken, "[-1.0, -2.0] [[4294967295, 4]] [[5], [6]]"),
+            (Corruption::ShiftedRow, "[-2.0, -1.0] [[3, 4]] [[5], [6]]"),
+            (Corruption::DroppedRequest, "[-1.0, -2.0] [[3, 4]] [[5]]"),
+        ] {
+            let mut answer = Answer::Draws(Draws {
+                logprobs: Floats(vec![-1.0, -2.0]),
+                first_tokens: vec![vec![3, 4]],
+                hot: vec![vec![5], vec![6]],
+                distinct_unseeded: 2,
+            });
+            corruption.apply_to_cases(&mut answer);
+            let Answer::Draws(Draws { logprobs, first_tokens, hot, .. }) = answer else { panic!() };
+            assert_eq!(format!("{:?} {first_tokens:?} {hot:?}", logprobs.0), wanted);
+        }
     }
 
     #[test]

@@ -147,7 +147,7 @@ mod tests {
     use crate::evidence::Status;
     use crate::judge::fixtures::Wanted::{Holds, Pending};
     use crate::judge::fixtures::{Case, claimed, id};
-    use crate::plan::{Adapter, Compare, Corruption, Rule, Work};
+    use crate::plan::{Adapter, Claims, Compare, Corruption, Rule, Work};
 
     /// Times `a` and `b` on the workload `timed`. Only `checked` has met the oracle, on `w`.
     fn bench() -> Evidence {
@@ -175,6 +175,17 @@ mod tests {
         let accept = json!({"workload": "w", "concurrencies": [2], "pairs": 6, "candidate": arms[0], "against": against});
         evidence.plan.accept = serde_json::from_value(accept).unwrap();
         evidence
+    }
+
+    #[test]
+    fn an_arm_is_qualified_by_its_tie_or_else_by_its_own_prefix_claim() {
+        let qualifying = |evidence: &Evidence, run| {
+            let plan = &evidence.plan;
+            Claims { claims: &plan.claims, trials: &plan.trials }.qualifying(run)
+        };
+        assert_eq!(qualifying(&bench(), "b"), Some(id("b")));
+        assert_eq!(qualifying(&bench(), "unlinked"), None);
+        assert_eq!(qualifying(&acceptance(), "b"), Some(id("b (free beside o)")));
     }
 
     #[track_caller]

@@ -1,7 +1,11 @@
+use proofmark_oracles::TextPin;
+use proofmark_protocol::Digest;
 use serde_json::json;
 
 use super::*;
-use crate::judge::fixtures::{Wanted, id};
+use crate::evidence::Evidence;
+use crate::judge::fixtures::{Wanted, check, claimed, id};
+use crate::plan::Corruption;
 
 /// Token 0 is special, and ends a request. Token 1 is special, and ends only a chat.
 const PIECES: [&[u8]; 8] = [b"", b"", b"a", b"b", b"ab ", b" c", b"\xc3", b"\xa9"];
@@ -21,7 +25,7 @@ fn truth() -> TextTruth {
 /// Request 1 is a chat.
 fn workload() -> Workload {
     let workload = json!({
-        "path": "", "digest": proofmark_protocol::Digest::of(""),
+        "path": "", "digest": Digest::of(""),
         "requests": [{"prompt": "a", "max_tokens": 8}, {"max_tokens": 8}],
         "chats": {"1": {"messages": [], "variables": {}}},
     });
@@ -32,25 +36,31 @@ fn with_texts<T>(rule: Rule, served: bool, work: impl FnOnce(&Texts) -> T) -> T 
     work(&Texts { workload: &workload(), rule, truth: &truth(), served })
 }
 
+type Edit = fn(&Case, &mut Completion);
+
 /// A healthy engine answers with `outputs`, and then `edit` changes each answer.
-fn finding(rule: Rule, outputs: [[u32; 8]; 2], edit: fn(&Case, &mut Completion)) -> Finding {
-    with_texts(rule, true, |texts| {
-        let answer = |case: Case| {
-            let Expected { ids, finish_reason, text } =
-                texts.expected(&case, &outputs[case.request]);
-            let mut completion = Completion {
-                prompt_ids: vec![2],
-                output_ids: ids.into(),
-                text,
-                finish_reason,
-                ..Completion::default()
-            };
-            edit(&case, &mut completion);
-            (case, completion)
+fn answered(texts: &Texts, outputs: [[u32; 8]; 2], edit: Edit) -> Vec<Answered> {
+    let answer = |case: Case| {
+        let Expected { ids, finish_reason, text } = texts.expected(&case, &outputs[case.request]);
+        let mut completion = Completion {
+            prompt_ids: vec![2],
+            output_ids: ids.into(),
+            text,
+            finish_reason,
+            ..Completion::default()
         };
-        let mut answered = Vec::from_iter(texts.unstopped().into_iter().map(answer));
-        answered.extend(texts.variations(&answered).into_iter().map(answer));
-        texts.judge(&id("a"), &answered).map_or_else(|finding| finding, Finding::Holds)
+        edit(&case, &mut completion);
+        (case, completion)
+    };
+    let mut answered = Vec::from_iter(texts.unstopped().into_iter().map(answer));
+    answered.extend(texts.variations(&answered).into_iter().map(answer));
+    answered
+}
+
+fn finding(rule: Rule, outputs: [[u32; 8]; 2], edit: Edit) -> Finding {
+    with_texts(rule, true, |texts| {
+        let judged = texts.judge(&id("a"), &answered(texts, outputs, edit));
+        judged.map_or_else(|finding| finding, Finding::Holds)
     })
 }
 
@@ -116,22 +126,6 @@ fn the_end_tokens_rule_fails_on_a_wrong_ending_and_waits_for_each_end_token() {
 }
 
 #[test]
-fn stop_strings_are_cut_where_the_tokens_have_each_shape() {
-    let cases = with_texts(Rule::StopStrings, true, |texts| {
-        let answer = Completion { output_ids: OUTPUT.into(), ..Completion::default() };
-        texts.variations(&[(texts.unstopped().remove(0), answer)])
-    });
-    let stop = |words| &cases.iter().find(|case| case.purpose.contains(words)).unwrap().stop[..];
-    assert_eq!(stop("of several tokens"), ["é"]);
-    assert_eq!(stop("of several bytes"), ["éb"]);
-    assert_eq!(stop("within its only token"), ["b"]);
-    assert_eq!(stop("from within one token to within another"), ["  "]);
-    assert_eq!(stop("in its prompt"), ["aa"]);
-    assert_eq!(stop("before its end token"), ["é\u{e000}"]);
-    assert_eq!(cases.iter().filter(|case| case.stream).count() * 2, cases.len());
-}
-
-#[test]
 fn the_stop_strings_rule_fails_on_a_leak_and_waits_for_each_shape() {
     let leak = |case: &Case, it: &mut Completion| it.text.extend(case.stop.first().cloned());
     Wanted::Broken(Cause::Assertion(Assertion::WrongEnding), "the text is").assert(&finding(
@@ -144,4 +138,173 @@ fn the_stop_strings_rule_fails_on_a_leak_and_waits_for_each_shape() {
         [[2; 8]; 2],
         |_, _| {},
     ));
+}
+
+/// Returns the whole variations of one request's answer, each as the fields that it sets.
+fn variations(rule: Rule, served: bool, request: usize, output: &[u32]) -> Vec<String> {
+    let cases = with_texts(rule, served, |texts| {
+        let unstopped = Case { max_tokens: output.len(), ..texts.unstopped().remove(request) };
+        let answer = Completion { output_ids: output.into(), ..Completion::default() };
+        texts.variations(&[(unstopped, answer)])
+    });
+    let streams = cases.iter().filter(|case| case.stream).count();
+    assert_eq!(streams, if served { cases.len() / 2 } else { 0 });
+    let line = |case: &Case| {
+        let mut line = format!("{}: {} tokens", case.purpose, case.max_tokens);
+        line.extend(case.ignore_eos.then_some(", endless"));
+        line.extend(case.forced_ids.iter().map(|ids| format!(", forced {ids:?}")));
+        line.extend(case.stop_token_ids.iter().map(|id| format!(", id {id}")));
+        line.extend(case.stop.iter().map(|stop| format!(", '{}'", stop.replace('\u{e000}', "?"))));
+        line
+    };
+    cases.iter().filter(|case| !case.stream).map(line).collect()
+}
+
+#[test]
+fn endings_are_tried_at_the_end_token_and_on_either_side_of_it() {
+    let around = [
+        "end tokens in force: 8 tokens",
+        "an end token in its last place: 5 tokens",
+        "a limit just before its end token: 4 tokens",
+    ];
+    let direct = variations(Rule::EndTokens, false, 0, &OUTPUT);
+    assert_eq!(direct[..3], around);
+    assert_eq!(direct[3..], ["a forced end token: 6 tokens, forced [4, 5, 6, 7, 0, 3]"]);
+    let served = variations(Rule::EndTokens, true, 0, &OUTPUT);
+    assert_eq!(served[..3], around);
+    assert_eq!(served[3..], ["`stop_token_ids`: 8 tokens, endless, id 7, id 6"]);
+    assert_eq!(
+        variations(Rule::EndTokens, true, 1, &[2, 3]),
+        ["end tokens in force: 2 tokens", "`stop_token_ids`: 2 tokens, id 3, id 3"]
+    );
+    assert_eq!(
+        variations(Rule::EndTokens, true, 0, &[0, 2]),
+        ["end tokens in force: 2 tokens", "an end token in its last place: 1 tokens"]
+    );
+}
+
+#[test]
+fn an_end_token_in_the_last_place_does_not_show_that_it_ends_a_request() {
+    let late = [2, 2, 2, 2, 2, 2, 2, 0];
+    let found = finding(Rule::EndTokens, [late, OUTPUTS[1]], |_, _| {});
+    Wanted::Pending("an end at the token 0").assert(&found);
+}
+
+#[test]
+fn each_shape_of_stop_string_is_cut_from_the_last_place_that_has_it() {
+    // It reads "ab  caabéb cbbbbb", with an end token after the last "c".
+    let output = [4, 5, 2, 2, 3, 6, 7, 3, 5, 0, 3, 3, 3, 3, 3];
+    let wanted = [
+        "a stop string in its last place: 12 tokens, endless, 'bb'",
+        "a limit within a stop string: 11 tokens, endless, 'bb'",
+        "a stop string that only begins: 15 tokens, endless, 'bb?'",
+        "a stop string of three tokens or more: 15 tokens, endless, 'bbb'",
+        "a stop string that starts again within itself: 15 tokens, endless, 'bbb'",
+        "stop strings that end together, of which the last starts first: 15 tokens, endless, '?', 'bb', 'cbb'",
+        "the start of a stop string before its end token: 13 tokens, 'b c?'",
+        "a stop string that ends in a character of several tokens: 11 tokens, endless, 'é'",
+        "a stop string that starts with a character of several bytes: 12 tokens, endless, 'éb'",
+        "a stop string after a false start: 11 tokens, endless, 'abé'",
+        "a stop string from within one token to within another: 6 tokens, endless, '  '",
+        "a stop string that ends within its only token: 5 tokens, endless, 'b'",
+        "a stop string at the very start: 5 tokens, endless, 'a'",
+        "a stop string that starts in its prompt: 5 tokens, endless, 'aa'",
+    ];
+    assert_eq!(variations(Rule::StopStrings, true, 0, &output), wanted);
+}
+
+#[test]
+fn completions_and_chats_each_get_two_examples_of_a_shape() {
+    let cases = with_texts(Rule::StopStrings, true, |texts| {
+        let answer = Completion { output_ids: OUTPUT.into(), ..Completion::default() };
+        let answered = |request: usize| (texts.unstopped().remove(request), answer.clone());
+        texts.stop_cases(&[0, 0, 0, 1, 1, 1].map(answered))
+    });
+    for purpose in ["at the very start", "in its last place"] {
+        let own = cases.iter().filter(|case| case.purpose.ends_with(purpose));
+        assert_eq!(Vec::from_iter(own.map(|case| case.request)), [0, 0, 1, 1]);
+    }
+}
+
+#[test]
+fn a_shape_is_awaited_only_if_the_tokenizer_allows_it() {
+    let output = [4, 5, 2, 2, 3, 2, 3, 2, 5, 3, 3, 3];
+    let unmet = |pieces: &[&[u8]], end_tokens: &[u32]| {
+        let pieces = PIECES[..6].iter().chain(pieces).map(|piece| piece.to_vec()).collect();
+        let truth =
+            TextTruth { pieces, end_tokens: end_tokens.iter().copied().collect(), ..truth() };
+        let texts =
+            Texts { workload: &workload(), rule: Rule::StopStrings, truth: &truth, served: true };
+        let answer = Completion { output_ids: output.into(), ..Completion::default() };
+        let cases = texts.stop_cases(&[(texts.unstopped().remove(0), answer.clone())]);
+        let answered = Vec::from_iter(cases.into_iter().map(|case| (case, answer.clone())));
+        texts.unmet_stop(&answered).unwrap_or("nothing".into())
+    };
+    assert_eq!(unmet(&[], &[]), "nothing");
+    assert!(unmet(&[], &[0]).ends_with("before its end token"));
+    assert!(unmet(&["é".as_bytes()], &[]).ends_with("of several bytes"));
+    assert!(unmet(&[b"\xc3"], &[]).ends_with("of several tokens"));
+}
+
+#[test]
+fn only_a_served_completion_continues_its_prompt() {
+    let truth = TextTruth { drops_first_space: true, ..truth() };
+    for (served, request, wanted) in [(true, 0, " c"), (true, 1, "c"), (false, 0, "c")] {
+        let texts = Texts { workload: &workload(), rule: Rule::Text, truth: &truth, served };
+        let case = Case { request, max_tokens: 1, ..Case::default() };
+        assert_eq!(texts.expected(&case, &[5]).text, wanted);
+    }
+}
+
+/// A claim of the end-tokens rule over the protocol, with a pin and healthy answers.
+fn evidence() -> Evidence {
+    let mut evidence = claimed(Rule::EndTokens, &["a"]);
+    *evidence.workload_mut() = workload();
+    let pin = TextPin {
+        format: 1,
+        command: String::new(),
+        revision: None,
+        files: Default::default(),
+        workload: workload().digest,
+        truth: truth(),
+    };
+    let oracle = json!({"pin": "pin", "workload": "w", "files": {}, "captured": pin});
+    evidence.plan.text_oracles.insert("o".into(), serde_json::from_value(oracle).unwrap());
+    let answered = with_texts(Rule::EndTokens, false, |texts| answered(texts, OUTPUTS, |_, _| {}));
+    evidence.answer_cases("a", Answer::Cases(answered));
+    evidence
+}
+
+fn pin(evidence: &mut Evidence) -> &mut Option<TextPin> {
+    &mut evidence.plan.text_oracles.get_mut("o").unwrap().captured
+}
+
+#[test]
+fn a_claim_needs_a_pin_of_its_own_model_and_workload_and_an_answer_to_each_request() {
+    use Wanted::{Guard, Holds, Pending};
+    check(
+        evidence,
+        &[
+            (|_| {}, Holds("`a`: 4 endings")),
+            (|e| *pin(e) = None, Pending("is not captured")),
+            (|e| e.workload_mut().digest = Digest::of("other"), Pending("another workload")),
+            (|e| e.workload_mut().requests.truncate(1), Pending("another workload")),
+            (|e| e.plan.model.revision = Some("new".into()), Pending("another model")),
+            (|e| e.plan.workloads.clear(), Guard("has no cases")),
+            (|e| e.answer_cases("a", Answer::Cases(Vec::new())), Guard("lacks the answer")),
+        ],
+    );
+}
+
+#[test]
+fn each_corruption_of_a_comparators_answers_is_caught() {
+    let evidence = evidence();
+    for (corruption, words) in [
+        (Corruption::DroppedRequest, "lacks the answer"),
+        (Corruption::SwappedToken, "token 0 is 4, and 5 with"),
+        (Corruption::ShiftedRow, "token 4 is 4, and 3 with"),
+    ] {
+        let fate = corruption.fate(&evidence.judge(), &evidence.plan.claims[0], &evidence.shipped);
+        assert!(fate.satisfies && fate.detail.contains(words), "{}", fate.detail);
+    }
 }

@@ -4,6 +4,9 @@
 //! BF16 a correct engine's chances differ from the oracle's by enough for a count to show. So the
 //! engine's own row must lie within the band, and the draws must follow that row.
 
+#[cfg(test)]
+mod tests;
+
 use proofmark_oracles::{TOP, Truth};
 use proofmark_protocol::Request;
 
@@ -207,68 +210,5 @@ impl std::fmt::Display for Filter {
         write!(f, "temperature {}", self.temperature)?;
         self.top_k.iter().try_for_each(|top_k| write!(f, " with top-k {top_k}"))?;
         self.top_p.iter().try_for_each(|top_p| write!(f, " with top-p {top_p:.3}"))
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use proofmark_protocol::Floats;
-
-    use super::*;
-    use crate::judge::fixtures::{Wanted, id};
-    use crate::judge::rules::reference_draw;
-
-    /// The reference sampler stands in for an engine, after `edit` has changed each request.
-    fn finding(edit: fn(&mut Request), spoil: fn(&mut Draws)) -> Finding {
-        let logits = Vec::from_iter((0..64).map(|rank| -(rank as f32) / 4.0));
-        let mass: f32 = logits.iter().map(|logit| logit.exp()).sum();
-        let logprobs = Vec::from_iter(logits[..TOP].iter().map(|logit| logit - mass.ln()));
-        let top_ids = Vec::from_iter(0..TOP as u32);
-        let prompt = Prompt { ids: &[1], top_ids: &top_ids, top_logprobs: &logprobs };
-        let output = |mut request: Request| {
-            edit(&mut request);
-            let draw = |position| reference_draw(&request, position, &logits, 0).tokens[0];
-            Vec::from_iter((0..request.max_tokens.unwrap()).map(draw))
-        };
-        let first = |filter| prompt.first_tokens(filter).into_iter().flat_map(output).collect();
-        let mut draws = Draws {
-            logprobs: Floats(logprobs.clone()),
-            first_tokens: prompt.filters(&logprobs).into_iter().map(first).collect(),
-            hot: prompt.hot(true).into_iter().map(output).collect(),
-            distinct_unseeded: HOT_REQUESTS,
-        };
-        spoil(&mut draws);
-        let judged = judge_draws(&id("a"), &prompt, 0.1, &draws);
-        judged.map_or_else(|finding| finding, |_| Finding::Holds(String::new()))
-    }
-
-    fn wrong(words: &'static str) -> Wanted {
-        Wanted::Broken(Cause::Assertion(Assertion::WrongDistribution), words)
-    }
-
-    #[test]
-    fn any_generator_passes_and_no_other_filter_does() {
-        Wanted::Holds("").assert(&finding(|_| {}, |_| {}));
-        Wanted::Holds("").assert(&finding(|it| it.seed = it.seed.map(|seed| !seed), |_| {}));
-        for (edit, words) in [
-            ((|it| it.top_k = it.top_k.map(|count| count + 1)) as fn(&mut Request), "leave out"),
-            (|it| it.top_k = it.top_k.map(|count| count - 1), "chi-squared"),
-            (|it| it.top_p = None, "leave out"),
-            (|it| it.temperature = it.temperature.map(|it| it * 1.5), ""),
-            (|it| it.seed = it.seed.map(|seed| seed % 16), "chi-squared"),
-        ] {
-            wrong(words).assert(&finding(edit, |_| {}));
-        }
-    }
-
-    #[test]
-    fn draws_must_be_fresh_whole_and_from_the_oracles_row() {
-        let spoilt = |spoil| finding(|_| {}, spoil);
-        wrong("depends on").assert(&spoilt(|it| it.hot.iter_mut().for_each(|it| it.fill(7))));
-        wrong("gave 31 outputs").assert(&spoilt(|it| it.distinct_unseeded -= 1));
-        Wanted::Guard("lacks").assert(&spoilt(|it| it.first_tokens[4].truncate(9)));
-        Wanted::Guard("lacks").assert(&spoilt(|it| it.logprobs.0[3] = f32::NAN));
-        Wanted::Broken(Cause::Assertion(Assertion::OutOfBand), "off by 0.200")
-            .assert(&spoilt(|it| it.logprobs.0[19] -= 0.2));
     }
 }
