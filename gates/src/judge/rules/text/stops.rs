@@ -20,52 +20,54 @@ const HELD_AT_END: &str = "the start of a stop string before its end token";
 /// Makes a case of a span that has the right shape.
 type Maker = fn(&Span) -> Option<Case>;
 
-const PURPOSES: [(&str, Maker); 14] = [
-    ("a stop string that ends within its only token", |span| {
-        (span.tokens() == 1 && span.ends_within_token()).then(|| span.stop())
-    }),
-    ("a stop string from within one token to within another", |span| {
-        let is_inner = span.starts_within_token() && span.ends_within_token();
-        (span.tokens() > 1 && is_inner).then(|| span.stop())
-    }),
-    ("a stop string of three tokens or more", |span| (span.tokens() > 2).then(|| span.stop())),
-    (SPLIT, |span| (span.last().first_token < span.last().last_token).then(|| span.stop())),
-    (WIDE, |span| (span.crosses() && !span.first().value.is_ascii()).then(|| span.stop())),
-    ("a stop string at the very start", |span| span.before.is_empty().then(|| span.stop())),
-    ("a stop string after a false start", |span| {
-        (span.crosses() && span.before.last()?.value == span.first().value).then(|| span.stop())
-    }),
-    ("a stop string that starts again within itself", |span| {
-        let restarts = |pair: &[Character]| {
-            pair[0].value == span.first().value && pair[0].last_token < pair[1].last_token
-        };
-        span.characters[1..].windows(2).any(restarts).then(|| span.stop())
-    }),
-    ("a stop string in its last place", |span| {
-        Some(Case { max_tokens: span.last().last_token + 1, ..span.stop() })
-    }),
-    ("a limit within a stop string", |span| {
-        span.crosses().then(|| Case { max_tokens: span.last().last_token, ..span.stop() })
-    }),
-    ("a stop string that only begins", |span| {
-        span.crosses().then(|| span.case(vec![format!("{}{NEVER}", span.text())]))
-    }),
-    ("stop strings that end together, of which the last starts first", |span| {
-        let tail = spelt(&span.characters[1..]);
-        let is_new = !tail.is_empty() && span.is_first(&tail, 1);
-        is_new.then(|| span.case(vec![NEVER.into(), tail, span.text()]))
-    }),
-    ("a stop string that starts in its prompt", |span| {
-        let last = span.prompt.chars().last().filter(|_| span.before.is_empty())?;
-        let stop = format!("{last}{}", span.text());
-        (last != char::REPLACEMENT_CHARACTER).then(|| span.case(vec![stop]))
-    }),
-    (HELD_AT_END, |span| {
-        let end = span.end_token.filter(|end| span.last().last_token + 1 == *end)?;
-        let case = span.case(vec![format!("{}{NEVER}", span.text())]);
-        (end < case.max_tokens).then_some(Case { ignore_eos: false, ..case })
-    }),
-];
+fn purposes() -> [(&'static str, Maker); 14] {
+    [
+        ("a stop string that ends within its only token", |span| {
+            (span.tokens() == 1 && span.ends_within_token()).then(|| span.stop())
+        }),
+        ("a stop string from within one token to within another", |span| {
+            let is_inner = span.starts_within_token() && span.ends_within_token();
+            (span.tokens() > 1 && is_inner).then(|| span.stop())
+        }),
+        ("a stop string of three tokens or more", |span| (span.tokens() > 2).then(|| span.stop())),
+        (SPLIT, |span| (span.last().first_token < span.last().last_token).then(|| span.stop())),
+        (WIDE, |span| (span.crosses() && !span.first().value.is_ascii()).then(|| span.stop())),
+        ("a stop string at the very start", |span| span.before.is_empty().then(|| span.stop())),
+        ("a stop string after a false start", |span| {
+            (span.crosses() && span.before.last()?.value == span.first().value).then(|| span.stop())
+        }),
+        ("a stop string that starts again within itself", |span| {
+            let restarts = |pair: &[Character]| {
+                pair[0].value == span.first().value && pair[0].last_token < pair[1].last_token
+            };
+            span.characters[1..].windows(2).any(restarts).then(|| span.stop())
+        }),
+        ("a stop string in its last place", |span| {
+            Some(Case { max_tokens: span.last().last_token + 1, ..span.stop() })
+        }),
+        ("a limit within a stop string", |span| {
+            span.crosses().then(|| Case { max_tokens: span.last().last_token, ..span.stop() })
+        }),
+        ("a stop string that only begins", |span| {
+            span.crosses().then(|| span.case(vec![format!("{}{NEVER}", span.text())]))
+        }),
+        ("stop strings that end together, of which the last starts first", |span| {
+            let tail = spelt(&span.characters[1..]);
+            let is_new = !tail.is_empty() && span.is_first(&tail, 1);
+            is_new.then(|| span.case(vec![NEVER.into(), tail, span.text()]))
+        }),
+        ("a stop string that starts in its prompt", |span| {
+            let last = span.prompt.chars().last().filter(|_| span.before.is_empty())?;
+            let stop = format!("{last}{}", span.text());
+            (last != char::REPLACEMENT_CHARACTER).then(|| span.case(vec![stop]))
+        }),
+        (HELD_AT_END, |span| {
+            let end = span.end_token.filter(|end| span.last().last_token + 1 == *end)?;
+            let case = span.case(vec![format!("{}{NEVER}", span.text())]);
+            (end < case.max_tokens).then_some(Case { ignore_eos: false, ..case })
+        }),
+    ]
+}
 
 /// A character of an answer, and the positions of the tokens that hold its first and last byte.
 #[derive(Clone, Copy)]
@@ -162,7 +164,7 @@ impl Texts<'_> {
                 let alike = |case: &&Case| case.purpose == purpose && self.is_chat(case) == is_chat;
                 cases.iter().filter(alike).count() < EXAMPLES
             };
-            let wanted = Vec::from_iter(PURPOSES.into_iter().filter(|(name, _)| is_wanted(name)));
+            let wanted = Vec::from_iter(purposes().into_iter().filter(|(name, _)| is_wanted(name)));
             cases.extend(self.examples(answered, wanted));
         }
         cases
@@ -215,8 +217,8 @@ impl Texts<'_> {
             HELD_AT_END => !self.truth.end_tokens.is_empty(),
             _ => true,
         };
-        let mut purposes = PURPOSES.into_iter().map(|(purpose, _)| purpose).filter(is_possible);
-        let unmet = purposes.find(|it| variations.iter().all(|(case, _)| case.purpose != *it))?;
+        let mut possible = purposes().into_iter().map(|(purpose, _)| purpose).filter(is_possible);
+        let unmet = possible.find(|it| variations.iter().all(|(case, _)| case.purpose != *it))?;
         Some(format!("a place for {unmet}"))
     }
 }
