@@ -49,6 +49,15 @@ fn the_first_bad_position_is_the_earliest_of_any_request_and_not_the_worst() {
 }
 
 #[test]
+fn a_positions_error_is_the_mean_and_the_largest_over_its_pinned_tokens() {
+    let mut evidence = claimed(Rule::Precise, &[FORCED]);
+    nudge(&mut evidence, FORCED, 1, 2, 2.5);
+    let errors = evidence.judge().errors(&evidence.plan.claims[0], &evidence.shipped);
+    let error = &errors[0].requests[1][2];
+    assert_eq!((error.mean, error.max), (2.5 / TOP as f64, 2.5));
+}
+
+#[test]
 fn an_error_within_the_band_is_not_blamed_and_a_wrong_choice_is_named() {
     let mut evidence = claimed(Rule::Distributional, &[FORCED]);
     nudge(&mut evidence, FORCED, 0, 0, 0.25);

@@ -144,6 +144,15 @@ mod tests {
     }
 
     #[test]
+    fn only_a_dropped_request_is_killed_by_a_guard() {
+        let mut evidence = claimed(Rule::Exact(Compare::Tokens), &["a", "b"]);
+        evidence.answer_mut("a").completions.clear();
+        let claim = &evidence.plan.claims[0];
+        let fate = Corruption::ShiftedRow.fate(&evidence.judge(), claim, &evidence.shipped);
+        assert_eq!((fate.outcome, fate.satisfies), (Outcome::KilledByAnother, false));
+    }
+
+    #[test]
     fn a_swap_changes_one_token_and_no_other() {
         let mut answer = answer(&Role::Free, 2);
         Corruption::SwappedToken.apply(&mut answer, false, |token| token + 1);
