@@ -271,6 +271,7 @@ mod tests {
     fn each_statistic_can_fail_the_band_alone() {
         let band = Band { mean: 1.0, p99: 2.0, max: 3.0 };
         let edge = Deviation { mean: 1.0, p99: 2.0, max: 3.0, gap: 3.0, worst_position: 0 };
+        assert_eq!([band.mean(), band.p99(), band.max()], [1.0, 2.0, 3.0]);
         assert!(band.admits(&edge));
         assert!(!band.admits(&Deviation { mean: 1.1, ..edge }));
         assert!(!band.admits(&Deviation { p99: 2.1, ..edge }));
