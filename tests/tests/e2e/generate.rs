@@ -76,6 +76,24 @@ fn forcing_the_greedy_tokens_changes_nothing_and_others_are_less_likely() {
 }
 
 #[test]
+fn a_forced_request_is_as_long_as_its_tokens() {
+    let request = json!({"prompt_ids": [5], "forced_ids": vec![7; 200]});
+    let lines = seeded(&request.to_string(), "").exits(0).json_lines();
+    assert_eq!(lines[0]["output_ids"], request["forced_ids"]);
+}
+
+#[test]
+fn a_request_gets_its_own_probes_beside_others_that_want_none() {
+    let probed = json!({"prompt_ids": [9], "max_tokens": 3, "probe_ids": [[1], [2], [3]]});
+    let probes = |requests: &str, index: usize| {
+        seeded(requests, "--concurrency 4").exits(0).json_lines()[index]["probes"].clone()
+    };
+    let alone = probes(&probed.to_string(), 0);
+    assert!(!alone.is_null());
+    assert_eq!(probes(&format!("{TWO}{probed}\n"), 2), alone);
+}
+
+#[test]
 fn wide_weights_keep_their_bits_at_f32_precision() {
     let logprobs = |checkpoint: &Checkpoint, dtype| {
         let model = checkpoint.save(dtype, 1);

@@ -134,6 +134,18 @@ fn each_prompt_and_repeat_is_a_choice_with_its_own_log_probabilities() {
 }
 
 #[test]
+fn a_tokens_offset_counts_the_characters_before_it() {
+    let answer = [Server::start("").post(COMPLETE, &noisy(json!({"logprobs": 0})))];
+    let ids = token_ids(&answer);
+    assert!(!spelled(&ids).is_ascii());
+    let offsets = &answer[0]["choices"][0]["logprobs"]["text_offset"];
+    // After an ASCII byte, no part of a character is held back.
+    for position in (1..ids.len()).filter(|position| ids[position - 1] < 128) {
+        assert_eq!(offsets[position], spelled(&ids[..position]).chars().count());
+    }
+}
+
+#[test]
 fn a_bad_request_is_told_why_and_harms_no_other() {
     let server = Server::start("");
     let expected = token_ids(&[server.post(COMPLETE, &noisy(json!({"max_tokens": 3000})))]);
