@@ -4,6 +4,7 @@ transformers writes the safetensors. A GGUF file then comes from llama.cpp's con
 `llama-quantize` if it is quantised. No engine is involved.
 """
 
+import itertools
 import json
 import shutil
 import subprocess
@@ -19,6 +20,7 @@ from checkpoint import original_config, spread
 
 # The fewest tokens that hold every byte, an end token and some merges.
 TOKENS = 272
+TYPES = {"f16": torch.float16, "bf16": torch.bfloat16, "f32": torch.float32}
 # The converter knows pre-tokenizers by the hashes of published vocabularies, and ours is not one.
 PRE_TOKENIZERS = {"llama": "smollm", "qwen3": "qwen2"}
 
@@ -84,8 +86,14 @@ def save_safetensors(folder: Path, recipe: dict[str, Any]) -> None:
     folder.mkdir(parents=True)
     config_file = folder / "config.json"
     config_file.write_text(json.dumps(recipe["config"]))
-    dtype = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32}[recipe["dtype"]]
-    model = random_model(folder, recipe["seed"]).to(dtype)
+    model = random_model(folder, recipe["seed"])
+    types = TYPES.values() if recipe["mixes_types"] else [TYPES[recipe["dtype"]]]
+    for weight, dtype in zip(model.parameters(), itertools.cycle(types)):
+        weight.data = weight.data.to(dtype)
+    if recipe["stores_tied_head"]:
+        head = model.lm_head.weight.clone()
+        head[-1] = 4 * head[-1].flip(0)
+        model.lm_head.weight = torch.nn.Parameter(head)
     size = sum(weight.nbytes for weight in model.parameters())
     model.save_pretrained(folder, max_shard_size=size // 3 if recipe["sharded"] else 2 * size)
     if recipe["keeps_spelling"]:

@@ -47,6 +47,8 @@ pub const AXES: &[Axis] = &[
     axis("storage", &["seeded", "safetensors", "gguf"]),
     axis("family", &["llama", "qwen3", "qwen3.5"]),
     axis("dtype", &["bf16", "f16", "f32"]).beside(&[SAFETENSORS, GGUF]).unpaired(),
+    axis("tensor-types", &["alike", "mixed"]).beside(&[SAFETENSORS]).unpaired(),
+    axis("tied-head", &["omitted", "stored"]).beside(&[SAFETENSORS]).unpaired(),
     axis("shards", &["one", "several"]).beside(&[SAFETENSORS]).unpaired(),
     axis("quantisation", &["none", "blocks-of-32", "k-quants"]).beside(&[GGUF]).unpaired(),
     axis("header-padding", &["usual", "other"]).beside(&[SAFETENSORS]).unpaired(),
@@ -73,6 +75,7 @@ pub const AXES: &[Axis] = &[
     axis("context", &["short", "blocks", "splits", "long"]),
     axis("limits", &["roomy", "exact"]),
     axis("batch", &["pair", "few", "wide"]),
+    axis("wide-batch", &["tens", "hundreds"]).beside(&[("batch", "wide")]).unpaired(),
     axis("pressure", &["none", "preemption"]),
     axis("events", &["none", "staged"]),
     axis("sampling", &["greedy", "temperature", "filtered"]),
@@ -93,8 +96,10 @@ const CONFLICTS: &[[Choice; 2]] = &[
     // It also writes the usual padding, whatever it has read.
     [("quantisation", "blocks-of-32"), ("tensor-padding", "other")],
     [("quantisation", "k-quants"), ("tensor-padding", "other")],
-    // A seeded model is a text model's config.
+    // A seeded model is a text model's config, and a GGUF file shows no trace of the nesting.
     [SEEDED, ("nesting", "with-vision")],
+    [GGUF, ("nesting", "with-vision")],
+    [("tied-head", "stored"), ("head", "own")],
 ];
 /// With this, the first of those conflicts does not arise.
 const LLAMA: Choice = ("family", "llama");

@@ -18,6 +18,10 @@ pub struct Recipe {
     /// Whether the config stays as it is here. Otherwise transformers writes it anew.
     keeps_spelling: bool,
     dtype: String,
+    /// Whether the tensors take turns at every type, in place of `dtype`.
+    mixes_types: bool,
+    /// Whether a head is stored, although the config ties it. Its last row has been trained apart.
+    stores_tied_head: bool,
     sharded: bool,
     /// Whether tensors start at other offsets than the usual tools give them.
     repadded: bool,
@@ -132,11 +136,13 @@ impl Shape {
 
     /// About how large the saved files are.
     pub fn saved_bytes(&self, draw: &Draw) -> usize {
-        let tables = if draw.has(("head", "own")) { 2 } else { 1 };
+        let has_head = draw.has(("head", "own")) || draw.has(("tied-head", "stored"));
+        let tables = if has_head { 2 } else { 1 };
         let is_quantised = draw.has(GGUF) && !draw.has(("quantisation", "none"));
         let bytes = match draw.level("dtype") {
             _ if draw.has(SEEDED) => 0,
             _ if is_quantised => 1,
+            _ if draw.has(("tensor-types", "mixed")) => 3,
             "f32" => 4,
             _ => 2,
         };
@@ -203,6 +209,8 @@ impl Recipe {
             config,
             keeps_spelling: !draw.has(("spelling", "current")),
             dtype: draw.level("dtype").into(),
+            mixes_types: draw.has(("tensor-types", "mixed")),
+            stores_tied_head: draw.has(("tied-head", "stored")),
             sharded: draw.has(("shards", "several")),
             repadded: draw.has(("header-padding", "other"))
                 || draw.has(("tensor-padding", "other")),

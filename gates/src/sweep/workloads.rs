@@ -57,6 +57,7 @@ impl Workloads {
         let concurrency = match draw.level("batch") {
             "pair" => 2,
             "few" => draw.size("batch", &[3, 5, 9, 4, 8, 17]),
+            _ if draw.has(("wide-batch", "hundreds")) => draw.size("batch", &[261, 257, 300]),
             _ => draw.size("batch", &[37, 33, 40, 64, 65, 130]),
         };
         // Either the prompt ends beside a boundary, or the answer crosses it.
@@ -153,6 +154,7 @@ impl Workloads {
         if self.has_events {
             let step = self.ramp + 2;
             busy["events"] = json!([
+                { "step": step - 1, "action": { "grow_cache": 2 } },
                 { "step": step, "action": { "cancel": 1 } },
                 { "step": step + 1, "action": "relaunch" },
                 { "step": step + 1, "action": { "grow_cache": 1 } },
@@ -205,7 +207,12 @@ fn sampled(draw: &Draw, vocab: usize) -> Vec<Request> {
         sampling: sampling(draw, &mut dice, vocab).filter(|_| index != 1),
         ..Request::new(1 + index % SAMPLED_CONCURRENCY, 8)
     };
-    (0..6).map(request).collect()
+    // Heat reaches the far end of the vocabulary, where a count that was cut short shows.
+    let mut hot = json!({ "temperature": 100.0 });
+    if draw.has(("sampling", "filtered")) {
+        hot["top_k"] = (vocab - 1).into();
+    }
+    (0..6).map(request).chain([Request { sampling: Some(hot), ..Request::new(2, 8) }]).collect()
 }
 
 fn sampling(draw: &Draw, dice: &mut Dice, vocab: usize) -> Option<Value> {
