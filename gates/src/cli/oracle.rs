@@ -117,7 +117,7 @@ fn capture_text(project: &Project, plan: &Plan, name: &str, arguments: &Argument
     let oracle = &plan.text_oracles[name];
     let model = &plan.model;
     let workload = &plan.workloads[&oracle.workload];
-    let folder = project.root.join(&model.source).to_string_lossy().into_owned();
+    let folder = project.root.join(model.folder()).to_string_lossy().into_owned();
     let capture = TextCapture {
         python: &arguments.python,
         model: if model.revision.is_some() { &model.source } else { &folder },

@@ -26,11 +26,12 @@ impl Compiler<'_> {
         for (name, source::Oracle { pin, workload }) in &self.spec.text_oracles {
             let span = workload.span();
             self.declared("workload", workload.get_ref(), span.clone(), &self.workloads)?;
+            let text_files = self.text_files()?;
             self.require(
-                self.model.files.contains_key(TOKENIZER),
+                text_files.contains_key(TOKENIZER),
                 span.clone(),
                 &format!("the text oracle `{name}` needs a model with a {TOKENIZER}"),
-                "use a folder or a hub id, and list that file in `sha256`",
+                "list that file in `sha256`, or put a GGUF file beside the files that it was converted from",
             )?;
             let path = self.root.join(pin);
             let captured = path.exists().then(|| files::read_json(&path)).transpose();
@@ -44,7 +45,7 @@ impl Compiler<'_> {
             let oracle = TextOracle {
                 pin: pin.clone(),
                 workload: workload.get_ref().clone(),
-                files: self.text_files()?,
+                files: text_files,
                 captured,
             };
             oracles.insert(name.clone(), oracle);
@@ -52,11 +53,13 @@ impl Compiler<'_> {
         Ok(oracles)
     }
 
-    /// A revision of the hub fixes its chat files.
+    /// A revision of the hub fixes its chat files. A GGUF file is held to the files that it was
+    /// converted from, which no engine reads and so no spec pins.
     fn text_files(&self) -> Result<BTreeMap<String, Digest>> {
         let mut found = self.model.files.clone();
         found.retain(|name, _| PINNED_FILES.contains(&name.as_str()));
-        for name in CHAT_FILES {
+        let is_converted = self.model.folder() != self.model.source;
+        for name in PINNED_FILES.into_iter().filter(|_| is_converted).chain(CHAT_FILES) {
             let path = self.root.join(self.model.folder()).join(name);
             if self.model.revision.is_none() && path.exists() {
                 found.insert(name.into(), Digest::of_file(&path)?);
