@@ -6,7 +6,7 @@
 use std::collections::BTreeSet;
 
 use super::case::{cost, within};
-use super::choices::{AXES, Axis, Choice, Choices, Excluded, SEEDED};
+use super::choices::{AXES, Axis, Choice, Choices, Excluded, HYBRID, SEEDED};
 use super::dice::Dice;
 use super::draw::{Draw, Scale};
 use super::model::Shape;
@@ -16,6 +16,10 @@ const MOST_SAVED_BYTES: usize = 130_000;
 const BUDGET: usize = 1_500_000_000;
 /// How many times each case is built, for the one that covers most to be taken.
 const TRIES: usize = 8;
+/// How many whole sets are built, for the smallest to be taken.
+const SETS: usize = 8;
+/// About how large a case's pin, spec and workloads are.
+const CASE_BYTES: usize = 28_000;
 
 /// Two choices that must meet. An unpaired choice stands twice, and need only occur.
 pub type Pair = [Choice; 2];
@@ -36,7 +40,11 @@ fn smallest(choices: &Choices) -> Draw {
 
 fn can_be_committed(choices: &Choices) -> bool {
     let draw = smallest(choices);
-    choices.can_meet() && Shape::of(&draw).saved_bytes(&draw) <= MOST_SAVED_BYTES
+    // The oracle's own noise would leave such a case with no sound band.
+    let is_noisy = choices.has(HYBRID)
+        && choices.has(("kv-dtype", "fp8"))
+        && !choices.has(("layers", "fewest"));
+    !is_noisy && choices.can_meet() && Shape::of(&draw).saved_bytes(&draw) <= MOST_SAVED_BYTES
 }
 
 /// Returns the simplest choices among which the pair meets, if any can be committed.
@@ -66,8 +74,13 @@ pub fn possible_pairs() -> BTreeSet<Pair> {
 }
 
 pub fn draws(seed: u64) -> Vec<Draw> {
-    let mut open = possible_pairs();
     let mut dice = Dice::new(seed, "covering");
+    let bytes = |draw: &Draw| CASE_BYTES + Shape::of(draw).saved_bytes(draw);
+    let sets = (0..SETS).map(|_| cover(possible_pairs(), &mut dice));
+    sets.min_by_key(|set| set.iter().map(bytes).sum::<usize>()).expect("there is a set")
+}
+
+fn cover(mut open: BTreeSet<Pair>, dice: &mut Dice) -> Vec<Draw> {
     let mut draws = Vec::new();
     while !open.is_empty() {
         // Real files have the least room, so their pairs go first.
@@ -75,7 +88,7 @@ pub fn draws(seed: u64) -> Vec<Draw> {
         let hardest = Vec::from_iter(open.iter().filter(is_saved).copied());
         let starts =
             if hardest.is_empty() { Vec::from_iter(open.iter().copied()) } else { hardest };
-        let tries = (0..TRIES).map(|_| grow(dice.pick(&starts), &open, &mut dice));
+        let tries = (0..TRIES).map(|_| grow(dice.pick(&starts), &open, dice));
         let choices = tries.max_by_key(|it| gain(it, &open)).expect("there is a try");
         pairs(&choices).iter().for_each(|pair| _ = open.remove(pair));
         let scale = if choices.has(SEEDED) { Scale::Modest } else { Scale::Smallest };
