@@ -1,4 +1,4 @@
-"""Writes `specs/fixtures/models/text-gguf-*`: small models with their tokenizers, and as GGUF files.
+"""Writes `specs/fixtures/models/text-gguf-*`: small GGUF files, each beside its original.
 
 Run it as `target/engines/bin/python tests/gguf/make_text.py`, after `.ci/engines`.
 """
@@ -33,7 +33,7 @@ TRAINED_TOKENS = 352
 
 
 def make_tokenizer(kind: str) -> tokenizers.Tokenizer:
-    """Its merges are learnt from whole prompts, so a text that is split elsewhere gets other ids."""
+    """Its merges are learnt from whole prompts, so a text split elsewhere gets other ids."""
     workload = tomllib.loads((ROOT / "specs/fixtures/workloads/text-splits.toml").read_text())
     prompts = [request["prompt"] for request in workload["requests"] if "prompt" in request]
     as_bytes = ByteLevel(add_prefix_space=False, use_regex=False)
