@@ -158,11 +158,22 @@ pub mod tests {
             ("f0 t0 t0 t0 f1 t1 t1 e0 t1 e1".into(), 1),
             ("f0 f1 t0 t0 t0 e0 t1 t1 t1 e1".into(), 1),
             ("f0 t0 t0 f1 t1 t1 t0 e0 t1 e1".into(), 1),
+            // The network holds back a third of each answer, and sends it in the midst of the next.
+            (format!("f0 {0}f1 {1}{0}e0 {1}f2 {2}{1}e1 {2}e2", run(0, 8), run(1, 8), run(2, 8)), 1),
+            (
+                format!(
+                    "f0 f1 {0}{1}f2 {1}{0}e0 {1}{2}{1}e1 {2}e2",
+                    run(0, 8),
+                    run(1, 8),
+                    run(2, 8)
+                ),
+                1,
+            ),
             // The edge is one token of six, and two of seven.
-            (format!("f0 f1 t1 {}{}e0 e1", run(0, 5), run(1, 4)), 2),
-            (format!("f0 f1 t1 {}{}e0 e1", run(0, 6), run(1, 5)), 1),
+            ("f0 f1 t0 t1 t0 t0 t0 t1 t0 t1 t1 t1 e0 e1".into(), 2),
+            ("f0 t0 t0 t0 t0 f1 t0 t1 t0 t1 t1 t1 t1 t1 e0 e1".into(), 1),
             // It is of the shortest output, so a short request overlaps the start of a long one.
-            (format!("f0 f1 t1 t0 t1 t1 e1 {}e0", run(0, 60)), 2),
+            (format!("f0 f1 t1 t0 t1 t0 t1 e1 {}e0", run(0, 60)), 2),
             // An output that is too short for edges counts whole, and sets no other's edge.
             ("f0 f1 t0 t1 t0 t1 e0 e1".into(), 2),
             (format!("f0 t0 f1 t1 t1 e1 {}e0", run(0, 10)), 1),

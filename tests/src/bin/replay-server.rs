@@ -5,8 +5,8 @@
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Barrier, Mutex};
 use std::time::Duration;
 
 use proofmark_oracles::{Pin, Truth};
@@ -14,11 +14,13 @@ use serde_json::{Map, Value, json};
 
 /// Long enough for a client to have read all that was sent before it.
 const PAUSE: Duration = Duration::from_millis(500);
+const STEP_TOKENS: usize = 4;
 
 struct Server {
     truth: Truth,
     arguments: Vec<String>,
     started: AtomicUsize,
+    step: Barrier,
     /// A serial server makes tokens only while it holds this.
     turn: Mutex<()>,
 }
@@ -71,6 +73,12 @@ impl Server {
         let (ids, mut tops) = (&self.truth.sequences[request].output_ids, Vec::new());
         let fault = &self.arguments[2];
         let is_serial = fault.starts_with("serial");
+        let held_back = match fault.as_str() {
+            "serial-late" => Some(ids.len()),
+            "serial-buffered" => Some(2 * ids.len() / 3),
+            _ => None,
+        };
+        let keeps_step = !is_serial && self.started.fetch_add(1, Ordering::SeqCst) < 2;
         let mut turn = None;
         for count in 1..=ids.len() {
             let (top_ids, logprobs) = self.truth.top(request, count - 1..count);
@@ -94,18 +102,15 @@ impl Server {
             if is_serial && count == if fault == "serial-early" { 2 } else { 1 } {
                 turn = Some(self.turn.lock().unwrap());
                 std::thread::sleep(PAUSE);
-            } else if is_serial && count == ids.len() && fault == "serial-late" {
+            } else if held_back == Some(count) {
                 turn = None;
                 std::thread::sleep(PAUSE + PAUSE / 2);
             }
             write!(out, "data: {event}\n\n").unwrap();
-            // The first two requests wait for each other halfway, so that a client sees them overlap.
-            let is_halfway = !is_serial && count == ids.len() / 2;
-            if is_halfway && self.started.fetch_add(1, Ordering::SeqCst) < 2 {
-                while self.started.load(Ordering::SeqCst) < 2 {
-                    std::thread::sleep(Duration::from_millis(1));
-                }
-                std::thread::sleep(PAUSE);
+            // The first two requests keep in step, so that a client sees them take turns.
+            if keeps_step && count % STEP_TOKENS == 0 && count < ids.len() {
+                self.step.wait();
+                std::thread::sleep(PAUSE / 4);
             }
         }
         // A serial server's stream closes only after the next answer has begun.
@@ -138,7 +143,13 @@ fn main() {
         "dies" => panic!("out of memory"),
         _ => {}
     }
-    let server = &Server { truth, arguments, started: AtomicUsize::new(0), turn: Mutex::new(()) };
+    let server = &Server {
+        truth,
+        arguments,
+        started: AtomicUsize::new(0),
+        step: Barrier::new(2),
+        turn: Mutex::new(()),
+    };
     let [host, port] = ["--host", "--port"].map(|name| server.flag([name; 2]).unwrap());
     std::thread::scope(|scope| {
         for stream in TcpListener::bind(format!("{host}:{port}")).unwrap().incoming() {

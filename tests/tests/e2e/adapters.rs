@@ -66,7 +66,7 @@ fn a_server_that_is_absent_dies_or_leaves_a_worker_does_not_pass() {
 
 #[test]
 fn a_serial_server_is_not_concurrent_whenever_it_opens_and_closes_its_streams() {
-    for fault in ["serial", "serial-early", "serial-late"] {
+    for fault in ["serial", "serial-early", "serial-late", "serial-buffered"] {
         server("vllm", fault).proofmark(GATE).exits(1).says("at most 1 overlapped");
     }
 }
