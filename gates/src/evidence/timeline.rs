@@ -104,8 +104,9 @@ impl Timeline {
     fn peak_streaming(&self) -> usize {
         let mut places: BTreeMap<usize, Vec<usize>> = BTreeMap::new();
         let mut widest_reply = 0;
-        for (place, Arrival(_, event, requests)) in self.0.iter().enumerate() {
-            for request in requests.iter().filter(|_| *event != Event::End) {
+        let tokens = self.0.iter().filter(|Arrival(_, event, _)| *event != Event::End);
+        for (place, Arrival(_, event, requests)) in tokens.enumerate() {
+            for request in requests {
                 places.entry(*request).or_default().push(place);
             }
             if *event == Event::Token {
@@ -114,12 +115,24 @@ impl Timeline {
         }
         let counts = places.values().map(Vec::len).filter(|count| *count >= FEWEST_TOKENS);
         let edge = counts.min().unwrap_or(0).div_ceil(EDGE_PARTS as usize);
-        let midst = |places: &Vec<usize>| {
-            let edge = if places.len() >= FEWEST_TOKENS { edge } else { 0 };
-            (places[edge], places[places.len() - 1 - edge])
-        };
-        most_at_once(&Vec::from_iter(places.values().map(midst))).max(widest_reply)
+        let midsts = Vec::from_iter(places.values().filter_map(|places| midst(places, edge)));
+        most_at_once(&midsts).max(widest_reply)
     }
+}
+
+/// Returns the part of a stream that lies within its edges, and between its first turn and its last.
+///
+/// A turn is a stretch with no token of another request. The network can hold back any share of a
+/// serial server's answer, which then comes as one last turn in the midst of the next answer.
+fn midst(places: &[usize], edge: usize) -> Option<(usize, usize)> {
+    let last = places.len() - 1;
+    if places.len() < FEWEST_TOKENS {
+        return Some((places[0], places[last]));
+    }
+    let mut turns = places.chunk_by(|place, next| *next <= place + 1).map(<[usize]>::len);
+    let (first_turn, last_turn) = (turns.next()?, turns.next_back()?);
+    let (start, end) = (edge.max(first_turn), last - edge.max(last_turn));
+    (start <= end).then(|| (places[start], places[end]))
 }
 
 /// Returns the most spans that hold one moment. Each holds its own start and end.
@@ -170,8 +183,8 @@ pub mod tests {
                 1,
             ),
             // The edge is one token of six, and two of seven.
-            ("f0 f1 t0 t1 t0 t0 t0 t1 t0 t1 t1 t1 e0 e1".into(), 2),
-            ("f0 t0 t0 t0 t0 f1 t0 t1 t0 t1 t1 t1 t1 t1 e0 e1".into(), 1),
+            ("f0 t0 t0 f1 t0 t1 t0 t1 t0 t1 t1 t1 e0 e1".into(), 2),
+            ("f0 t0 t0 t0 f1 t0 t1 t0 t1 t0 t1 t1 t1 t1 e0 e1".into(), 1),
             // It is of the shortest output, so a short request overlaps the start of a long one.
             (format!("f0 f1 t1 t0 t1 t0 t1 e1 {}e0", run(0, 60)), 2),
             // An output that is too short for edges counts whole, and sets no other's edge.
