@@ -27,3 +27,21 @@ fn a_fault_is_found_and_shrunk_and_its_case_becomes_a_spec_that_kills_it() {
     project.commit();
     project.proofmark("gate specs/kept.md").exits(0).says("receipt: target");
 }
+
+#[test]
+fn a_failure_that_does_not_recur_still_fails_the_sweep() {
+    let project = Project::workspace();
+    // It dies after its handshake, once for each line of `target/deaths`.
+    project.wrap_engine(
+        r#"[ -s target/deaths ] || exec "$REAL" "$@"
+sed -i 1d target/deaths
+"$REAL" "$@" </dev/null"#,
+    );
+    let python = root().join("target/engines/bin/python");
+    let sweep = format!("sweep --python {} --cases 1 --shrink-steps 0", python.display());
+    project.write("target/deaths", "the simplest case\n");
+    project.proofmark(&sweep).exits(1).says("fails the simplest case");
+    project.write("target/deaths", "the simplest case\ncase 1\n");
+    project.proofmark(&format!("{sweep} --seed 1")).exits(1).says("case 1: FAIL");
+    project.proofmark(&format!("{sweep} --seed 1")).exits(1).says("in an earlier run");
+}

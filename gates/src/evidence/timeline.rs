@@ -187,8 +187,9 @@ pub mod tests {
             ("f0 t0 t0 t0 f1 t0 t1 t0 t1 t0 t1 t1 t1 t1 e0 e1".into(), 1),
             // It is of the shortest output, so a short request overlaps the start of a long one.
             (format!("f0 f1 t1 t0 t1 t0 t1 e1 {}e0", run(0, 60)), 2),
-            // An output that is too short for edges counts whole, and sets no other's edge.
-            ("f0 f1 t0 t1 t0 t1 e0 e1".into(), 2),
+            // An output that is too short for edges sets no other's, and still has to take turns.
+            ("f0 f1 t0 t1 t0 t1 t0 t0 e0 e1".into(), 2),
+            ("f0 f1 t0 t0 e0 t1 t1 e1".into(), 1),
             (format!("f0 t0 f1 t1 t1 e1 {}e0", run(0, 10)), 1),
             ("f0 f1 t0,1 e0 t1 e1".into(), 2),
             (format!("f0 {}f1 t0,1 e0 {}e1", run(0, 20), run(1, 20)), 2),
@@ -198,6 +199,15 @@ pub mod tests {
             let words: String = words;
             assert_eq!(timeline(&words).concurrency(&Summary::default()), concurrency, "{words}");
         }
+    }
+
+    #[test]
+    fn a_tail_that_comes_in_one_burst_proves_nothing_however_it_is_split() {
+        let whole = |request: usize| format!("f{request} {}", format!("t{request} ").repeat(7));
+        let mut line = timeline(&format!("{}{}{}t1 e0 e1", whole(0), whole(1), "t0 t1 ".repeat(8)));
+        assert_eq!(line.concurrency(&Summary::default()), 2);
+        line.0[17..32].iter_mut().for_each(|Arrival(after_us, ..)| *after_us = 10);
+        assert_eq!(line.concurrency(&Summary::default()), 1);
     }
 
     #[test]

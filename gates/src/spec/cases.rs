@@ -163,11 +163,16 @@ mod tests {
             ("\"text\", oracle = \"transformers\"", "\"exact\", compare = \"tokens\"", "has chats"),
             ("[text_oracles]", "[oracles]", "has chats"),
             ("\"text\", oracle", "\"softmax\", oracle", "named but not declared"),
-            ("sha256.\"tokenizer.json\"", "# ", "needs a model with a tokenizer.json"),
         ] {
             let error = compile_edited(from, to).map(drop).expect_err(to).to_string();
             assert!(error.contains(why), "{error}");
         }
+    }
+
+    #[test]
+    fn a_text_pin_binds_a_file_that_the_spec_does_not_pin() {
+        let plan = compile_edited("sha256.\"generation_config.json\"", "# ").unwrap();
+        assert!(plan.text_oracles["transformers"].files.contains_key("generation_config.json"));
     }
 
     #[test]

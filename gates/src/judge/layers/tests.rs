@@ -188,3 +188,10 @@ fn the_rule_needs_every_row_of_every_place_and_the_logits_of_the_untapped_run() 
         ],
     );
 }
+
+#[test]
+fn logits_that_tapping_changed_are_the_engines_failure() {
+    let mut evidence = evidence();
+    evidence.completion_mut("a", 0).digests[2].push('x');
+    assert!(evidence.judge().engine_failure(&evidence.plan.claims[0], &evidence.shipped).is_some());
+}

@@ -83,7 +83,7 @@ fn the_shortest_prompt_that_has_room_is_asked_for_its_pinned_tokens() {
     assert_eq!(probe.probe_ids, [&truth.top_ids[7 * TOP..8 * TOP]]);
     assert!(prompt.hot(false).iter().all(|it| (it.temperature, it.seed) == (Some(HOT), None)));
     truth.sequences.truncate(1);
-    Wanted::Pending("no request is long enough").assert(&Prompt::of(&truth).err().unwrap());
+    Wanted::Pending("8 tokens").assert(&Prompt::of(&truth).err().unwrap());
 }
 
 #[test]
@@ -109,4 +109,17 @@ fn the_bound_is_the_chi_squared_quantile_of_the_pooled_bins() {
     assert!((share - 8.0 / 32.8).abs() < 1e-3, "{share}");
     // The first two bins expect 5 each, and count as one.
     assert_eq!(fit(&[0.0625, 0.0625, 0.375, 0.5], &[10, 0, 30, 40]), Ok(0.0));
+}
+
+#[test]
+fn a_prompt_whose_next_token_is_all_but_certain_is_passed_over() {
+    let sequence =
+        |length| Sequence { prompt_ids: vec![1; length], output_ids: vec![0; HOT_TOKENS] };
+    let peaked = Vec::from_iter((0..TOP).map(|rank| -3.0 * rank as f32 - 0.06));
+    let rows = [peaked.repeat(HOT_TOKENS), logits()[..TOP].repeat(HOT_TOKENS)].concat();
+    let sequences = vec![sequence(1), sequence(2)];
+    let mut truth = Truth { sequences, top_ids: vec![0; rows.len()], top_logprobs: Floats(rows) };
+    assert_eq!(Prompt::of(&truth).unwrap().ids, [1, 1]);
+    truth.sequences.truncate(1);
+    Wanted::Pending("in doubt").assert(&Prompt::of(&truth).err().unwrap());
 }

@@ -308,3 +308,18 @@ fn each_corruption_of_a_comparators_answers_is_caught() {
         assert!(fate.satisfies && fate.detail.contains(words), "{}", fate.detail);
     }
 }
+
+#[test]
+fn a_malformed_answer_is_the_engines_failure_and_a_wrong_set_up_is_not() {
+    let is_failure = |edit: fn(&mut Evidence)| {
+        let mut evidence = evidence();
+        edit(&mut evidence);
+        evidence.judge().engine_failure(&evidence.plan.claims[0], &evidence.shipped).is_some()
+    };
+    assert!(is_failure(|evidence| {
+        let spoil: Edit = |_, it| it.error = Some("bad usage".into());
+        let answered = with_texts(Rule::EndTokens, false, |texts| answered(texts, OUTPUTS, spoil));
+        evidence.answer_cases("a", Answer::Cases(answered));
+    }));
+    assert!(!is_failure(|evidence| evidence.resolve("a", "backend", "hip")));
+}
