@@ -102,37 +102,50 @@ impl Timeline {
     /// Requests stream together if one reply has a later token of each, or while each is in the
     /// midst of its tokens. When a stream closes plays no part.
     fn peak_streaming(&self) -> usize {
-        let mut places: BTreeMap<usize, Vec<usize>> = BTreeMap::new();
+        let mut streams: BTreeMap<usize, Vec<Moment>> = BTreeMap::new();
         let mut widest_reply = 0;
-        let tokens = self.0.iter().filter(|Arrival(_, event, _)| *event != Event::End);
-        for (place, Arrival(_, event, requests)) in tokens.enumerate() {
-            for request in requests {
-                places.entry(*request).or_default().push(place);
+        let mut now = Moment { place: 0, time_us: 0 };
+        for Arrival(after_us, event, requests) in &self.0 {
+            now.time_us = now.time_us.saturating_add(*after_us);
+            if *event != Event::End {
+                now.place += 1;
+                requests.iter().for_each(|request| streams.entry(*request).or_default().push(now));
             }
             if *event == Event::Token {
                 widest_reply = widest_reply.max(BTreeSet::from_iter(requests).len());
             }
         }
-        let counts = places.values().map(Vec::len).filter(|count| *count >= FEWEST_TOKENS);
+        let counts = streams.values().map(Vec::len).filter(|count| *count >= FEWEST_TOKENS);
         let edge = counts.min().unwrap_or(0).div_ceil(EDGE_PARTS as usize);
-        let midsts = Vec::from_iter(places.values().filter_map(|places| midst(places, edge)));
+        let midsts = Vec::from_iter(streams.values().filter_map(|stream| midst(stream, edge)));
         most_at_once(&midsts).max(widest_reply)
     }
 }
 
-/// Returns the part of a stream that lies within its edges, and between its first turn and its last.
+/// When a token came.
+#[derive(Clone, Copy)]
+struct Moment {
+    /// It counts the replies that had a token.
+    place: usize,
+    time_us: u64,
+}
+
+/// Returns the places of a stream that lie within its edges, and between its first turn and its last.
 ///
 /// A turn is a stretch with no token of another request. The network can hold back any share of a
-/// serial server's answer, which then comes as one last turn in the midst of the next answer.
-fn midst(places: &[usize], edge: usize) -> Option<(usize, usize)> {
-    let last = places.len() - 1;
-    if places.len() < FEWEST_TOKENS {
-        return Some((places[0], places[last]));
-    }
-    let mut turns = places.chunk_by(|place, next| *next <= place + 1).map(<[usize]>::len);
+/// serial server's answer, which then comes in the midst of the next answer. Other tokens may split
+/// such a burst into several turns, so whatever comes within one mean gap of the end is left off too.
+fn midst(stream: &[Moment], edge: usize) -> Option<(usize, usize)> {
+    let mut turns = stream.chunk_by(|it, next| next.place <= it.place + 1).map(<[Moment]>::len);
     let (first_turn, last_turn) = (turns.next()?, turns.next_back()?);
-    let (start, end) = (edge.max(first_turn), last - edge.max(last_turn));
-    (start <= end).then(|| (places[start], places[end]))
+    let last = stream.len() - 1;
+    let end_us = stream[last].time_us;
+    let mean_gap_us = (end_us - stream[0].time_us) / last as u64;
+    let burst = stream.iter().filter(|it| end_us - it.time_us < mean_gap_us).count();
+    let edge = if stream.len() < FEWEST_TOKENS { 0 } else { edge };
+    let start = edge.max(first_turn);
+    let end = last.checked_sub(edge.max(last_turn).max(burst))?;
+    (start <= end).then(|| (stream[start].place, stream[end].place))
 }
 
 /// Returns the most spans that hold one moment. Each holds its own start and end.

@@ -11,7 +11,7 @@ use crate::plan::{CasePlan, Role, Rule, TextOracle, Trial, TrialId, Work};
 use crate::system::files;
 
 const TOKENIZER: &str = "tokenizer.json";
-/// The spec pins these, since every engine reads them.
+/// A spec pins those of these that its engines read.
 const PINNED_FILES: [&str; 3] = ["config.json", "generation_config.json", TOKENIZER];
 const CHAT_FILES: [&str; 4] = [
     "tokenizer_config.json",
@@ -31,7 +31,7 @@ impl Compiler<'_> {
                 text_files.contains_key(TOKENIZER),
                 span.clone(),
                 &format!("the text oracle `{name}` needs a model with a {TOKENIZER}"),
-                "list that file in `sha256`, or put a GGUF file beside the files that it was converted from",
+                "list a hub model's in `sha256`, or put a GGUF file beside the files that it was converted from",
             )?;
             let path = self.root.join(pin);
             let captured = path.exists().then(|| files::read_json(&path)).transpose();
@@ -53,13 +53,12 @@ impl Compiler<'_> {
         Ok(oracles)
     }
 
-    /// A revision of the hub fixes its chat files. A GGUF file is held to the files that it was
-    /// converted from, which no engine reads and so no spec pins.
+    /// The oracle reads each of these that the model's folder has, whether or not an engine does and
+    /// the spec pins it. A revision of the hub fixes them all.
     fn text_files(&self) -> Result<BTreeMap<String, Digest>> {
         let mut found = self.model.files.clone();
         found.retain(|name, _| PINNED_FILES.contains(&name.as_str()));
-        let is_converted = self.model.folder() != self.model.source;
-        for name in PINNED_FILES.into_iter().filter(|_| is_converted).chain(CHAT_FILES) {
+        for name in PINNED_FILES.into_iter().chain(CHAT_FILES) {
             let path = self.root.join(self.model.folder()).join(name);
             if self.model.revision.is_none() && path.exists() {
                 found.insert(name.into(), Digest::of_file(&path)?);

@@ -59,6 +59,15 @@ pub struct Scope<'a> {
     pub shrink_steps: usize,
 }
 
+/// What an engine showed on the simplest case.
+struct Greeting {
+    hello: Hello,
+    binary: Binary,
+    /// It binds the run to the engine.
+    digest: Digest,
+    failure: Option<String>,
+}
+
 impl Scope<'_> {
     fn indices(&self) -> Vec<usize> {
         (1..=self.cases).skip(self.shard.index - 1).step_by(self.shard.count).collect()
@@ -157,8 +166,8 @@ impl Sweep<'_> {
         )
     }
 
-    /// Starts the engine on the simplest case. Returns its handshake, and what binds the run to it.
-    fn greet(&self) -> Result<(Hello, Binary, Digest)> {
+    /// Starts the engine on the simplest case.
+    fn greet(&self) -> Result<Greeting> {
         let choices = Choices::simplest(&self.excluded).map_err(|why| self.impossible(why))?;
         let draw =
             |seed| Ok(Draw { choices: choices.clone(), seed: seed as u64, scale: Scale::Smallest });
@@ -175,7 +184,9 @@ impl Sweep<'_> {
             _ => bail!(Problem::absent(finding.detail())),
         };
         let run = json!([lab.binding()?, hello, self.placement.flags(), this_verifier()]);
-        Ok((hello, binary, Digest::of(run.to_string())))
+        let failure = lab.judge().engine_failure(&lab.plan.claims[0], &observations);
+        let failure = failure.map(|why| format!("{}: {why}", lab.plan.spec));
+        Ok(Greeting { hello, binary, digest: Digest::of(run.to_string()), failure })
     }
 
     fn judge(&self, index: usize, prepared: &Prepared, subject: Subject) -> Result<Outcome> {
@@ -199,6 +210,7 @@ impl Sweep<'_> {
             status,
             claim: (status != Status::Pass).then(|| claim.id.clone()),
             detail: finding.detail(),
+            is_engines_failure: lab.judge().engine_failure(claim, &observations).is_some(),
             diagnosis: lab.judge().diagnose(claim, &observations),
         })
     }
@@ -208,7 +220,7 @@ impl Sweep<'_> {
         ensure!(!indices.is_empty(), "this shard has none of the {} cases", scope.cases);
         let mutant = scope.mutant.map(|id| self.mutant(id)).transpose()?;
         let greeted = self.interface;
-        let (hello, shipped, engine_digest) = self.greet()?;
+        let Greeting { hello, binary: shipped, digest: engine_digest, failure } = self.greet()?;
         self.engine.exclude_by_capability(&hello, &mut self.excluded);
         if let Interface::Full { with_ops } = &mut self.interface {
             // On the CPU the precise rule sees more. No corruption of a comparator's replies fits `ops`.
@@ -240,12 +252,16 @@ impl Sweep<'_> {
             .transpose()?;
         let left_out = self.left_out();
         self.interface = greeted;
-        let void = (self.greet()?.2 != engine_digest).then(|| {
+        let afterwards = self.greet()?;
+        let void = (afterwards.digest != engine_digest).then(|| {
             "the engine changed during the sweep: leave it alone, and run it again".into()
         });
         let cases = Vec::from_iter(results.into_iter().map(|(_, outcome)| outcome));
         let statuses = cases.iter().map(|outcome| outcome.status);
         let status = Status::worst(statuses.chain(void.as_ref().map(|_| Status::Pending)));
+        if let Some(why) = failure.or(afterwards.failure).filter(|_| status == Status::Pass) {
+            bail!(Problem::failed(format!("the engine fails the simplest case, {why}")));
+        }
         if status == Status::Pass || void.is_some() {
             journal.close()?;
         }
@@ -259,12 +275,20 @@ impl Sweep<'_> {
         journal: &Journal,
     ) -> Result<(Draw, Outcome)> {
         let (draw, prepared) = self.first_sound(|redraw| self.draw(index, redraw))?;
-        let outcome = match journal.passed(index, &prepared.folder.spec()) {
-            Some(outcome) => outcome,
+        let earlier = journal.outcome(index, &prepared.folder.spec());
+        let mut outcome = match earlier.clone().filter(|it| it.status == Status::Pass) {
+            Some(passed) => passed,
             None => self.judge(index, &prepared, subject)?,
         };
-        if outcome.status == Status::Pass {
-            journal.note_pass(&outcome)?;
+        match earlier.filter(|it| it.status == Status::Fail && outcome.status != Status::Fail) {
+            Some(failed) => {
+                let detail = format!("in an earlier run of this sweep, {}", failed.detail);
+                outcome = Outcome { detail, ..failed };
+            }
+            None if outcome.status == Status::Pass || outcome.is_engines_failure => {
+                journal.note(&outcome)?;
+            }
+            None => {}
         }
         eprintln!("case {index}: {}  {}", painted(outcome.status), plain(&outcome.detail));
         Ok((draw, outcome))

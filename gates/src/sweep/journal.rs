@@ -1,4 +1,4 @@
-//! The cases that an unfinished sweep has passed, so that it can go on where it stopped.
+//! The cases that an unfinished sweep has judged, so that it goes on where it stopped and forgets no failure.
 
 use std::path::PathBuf;
 
@@ -28,18 +28,18 @@ impl Journal {
         self.0.join(format!("{index}.json"))
     }
 
-    /// Returns the outcome of this very spec, if it has passed.
-    pub fn passed(&self, index: usize, spec: &str) -> Option<Outcome> {
+    /// Returns the outcome of this very spec, if it has one.
+    pub fn outcome(&self, index: usize, spec: &str) -> Option<Outcome> {
         let entry: Entry = files::read_json(&self.path(index)).ok()?;
         Some(entry.outcome).filter(|outcome| outcome.spec == spec)
     }
 
-    pub fn note_pass(&self, outcome: &Outcome) -> Result<()> {
+    pub fn note(&self, outcome: &Outcome) -> Result<()> {
         let entry = Entry { format: files::FORMAT, outcome: outcome.clone() };
         files::write_json(&self.path(outcome.index), &entry)
     }
 
-    /// A sweep that has ended is run afresh the next time.
+    /// A sweep that has passed is run afresh the next time.
     pub fn close(self) -> Result<()> {
         files::remove(&self.0)
     }

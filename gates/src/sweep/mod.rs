@@ -55,7 +55,10 @@ pub struct Outcome {
     pub claim: Option<String>,
     /// What failed or is missing, or else what the first claim measured.
     pub detail: String,
-    /// Only a failed case has one, and those are never read back.
+    /// Whether the engine answered wrongly, crashed or hung. Any other failure is of the set-up.
+    #[serde(skip)]
+    pub is_engines_failure: bool,
+    /// Only a case that failed in this run has one.
     #[serde(skip_deserializing)]
     pub diagnosis: Option<Diagnosis>,
 }

@@ -31,7 +31,7 @@ pub use self::sampler::reference_draw;
 use crate::evidence::Status;
 use crate::evidence::{Answer, JobAnswer, Observations, Oracles};
 use crate::plan::TrialId;
-use crate::plan::{Assertion, Claim, Plan, Rule};
+use crate::plan::{Assertion, Claim, Compare, Plan, Role, Rule};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Finding {
@@ -104,21 +104,35 @@ impl Judge<'_> {
     /// the set-up, and says nothing of the engine.
     pub fn engine_failure(&self, claim: &Claim, observations: &Observations) -> Option<String> {
         let Finding::Broken(cause, why) = self.check(claim, observations) else { return None };
-        let answered_wrongly = |id: &TrialId| {
-            let answer = observations.job(id)?;
-            let tokens = |it: &JobAnswer| {
-                Vec::from_iter(it.completions.iter().map(|c| c.output_ids.clone()))
-            };
-            let first_time = observations.job(&TrialId { repeated: false, ..id.clone() })?;
-            let is_whole = guards::whole(&Asked::of(self.plan, id).ok()?, answer).is_ok();
-            Some(!is_whole || tokens(first_time) != tokens(answer))
-        };
+        let answered_wrongly = |id| self.answered_wrongly(id, observations) == Some(true);
         let is_the_engines = match cause {
             Cause::Assertion(_) | Cause::Crash | Cause::Timeout => true,
-            Cause::Guard => claim.trials.iter().any(|id| answered_wrongly(id) == Some(true)),
+            Cause::Guard => claim.trials.iter().any(answered_wrongly),
             Cause::Lacks(_) => false,
         };
         is_the_engines.then(|| format!("the claim `{}` is FAIL, since {why}", claim.id))
+    }
+
+    /// Whether the answer is incomplete, or differs from that of a trial which must give the same.
+    fn answered_wrongly(&self, id: &TrialId, observations: &Observations) -> Option<bool> {
+        match observations.trials.get(id)?.outcome.as_ref().ok()? {
+            Answer::Cases(answered) => Some(answered.iter().any(|(_, it)| it.error.is_some())),
+            Answer::Draws(draws) => Some(!softmax::is_whole(draws)),
+            Answer::Job(answer) => {
+                let tokens = |it: &JobAnswer| {
+                    Vec::from_iter(it.completions.iter().map(|c| c.output_ids.clone()))
+                };
+                let first_time = observations.job(&TrialId { repeated: false, ..id.clone() })?;
+                let is_whole = guards::whole(&Asked::of(self.plan, id).ok()?, answer).is_ok();
+                let is_disturbed = id.role == Role::Tapped && {
+                    let pair = [id.in_role(Role::Free), id.clone()];
+                    let compared = exact::check(self, Compare::Logits, &pair, observations);
+                    matches!(compared, Err(Finding::Broken(Cause::Assertion(_), _)))
+                };
+                Some(!is_whole || tokens(first_time) != tokens(answer) || is_disturbed)
+            }
+            _ => None,
+        }
     }
 
     /// The trial's answer, if it came from the engine, settings and model that the plan names.

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Outcome, Report, Row, Tally};
+use crate::mutate::Shard;
 use crate::system::terminal::{self, painted, plain};
 
 const COLUMNS: [(&str, Outcome); 8] = [
@@ -42,6 +43,9 @@ pub fn print(report: &Report) {
     terminal::print_rows(&Vec::from_iter(header), files.chain([cells("all", &total)]).collect());
     let places = plain(&Vec::from_iter(report.places.iter().cloned()).join(", "));
     println!("\nThe checks caught {} of {} mutants, on {places}.", total.caught(), total.counted());
+    if report.shard != Shard::WHOLE {
+        println!("This is one shard. The share is judged once all are merged, with --merge.");
+    }
     println!("\n{}", painted(report.status));
 }
 

@@ -32,6 +32,8 @@ const HOT_TOKENS: usize = 8;
 const STEP_BINS: u32 = 4;
 /// Pearson's statistic has its distribution only if each bin expects about this many.
 const LEAST_EXPECTED: f64 = 10.0;
+/// Enough for a bin of their own, also in an engine's row at the edge of its band.
+const LEAST_RIVAL_DRAWS: f64 = 3.0 * LEAST_EXPECTED;
 /// In standard deviations. A true distribution fails about once in a million times.
 const QUANTILE: f64 = 4.75;
 
@@ -52,16 +54,27 @@ pub struct Prompt<'t> {
 }
 
 impl<'t> Prompt<'t> {
-    /// Takes the shortest one, of those that are known to leave room for the hot requests.
+    /// Takes the shortest one that leaves room for the hot requests, and whose next token is in doubt.
     pub fn of(truth: &'t Truth) -> Checked<Self> {
         let all = truth.sequences.iter().enumerate();
         let roomy = all.filter(|(_, sequence)| sequence.output_ids.len() >= HOT_TOKENS);
-        let (request, sequence) =
-            roomy.min_by_key(|(_, it)| it.prompt_ids.len()).ok_or_else(|| {
-                Finding::Pending(format!("no request is long enough: give one {HOT_TOKENS} tokens"))
-            })?;
-        let (top_ids, top_logprobs) = truth.top(request, 0..1);
-        Ok(Self { ids: &sequence.prompt_ids, top_ids, top_logprobs })
+        let prompts = roomy.map(|(request, sequence)| {
+            let (top_ids, top_logprobs) = truth.top(request, 0..1);
+            Self { ids: &sequence.prompt_ids, top_ids, top_logprobs }
+        });
+        prompts.filter(Self::is_in_doubt).min_by_key(|it| it.ids.len()).ok_or_else(|| {
+            Finding::Pending(format!(
+                "no request suits this rule: give one {HOT_TOKENS} tokens, and a prompt that leaves the first in doubt"
+            ))
+        })
+    }
+
+    /// If nearly every draw were the likeliest token, all would share one bin, and no count could fail.
+    fn is_in_doubt(&self) -> bool {
+        self.filters(self.top_logprobs).into_iter().all(|filter| {
+            let likeliest = chances(self.top_logprobs, filter)[0];
+            (1.0 - likeliest) * DRAWS as f64 >= LEAST_RIVAL_DRAWS
+        })
     }
 
     fn request(&self, max_tokens: usize) -> Request {
@@ -138,6 +151,14 @@ pub fn check(judge: &Judge, trials: &[TrialId], observations: &Observations) -> 
     Ok(format!("{count} first tokens; chi-squared is at most {worst:.2} of its bound"))
 }
 
+pub fn is_whole(draws: &Draws) -> bool {
+    let logprobs = &draws.logprobs.0;
+    logprobs.len() == TOP
+        && logprobs.iter().all(|it| it.is_finite())
+        && draws.first_tokens.iter().map(Vec::len).eq([DRAWS; FILTERS.len()])
+        && draws.hot.iter().map(Vec::len).eq([HOT_TOKENS; HOT_REQUESTS])
+}
+
 /// Returns the largest share of its bound that a statistic reached.
 fn judge_draws(name: &TrialId, prompt: &Prompt, bound_nats: f64, draws: &Draws) -> Checked<f64> {
     let wrong = |what: String| {
@@ -145,11 +166,7 @@ fn judge_draws(name: &TrialId, prompt: &Prompt, bound_nats: f64, draws: &Draws) 
     };
     let logprobs = &draws.logprobs.0;
     let filters = prompt.filters(logprobs);
-    let is_whole = draws.first_tokens.iter().map(Vec::len).eq([DRAWS; FILTERS.len()])
-        && draws.hot.iter().map(Vec::len).eq([HOT_TOKENS; HOT_REQUESTS]);
-    guard(!filters.is_empty() && is_whole, || {
-        format!("`{name}` lacks some tokens or log-probabilities")
-    })?;
+    guard(is_whole(draws), || format!("`{name}` lacks some tokens or log-probabilities"))?;
     let errors = logprobs.iter().zip(prompt.top_logprobs).map(|(a, b)| f64::from((a - b).abs()));
     let error = errors.fold(0.0, f64::max);
     if error > bound_nats {
