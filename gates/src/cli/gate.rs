@@ -148,37 +148,44 @@ fn next_step(labs: &[Lab], specs: &[SpecReport]) -> String {
     }
 }
 
+/// The specs that did not pass come last, where the end of a log shows them.
 fn print(report: &Report) {
-    let (brief, detailed): (Vec<_>, Vec<_>) = report.specs.iter().partition(|spec| spec.is_brief);
-    for spec in detailed {
-        let place =
-            spec.device.as_ref().map_or(format!("no {} device", spec.backend), Device::to_string);
-        println!("\n{} on {}", spec.spec, terminal::plain(&place));
-        print_verdicts(&spec.verdicts);
-        match (&spec.receipt, &spec.no_receipt) {
-            (Some(path), _) => println!("  receipt: {path}"),
-            (None, why) => println!("  no receipt: {}", why.as_deref().unwrap_or_default()),
-        }
-        spec.diagnoses.iter().for_each(print_diagnosis);
-    }
+    let (passed, others): (Vec<_>, Vec<_>) =
+        report.specs.iter().partition(|spec| spec.status == Status::Pass);
+    let (brief, detailed): (Vec<_>, Vec<_>) = passed.into_iter().partition(|spec| spec.is_brief);
+    detailed.into_iter().for_each(print_in_full);
     if !brief.is_empty() {
-        println!("\nThese also pass:");
-        let row = |spec: &&SpecReport| {
-            let fates = spec.verdicts.iter().flat_map(|verdict| verdict.mutants.values());
-            let kills = fates.filter(|fate| fate.satisfies).count();
-            let first = spec.verdicts.first().map(|it| format!("{}: {}", it.claim, it.detail));
-            let [claims, kills] = [spec.verdicts.len(), kills].map(|count| count.to_string());
-            let receipt = if spec.receipt.is_some() { "yes" } else { "no" };
-            [spec.spec.clone(), claims, kills, receipt.into(), first.unwrap_or_default()]
-        };
-        terminal::print(
-            ["spec", "claims", "kills", "receipt", "first claim"],
-            brief.iter().map(row),
-        );
+        print_briefly(&brief);
     }
+    others.into_iter().for_each(print_in_full);
     if !report.replays.is_empty() {
         println!("\nred-before replays");
         red::print(&report.replays);
     }
     println!("\n{}. Next: {}", terminal::painted(report.status), report.next);
+}
+
+fn print_in_full(spec: &SpecReport) {
+    let place =
+        spec.device.as_ref().map_or(format!("no {} device", spec.backend), Device::to_string);
+    println!("\n{} on {}", spec.spec, terminal::plain(&place));
+    print_verdicts(&spec.verdicts);
+    match (&spec.receipt, &spec.no_receipt) {
+        (Some(path), _) => println!("  receipt: {path}"),
+        (None, why) => println!("  no receipt: {}", why.as_deref().unwrap_or_default()),
+    }
+    spec.diagnoses.iter().for_each(print_diagnosis);
+}
+
+fn print_briefly(specs: &[&SpecReport]) {
+    println!("\nThese also pass:");
+    let row = |spec: &&SpecReport| {
+        let fates = spec.verdicts.iter().flat_map(|verdict| verdict.mutants.values());
+        let kills = fates.filter(|fate| fate.satisfies).count();
+        let first = spec.verdicts.first().map(|it| format!("{}: {}", it.claim, it.detail));
+        let [claims, kills] = [spec.verdicts.len(), kills].map(|count| count.to_string());
+        let receipt = if spec.receipt.is_some() { "yes" } else { "no" };
+        [spec.spec.clone(), claims, kills, receipt.into(), first.unwrap_or_default()]
+    };
+    terminal::print(["spec", "claims", "kills", "receipt", "first claim"], specs.iter().map(row));
 }
