@@ -12,9 +12,9 @@ use anyhow::{Context, Result, ensure};
 use crate::Mutant;
 use crate::sites::Sites;
 
-/// Names the mutant that a woven binary switches on.
+/// Names the mutant that a woven binary switches on, or several with commas between them.
 pub const ACTIVE_VARIABLE: &str = "PROOFMARK_MUTANT";
-/// Names a file that a woven binary creates when it first reaches the active mutant.
+/// Names a file to which a woven binary adds the id of an active mutant, when it first reaches it.
 pub const FIRED_VARIABLE: &str = "PROOFMARK_FIRED";
 
 /// In place of a mutant's id, this switches none on, and adds the id of each one that is reached
@@ -258,10 +258,11 @@ fn render(text: &str, range: Range<usize>, mut edits: &[Edit]) -> String {
 fn active(id: &str) -> String {
     format!(
         "{{ static ON: ::std::sync::LazyLock<bool> = ::std::sync::LazyLock::new(|| {{ \
-         let id = ::std::env::var({ACTIVE_VARIABLE:?}).unwrap_or_default(); \
-         if let (true, Some(path)) = (id == {id:?} || id == {SURVEY:?}, ::std::env::var_os({FIRED_VARIABLE:?})) {{ \
+         let ids = ::std::env::var({ACTIVE_VARIABLE:?}).unwrap_or_default(); \
+         let on = ids.split(',').any(|id| id == {id:?}); \
+         if let (true, Some(path)) = (on || ids == {SURVEY:?}, ::std::env::var_os({FIRED_VARIABLE:?})) {{ \
          if let Ok(mut file) = ::std::fs::File::options().append(true).create(true).open(path) {{ \
-         let _ = ::std::io::Write::write(&mut file, {line:?}.as_bytes()); }} }} id == {id:?} }}); *ON }}",
+         let _ = ::std::io::Write::write(&mut file, {line:?}.as_bytes()); }} }} on }}); *ON }}",
         line = format!("{id}\n"),
     )
 }

@@ -61,6 +61,7 @@ fn one_build_holds_nested_statement_and_text_mutants() {
         ("doubled", "40 a \"cat\"", true),
         ("unreached", "35 a \"cat\"", false),
         ("text", "35 a \"dog\"", true),
+        ("inner,doubled,text", "50 a \"dog\"", true),
         (SURVEY, "35 a \"cat\"", true),
     ] {
         let marker = folder.path().join(format!("fired-{id}"));

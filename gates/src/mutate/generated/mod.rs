@@ -1,9 +1,10 @@
 //! Mutants that no claim names, each run against every check that reaches it.
 //!
 //! `list` makes them, `build` weaves them, `survey` finds which checks reach which, and `runner`
-//! runs them.
+//! runs them, in the `groups` that each check needs.
 
 mod build;
+mod groups;
 mod list;
 mod operators;
 mod render;

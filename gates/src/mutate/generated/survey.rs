@@ -7,8 +7,9 @@ use anyhow::{Result, bail};
 use proofmark_mutations::SURVEY;
 use proofmark_protocol::Problem;
 
+use crate::evidence::Observations;
 use crate::judge::rules::Finding;
-use crate::plan::TrialId;
+use crate::plan::{Claim, TrialId};
 use crate::project::builds::Binary;
 use crate::run::lab::{Lab, Subject};
 use crate::system::files;
@@ -19,7 +20,7 @@ pub struct Survey {
     trials: BTreeMap<TrialId, Reach>,
 }
 
-struct Reach {
+pub struct Reach {
     mutants: BTreeSet<String>,
     elapsed: Duration,
 }
@@ -32,29 +33,53 @@ impl Survey {
         let mut observations = lab.observations(woven);
         let mut trials = BTreeMap::new();
         for claim in lab.plan.claims.iter().filter(|claim| lab.plan.can_mutate(claim)) {
-            while let Finding::Unobserved(id) = lab.judge().check(claim, &observations) {
-                let marker = tempfile::NamedTempFile::new()?;
-                let started = Instant::now();
-                lab.observe_marking(&id, subject, &mut observations, marker.path())?;
-                let elapsed = started.elapsed();
-                let mutants = files::read_text(marker.path())?.lines().map(String::from).collect();
-                trials.insert(id, Reach { mutants, elapsed });
-            }
+            trials.extend(observe(lab, claim, subject, &mut observations)?);
             require_holds(lab, &claim.id, lab.judge().check(claim, &observations))?;
         }
         Ok(Self { place: observations.device().map(|device| device.to_string()), trials })
     }
 
-    /// Returns how long these trials take, if any of them reaches the mutant.
-    pub fn cost(&self, trials: &[TrialId], mutant: &str) -> Option<Duration> {
-        let reaches = trials.iter().filter_map(|id| self.trials.get(id));
-        let is_reached = reaches.clone().any(|reach| reach.mutants.contains(mutant));
-        is_reached.then(|| reaches.map(|reach| reach.elapsed).sum())
+    pub fn cost(&self, claim: &Claim) -> Duration {
+        claim.trials.iter().filter_map(|id| self.trials.get(id)).map(|reach| reach.elapsed).sum()
+    }
+
+    pub fn reaches(&self, claim: &Claim, mutant: &str) -> bool {
+        claim.trials.iter().any(|id| self.trial_reaches(id, mutant))
+    }
+
+    /// Whether one of these later trials has missed the mutant, although its survey reached it.
+    pub fn is_hidden(&self, mutant: &str, later: &BTreeMap<TrialId, Reach>) -> bool {
+        let has_missed = |reach: &Reach| !reach.mutants.contains(mutant);
+        later.iter().any(|(id, reach)| self.trial_reaches(id, mutant) && has_missed(reach))
+    }
+
+    fn trial_reaches(&self, id: &TrialId, mutant: &str) -> bool {
+        self.trials.get(id).is_some_and(|reach| reach.mutants.contains(mutant))
     }
 
     pub fn slowest_trial(&self) -> Duration {
         self.trials.values().map(|reach| reach.elapsed).max().unwrap_or_default()
     }
+}
+
+/// Runs the trials that the claim still needs, and returns the mutants that each one has reached.
+pub fn observe(
+    lab: &Lab,
+    claim: &Claim,
+    subject: Subject,
+    observations: &mut Observations,
+) -> Result<BTreeMap<TrialId, Reach>> {
+    let mut trials = BTreeMap::new();
+    while let Finding::Unobserved(id) = lab.judge().check(claim, observations) {
+        let folder = tempfile::tempdir()?;
+        let marker = folder.path().join("fired");
+        let started = Instant::now();
+        lab.observe_marking(&id, subject, observations, &marker)?;
+        let elapsed = started.elapsed();
+        let fired = if marker.exists() { files::read_text(&marker)? } else { String::new() };
+        trials.insert(id, Reach { mutants: fired.lines().map(String::from).collect(), elapsed });
+    }
+    Ok(trials)
 }
 
 pub fn require_holds(lab: &Lab, claim: &str, finding: Finding) -> Result<()> {
