@@ -1,6 +1,7 @@
 //! What a gate saw. Verdicts are functions of this alone.
 
 pub mod acceptance;
+mod cases;
 pub mod command;
 pub mod device;
 pub mod layers;
@@ -21,6 +22,7 @@ use proofmark_protocol::{
 };
 use serde::{Deserialize, Serialize};
 
+pub use self::cases::{CaseAnswer, ListedToken};
 use self::command::CommandAnswer;
 use self::layers::Layers;
 use self::red::RedRecord;
@@ -120,7 +122,7 @@ pub enum Answer {
     },
     Command(CommandAnswer),
     /// The unstopped requests come first, and then their variations.
-    Cases(Vec<(Case, Completion)>),
+    Cases(Vec<(Case, CaseAnswer)>),
     Draws(Draws),
 }
 

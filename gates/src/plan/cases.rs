@@ -28,6 +28,9 @@ pub struct Case {
     /// Only over the protocol.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub forced_ids: Option<Vec<u32>>,
+    /// One token to score at each position. It too is only for the protocol.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub probe_ids: Vec<u32>,
     /// This and what follows are only for a server.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub stream: bool,
@@ -35,6 +38,15 @@ pub struct Case {
     pub stop: Vec<String>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub stop_token_ids: Vec<u32>,
+    /// Whether it asks for `logprobs`.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub lists_tokens: bool,
+    /// Another request, whose prompt comes before its own in one list.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub after: Option<usize>,
+    /// How many choices it asks of each prompt, beyond the first.
+    #[serde(default)]
+    pub more_choices: usize,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -7,7 +7,7 @@ use proofmark_protocol::{Completion, Hello, Job, Problem, Request, capability};
 use super::adapters::CaseJob;
 use super::lab::Lab;
 use super::session::Session;
-use crate::evidence::{Answer, Draws, Stop};
+use crate::evidence::{Answer, CaseAnswer, Draws, Stop};
 use crate::judge::rules::softmax::Prompt;
 use crate::judge::rules::text::Texts;
 use crate::judge::rules::{Finding, usable};
@@ -42,7 +42,7 @@ impl Lab<'_> {
             let mut answered = ask(texts.unstopped())?;
             let mut variations = texts.variations(&answered);
             if !hello.capabilities.contains(capability::TEACHER_FORCING) {
-                variations.retain(|case| case.forced_ids.is_none());
+                variations.retain(|case| case.forced_ids.is_none() && case.probe_ids.is_empty());
             }
             answered.extend(ask(variations)?);
             Answer::Cases(answered)
@@ -68,14 +68,15 @@ fn run(session: &mut Session, job: Job) -> Result<Vec<Completion>, Stop> {
 }
 
 /// A job either ignores end tokens or does not, so each stretch of like cases is one job.
-fn over_protocol(session: &mut Session, job: &CaseJob) -> Result<Vec<Completion>, Stop> {
+fn over_protocol(session: &mut Session, job: &CaseJob) -> Result<Vec<CaseAnswer>, Stop> {
     let Workload { requests, .. } = &job.workload;
     let request = |case: &Case| Request {
         max_tokens: Some(case.max_tokens),
         forced_ids: case.forced_ids.clone(),
+        probe_ids: case.probe_ids.iter().map(|token| vec![*token]).collect(),
         ..requests[case.request].clone()
     };
-    let mut completions = Vec::new();
+    let mut answers = Vec::new();
     for cases in job.cases.chunk_by(|a, b| a.ignore_eos == b.ignore_eos) {
         let job = Job {
             requests: cases.iter().map(request).collect(),
@@ -83,9 +84,9 @@ fn over_protocol(session: &mut Session, job: &CaseJob) -> Result<Vec<Completion>
             ignore_eos: cases[0].ignore_eos,
             ..Job::default()
         };
-        completions.extend(run(session, job)?);
+        answers.extend(run(session, job)?.into_iter().map(CaseAnswer::from));
     }
-    Ok(completions)
+    Ok(answers)
 }
 
 fn draws(session: &mut Session, prompt: &Prompt, concurrency: usize) -> Result<Draws, Stop> {

@@ -10,13 +10,11 @@ use std::time::{Duration, Instant};
 
 use proofmark_protocol::op::{Call, Outputs};
 use proofmark_protocol::tiling::{Excerpt, Excerpted, Tiled};
-use proofmark_protocol::{
-    Command, Completion, Hello, Job, Problem, Reply, Request, VERSION, exit, input,
-};
+use proofmark_protocol::{Command, Hello, Job, Problem, Reply, Request, VERSION, exit, input};
 
 use super::adapters::CaseJob;
 use crate::evidence::timeline::{Arrival, Event, Timeline};
-use crate::evidence::{JobAnswer, Stop};
+use crate::evidence::{CaseAnswer, JobAnswer, Stop};
 use crate::system::process::{Group, wait_until};
 
 /// Replies that may wait to be parsed. One can hold a whole row of logits.
@@ -79,6 +77,14 @@ fn most_prompt_tokens(request: &Request) -> usize {
 
 fn breach(why: impl std::fmt::Display) -> Problem {
     Problem::failed(format!("it broke the protocol: {why}"))
+}
+
+fn parse(line: &str) -> Result<Reply, Stop> {
+    match serde_json::from_str(line) {
+        Ok(Reply::Error(problem)) => Err(Stop::Reported(problem)),
+        Ok(reply) => Ok(reply),
+        Err(why) => Err(Stop::Reported(breach(why))),
+    }
 }
 
 impl Session {
@@ -210,17 +216,19 @@ impl Session {
     }
 
     /// Only the verifier's own adapter understands this. The answers are in the order of the cases.
-    pub fn run_cases(&mut self, job: &CaseJob) -> Result<Vec<Completion>, Stop> {
+    pub fn run_cases(&mut self, job: &CaseJob) -> Result<Vec<CaseAnswer>, Stop> {
         self.send(job);
-        let mut completions = Vec::new();
+        let mut answers = Vec::<CaseAnswer>::new();
         for _ in &job.cases {
-            match self.receive()?.1 {
-                Reply::Completion(completion) => completions.push(completion),
-                _ => return Err(Stop::Crashed("it answered a case with something else".into())),
-            }
+            let line = self.receive_line()?.1;
+            let Ok(answer) = serde_json::from_str(&line) else {
+                parse(&line)?;
+                return Err(Stop::Crashed("it answered a case with something else".into()));
+            };
+            answers.push(answer);
         }
-        completions.sort_by_key(|completion| completion.index);
-        Ok(completions)
+        answers.sort_by_key(|answer| answer.index);
+        Ok(answers)
     }
 
     pub fn op(&mut self, call: &Call) -> Result<Outputs, Stop> {
@@ -272,10 +280,15 @@ impl Session {
     }
 
     fn receive(&mut self) -> Result<(Instant, Reply), Stop> {
+        let (arrived, line) = self.receive_line()?;
+        Ok((arrived, parse(&line)?))
+    }
+
+    fn receive_line(&mut self) -> Result<(Instant, String), Stop> {
         // Polls are counted, since the clock also runs while the verifier itself is suspended.
         let mut waited = Duration::ZERO;
         let mut exited = false;
-        let (arrived, line) = loop {
+        let reply = loop {
             match self.replies.recv_timeout(POLL) {
                 Ok(reply) => break reply,
                 Err(RecvTimeoutError::Timeout) if !exited => exited = self.group.has_exited(),
@@ -287,11 +300,7 @@ impl Session {
             }
         };
         self.pulse.beat();
-        match serde_json::from_str(&line) {
-            Ok(Reply::Error(problem)) => Err(Stop::Reported(problem)),
-            Ok(reply) => Ok((arrived, reply)),
-            Err(why) => Err(Stop::Reported(breach(why))),
-        }
+        Ok(reply)
     }
 
     fn departure(&mut self) -> Stop {

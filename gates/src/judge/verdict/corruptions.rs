@@ -58,7 +58,7 @@ impl Corruption {
                 drop(answered.drain(..1.min(answered.len())))
             }
             (Answer::Cases(answered), _) => {
-                let outputs = answered.iter_mut().map(|(_, completion)| &mut completion.output_ids);
+                let outputs = answered.iter_mut().map(|(_, answer)| &mut answer.output_ids);
                 match self {
                     Self::ShiftedRow => outputs.for_each(|ids| shift(ids, 1)),
                     _ => outputs.flatten().take(1).for_each(|token| *token ^= 1),

@@ -1,16 +1,20 @@
 //! Asks a server for what the protocol's jobs cannot say: chats, stop strings and whole answers.
 
-use proofmark_protocol::{Completion, FinishReason, Problem, Reply};
+use proofmark_protocol::{FinishReason, Problem};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::dialect::ids;
+use super::dialect::{ids, items};
 use super::emit;
 use super::relay::in_lanes;
 use super::server::Server;
+use crate::evidence::{CaseAnswer, ListedToken};
 use crate::plan::{Case, Workload};
 
-/// A message from the verifier to its own adapter, which replies with a completion for each case.
+/// How many of the likeliest tokens a case asks to have listed.
+const LISTED: usize = 2;
+
+/// A message from the verifier to its own adapter, which replies with an answer for each case.
 #[derive(Serialize, Deserialize)]
 pub struct CaseJob {
     pub workload: Workload,
@@ -37,7 +41,7 @@ pub fn run(server: &Server, job: &CaseJob) -> Result<(), Problem> {
             (true, false) => "/message/content",
             (true, true) => "/delta/content",
         };
-        emit(&Reply::Completion(Completion { index, ..completion(&events, text) }))
+        emit(&CaseAnswer { index, ..answer(case, &events, text) })
     })
 }
 
@@ -47,7 +51,7 @@ fn request(workload: &Workload, case: &Case) -> (&'static str, Value) {
         "max_tokens": case.max_tokens, "ignore_eos": case.ignore_eos, "stream": case.stream,
         "temperature": request.temperature.unwrap_or(0.0), "top_k": request.top_k,
         "top_p": request.top_p, "seed": request.seed, "return_token_ids": true,
-        "stop": case.stop, "stop_token_ids": case.stop_token_ids,
+        "stop": case.stop, "stop_token_ids": case.stop_token_ids, "n": 1 + case.more_choices,
     });
     // The API takes one stop string with a list around it or without, so both forms are sent.
     if case.stream {
@@ -56,53 +60,107 @@ fn request(workload: &Workload, case: &Case) -> (&'static str, Value) {
         body["stop"] = json!(stop);
     }
     let Some(chat) = workload.chats.get(&case.request) else {
-        body["prompt"] = request.prompt.as_ref().map_or(json!(request.prompt_ids), |it| json!(it));
+        let prompt = |index: usize| {
+            let request = &workload.requests[index];
+            request.prompt.as_ref().map_or(json!(request.prompt_ids), |text| json!(text))
+        };
+        let own = prompt(case.request);
+        body["prompt"] = case.after.map_or(own.clone(), |other| json!([prompt(other), own]));
+        body["logprobs"] = json!(case.lists_tokens.then_some(LISTED));
         return ("/v1/completions", body);
     };
     body["messages"] = json!(chat.messages);
+    body["logprobs"] = case.lists_tokens.into();
+    body["top_logprobs"] = json!(case.lists_tokens.then_some(LISTED));
     body["chat_template_kwargs"] = json!(chat.variables);
     ("/v1/chat/completions", body)
 }
 
-/// `text` is where a choice has its text. An answer that is at odds with itself gets an error.
-fn completion(events: &[Value], text: &str) -> Completion {
-    let mut all = Completion::default();
-    let choices = Vec::from_iter(events.iter().filter_map(|event| event["choices"].get(0)));
-    for choice in &choices {
-        all.output_ids.extend(ids(&choice["token_ids"]).unwrap_or_default());
-        all.text += choice.pointer(text).and_then(Value::as_str).unwrap_or_default();
+/// Returns the first choice of the case's own prompt, with an error if the whole is at odds with
+/// itself. `text` is where a choice has its text.
+fn answer(case: &Case, events: &[Value], text: &str) -> CaseAnswer {
+    let each = 1 + case.more_choices;
+    let count = each * (1 + usize::from(case.after.is_some()));
+    let mut choices = Vec::from_iter((0..count).map(|index| choice(events, index, text)));
+    let prompt_tokens: usize = choices.iter().step_by(each).map(|it| it.prompt_ids.len()).sum();
+    let output_tokens: usize = choices.iter().map(|it| it.output_ids.len()).sum();
+    let sent = [prompt_tokens, output_tokens, prompt_tokens + output_tokens];
+    let usage = events.last().map_or(&Value::Null, |event| &event["usage"]);
+    let counted = ["prompt_tokens", "completion_tokens", "total_tokens"].map(|name| &usage[name]);
+    let is_miscounted = counted.into_iter().zip(sent).any(|(counted, sent)| *counted != sent);
+    let error = choices.iter().find_map(|it| it.error.clone()).or_else(|| {
+        is_miscounted.then(|| format!("its usage is {usage}, and it sent {sent:?} ids"))
+    });
+    CaseAnswer { error, ..choices.swap_remove(count - each) }
+}
+
+fn choice(events: &[Value], index: usize, text: &str) -> CaseAnswer {
+    let mut all = CaseAnswer::default();
+    let parts = events.iter().flat_map(|event| items(&event["choices"]));
+    let parts = Vec::from_iter(parts.filter(|part| part["index"] == index));
+    for part in &parts {
+        all.output_ids.extend(ids(&part["token_ids"]).unwrap_or_default());
+        all.text += part.pointer(text).and_then(Value::as_str).unwrap_or_default();
+        all.listing.extend(listing(&part["logprobs"]));
     }
-    let mut echoes = events.iter().chain(choices.iter().copied());
+    let mut echoes = events.iter().chain(parts.iter().copied());
     all.prompt_ids = echoes.find_map(|it| ids(&it["prompt_token_ids"])).unwrap_or_default();
 
-    let reasons = Vec::from_iter(choices.iter().map(|choice| choice["finish_reason"].as_str()));
-    let usage = events.last().map_or(&Value::Null, |event| &event["usage"]);
-    let counted = [&usage["prompt_tokens"], &usage["completion_tokens"]];
-    let sent = [all.prompt_ids.len(), all.output_ids.len()];
-    match reasons.iter().skip_while(|reason| reason.is_none()).collect::<Vec<_>>()[..] {
+    let reasons = parts.iter().map(|part| part["finish_reason"].as_str());
+    match Vec::from_iter(reasons.skip_while(Option::is_none))[..] {
         [Some("length")] => all.finish_reason = FinishReason::Length,
         [Some("stop")] => all.finish_reason = FinishReason::Stop,
         _ => all.error = Some("it does not end with one `finish_reason` of stop or length".into()),
     }
-    if all.error.is_none() && (*counted[0] != sent[0] || *counted[1] != sent[1]) {
-        all.error = Some(format!("its usage is {usage}, and it sent {sent:?} ids"));
-    }
     all
+}
+
+/// Reads either route's form. A token whose entry is not whole is left out.
+fn listing(logprobs: &Value) -> Vec<ListedToken> {
+    let listed = |name: &Value, logprob: &Value, others: Vec<&Value>| {
+        let likeliest = others.into_iter().filter_map(Value::as_f64).reduce(f64::max)?;
+        Some(ListedToken {
+            name: name.as_str()?.into(),
+            logprob: logprob.as_f64()? as f32,
+            likeliest: likeliest as f32,
+            ..ListedToken::default()
+        })
+    };
+    let of_chat = items(&logprobs["content"]).filter_map(|entry| {
+        let others = items(&entry["top_logprobs"]).map(|other| &other["logprob"]).collect();
+        let bytes = serde_json::from_value(entry["bytes"].clone()).ok();
+        Some(ListedToken { bytes, ..listed(&entry["token"], &entry["logprob"], others)? })
+    });
+    let of_completion = items(&logprobs["tokens"]).enumerate().filter_map(|(at, name)| {
+        let others = logprobs["top_logprobs"][at].as_object()?.values().collect();
+        let offset = logprobs["text_offset"][at].as_u64().map(|offset| offset as usize);
+        Some(ListedToken { offset, ..listed(name, &logprobs["token_logprobs"][at], others)? })
+    });
+    of_chat.chain(of_completion).collect()
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
+    fn chunk(index: usize, text: &str, reason: Option<&str>) -> Value {
+        let choice = json!({
+            "index": index, "text": text, "token_ids": [7], "prompt_token_ids": [1],
+            "finish_reason": reason,
+        });
+        json!({ "choices": [choice] })
+    }
+
+    fn usage(prompt: usize, made: usize) -> Value {
+        let total = prompt + made;
+        json!({"usage": {"prompt_tokens": prompt, "completion_tokens": made, "total_tokens": total}})
+    }
+
     #[test]
     fn a_stream_must_end_once_and_count_what_it_sent() {
-        let chunk = |text: &str, reason: Option<&str>| {
-            let choice = json!({"text": text, "token_ids": [7], "finish_reason": reason});
-            json!({"choices": [choice], "prompt_token_ids": [1]})
-        };
         let read = |reasons: [Option<&str>; 2], made: usize| {
-            let usage = json!({"usage": {"prompt_tokens": 1, "completion_tokens": made}});
-            completion(&[chunk("a", reasons[0]), chunk("b", reasons[1]), usage], "/text")
+            let events = [chunk(0, "a", reasons[0]), chunk(0, "b", reasons[1]), usage(1, made)];
+            answer(&Case::default(), &events, "/text")
         };
         let whole = read([None, Some("stop")], 2);
         assert_eq!((&*whole.text, whole.finish_reason), ("ab", FinishReason::Stop));
@@ -112,5 +170,33 @@ mod tests {
         {
             assert!(read(reasons, made).error.is_some());
         }
+    }
+
+    #[test]
+    fn every_choice_must_come_and_each_prompt_counts_once() {
+        let case = Case { after: Some(0), more_choices: 1, ..Case::default() };
+        let read = |texts: &[&str], prompt: usize| {
+            let chunks = texts.iter().enumerate().map(|(at, text)| chunk(at, text, Some("stop")));
+            answer(&case, &Vec::from_iter(chunks.chain([usage(prompt, texts.len())])), "/text")
+        };
+        let whole = read(&["a", "b", "c", "d"], 2);
+        assert_eq!((&*whole.text, whole.error), ("c", None));
+        assert!(read(&["a", "b", "c", "d"], 4).error.unwrap().contains("usage"));
+        assert!(read(&["a", "b", "c"], 2).error.unwrap().contains("finish_reason"));
+    }
+
+    #[test]
+    fn both_routes_list_a_token_alike() {
+        let token =
+            ListedToken { name: "a".into(), logprob: -2.0, likeliest: -1.0, ..Default::default() };
+        let others = json!([{"logprob": -1.0}, {"logprob": -3.0}]);
+        let entry = json!({"token": "a", "logprob": -2.0, "bytes": [97], "top_logprobs": others});
+        let chat = ListedToken { bytes: Some(vec![97]), ..token.clone() };
+        assert_eq!(listing(&json!({"content": [entry]})), [chat]);
+        let completion = json!({
+            "tokens": ["a", "b"], "token_logprobs": [-2.0], "text_offset": [4],
+            "top_logprobs": [{"a": -2.0, "c": -1.0}],
+        });
+        assert_eq!(listing(&completion), [ListedToken { offset: Some(4), ..token }]);
     }
 }

@@ -73,7 +73,7 @@ pub fn ids(list: &Value) -> Option<Vec<u32>> {
     serde_json::from_value(list.clone()).ok()
 }
 
-fn items(list: &Value) -> impl Iterator<Item = &Value> {
+pub fn items(list: &Value) -> impl Iterator<Item = &Value> {
     list.as_array().into_iter().flatten()
 }
 

@@ -108,7 +108,7 @@ fn converse(arguments: &Arguments) -> Result<(), Problem> {
     }
 }
 
-fn emit(reply: &Reply) -> Result<(), Problem> {
+fn emit(reply: &impl serde::Serialize) -> Result<(), Problem> {
     let line = serde_json::to_string(reply).expect("replies have string keys") + "\n";
     let mut out = std::io::stdout().lock();
     (out.write_all(line.as_bytes()).and_then(|()| out.flush()))

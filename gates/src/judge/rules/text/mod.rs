@@ -4,22 +4,23 @@
 //! give: the same tokens as far as they go, where and why they end, and their text.
 
 mod endings;
+mod listings;
 mod stops;
 #[cfg(test)]
 mod tests;
 
 use proofmark_oracles::TextTruth;
-use proofmark_protocol::{Completion, FinishReason};
+use proofmark_protocol::FinishReason;
 
 use super::{Cause, Checked, Finding, Judge, fail, guard, guards};
-use crate::evidence::{Answer, Observations};
+use crate::evidence::{Answer, CaseAnswer, Observations};
 use crate::plan::{Assertion, Case, CasePlan, Rule, Trial, TrialId, Workload};
 
 const UNSTOPPED: &str = "end tokens ignored";
 /// How many characters of a text a message shows.
 const EXCERPT: usize = 12;
 
-type Answered = (Case, Completion);
+type Answered = (Case, CaseAnswer);
 
 /// What a trial's cases are made from, and judged by.
 pub struct Texts<'p> {
@@ -92,7 +93,7 @@ impl<'p> Texts<'p> {
         let cases = match self.rule {
             Rule::EndTokens => unstopped.iter().flat_map(|it| self.ending_cases(it)).collect(),
             Rule::StopStrings => self.stop_cases(unstopped),
-            _ => Vec::new(),
+            _ => unstopped.iter().flat_map(|it| self.listing_cases(it)).collect(),
         };
         let repeated = unstopped.iter().map(|(case, _)| case).filter(|_| self.rule == Rule::Text);
         let streamed = repeated.chain(&cases).map(|case| Case { stream: true, ..case.clone() });
@@ -167,7 +168,7 @@ impl<'p> Texts<'p> {
         &self,
         name: &TrialId,
         case: &Case,
-        found: &Completion,
+        found: &CaseAnswer,
         full: &[u32],
     ) -> Checked<()> {
         let place = || format!("`{name}`, {}", self.describe(case));
@@ -200,6 +201,9 @@ impl<'p> Texts<'p> {
                 format!("by {} after {count} tokens", format!("{reason:?}").to_lowercase())
             });
             return wrong(format!("it ended {had}, and must end {wanted}"));
+        }
+        if let Some(fault) = self.listing_fault(case, found) {
+            return wrong(fault);
         }
         // The text rule alone answers for the text of a request that nothing stops.
         if self.rule != Rule::Text && case.purpose == UNSTOPPED {

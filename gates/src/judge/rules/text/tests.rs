@@ -1,9 +1,9 @@
 use proofmark_oracles::TextPin;
-use proofmark_protocol::Digest;
+use proofmark_protocol::{Digest, Floats};
 use serde_json::json;
 
 use super::*;
-use crate::evidence::Evidence;
+use crate::evidence::{Evidence, ListedToken};
 use crate::judge::fixtures::{Wanted, check, claimed, id};
 use crate::plan::Corruption;
 
@@ -36,18 +36,28 @@ fn with_texts<T>(rule: Rule, served: bool, work: impl FnOnce(&Texts) -> T) -> T 
     work(&Texts { workload: &workload(), rule, truth: &truth(), served })
 }
 
-type Edit = fn(&Case, &mut Completion);
+type Edit = fn(&Case, &mut CaseAnswer);
 
 /// A healthy engine answers with `outputs`, and then `edit` changes each answer.
 fn answered(texts: &Texts, outputs: [[u32; 8]; 2], edit: Edit) -> Vec<Answered> {
     let answer = |case: Case| {
         let Expected { ids, finish_reason, text } = texts.expected(&case, &outputs[case.request]);
-        let mut completion = Completion {
+        let listed = |at: usize| ListedToken {
+            name: texts.truth.text(&[], &ids[at..=at]),
+            bytes: Some(texts.truth.piece(ids[at]).into()),
+            offset: Some(texts.truth.text(&[], &ids[..at]).chars().count()),
+            logprob: -1.0,
+            likeliest: -1.0,
+        };
+        let mut completion = CaseAnswer {
             prompt_ids: vec![2],
             output_ids: ids.into(),
             text,
             finish_reason,
-            ..Completion::default()
+            logprobs: vec![-1.0; ids.len()],
+            probes: Floats(vec![-1.0; case.probe_ids.len()]),
+            listing: (0..ids.len()).filter(|_| case.lists_tokens).map(listed).collect(),
+            ..CaseAnswer::default()
         };
         edit(&case, &mut completion);
         (case, completion)
@@ -110,6 +120,34 @@ fn the_text_rule_fails_on_a_wrong_prompt_or_a_wrong_stream() {
 }
 
 #[test]
+fn the_text_rule_fails_on_a_wrong_listing_or_a_wrong_choice_among_several() {
+    let faults: [(Edit, &str); 6] = [
+        (|_, it| it.listing.truncate(7), "it lists 7 of its 8 tokens"),
+        (|_, it| it.listing.iter_mut().for_each(|it| it.name.push('x')), "as \"ab x\", and is"),
+        (|_, it| it.listing.iter_mut().for_each(|it| it.bytes = None), "with the bytes None"),
+        (|_, it| it.listing.iter_mut().skip(4).for_each(|it| it.offset = Some(7)), "after 6"),
+        (|_, it| it.listing.iter_mut().for_each(|it| it.likeliest = -0.5), "likeliest has -0.5"),
+        (|case, it| it.output_ids[0] += case.more_choices as u32, "several choices: token 0"),
+    ];
+    for (edit, words) in faults {
+        let wrong = Wanted::Broken(Cause::Assertion(Assertion::WrongText), words);
+        wrong.assert(&finding(Rule::Text, OUTPUTS, edit));
+    }
+}
+
+#[test]
+fn a_probe_must_be_its_own_rows_beside_requests_that_have_none() {
+    let mut workload = workload();
+    workload.chats.clear();
+    let texts = Texts { workload: &workload, rule: Rule::Text, truth: &truth(), served: false };
+    let judged = |edit| texts.judge(&id("a"), &answered(&texts, OUTPUTS, edit));
+    assert!(judged(|_, _| {}).is_ok());
+    let wrong = Wanted::Broken(Cause::Assertion(Assertion::WrongText), "the probe of token 7");
+    let faults: [Edit; 2] = [|_, it| it.probes.0.truncate(7), |_, it| it.logprobs[7] -= 0.01];
+    faults.into_iter().for_each(|edit| wrong.assert(&judged(edit).unwrap_err()));
+}
+
+#[test]
 fn the_end_tokens_rule_fails_on_a_wrong_ending_and_waits_for_each_end_token() {
     let wrong = |words| Wanted::Broken(Cause::Assertion(Assertion::WrongEnding), words);
     let edited = |edit| finding(Rule::EndTokens, OUTPUTS, edit);
@@ -127,7 +165,7 @@ fn the_end_tokens_rule_fails_on_a_wrong_ending_and_waits_for_each_end_token() {
 
 #[test]
 fn the_stop_strings_rule_fails_on_a_leak_and_waits_for_each_shape() {
-    let leak = |case: &Case, it: &mut Completion| it.text.extend(case.stop.first().cloned());
+    let leak = |case: &Case, it: &mut CaseAnswer| it.text.extend(case.stop.first().cloned());
     Wanted::Broken(Cause::Assertion(Assertion::WrongEnding), "the text is").assert(&finding(
         Rule::StopStrings,
         OUTPUTS,
@@ -144,7 +182,7 @@ fn the_stop_strings_rule_fails_on_a_leak_and_waits_for_each_shape() {
 fn variations(rule: Rule, served: bool, request: usize, output: &[u32]) -> Vec<String> {
     let cases = with_texts(rule, served, |texts| {
         let unstopped = Case { max_tokens: output.len(), ..texts.unstopped().remove(request) };
-        let answer = Completion { output_ids: output.into(), ..Completion::default() };
+        let answer = CaseAnswer { output_ids: output.into(), ..CaseAnswer::default() };
         texts.variations(&[(unstopped, answer)])
     });
     let streams = cases.iter().filter(|case| case.stream).count();
@@ -216,7 +254,7 @@ fn each_shape_of_stop_string_is_cut_from_the_last_place_that_has_it() {
 #[test]
 fn completions_and_chats_each_get_two_examples_of_a_shape() {
     let cases = with_texts(Rule::StopStrings, true, |texts| {
-        let answer = Completion { output_ids: OUTPUT.into(), ..Completion::default() };
+        let answer = CaseAnswer { output_ids: OUTPUT.into(), ..CaseAnswer::default() };
         let answered = |request: usize| (texts.unstopped().remove(request), answer.clone());
         texts.stop_cases(&[0, 0, 0, 1, 1, 1].map(answered))
     });
@@ -235,7 +273,7 @@ fn a_shape_is_awaited_only_if_the_tokenizer_allows_it() {
             TextTruth { pieces, end_tokens: end_tokens.iter().copied().collect(), ..truth() };
         let texts =
             Texts { workload: &workload(), rule: Rule::StopStrings, truth: &truth, served: true };
-        let answer = Completion { output_ids: output.into(), ..Completion::default() };
+        let answer = CaseAnswer { output_ids: output.into(), ..CaseAnswer::default() };
         let cases = texts.stop_cases(&[(texts.unstopped().remove(0), answer.clone())]);
         let answered = Vec::from_iter(cases.into_iter().map(|case| (case, answer.clone())));
         texts.unmet_stop(&answered).unwrap_or("nothing".into())
