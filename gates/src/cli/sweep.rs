@@ -17,6 +17,7 @@ use crate::sweep::case::{Case, Interface};
 use crate::sweep::choices::{self, Choice, Excluded};
 use crate::sweep::driver::{Scope, Sweep};
 use crate::sweep::engine::Swept;
+use crate::sweep::explainer::Explainer;
 use crate::sweep::prepare::LlamaCpp;
 use crate::sweep::{Report, keep};
 use crate::system::{programs, terminal};
@@ -52,6 +53,9 @@ pub struct Arguments {
     /// Switch on this mutant of the catalogue, to see whether the sweep finds it
     #[arg(long, value_name = "ID")]
     mutant: Option<String>,
+    /// Also compare each case with the oracle layer by layer, as `explain` does
+    #[arg(long)]
+    explain: bool,
     /// Go on after a case has failed
     #[arg(long)]
     keep_going: bool,
@@ -88,6 +92,7 @@ pub fn run(arguments: &Arguments, format: Format) -> Result<Status> {
         },
         excluded: Excluded::new(),
         idle: Default::default(),
+        explainer: arguments.explain.then(|| Explainer::new(&arguments.python)),
     };
     if let Some(folder) = &arguments.covering {
         sweep.llama_cpp.clone().map_err(Problem::absent)?;

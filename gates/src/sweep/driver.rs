@@ -14,6 +14,7 @@ use super::choices::{self, Choice, Choices, Excluded, GGUF, SEEDED};
 use super::dice::Dice;
 use super::draw::{Draw, Scale};
 use super::engine::Swept;
+use super::explainer::Explainer;
 use super::journal::Journal;
 use super::prepare::{LlamaCpp, Prepared, Preparer};
 use super::shrink::shrink;
@@ -48,6 +49,8 @@ pub struct Sweep<'a> {
     pub excluded: Excluded,
     /// The oracle's Pythons that are not at work.
     pub idle: Mutex<Vec<proofmark_oracles::Worker>>,
+    /// With one, a case passes only if no layer is at fault either.
+    pub explainer: Option<Explainer>,
 }
 
 /// Which cases to run, and what to do about a failure.
@@ -202,7 +205,7 @@ impl Sweep<'_> {
         }
         let (claim, finding) = findings.first().context("a case has no claim")?;
         let status = Status::of(finding);
-        Ok(Outcome {
+        let outcome = Outcome {
             index,
             spec: lab.plan.spec.clone(),
             choices: prepared.case.choices.clone(),
@@ -212,7 +215,11 @@ impl Sweep<'_> {
             detail: finding.detail(),
             is_engines_failure: lab.judge().engine_failure(claim, &observations).is_some(),
             diagnosis: lab.judge().diagnose(claim, &observations),
-        })
+        };
+        match self.explainer.as_ref().filter(|_| status == Status::Pass) {
+            Some(explainer) => explainer.examine(&lab, subject, outcome),
+            None => Ok(outcome),
+        }
     }
 
     pub fn run(mut self, scope: &Scope) -> Result<Report> {
@@ -233,6 +240,7 @@ impl Sweep<'_> {
             None => (&shipped).into(),
         };
         let run = json!([engine_digest, self.seed, scope.shard, scope.mutant, self.left_out()]);
+        let run = json!([run, self.explainer.is_some()]);
         let journal = Journal::of(self.engine.project, &Digest::of(run.to_string()));
         let has_stopped = AtomicBool::new(false);
         let results = in_parallel(&indices, self.jobs, |&index| {
