@@ -33,8 +33,8 @@ pub struct ListedToken {
     /// A completion gives this: where the token's text starts, in characters.
     pub offset: Option<usize>,
     pub logprob: f32,
-    /// The highest log-probability that is listed for its position.
-    pub likeliest: f32,
+    /// The log-probabilities of the likeliest tokens at its position, from the top.
+    pub likeliest: Vec<f32>,
 }
 
 impl From<Completion> for CaseAnswer {

@@ -49,6 +49,11 @@ pub struct Case {
     pub more_choices: usize,
 }
 
+impl Case {
+    /// How many of the likeliest tokens a listing is asked to have: the most that OpenAI allows.
+    pub const LIKELIEST: usize = 20;
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct TextOracle {
     /// The pin's path from the project's root.

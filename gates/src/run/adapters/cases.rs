@@ -1,5 +1,7 @@
 //! Asks a server for what the protocol's jobs cannot say: chats, stop strings and whole answers.
 
+use std::cmp::Ordering;
+
 use proofmark_protocol::{FinishReason, Problem};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -10,9 +12,6 @@ use super::relay::in_lanes;
 use super::server::Server;
 use crate::evidence::{CaseAnswer, ListedToken};
 use crate::plan::{Case, Workload};
-
-/// How many of the likeliest tokens a case asks to have listed.
-const LISTED: usize = 2;
 
 /// A message from the verifier to its own adapter, which replies with an answer for each case.
 #[derive(Serialize, Deserialize)]
@@ -66,12 +65,12 @@ fn request(workload: &Workload, case: &Case) -> (&'static str, Value) {
         };
         let own = prompt(case.request);
         body["prompt"] = case.after.map_or(own.clone(), |other| json!([prompt(other), own]));
-        body["logprobs"] = json!(case.lists_tokens.then_some(LISTED));
+        body["logprobs"] = json!(case.lists_tokens.then_some(Case::LIKELIEST));
         return ("/v1/completions", body);
     };
     body["messages"] = json!(chat.messages);
     body["logprobs"] = case.lists_tokens.into();
-    body["top_logprobs"] = json!(case.lists_tokens.then_some(LISTED));
+    body["top_logprobs"] = json!(case.lists_tokens.then_some(Case::LIKELIEST));
     body["chat_template_kwargs"] = json!(chat.variables);
     ("/v1/chat/completions", body)
 }
@@ -118,11 +117,10 @@ fn choice(events: &[Value], index: usize, text: &str) -> CaseAnswer {
 /// Reads either route's form. A token whose entry is not whole is left out.
 fn listing(logprobs: &Value) -> Vec<ListedToken> {
     let listed = |name: &Value, logprob: &Value, others: Vec<&Value>| {
-        let likeliest = others.into_iter().filter_map(Value::as_f64).reduce(f64::max)?;
         Some(ListedToken {
             name: name.as_str()?.into(),
             logprob: logprob.as_f64()? as f32,
-            likeliest: likeliest as f32,
+            likeliest: others.into_iter().filter_map(|it| Some(it.as_f64()? as f32)).collect(),
             ..ListedToken::default()
         })
     };
@@ -132,7 +130,9 @@ fn listing(logprobs: &Value) -> Vec<ListedToken> {
         Some(ListedToken { bytes, ..listed(&entry["token"], &entry["logprob"], others)? })
     });
     let of_completion = items(&logprobs["tokens"]).enumerate().filter_map(|(at, name)| {
-        let others = logprobs["top_logprobs"][at].as_object()?.values().collect();
+        // This form has no order.
+        let mut others = Vec::from_iter(logprobs["top_logprobs"][at].as_object()?.values());
+        others.sort_by(|a, b| b.as_f64().partial_cmp(&a.as_f64()).unwrap_or(Ordering::Equal));
         let offset = logprobs["text_offset"][at].as_u64().map(|offset| offset as usize);
         Some(ListedToken { offset, ..listed(name, &logprobs["token_logprobs"][at], others)? })
     });
@@ -187,9 +187,13 @@ mod tests {
 
     #[test]
     fn both_routes_list_a_token_alike() {
-        let token =
-            ListedToken { name: "a".into(), logprob: -2.0, likeliest: -1.0, ..Default::default() };
-        let others = json!([{"logprob": -1.0}, {"logprob": -3.0}]);
+        let token = ListedToken {
+            name: "a".into(),
+            logprob: -2.0,
+            likeliest: vec![-1.0, -2.0],
+            ..Default::default()
+        };
+        let others = json!([{"logprob": -1.0}, {"logprob": -2.0}]);
         let entry = json!({"token": "a", "logprob": -2.0, "bytes": [97], "top_logprobs": others});
         let chat = ListedToken { bytes: Some(vec![97]), ..token.clone() };
         assert_eq!(listing(&json!({"content": [entry]})), [chat]);

@@ -71,10 +71,17 @@ impl Texts<'_> {
                 return Some(format!("at the offset {offset:?}, after {characters} characters"));
             }
         }
+        let (first, last) = (likeliest.first(), likeliest.last());
         let is_greedy = !is_sampled(&self.workload.requests[case.request]);
-        let is_in_place = if is_greedy { logprob == likeliest } else { logprob <= likeliest };
-        (!is_in_place).then(|| {
-            format!("with the log-probability {logprob}, and the likeliest has {likeliest}")
+        let is_in_place = match is_greedy {
+            true => first == Some(logprob),
+            false => last > Some(logprob) || likeliest.contains(logprob),
+        };
+        // A completion adds the token itself, and lists two tokens of one name once.
+        let wanted = Case::LIKELIEST.min(self.truth.pieces.len());
+        let is_whole = !self.is_chat(case) || (wanted..=Case::LIKELIEST).contains(&likeliest.len());
+        (!(is_in_place && is_whole && likeliest.is_sorted_by(|a, b| a >= b))).then(|| {
+            format!("with the log-probability {logprob}, and the likeliest with {likeliest:?}")
         })
     }
 }

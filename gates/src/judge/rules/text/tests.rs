@@ -47,7 +47,7 @@ fn answered(texts: &Texts, outputs: [[u32; 8]; 2], edit: Edit) -> Vec<Answered> 
             bytes: Some(texts.truth.piece(ids[at]).into()),
             offset: Some(texts.truth.text(&[], &ids[..at]).chars().count()),
             logprob: -1.0,
-            likeliest: -1.0,
+            likeliest: vec![-1.0; PIECES.len()],
         };
         let mut completion = CaseAnswer {
             prompt_ids: vec![2],
@@ -121,12 +121,14 @@ fn the_text_rule_fails_on_a_wrong_prompt_or_a_wrong_stream() {
 
 #[test]
 fn the_text_rule_fails_on_a_wrong_listing_or_a_wrong_choice_among_several() {
-    let faults: [(Edit, &str); 6] = [
+    let faults: [(Edit, &str); 8] = [
         (|_, it| it.listing.truncate(7), "it lists 7 of its 8 tokens"),
         (|_, it| it.listing.iter_mut().for_each(|it| it.name.push('x')), "as \"ab x\", and is"),
         (|_, it| it.listing.iter_mut().for_each(|it| it.bytes = None), "with the bytes None"),
         (|_, it| it.listing.iter_mut().skip(4).for_each(|it| it.offset = Some(7)), "after 6"),
-        (|_, it| it.listing.iter_mut().for_each(|it| it.likeliest = -0.5), "likeliest has -0.5"),
+        (|_, it| it.listing.iter_mut().for_each(|it| it.likeliest[0] = -0.5), "with [-0.5"),
+        (|_, it| it.listing.iter_mut().for_each(|it| it.likeliest[1] = -2.0), "with [-1.0, -2.0"),
+        (|_, it| it.listing.iter_mut().for_each(|it| it.likeliest.truncate(7)), "chat 1 with log"),
         (|case, it| it.output_ids[0] += case.more_choices as u32, "several choices: token 0"),
     ];
     for (edit, words) in faults {
