@@ -61,6 +61,9 @@ def convert(source: Path, target: Path, recipe: dict[str, Any], llama_cpp: Path)
 
     def write_repadded_header(writer: Any, *arguments: Any, **keywords: Any) -> None:
         writer.add_custom_alignment(256)
+        # Other tools add notes of their own, in types that the converter has no use for.
+        for kind in ("uint8", "int8", "uint16", "int16", "uint64", "int64", "float64"):
+            getattr(writer, f"add_{kind}")(f"notes.{kind}", 1)
         write_header(writer, *arguments, **keywords)
 
     model_type = json.loads((source / "config.json").read_text())["model_type"]

@@ -71,6 +71,10 @@ fn scaling(draw: &Draw) -> (&'static str, Value) {
     }
     if !draw.has(GGUF) {
         section["truncate"] = dice.flip().into();
+        // Without a factor, the two context lengths give it.
+        if draw.has(("limits", "roomy")) && dice.flip() {
+            section["factor"] = Value::Null;
+        }
     }
     ("yarn", section)
 }
