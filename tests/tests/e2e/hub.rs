@@ -56,6 +56,10 @@ fn fetch_with(endpoint: &str, home: &Path, token: &str, offline: &str) -> Ran {
     let mut engine = engine();
     engine
         .env_clear()
+        .envs(
+            std::env::vars_os()
+                .filter(|(name, _)| name.to_string_lossy().starts_with("PROOFMARK_")),
+        )
         .env("HF_HUB_OFFLINE", offline)
         .env("HF_ENDPOINT", endpoint)
         .env("HF_HOME", home)
@@ -72,7 +76,9 @@ fn a_damaged_download_is_never_used_and_a_whole_one_is_kept() {
     fetch_with(&hub(|_| {}), home.path(), "secret", "1").exits(3).says("unset HF_HUB_OFFLINE");
     fetch(&hub(|_| {}), home.path(), "").exits(3).says("HF_TOKEN");
     fetch(&hub(|body| body.truncate(5000)), home.path(), "secret").exits(3).says("cannot download");
-    fetch(&hub(|body| body[5000] ^= 1), home.path(), "secret").exits(3).says("SHA-256");
+    let damaged = fetch(&hub(|body| body[5000] ^= 1), home.path(), "secret");
+    assert!(damaged.stdout.is_empty(), "a damaged download was used");
+    damaged.exits(3).says("SHA-256");
     let online =
         fetch(&hub(|_| {}), home.path(), "secret").exits(0).says("downloading model-1.safetensors");
     assert_eq!(fetch(&hub(|_| {}), home.path(), "").exits(0).stdout, online.stdout);
@@ -86,5 +92,7 @@ fn an_interrupted_download_goes_on_where_it_stopped() {
         .exits(3)
         .says("run this again");
     // Only a download that started again would meet this damage.
-    fetch(&hub(|body| body[0] ^= 1), home.path(), "secret").exits(0);
+    let resumed = fetch(&hub(|body| body[0] ^= 1), home.path(), "secret");
+    assert!(!resumed.stderr.contains("SHA-256"), "the download started again");
+    resumed.exits(0);
 }

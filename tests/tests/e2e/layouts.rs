@@ -69,5 +69,5 @@ fn weights_that_the_config_has_no_use_for_get_a_warning() {
     };
     assert!(!warnings(&checkpoint).contains("warning"));
     checkpoint.config["num_hidden_layers"] = 1.into();
-    assert!(warnings(&checkpoint).contains("no use for `model.layers.1."));
+    assert!(warnings(&checkpoint).contains("no use for `model.layers.1."), "there was no warning");
 }

@@ -66,7 +66,7 @@ fn a_nan_weight_is_an_error_in_whichever_tensor_it_lies() {
             let ran = generate(checkpoint.save(Dtype::BF16, 1).path(), REQUEST, flags);
             assert!(
                 matches!(ran.code, Some(1 | 2)) && ran.stderr.contains("NaN"),
-                "{poison} in {name}: {ran:?}"
+                "{poison} in {name} went unnoticed: {ran:?}"
             );
         }
     }

@@ -36,3 +36,4 @@ mod serve_lifetime;
 mod sweep;
 mod toy;
 mod unpassed;
+mod unsound;
