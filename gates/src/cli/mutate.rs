@@ -109,7 +109,7 @@ fn run_generated(arguments: &Arguments, format: Format) -> Result<Status> {
             shard: arguments.shard,
             jobs: arguments.jobs,
         };
-        generated::run(&project, arguments.targets.open(&project)?, &options)?
+        generated::run(&project, &arguments.targets.open(&project)?, &options)?
     } else {
         let shards = arguments.merge.iter().map(|path| files::read_json(path));
         generated::Report::merge(shards.collect::<Result<_>>()?)?

@@ -48,8 +48,9 @@ impl Lab<'_> {
         script: &Script,
         mut command: Command,
         engine: &Path,
+        timeout: Duration,
     ) -> Result<Result<Answer, Stop>> {
-        let run = match run(&mut command, self.timeout())? {
+        let run = match run(&mut command, timeout)? {
             Ok(run) => run,
             Err(stop) => return Ok(Err(stop)),
         };

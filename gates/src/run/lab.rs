@@ -34,11 +34,13 @@ pub struct Subject<'a> {
     pub mutant: Option<&'a str>,
     /// A build of its own has no switch to report from: its edit is always in force.
     pub always_fires: bool,
+    /// A silence that counts as a hang, if it is shorter than the plan allows.
+    pub hang_s: Option<u64>,
 }
 
 impl<'a> From<&'a Binary> for Subject<'a> {
     fn from(binary: &'a Binary) -> Self {
-        Self { binary, mutant: None, always_fires: false }
+        Self { binary, mutant: None, always_fires: false, hang_s: None }
     }
 }
 
@@ -46,8 +48,6 @@ pub struct Lab<'a> {
     pub project: &'a Project,
     pub plan: Plan,
     pub oracles: Oracles,
-    /// A silence that counts as a hang, if it is shorter than the plan allows.
-    pub hang_s: Option<u64>,
     pub(super) device: Option<u16>,
     /// Of the stand-in runtime or the leased device, if there is one.
     pub(super) environment: BTreeMap<String, String>,
@@ -102,7 +102,6 @@ impl<'a> Lab<'a> {
             project,
             plan,
             oracles,
-            hang_s: None,
             device,
             environment,
             digests,
@@ -207,15 +206,16 @@ impl<'a> Lab<'a> {
     ) -> Result<()> {
         let trial = &self.plan.trials[name];
         let _heartbeat = Heartbeat::start(format!("running `{name}`"));
+        let timeout = self.timeout().min(subject.hang_s.map_or(Duration::MAX, Duration::from_secs));
         let run = |mut command: Command| {
             command
                 .env(ACTIVE_VARIABLE, subject.mutant.unwrap_or_default())
                 .env(FIRED_VARIABLE, marker);
             if let Work::Command(script) = &trial.work {
                 let engine = self.project.root.join(&subject.binary.path);
-                return Ok((None, self.run_script(name, script, command, &engine)?));
+                return Ok((None, self.run_script(name, script, command, &engine, timeout)?));
             }
-            let mut session = Session::start(&mut command, self.timeout())?;
+            let mut session = Session::start(&mut command, timeout)?;
             Ok(match session.hello() {
                 Ok(hello) => (
                     Some(self.identify(trial, hello.clone())?),
@@ -236,7 +236,7 @@ impl<'a> Lab<'a> {
     }
 
     pub fn timeout(&self) -> Duration {
-        Duration::from_secs(self.plan.timeout_s.min(self.hang_s.unwrap_or(u64::MAX)))
+        Duration::from_secs(self.plan.timeout_s)
     }
 
     /// The files' digests. `folder` is from the root.

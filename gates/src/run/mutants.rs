@@ -13,7 +13,8 @@ use crate::project::builds::{Binary, MutantBuilds};
 
 impl MutantBuilds {
     pub fn subject<'a>(&self, id: &'a str, binary: &'a Binary) -> Subject<'a> {
-        Subject { binary, mutant: Some(id), always_fires: self.woven.as_ref() != Some(binary) }
+        let always_fires = self.woven.as_ref() != Some(binary);
+        Subject { mutant: Some(id), always_fires, ..binary.into() }
     }
 }
 

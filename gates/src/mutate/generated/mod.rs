@@ -1,8 +1,9 @@
 //! Mutants that no claim names, each run against every check that reaches it.
 //!
-//! `list` makes them, `build` weaves them, `survey` finds which checks reach which, and `runner`
-//! runs them, in the `groups` that each check needs.
+//! `list` makes them, and `build` weaves them. `runner` takes the checks a `batch` at a time. A `survey`
+//! finds the mutants that a check reaches, which then run in `groups`.
 
+mod batch;
 mod build;
 mod groups;
 mod list;

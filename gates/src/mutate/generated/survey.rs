@@ -1,4 +1,4 @@
-//! Runs every check with no mutant switched on, and notes which mutants it reaches.
+//! Runs checks with no mutant switched on, and notes which mutants it reaches.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
@@ -14,7 +14,7 @@ use crate::project::builds::Binary;
 use crate::run::lab::{Lab, Subject};
 use crate::system::files;
 
-/// What one spec's trials do on the woven build.
+/// What some of a spec's trials do on one build.
 pub struct Survey {
     pub place: Option<String>,
     trials: BTreeMap<TrialId, Reach>,
@@ -27,12 +27,15 @@ pub struct Reach {
 
 impl Survey {
     /// Fails if a check does not hold, since that check would seem to kill every mutant.
-    pub fn of(lab: &Lab, woven: &Binary) -> Result<Self> {
-        eprintln!("{}: surveying", lab.plan.spec);
-        let subject = Subject { binary: woven, mutant: Some(SURVEY), always_fires: false };
-        let mut observations = lab.observations(woven);
+    pub fn of<'c>(
+        lab: &Lab,
+        claims: impl IntoIterator<Item = &'c Claim>,
+        binary: &Binary,
+    ) -> Result<Self> {
+        let subject = Subject { mutant: Some(SURVEY), ..binary.into() };
+        let mut observations = lab.observations(binary);
         let mut trials = BTreeMap::new();
-        for claim in lab.plan.claims.iter().filter(|claim| lab.plan.can_mutate(claim)) {
+        for claim in claims {
             trials.extend(observe(lab, claim, subject, &mut observations)?);
             require_holds(lab, &claim.id, lab.judge().check(claim, &observations))?;
         }
@@ -43,8 +46,8 @@ impl Survey {
         claim.trials.iter().filter_map(|id| self.trials.get(id)).map(|reach| reach.elapsed).sum()
     }
 
-    pub fn reaches(&self, claim: &Claim, mutant: &str) -> bool {
-        claim.trials.iter().any(|id| self.trial_reaches(id, mutant))
+    pub fn reaches(&self, mutant: &str) -> bool {
+        self.trials.keys().any(|id| self.trial_reaches(id, mutant))
     }
 
     /// Whether one of these later trials has missed the mutant, although its survey reached it.
