@@ -1,6 +1,7 @@
 //! Faults as data, and the weaving of all of them into one scratch build.
 
 mod catalogue;
+mod firing;
 mod sites;
 mod weave;
 

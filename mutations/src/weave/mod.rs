@@ -9,8 +9,8 @@ use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::Mutant;
 use crate::sites::Sites;
+use crate::{Mutant, firing};
 
 /// Names the mutant that a woven binary switches on, or several with commas between them.
 pub const ACTIVE_VARIABLE: &str = "PROOFMARK_MUTANT";
@@ -118,8 +118,8 @@ impl Weave {
                 edits.entry(file).or_default().push(edit);
             } else {
                 let text = &sources[&change.file];
-                let edited = [(change.file.clone(), change.applied(text, 0..text.len()))];
-                weave.alone.insert(change.id.clone(), edited.into());
+                let edited = firing::defined(&change.file, change.applied(text, 0..text.len()));
+                weave.alone.insert(change.id.clone(), [(change.file.clone(), edited)].into());
             }
         }
         for (file, mut edits) in edits {
