@@ -20,6 +20,7 @@ macro_rules! eprintln {
 }
 
 mod cli;
+mod conform;
 mod doctor;
 mod evidence;
 mod explain;
@@ -34,6 +35,7 @@ mod plan;
 mod project;
 mod report;
 mod run;
+mod scaffold;
 mod spec;
 mod sweep;
 mod system;

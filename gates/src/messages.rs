@@ -7,6 +7,17 @@ pub fn quote(word: &str) -> String {
     if plain { word.into() } else { format!("'{}'", word.replace('\'', r"'\''")) }
 }
 
+/// Returns the words as one command that a shell takes.
+pub fn command(words: &[String]) -> String {
+    Vec::from_iter(words.iter().map(|word| quote(word))).join(" ")
+}
+
+/// Returns the names with commas between them, or "nothing".
+pub fn list(names: impl IntoIterator<Item = impl std::fmt::Display>) -> String {
+    let names = Vec::from_iter(names.into_iter().map(|name| format!("`{name}`")));
+    if names.is_empty() { "nothing".into() } else { names.join(", ") }
+}
+
 /// The nearest of `known` to `word`, or else all of them.
 pub fn suggest(word: &str, known: impl IntoIterator<Item = impl AsRef<str>>) -> String {
     let known: Vec<String> = known.into_iter().map(|name| name.as_ref().into()).collect();

@@ -1,6 +1,6 @@
 """Captures an oracle pin from Hugging Face transformers.
 
-A job writes `outputs.safetensors` and `capture.json` into its folder. No engine is involved.
+A capture writes `outputs.safetensors` and `capture.json` into its folder. No engine is involved.
 """
 
 import hashlib
@@ -10,6 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import names
 import torch
 import transformers
 from checkpoint import MODEL_FILES, fill_q4_k_m, fill_seeded, original_config
@@ -165,21 +166,40 @@ def sha256(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def source_of(job: dict[str, Any]) -> Path:
+    if job["revision"] is None:
+        return Path(job["model"])
+    patterns = [*MODEL_FILES, "tokenizer_config.json", "special_tokens_map.json"]
+    return Path(snapshot_download(job["model"], revision=job["revision"], allow_patterns=patterns))
+
+
+def locate(job: dict[str, Any]) -> None:
+    """Fetches the model if it is on the hub, and hashes the files that decide its results."""
+    found: dict[str, Any]
+    try:
+        source = source_of(job)
+        files = [source] if source.is_file() else [f for it in MODEL_FILES for f in source.glob(it)]
+        found = {"Ok": {"path": str(source), "files": {path.name: sha256(path) for path in files}}}
+    except (OSError, ValueError) as error:
+        found = {"Err": str(error)}
+    (Path(job["out"]) / "located.json").write_text(json.dumps(found))
+
+
 def run(job: dict[str, Any]) -> None:
     torch.set_float32_matmul_precision("highest")
-    if job["revision"] is None:
-        source = Path(job["model"])
-    else:
-        patterns = [*MODEL_FILES, "tokenizer_config.json", "special_tokens_map.json"]
-        source = Path(
-            snapshot_download(job["model"], revision=job["revision"], allow_patterns=patterns)
-        )
-    device, out = job["device"], Path(job["out"])
-    save_file(capture(source, job), out / "outputs.safetensors")
-    files = [source] if source.is_file() else [f for it in MODEL_FILES for f in source.glob(it)]
-    facts = {
+    source, device, out = Path(job["model"]), job["device"], Path(job["out"])
+    tensors = capture(source, job)
+    save_file(tensors, out / "outputs.safetensors")
+    facts: dict[str, Any] = {
         "tool": f"transformers {transformers.__version__}, torch {torch.__version__}",
         "device": "cpu" if device == "cpu" else torch.cuda.get_device_name(device),
-        "model_files": {path.name: sha256(path) for path in files},
     }
+    if job["names"]:
+        outputs = tensors["output_ids"].split(tensors["output_lengths"].tolist())
+        facts["names"] = names.of_pin(
+            pretrained(transformers.AutoTokenizer, source),
+            job["requests"],
+            [output.tolist() for output in outputs],
+            tensors["top_ids"].flatten().tolist(),
+        )
     (out / "capture.json").write_text(json.dumps(facts))

@@ -15,7 +15,7 @@ import save
 import torch
 import transformers
 
-JOBS = {"capture": capture.run, "save": save.run}
+JOBS = {"locate": capture.locate, "capture": capture.run, "save": save.run}
 
 
 def work(job: dict[str, Any]) -> None:

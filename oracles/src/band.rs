@@ -1,6 +1,6 @@
 //! How far a run lies from the FP32 oracle, and how far the oracle's own BF16 runs allow.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::path::{Path, PathBuf};
 
@@ -29,6 +29,24 @@ pub struct Deviation {
     pub worst_position: usize,
 }
 
+/// The pinned log-probabilities that an engine can show.
+#[derive(Clone, Debug, PartialEq)]
+pub struct View {
+    /// Only those of this many likeliest tokens at each position.
+    pub ranks: usize,
+    /// And none of these tokens.
+    pub hidden: BTreeSet<u32>,
+}
+
+impl View {
+    pub const WHOLE: Self = Self { ranks: TOP, hidden: BTreeSet::new() };
+
+    /// Takes a place in a pin's flat arrays, and the token there.
+    pub fn shows(&self, index: usize, id: u32) -> bool {
+        index % TOP < self.ranks && !self.hidden.contains(&id)
+    }
+}
+
 fn distance((a, b): (&f32, &f32)) -> f64 {
     let distance = (f64::from(*a) - f64::from(*b)).abs();
     if distance.is_nan() { f64::INFINITY } else { distance }
@@ -46,15 +64,17 @@ impl Truth {
     }
 
     /// `None` unless the run covers exactly the pinned positions. NaN counts as infinitely far.
-    pub fn deviation(&self, run: &Rerun) -> Option<Deviation> {
+    pub fn deviation(&self, run: &Rerun, view: &View) -> Option<Deviation> {
         let truth = &self.top_logprobs.0;
         let count = self.top_ids.len();
         let complete = [run.logprobs.0.len(), run.choices.len() * TOP, truth.len()] == [count; 3];
+        let mut distances: Vec<(f64, usize)> =
+            truth.iter().zip(&run.logprobs.0).map(distance).zip(0..count).collect();
+        distances.retain(|(_, index)| view.shows(*index, self.top_ids[*index]));
+        let count = distances.len();
         if count == 0 || !complete {
             return None;
         }
-        let mut distances: Vec<(f64, usize)> =
-            truth.iter().zip(&run.logprobs.0).map(distance).zip(0..).collect();
         distances.sort_by(|a, b| a.0.total_cmp(&b.0));
         let tops = self.top_ids.chunks(TOP).zip(truth.chunks(TOP));
         let gaps = tops.zip(&run.choices).map(|(top, choice)| gap(top, *choice));
@@ -124,9 +144,14 @@ pub struct Calibration {
 
 impl Pin {
     pub fn calibrate(&self) -> Result<Calibration> {
+        self.calibrate_for(&View::WHOLE)
+    }
+
+    /// The likeliest tokens have the smallest errors, so a narrower view has a band of its own.
+    pub fn calibrate_for(&self, view: &View) -> Result<Calibration> {
         let mut runs = BTreeMap::new();
         for name in CALIBRATION_RUNS.into_iter().chain([HELD_OUT_RUN]).chain(CONTROL_RUNS) {
-            let deviation = self.reruns.get(name).and_then(|run| self.truth.deviation(run));
+            let deviation = self.reruns.get(name).and_then(|run| self.truth.deviation(run, view));
             runs.insert(
                 name,
                 deviation.with_context(|| format!("the pin has no whole `{name}` run"))?,
@@ -228,6 +253,7 @@ mod tests {
         ];
         let manifest = Manifest {
             kv_dtype: None,
+            names: None,
             format: 1,
             tool: String::new(),
             device: String::new(),
@@ -249,7 +275,7 @@ mod tests {
         }
         run.choices[7] = 3;
         let expected = Deviation { mean: 0.07, p99: 2.0, max: 8.0, gap: 3.0, worst_position: 2 };
-        assert_eq!(truth().deviation(&run), Some(expected));
+        assert_eq!(truth().deviation(&run, &View::WHOLE), Some(expected));
     }
 
     #[test]
@@ -258,7 +284,7 @@ mod tests {
         let admits = |edit: fn(&mut Rerun)| {
             let mut run = shifted(0.0);
             edit(&mut run);
-            truth().deviation(&run).is_some_and(|deviation| band.admits(&deviation))
+            truth().deviation(&run, &View::WHOLE).is_some_and(|deviation| band.admits(&deviation))
         };
         assert!(admits(|_| {}));
         assert!(!admits(|run| run.logprobs.0[3] = f32::NAN));

@@ -1,30 +1,27 @@
 //! Runs the capture script, and installs its result as a pin.
 
-use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use proofmark_protocol::{Digest, Request};
 use serde::Deserialize;
 use serde_json::json;
 
 use crate::pin::{FORMAT, MANIFEST, Manifest, OUTPUTS, Pin};
-use crate::{Ratified, Worker};
+use crate::{Located, Names, Ratified, Worker};
 
 pub struct Capture<'a> {
-    pub python: &'a Path,
     /// A torch device.
     pub device: &'a str,
-    /// A folder or a GGUF file, or a hub id if there is a revision.
-    pub model: &'a str,
+    pub model: &'a Located,
     pub revision: Option<&'a str>,
-    /// What the files must hash to.
-    pub model_files: &'a BTreeMap<String, Digest>,
     pub requests: &'a [Request],
     pub workload: &'a Digest,
     /// Whether the BF16 runs round their cache to FP8.
     pub fp8_cache: bool,
+    /// Whether the pin also holds the text of its tokens.
+    pub with_names: bool,
     /// The command that repeats this capture.
     pub command: String,
 }
@@ -33,23 +30,17 @@ pub struct Capture<'a> {
 struct Facts {
     tool: String,
     device: String,
-    model_files: BTreeMap<String, Digest>,
+    names: Option<Names>,
 }
 
 impl Capture<'_> {
     /// An earlier pin in `folder` stays unless this one is complete, and not degenerate.
-    pub fn run(self, folder: &Path) -> Result<Pin> {
-        let mut worker = Worker::start(self.python)?;
-        self.run_on(&mut worker, folder)
-    }
-
-    /// Does what [`Self::run`] does, in a Python that has already started.
-    pub fn run_on(self, worker: &mut Worker, folder: &Path) -> Result<Pin> {
+    pub fn run(self, worker: &mut Worker, folder: &Path) -> Result<Pin> {
         let staging = tempfile::tempdir()?;
         let out = staging.path();
         let job = json!({
-            "model": self.model,
-            "revision": self.revision,
+            "model": self.model.path,
+            "names": self.with_names,
             "requests": self.requests,
             "device": self.device,
             "fp8_cache": self.fp8_cache,
@@ -57,21 +48,17 @@ impl Capture<'_> {
         });
         worker.run("capture", job)?;
         let facts: Facts = serde_json::from_slice(&fs::read(out.join("capture.json"))?)?;
-        ensure!(
-            facts.model_files == *self.model_files,
-            "the oracle read other model files than the spec pins: {}",
-            json!(facts.model_files)
-        );
         let manifest = Manifest {
             format: FORMAT,
             tool: facts.tool,
             device: facts.device,
             command: self.command,
             revision: self.revision.map(Into::into),
-            model_files: facts.model_files,
+            model_files: self.model.files.clone(),
             workload: self.workload.clone(),
             outputs: Digest::of_file(&out.join(OUTPUTS))?,
             kv_dtype: self.fp8_cache.then(|| "fp8".into()),
+            names: facts.names,
         };
         fs::write(out.join(MANIFEST), serde_json::to_string_pretty(&manifest)? + "\n")?;
         let pin = Pin::read(out)?;

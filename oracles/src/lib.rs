@@ -6,15 +6,19 @@
 mod band;
 mod capture;
 mod layers;
+mod located;
+mod names;
 mod pin;
 mod python;
 mod text;
 mod text_capture;
 mod worker;
 
-pub use band::{Band, Calibration, Deviation, Ratified};
+pub use band::{Band, Calibration, Deviation, Ratified, View};
 pub use capture::Capture;
 pub use layers::{Distances, LayerOracle, RecordedSequence, RowDistances, TapsJob, TapsSource};
+pub use located::Located;
+pub use names::Names;
 pub use pin::{Degenerate, Manifest, Pin, Rerun, Sequence, TOP, Truth};
 pub use python::{pytorch_baseline, scripts_digest};
 pub use text::{TextPin, TextTruth};

@@ -72,7 +72,7 @@ impl fmt::Display for Digest {
 }
 
 /// The sorted paths, relative to `root`, of the files at or below `entries`. Hidden files inside
-/// a folder are left out: editors keep their swap files there.
+/// a folder are left out, since editors keep their swap files there, and so is Python's cache.
 pub fn list_files(root: &Path, entries: &[impl AsRef<str>]) -> io::Result<Vec<String>> {
     let mut pending: Vec<String> = entries.iter().map(|entry| entry.as_ref().into()).collect();
     let mut files = Vec::new();
@@ -84,7 +84,7 @@ pub fn list_files(root: &Path, entries: &[impl AsRef<str>]) -> io::Result<Vec<St
         }
         for child in fs::read_dir(&path).map_err(|error| naming(&path, error))? {
             let child = child?.file_name().to_string_lossy().into_owned();
-            if !child.starts_with('.') {
+            if !child.starts_with('.') && child != "__pycache__" {
                 pending.push(format!("{name}/{child}"));
             }
         }
@@ -111,6 +111,8 @@ mod tests {
         fs::write(source.join("a"), "1").unwrap();
         let first = digest();
         fs::write(source.join(".a.swp"), "1").unwrap();
+        fs::create_dir(source.join("__pycache__")).unwrap();
+        fs::write(source.join("__pycache__/a.pyc"), "1").unwrap();
         assert_eq!(digest(), first);
         fs::write(source.join("a"), "2").unwrap();
         let second = digest();

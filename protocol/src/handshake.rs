@@ -14,6 +14,7 @@ pub type Settings = BTreeMap<String, String>;
 
 pub mod capability {
     pub const TEACHER_FORCING: &str = "teacher-forcing";
+    pub const PROMPT_SCORING: &str = "prompt-scoring";
     pub const LOGIT_DIGESTS: &str = "logit-digests";
     pub const LOGITS: &str = "logits";
     pub const TAPS: &str = "taps";
@@ -34,13 +35,18 @@ pub mod capability {
 pub struct Hello {
     pub protocol: u32,
     pub engine: String,
-    /// The digest of the source files that this binary was built from.
+    /// The digest of the source files that this binary was built from, if the engine knows it.
+    #[serde(default = "unknown_build")]
     pub build: Digest,
     pub capabilities: BTreeSet<String>,
     /// The settings in force, with every `auto` resolved.
     pub settings: Settings,
     pub device: Device,
     pub model: ModelInfo,
+}
+
+fn unknown_build() -> Digest {
+    Digest::of("an unknown build")
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

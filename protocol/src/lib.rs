@@ -76,4 +76,9 @@ pub enum Reply {
     Excerpt(tiling::Excerpted),
     /// A request's taps come in the order of their positions, and before its completion.
     Tap(Tap),
+    /// In place of `FirstToken`, from an adapter that learns only afterwards when it came.
+    LateFirstToken {
+        index: usize,
+        late_us: u64,
+    },
 }

@@ -37,6 +37,12 @@ pub fn run(arguments: &Arguments, format: Format) -> Result<Status> {
     if let Some(why) = project.uncommitted(&data)? {
         return Err(Problem::absent(format!("a bundle needs a clean commit, and {why}")).into());
     }
+    let config = project.engine_config()?;
+    let why = "a bundle holds an engine of one file, and this one has several: copy the repository";
+    ensure!(config.products().iter().all(|it| *it == config.binary), why);
+    if !config.embeds_digest {
+        project.build()?;
+    }
     let mut engine = project.engine()?;
     let mut mutants = MutantBuilds::get(&project, |_| true)?;
 
@@ -72,8 +78,8 @@ pub fn run(arguments: &Arguments, format: Format) -> Result<Status> {
 /// What the specs of all suites read, apart from weights that git does not hold.
 fn data_files(project: &Project) -> Result<Vec<String>> {
     let config = &project.config;
-    let mut entries = vec![CONFIG.into(), config.catalogue.clone(), config.red_records.clone()];
-    entries.extend(config.reviews.clone());
+    let mut entries = vec![CONFIG.into(), config.red_records.clone()];
+    entries.extend(config.catalogue.iter().chain(&config.reviews).cloned());
     let tracked = project.git().tracked().unwrap_or_default();
     for path in project.all_specs() {
         let plan = spec::compile(project, &path, None)?;

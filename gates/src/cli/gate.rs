@@ -7,14 +7,16 @@ use anyhow::Result;
 use proofmark_protocol::{Device, Digest};
 use serde::Serialize;
 
-use super::output::{Format, print_diagnosis, print_verdicts};
+use super::output::{
+    Format, Ruled, print_blind_spots, print_diagnosis, print_unproven, print_verdicts,
+};
 use super::red;
 use super::targets::Targets;
 use crate::evidence::Status;
 use crate::judge::acceptance::NEVER_UNDONE;
 use crate::judge::diagnosis::Diagnosis;
 use crate::judge::receipt::Statement;
-use crate::judge::verdict::Verdict;
+use crate::judge::unproven::Unproven;
 use crate::project::Project;
 use crate::project::attempts::Attempts;
 use crate::project::receipt::{EVIDENCE, RECEIPT, Receipt};
@@ -49,7 +51,8 @@ struct SpecReport {
     status: Status,
     backend: String,
     device: Option<Device>,
-    verdicts: Vec<Verdict>,
+    verdicts: Vec<Ruled>,
+    unproven: Unproven,
     diagnoses: Vec<Diagnosis>,
     evidence: String,
     receipt: Option<String>,
@@ -117,7 +120,8 @@ fn gate(
         status,
         backend: plan.backend.clone(),
         device: evidence.shipped.device(),
-        verdicts,
+        verdicts: Ruled::all(&plan.claims, &verdicts),
+        unproven: evidence.unproven(),
         diagnoses: evidence.diagnoses(),
         evidence: project.relative(&folder),
         receipt: statement.is_ok().then(|| project.relative(&folder.join(RECEIPT))),
@@ -153,6 +157,7 @@ fn print(report: &Report) {
     let (passed, others): (Vec<_>, Vec<_>) =
         report.specs.iter().partition(|spec| spec.status == Status::Pass);
     let (brief, detailed): (Vec<_>, Vec<_>) = passed.into_iter().partition(|spec| spec.is_brief);
+    print_blind_spots(report.specs.iter().flat_map(|spec| &spec.verdicts));
     detailed.into_iter().for_each(print_in_full);
     if !brief.is_empty() {
         print_briefly(&brief);
@@ -170,6 +175,7 @@ fn print_in_full(spec: &SpecReport) {
         spec.device.as_ref().map_or(format!("no {} device", spec.backend), Device::to_string);
     println!("\n{} on {}", spec.spec, terminal::plain(&place));
     print_verdicts(&spec.verdicts);
+    print_unproven(&spec.unproven);
     match (&spec.receipt, &spec.no_receipt) {
         (Some(path), _) => println!("  receipt: {path}"),
         (None, why) => println!("  no receipt: {}", why.as_deref().unwrap_or_default()),
@@ -180,9 +186,10 @@ fn print_in_full(spec: &SpecReport) {
 fn print_briefly(specs: &[&SpecReport]) {
     println!("\nThese also pass:");
     let row = |spec: &&SpecReport| {
-        let fates = spec.verdicts.iter().flat_map(|verdict| verdict.mutants.values());
+        let fates = spec.verdicts.iter().flat_map(|it| it.verdict.mutants.values());
         let kills = fates.filter(|fate| fate.satisfies).count();
-        let first = spec.verdicts.first().map(|it| format!("{}: {}", it.claim, it.detail));
+        let first =
+            spec.verdicts.first().map(|it| format!("{}: {}", it.verdict.claim, it.verdict.detail));
         let [claims, kills] = [spec.verdicts.len(), kills].map(|count| count.to_string());
         let receipt = if spec.receipt.is_some() { "yes" } else { "no" };
         [spec.spec.clone(), claims, kills, receipt.into(), first.unwrap_or_default()]

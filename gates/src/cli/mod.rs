@@ -4,14 +4,17 @@ mod accept;
 mod bench;
 mod bundle;
 mod clocks;
+mod conform;
 mod doctor;
 mod explain;
 mod gate;
 mod init;
 mod mutate;
+mod new;
 mod oracle;
 mod output;
 mod red;
+mod rehash;
 mod report;
 mod sweep;
 mod targets;
@@ -55,6 +58,12 @@ enum Verb {
     Mutate(mutate::Arguments),
     /// Generate cases, have transformers answer them, and judge an engine on them
     Sweep(sweep::Arguments),
+    /// Write a spec for a model, some prompts and an engine, and capture its pin
+    New(Box<crate::scaffold::Options>),
+    /// Write the hashes of a spec's model files anew
+    Rehash(rehash::Arguments),
+    /// Check that a program speaks the protocol, and say what is wrong
+    Conform(crate::conform::Options),
     /// Write starter specs into the working directory: for the installed engine, and for your own code
     Init,
     /// Say what this machine has, which specs it can run, and how to get what is missing
@@ -106,6 +115,9 @@ fn run(Cli { verb, json }: Cli) -> u8 {
         Verb::Red(arguments) => red::run(&arguments, format),
         Verb::Mutate(arguments) => mutate::run(&arguments, format),
         Verb::Sweep(arguments) => sweep::run(&arguments, format),
+        Verb::New(options) => new::run(&options, format),
+        Verb::Rehash(arguments) => rehash::run(&arguments, format),
+        Verb::Conform(options) => conform::run(&options, format),
         Verb::Init => init::run(format),
         Verb::Doctor => doctor::run(format),
         Verb::Completions { shell } => completions(shell, format),

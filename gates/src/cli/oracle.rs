@@ -4,14 +4,16 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use proofmark_oracles::{Calibration, Capture, Pin, Ratified, TextCapture};
+use proofmark_oracles::{Calibration, Pin, Ratified, TextCapture, Worker};
 use proofmark_protocol::Problem;
 
 use super::output::Format;
 use crate::evidence::Status;
+use crate::messages::quote;
 use crate::plan::Plan;
 use crate::project::Project;
-use crate::spec;
+use crate::run::pins;
+use crate::spec::{self, Mutants};
 use crate::system::progress::Heartbeat;
 use crate::system::{files, terminal};
 
@@ -42,16 +44,21 @@ enum Step {
 
 pub fn run(arguments: &Arguments, format: Format) -> Result<Status> {
     let project = Project::find()?;
-    let plan = spec::compile(&project, &project.find_spec(&arguments.spec)?, None)?;
+    let plan =
+        spec::compile_file(&project, &project.find_spec(&arguments.spec)?, None, Mutants::Ignored)?;
+    let command = |step| format!("{} oracle {step} {}", project.command(), quote(&plan.spec));
     let mut calibrations = BTreeMap::new();
     let selected = |name: &&String| arguments.pin.as_ref().is_none_or(|only| only == *name);
     for (name, oracle) in plan.oracles.iter().filter(|(name, _)| selected(name)) {
         let folder = project.root.join(&oracle.pin);
-        let capture_command = format!("proofmark oracle capture {} --pin {name}", plan.spec);
         let pin = match arguments.step {
-            Step::Capture => capture(&project, &plan, name, arguments, capture_command)?,
+            Step::Capture => {
+                let mut worker = Worker::start(&arguments.python)?;
+                let model = pins::locate(&project, &plan, &mut worker)?;
+                pins::capture(&project, &plan, name, &model, &mut worker, &arguments.torch_device)?
+            }
             Step::Calibrate | Step::Ratify => Pin::load(&folder)?.ok_or_else(|| {
-                Problem::absent(format!("`{name}` is not captured: run `{capture_command}`"))
+                Problem::absent(format!("`{name}` is not captured: run `{}`", command("capture")))
             })?,
         };
         let calibration = pin.calibrate()?;
@@ -75,42 +82,10 @@ pub fn run(arguments: &Arguments, format: Format) -> Result<Status> {
                 println!("A text pin has no band. Next: commit it, once it is captured")
             }
             (true, Step::Ratify) => println!("Next: commit the pin and its band"),
-            (true, _) => println!("Next: {} oracle ratify {}", project.command(), plan.spec),
+            (true, _) => println!("Next: {}", command("ratify")),
         }
     })?;
     Ok(if sound { Status::Pass } else { Status::Fail })
-}
-
-fn capture(
-    project: &Project,
-    plan: &Plan,
-    name: &String,
-    arguments: &Arguments,
-    command: String,
-) -> Result<Pin> {
-    let oracle = &plan.oracles[name];
-    let mut checked = plan
-        .trials
-        .values()
-        .filter(|trial| trial.load().is_some_and(|load| load.oracle.as_ref() == Some(name)));
-    let fp8_cache =
-        checked.any(|trial| trial.settings.get("kv-dtype").is_some_and(|it| it == "fp8"));
-    let model = &plan.model;
-    let workload = &plan.workloads[&oracle.workload];
-    let folder = project.root.join(&model.source).to_string_lossy().into_owned();
-    let capture = Capture {
-        python: &arguments.python,
-        device: &arguments.torch_device,
-        model: if model.revision.is_some() { &model.source } else { &folder },
-        revision: model.revision.as_deref(),
-        model_files: &model.files,
-        requests: &workload.requests,
-        workload: &workload.digest,
-        fp8_cache,
-        command: format!("{command} --torch-device {}", arguments.torch_device),
-    };
-    let _heartbeat = Heartbeat::start(format!("capturing `{name}`"));
-    capture.run(&project.root.join(&oracle.pin))
 }
 
 fn capture_text(project: &Project, plan: &Plan, name: &str, arguments: &Arguments) -> Result<()> {
@@ -126,7 +101,7 @@ fn capture_text(project: &Project, plan: &Plan, name: &str, arguments: &Argument
         requests: &workload.requests,
         chats: serde_json::json!(workload.chats),
         workload: &workload.digest,
-        command: format!("proofmark oracle capture {} --pin {name}", plan.spec),
+        command: format!("proofmark oracle capture {} --pin {}", quote(&plan.spec), quote(name)),
     };
     let _heartbeat = Heartbeat::start(format!("capturing `{name}`"));
     files::write_compact_json(&project.root.join(&oracle.pin), &capture.run()?)?;

@@ -1,11 +1,14 @@
 //! How a verb prints its result: as text, or as JSON.
 
+use std::collections::BTreeSet;
 use std::io::Write;
 
 use serde::Serialize;
 
 use crate::judge::diagnosis::Diagnosis;
+use crate::judge::unproven::{self, Unproven};
 use crate::judge::verdict::{Outcome, Verdict};
+use crate::plan::{Claim, Rule};
 use crate::report;
 use crate::system::{streams, terminal};
 
@@ -27,8 +30,41 @@ impl Format {
     }
 }
 
-pub fn print_verdicts(verdicts: &[Verdict]) {
-    let rows = verdicts.iter().map(|verdict| {
+/// A verdict, with the rule that gave it. The verifier's own verdicts, such as `(review)`, have none.
+#[derive(Serialize)]
+pub struct Ruled {
+    #[serde(flatten)]
+    pub verdict: Verdict,
+    rule: Option<&'static str>,
+    cannot_see: Option<&'static str>,
+}
+
+impl Ruled {
+    pub fn all(claims: &[Claim], verdicts: &[Verdict]) -> Vec<Self> {
+        let ruled = |verdict: &Verdict| {
+            let rule =
+                claims.iter().find(|claim| claim.id == verdict.claim).map(|claim| claim.rule);
+            let verdict = verdict.clone();
+            Self { verdict, rule: rule.map(Rule::name), cannot_see: rule.map(Rule::cannot_see) }
+        };
+        verdicts.iter().map(ruled).collect()
+    }
+}
+
+/// Says, once for each rule, what passes it.
+pub fn print_blind_spots<'v>(verdicts: impl IntoIterator<Item = &'v Ruled>) {
+    let spots =
+        verdicts.into_iter().filter_map(|it| Some([it.rule?.into(), it.cannot_see?.into()]));
+    println!();
+    terminal::print(["rule", "what it cannot see"], BTreeSet::from_iter(spots));
+}
+
+pub fn print_unproven(unproven: &Unproven) {
+    unproven::sentences(unproven).for_each(|it| println!("  {}.", terminal::plain(&it)));
+}
+
+pub fn print_verdicts(verdicts: &[Ruled]) {
+    let rows = verdicts.iter().map(|Ruled { verdict, rule, .. }| {
         let fates = verdict.mutants.values().filter(|fate| fate.outcome != Outcome::NotRun);
         let mutants = match fates.clone().count() {
             0 => "-".into(),
@@ -40,12 +76,13 @@ pub fn print_verdicts(verdicts: &[Verdict]) {
         [
             verdict.claim.clone(),
             verdict.status.to_string(),
+            rule.unwrap_or("-").into(),
             mutants,
             red.into(),
             verdict.detail.clone(),
         ]
     });
-    terminal::print(["claim", "verdict", "mutants", "red", "detail"], rows);
+    terminal::print(["claim", "verdict", "rule", "mutants", "red", "detail"], rows);
 }
 
 pub fn print_diagnosis(diagnosis: &Diagnosis) {

@@ -42,7 +42,8 @@ pub fn run(Arguments { folders, window }: &Arguments, format: Format) -> Result<
         let differing = Vec::from_iter(a.columns.symmetric_difference(&b.columns));
         ensure!(
             differing.is_empty(),
-            "two profilers wrote these: only one has the columns {differing:?}"
+            "two profilers wrote these: only one has the columns {}",
+            crate::messages::list(&differing)
         );
     }
     format.print(&analyses, |analyses| {

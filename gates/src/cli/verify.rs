@@ -7,7 +7,10 @@ use proofmark_protocol::{Device, Problem};
 use serde::Serialize;
 
 use super::accept;
-use super::output::{Format, print_diagnosis, print_predated, print_verdicts};
+use super::output::{
+    Format, Ruled, print_blind_spots, print_diagnosis, print_predated, print_unproven,
+    print_verdicts,
+};
 use crate::evidence::{Status, Verifier};
 use crate::judge::acceptance::Assessment;
 use crate::judge::diagnosis::Diagnosis;
@@ -85,7 +88,10 @@ pub fn run(arguments: &Arguments, format: Format) -> Result<Status> {
             let statement = receipt.statement();
             format.print(&ReceiptReport { statement, predates: &predates }, |_| {
                 println!("{}", plain(&format!("{} on {}", statement.spec, statement.device)));
-                print_verdicts(&statement.verdicts);
+                let verdicts = Ruled::all(&receipt.evidence().plan.claims, &statement.verdicts);
+                print_verdicts(&verdicts);
+                print_unproven(&statement.unproven);
+                print_blind_spots(&verdicts);
                 println!("{}", plain(&Verifier::credit(statement.verifier.as_ref())));
                 print_predated(&predates);
                 println!("The evidence bears the receipt out.");
@@ -110,7 +116,7 @@ fn show_unpassed(gate: &Unpassed, format: Format) -> Result<Status> {
     };
     format.print(&report, |report| {
         println!("{}", plain(&format!("{} on {}", report.spec, evidence.shipped.place())));
-        print_verdicts(report.verdicts);
+        print_verdicts(&Ruled::all(&evidence.plan.claims, report.verdicts));
         report.diagnoses.iter().for_each(print_diagnosis);
         println!("\n{}", plain(&Verifier::credit(evidence.verifier.as_ref())));
         print_predated(&report.predates);

@@ -73,9 +73,12 @@ fn output(program: &Path, arguments: &[&str]) -> Option<String> {
 pub fn survey(project: Option<&Project>) -> Vec<Item> {
     let find = |name| programs::find(Path::new("."), name);
     // A project's own binary may be any program, and is run only if it has the engine's name.
-    let own = project.filter(|it| it.bundle.is_none() && it.config.engine.binary.ends_with(ENGINE));
-    let (engine, supply) = match own.map(|project| (&project.root, &project.config.engine)) {
-        Some((root, config)) => (Some(root.join(&config.binary)), config.build.join(" ")),
+    let own = project.filter(|it| it.bundle.is_none());
+    let own = own.and_then(|project| Some((&project.root, project.config.engine.as_ref()?)));
+    let (engine, supply) = match own.filter(|(_, config)| config.binary.ends_with(ENGINE)) {
+        Some((root, config)) => {
+            (Some(root.join(&config.binary)), crate::messages::command(&config.build))
+        }
         None => (find(ENGINE), format!("cargo install --locked --git URL {ENGINE}")),
     };
     let version = engine.as_ref().and_then(|engine| output(engine, &["--version"]));

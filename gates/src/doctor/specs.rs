@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use super::Item;
 use crate::evidence::Status;
-use crate::plan::{Origin, Plan, Taps, Work};
+use crate::plan::{BINARY, Origin, Plan, Taps, Work};
 use crate::project::Project;
 use crate::run::lab::Lab;
 use crate::spec;
@@ -59,9 +59,13 @@ fn lacks(project: &Project, plan: Plan, machine: &[Item]) -> Result<Vec<String>>
             needs.insert(&python.program);
         }
         let engine = plan.engine(trial);
-        needs.insert(match engine.origin {
-            Origin::Source => programs::ENGINE,
-            Origin::Installed(comparator) => &comparator.command[0],
+        if engine.is_attached() {
+            continue;
+        }
+        needs.extend(match (engine.origin, engine.launch().0[0].as_str()) {
+            (Origin::Source(source), _) if source.embeds_digest => Some(programs::ENGINE),
+            (_, BINARY) => project.engine_config()?.build.first().map(String::as_str),
+            (_, program) => Some(program),
         });
         models.extend(project.model_folder(engine.model).err().map(|why| why.message));
         match (runtime, plan.backend.as_str()) {
@@ -71,7 +75,7 @@ fn lacks(project: &Project, plan: Plan, machine: &[Item]) -> Result<Vec<String>>
         }
     }
     if project.bundle.is_none() && plan.claims.iter().any(|claim| !claim.kills.is_empty()) {
-        needs.extend(project.config.engine.build.first().map(String::as_str));
+        needs.extend(project.engine_config()?.build.first().map(String::as_str));
     }
     for name in needs {
         let supply = match item(name) {

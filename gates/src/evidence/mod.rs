@@ -83,6 +83,10 @@ pub struct Pinned {
     pub ratified: Option<Ratified>,
 }
 
+/// A server that knows tokens by their text has chosen one that has none: a special token, or
+/// part of a character.
+pub const NAMELESS_TOKEN: u32 = u32::MAX - 3;
+
 /// The trials of one binary.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Observations {
@@ -178,7 +182,13 @@ pub struct ReferenceDraw {
 pub enum Stop {
     Reported(Problem),
     Crashed(String),
+    /// A command ran out of time, or an engine did in evidence from the first release.
     TimedOut,
+    /// An engine made no reply for this long. With the end of its log.
+    Silent {
+        seconds: u64,
+        log: String,
+    },
 }
 
 impl Stop {

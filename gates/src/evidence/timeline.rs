@@ -39,6 +39,25 @@ pub struct RequestTimes {
 }
 
 impl Timeline {
+    /// Adds what came at this time, in microseconds from dispatch. It goes no earlier than the end
+    /// that let its request start, of which `ends_before` must have come.
+    pub fn insert(&mut self, time_us: u64, event: Event, request: usize, ends_before: usize) {
+        let mut now_us = 0;
+        let mut ends = 0;
+        let mut place = 0;
+        for Arrival(after_us, event, requests) in &self.0 {
+            if ends >= ends_before && now_us + after_us > time_us {
+                break;
+            }
+            now_us += after_us;
+            ends += if *event == Event::End { requests.len() } else { 0 };
+            place += 1;
+        }
+        let after_us = time_us.saturating_sub(now_us);
+        self.0.get_mut(place).into_iter().for_each(|next| next.0 -= after_us);
+        self.0.insert(place, Arrival(after_us, event, vec![request]));
+    }
+
     /// Each event of each request, with its time in seconds.
     pub fn events(&self) -> impl Iterator<Item = (f64, Event, usize)> {
         let mut now_us = 0u64;
@@ -60,7 +79,7 @@ impl Timeline {
             if index >= admitted {
                 return Err(format!("request {index} ran out of order, before a slot was free"));
             } else if !in_turn {
-                return Err(format!("request {index} announced {event:?} out of turn"));
+                return Err(format!("request {index} announced a token or its end out of turn"));
             } else if event == Event::End {
                 (times.end, ended[index]) = (now, true);
                 all.get_mut(admitted).into_iter().for_each(|next| next.dispatch = now);
@@ -165,6 +184,20 @@ pub mod tests {
             let event = [Event::First, Event::Token, Event::End]["fte".find(&word[..1]).unwrap()];
             Arrival(1_000_000, event, word[1..].split(',').map(|n| n.parse().unwrap()).collect())
         })))
+    }
+
+    #[test]
+    fn a_late_first_token_goes_where_it_came_but_not_before_its_request_could_start() {
+        let inserted = |halves: u64, ends_before| {
+            let mut line = timeline("f0 e0 e1");
+            line.insert(halves * 500_000, Event::First, 1, ends_before);
+            Vec::from_iter(line.events().map(|(time, _, request)| (time, request)))
+        };
+        assert_eq!(inserted(3, 0), [(1.0, 0), (1.5, 1), (2.0, 0), (3.0, 1)]);
+        assert_eq!(inserted(2, 0), [(1.0, 0), (1.0, 1), (2.0, 0), (3.0, 1)]);
+        assert_eq!(inserted(3, 1), [(1.0, 0), (2.0, 0), (2.0, 1), (3.0, 1)]);
+        assert_eq!(inserted(5, 1), [(1.0, 0), (2.0, 0), (2.5, 1), (3.0, 1)]);
+        assert_eq!(inserted(8, 1), [(1.0, 0), (2.0, 0), (3.0, 1), (4.0, 1)]);
     }
 
     #[test]

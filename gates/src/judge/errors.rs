@@ -1,9 +1,9 @@
 //! How far a trial lies from its oracle at each position. No verdict depends on this.
 
-use proofmark_oracles::{Band, TOP};
+use proofmark_oracles::{Band, TOP, View};
 use proofmark_protocol::Completion;
 
-use super::rules::{Judge, PRECISE_NATS, band, pinned};
+use super::rules::{Judge, PRECISE_NATS, Sight, pinned};
 use crate::evidence::Observations;
 use crate::plan::{Claim, Role, Rule, TrialId};
 
@@ -45,9 +45,12 @@ impl Judge<'_> {
     pub fn errors<'c>(&self, claim: &'c Claim, observations: &Observations) -> Vec<Errors<'c>> {
         let of_trial = |trial| {
             let pinned = pinned(self, trial).ok()?;
-            let bound = match claim.rule {
-                Rule::Precise => Bound::Precise,
-                Rule::Distributional | Rule::Prefix { .. } => Bound::Band(band(self, pinned).ok()?),
+            let (bound, view) = match claim.rule {
+                Rule::Precise => (Bound::Precise, View::WHOLE),
+                Rule::Distributional | Rule::Prefix { .. } | Rule::Scored => {
+                    let sight = Sight::of(self, trial, observations).ok()?;
+                    (Bound::Band(sight.band), sight.view)
+                }
                 _ => return None,
             };
             let truth = &pinned.pin.truth;
@@ -57,16 +60,19 @@ impl Judge<'_> {
                 let pairs = completion.output_ids.iter().zip(&sequence.output_ids);
                 let shared = pairs.take_while(|(ours, theirs)| ours == theirs).count();
                 let choices = match trial.role {
-                    Role::ForcedBy(_) => &completion.top_ids,
+                    Role::ForcedBy(_) | Role::Scoring(_) => &completion.top_ids,
                     _ => &completion.output_ids,
                 };
+                let shown = sequence.output_ids.iter().take_while(|id| !view.hidden.contains(id));
                 let rows = completion.probes.0.chunks_exact(TOP).zip(choices);
-                let rows = rows.take(sequence.output_ids.len().min(shared + 1)).enumerate();
+                let rows = rows.take(shown.count().min(shared + 1)).enumerate();
                 let at_position = |(position, (probes, &choice))| {
-                    let (_, logprobs) = truth.top(request, position..position + 1);
-                    let distances = logprobs.iter().zip(probes).map(distance);
+                    let (ids, logprobs) = truth.top(request, position..position + 1);
+                    let distances = logprobs.iter().zip(probes).map(distance).enumerate();
+                    let distances = distances.filter(|(rank, _)| view.shows(*rank, ids[*rank]));
+                    let distances = distances.map(|(_, distance)| distance);
                     PositionError {
-                        mean: distances.clone().sum::<f64>() / TOP as f64,
+                        mean: distances.clone().sum::<f64>() / distances.clone().count() as f64,
                         max: distances.fold(0.0, f64::max),
                         choice,
                         gap: truth.gap(request, position, choice),

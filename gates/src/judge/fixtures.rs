@@ -71,6 +71,7 @@ fn pinned() -> Pinned {
         workload: Digest::of("workload"),
         outputs: Digest::of("outputs"),
         kv_dtype: None,
+        names: None,
     };
     let reruns = shifts.map(|(name, by)| (name.into(), shifted(by))).into();
     let sequences = (0..REQUESTS).map(sequence).collect();
@@ -126,7 +127,7 @@ pub fn answer(role: &Role, concurrency: usize) -> JobAnswer {
     let completion = |index| {
         let Sequence { prompt_ids, output_ids } = sequence(index);
         let probed = match role {
-            Role::ForcedBy(_) | Role::FreeBeside(_) => TOP,
+            Role::ForcedBy(_) | Role::FreeBeside(_) | Role::Scoring(_) => TOP,
             Role::Retraced => 1,
             _ => 0,
         };
@@ -186,7 +187,8 @@ impl Evidence {
     /// Adds a trial of the built engine, and its healthy answer.
     pub fn add_trial(&mut self, spelling: &str, concurrency: usize) {
         let id = id(spelling);
-        let oracle = matches!(id.role, Role::ForcedBy(_) | Role::FreeBeside(_)).then(|| "o".into());
+        let oracle = matches!(id.role, Role::ForcedBy(_) | Role::FreeBeside(_) | Role::Scoring(_))
+            .then(|| "o".into());
         let job = JobPlan {
             workload: "w".into(),
             concurrency,

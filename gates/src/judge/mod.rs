@@ -14,5 +14,6 @@ pub mod red;
 pub mod review;
 pub mod rules;
 pub mod statistics;
+pub mod unproven;
 pub mod verdict;
 pub mod wording;

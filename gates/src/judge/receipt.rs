@@ -6,6 +6,7 @@ use proofmark_protocol::{Device, Digest, Settings};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use super::unproven::Unproven;
 use super::verdict::{Outcome, Verdict};
 use super::wording::Wording;
 use crate::evidence::{Binding, Evidence, Oracles, Status, Verifier};
@@ -66,6 +67,8 @@ pub struct Statement {
     /// `source` if its faults were edits of the engine's source, `corruptions` if they were edits
     /// of another engine's replies, or `source and corruptions`.
     pub mutant_kind: String,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub unproven: Unproven,
     pub verdicts: Vec<Verdict>,
     pub evidence: Digest,
 }
@@ -95,7 +98,7 @@ impl Statement {
         if let Some(why) = &evidence.uncommitted {
             return Err(why.clone());
         }
-        distinct_prompts(evidence)?;
+        distinct_prompts(&evidence.plan, |id| prompt_lengths(evidence, id))?;
         let Evidence { plan, oracles, engine_binary, catalogue, shipped, .. } = evidence;
         let settings = (shipped.trials.iter()).filter_map(|(name, seen)| {
             Some((name.clone(), seen.identity.as_ref()?.hello.settings.clone()))
@@ -113,6 +116,7 @@ impl Statement {
             binding: binding(plan, oracles, engine_binary, &shipped.build, catalogue),
             settings: settings.collect(),
             mutant_kind: kind.into(),
+            unproven: evidence.unproven(),
             verdicts,
             evidence: file,
         })
@@ -162,14 +166,19 @@ pub fn first_change<'a>(then: &'a Binding, now: &'a Binding) -> Option<&'a Strin
     then.keys().chain(now.keys()).find(|name| then.get(*name) != now.get(*name))
 }
 
+fn prompt_lengths(evidence: &Evidence, id: &TrialId) -> Option<BTreeSet<usize>> {
+    Some(evidence.shipped.job(id)?.completions.iter().map(|it| it.prompt_ids.len()).collect())
+}
+
 /// Twins hide state that is swapped between them. So each engine's highest concurrency needs a run
 /// in which that many prompts all have different lengths.
-fn distinct_prompts(evidence: &Evidence) -> Result<(), String> {
-    let plan = &evidence.plan;
+pub fn distinct_prompts(
+    plan: &Plan,
+    prompt_lengths: impl Fn(&TrialId) -> Option<BTreeSet<usize>>,
+) -> Result<(), String> {
     let mut widest = BTreeMap::new();
     for (name, trial) in &plan.trials {
-        let Some((load, answer)) = trial.load().zip(evidence.shipped.job(name)) else { continue };
-        let lengths = BTreeSet::from_iter(answer.completions.iter().map(|c| c.prompt_ids.len()));
+        let Some((load, lengths)) = trial.load().zip(prompt_lengths(name)) else { continue };
         let run = (load.concurrency, lengths.len());
         let known = widest.entry(plan.engine(trial).name).or_insert(run);
         *known = run.max(*known);

@@ -40,7 +40,7 @@ pub fn inputs(judge: &Judge, claim: &Claim) -> Digest {
             let pinned = load.oracle.as_ref().and_then(|name| judge.oracles.get(name));
             json!([workload, load.concurrency, pinned.map(|pinned| &pinned.pin.digest)])
         });
-        match (&trial.work, plan.engine(trial).origin) {
+        let released = match (&trial.work, plan.engine(trial).origin) {
             (Work::Command(script), _) => {
                 Some(json!([name, script.run, script.passes, script.fails, script.files]))
             }
@@ -51,7 +51,7 @@ pub fn inputs(judge: &Judge, claim: &Claim) -> Digest {
                 let load = json!([workload, cases.concurrency, pin, text_pin]);
                 Some(json!([name, trial.settings, load, trial.environment, trial.served]))
             }
-            (_, Origin::Source) if trial.served => {
+            (_, Origin::Source(_)) if trial.served => {
                 Some(json!([name, trial.settings, load, trial.environment, trial.expect, "served"]))
             }
             (_, Origin::Installed(comparator)) => {
@@ -61,7 +61,8 @@ pub fn inputs(judge: &Judge, claim: &Claim) -> Digest {
                 Some(json!([name, trial.settings, load, trial.environment, trial.expect]))
             }
             _ => Some(json!([name, trial.settings, load])),
-        }
+        };
+        if trial.flags.is_empty() { released } else { Some(json!([released, trial.flags])) }
     });
     Digest::of(json!([claim.rule, plan.model.files, Vec::from_iter(trials)]).to_string())
 }

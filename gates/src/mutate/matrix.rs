@@ -233,9 +233,7 @@ fn controls(
             continue;
         }
         let control = mutants::control(lab, woven, trials.into_iter())?;
-        let differs = |name: &&TrialId| {
-            control.trials[*name].behaviour() != shipped.trials[*name].behaviour()
-        };
+        let differs = |name: &&TrialId| !lab.judge().is_repeated(name, [&control, shipped]);
         let failure = |name| {
             format!(
                 "the control run {when} differed from the shipped engine in `{name}` of {}",

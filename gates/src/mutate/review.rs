@@ -17,7 +17,7 @@ use crate::system::files;
 pub fn build(project: &Project) -> Result<Digest> {
     match &project.bundle {
         Some(bundle) => Ok(bundle.engine.build.clone()),
-        None => Ok(Digest::of_tree(&project.root, &project.config.engine.inputs)?),
+        None => Ok(Digest::of_tree(&project.root, &project.engine_config()?.inputs)?),
     }
 }
 

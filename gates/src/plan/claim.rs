@@ -29,6 +29,7 @@ pub enum Rule {
     Precise,
     Distributional,
     Prefix { least_positions: usize },
+    Scored,
     Ops,
     Command,
     Expected,

@@ -3,8 +3,14 @@
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
 
 use super::{Claim, Model, Plan, Trial, TrialId};
+
+/// In the command of an engine whose source is here, this stands for the build to run.
+pub const BINARY: &str = "{binary}";
+/// And this for the folder from which the paths of that build start.
+pub const TREE: &str = "{tree}";
 
 /// The engine that a trial starts. Which rules apply to it follows from these fields and from the
 /// capabilities in its handshake, and never from whose it is.
@@ -22,8 +28,8 @@ pub struct Engine<'p> {
 #[derive(Clone, Copy, Debug)]
 pub enum Origin<'p> {
     /// The project builds it, so it is known by its source, and mutants can change it.
-    Source,
-    /// It is installed, so it is known by its pinned version, and only its replies can be corrupted.
+    Source(&'p SourceEngine),
+    /// It is installed or running, and only its replies can be corrupted.
     Installed(&'p Comparator),
 }
 
@@ -37,18 +43,19 @@ pub enum Transport {
 impl<'p> Engine<'p> {
     pub fn of(
         trial: &'p Trial,
+        source: &'p SourceEngine,
         comparators: &'p BTreeMap<String, Comparator>,
         model: &'p Model,
     ) -> Self {
         let name = trial.engine.as_deref();
         let comparator = name.and_then(|name| comparators.get(name));
-        let adapter = comparator.map_or(Adapter::Proofmark, |comparator| comparator.adapter);
-        let is_server = matches!(adapter, Adapter::Vllm | Adapter::Sglang | Adapter::LlamaCpp);
+        let adapter = comparator.map_or(source.adapter, |comparator| comparator.adapter);
+        let is_attached = comparator.is_some_and(|comparator| comparator.url.is_some());
         Self {
             name,
-            origin: comparator.map_or(Origin::Source, Origin::Installed),
+            origin: comparator.map_or(Origin::Source(source), Origin::Installed),
             adapter,
-            transport: if is_server || trial.served {
+            transport: if adapter.is_for_a_server() || is_attached || trial.served {
                 Transport::Http
             } else {
                 Transport::Protocol
@@ -57,26 +64,63 @@ impl<'p> Engine<'p> {
         }
     }
 
+    pub fn comparator(&self) -> Option<&'p Comparator> {
+        match self.origin {
+            Origin::Source(_) => None,
+            Origin::Installed(comparator) => Some(comparator),
+        }
+    }
+
     pub fn has_source(&self) -> bool {
-        matches!(self.origin, Origin::Source)
+        self.comparator().is_none()
+    }
+
+    /// Whether it is a server that was running already, so that the verifier knows only its answers.
+    pub fn is_attached(&self) -> bool {
+        self.comparator().is_some_and(|comparator| comparator.url.is_some())
     }
 
     /// Whether it has the whole interface of `docs/protocol.md`: it takes every setting as it is
-    /// given, fetches its own model, and scores every token. Any other engine is asked only for
-    /// capacity, and is handed a folder.
+    /// given, fetches its own model, and scores every token. Any other engine is handed a folder.
     pub fn has_full_interface(&self) -> bool {
-        self.adapter == Adapter::Proofmark
+        self.adapter == Adapter::Proofmark && !self.is_attached()
     }
 
     /// Whether it must account for every decode step.
     pub fn reports_steps(&self) -> bool {
         self.has_full_interface() && self.transport == Transport::Protocol
     }
+
+    /// Whether it knows prompts and tokens only by their text, and stops at an end token.
+    pub fn speaks_text(&self) -> bool {
+        self.adapter == Adapter::Openai
+    }
+
+    /// Whether the spec says that it runs with graphs.
+    pub fn is_pinned_with_graphs(&self) -> bool {
+        self.comparator().is_some_and(|comparator| comparator.graphs)
+    }
+
+    /// Returns the words that start it, and the variables that it gets in every run.
+    pub fn launch(&self) -> (&'p [String], &'p BTreeMap<String, String>) {
+        match self.origin {
+            Origin::Source(source) => (&source.command, &source.environment),
+            Origin::Installed(comparator) => (&comparator.command, &comparator.environment),
+        }
+    }
+
+    /// Returns what each request to an `openai` server holds beside the standard fields.
+    pub fn fields(&self) -> &'p Map<String, Value> {
+        match self.origin {
+            Origin::Source(source) => &source.fields,
+            Origin::Installed(comparator) => &comparator.fields,
+        }
+    }
 }
 
 impl Plan {
     pub fn engine<'p>(&'p self, trial: &'p Trial) -> Engine<'p> {
-        Engine::of(trial, &self.comparators, &self.model)
+        Engine::of(trial, &self.source_engine, &self.comparators, &self.model)
     }
 
     /// Whether a mutant of the source can change any trial of the claim.
@@ -90,16 +134,58 @@ impl Plan {
     }
 }
 
-/// An installed engine, as a spec pins it.
+/// How the engine of `proofmark.toml` is started.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct SourceEngine {
+    pub adapter: Adapter,
+    pub command: Vec<String>,
+    pub environment: BTreeMap<String, String>,
+    pub fields: Map<String, Value>,
+    /// Whether its handshake shows that it is fresh. If not, the verifier has built it.
+    pub embeds_digest: bool,
+}
+
+/// Plans from the first release have no such table, and knew only this kind of engine.
+impl Default for SourceEngine {
+    fn default() -> Self {
+        Self {
+            adapter: Adapter::Proofmark,
+            command: vec![BINARY.into()],
+            environment: BTreeMap::new(),
+            fields: Map::new(),
+            embeds_digest: true,
+        }
+    }
+}
+
+/// An engine that is installed or running, as a spec declares it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Comparator {
     pub adapter: Adapter,
     pub revision: Option<String>,
     pub version: Option<String>,
+    /// Empty if there is a `url`.
     pub command: Vec<String>,
     pub environment: BTreeMap<String, String>,
     /// Its own form of the spec's model, such as a GGUF file.
     pub model: Option<Model>,
+    /// The first release took no comparator without them, and did not store this.
+    #[serde(default = "yes", skip_serializing_if = "Clone::clone")]
+    pub graphs: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub url: Option<String>,
+    /// The name of the variable that holds the server's key. The key itself is never stored.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub key_variable: Option<String>,
+    #[serde(default, skip_serializing_if = "Map::is_empty")]
+    pub fields: Map<String, Value>,
+    /// Files and folders that its program loads.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub inputs: Vec<String>,
+}
+
+fn yes() -> bool {
+    true
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -109,9 +195,22 @@ pub enum Adapter {
     Sglang,
     #[serde(rename = "llama.cpp")]
     LlamaCpp,
+    /// Any server that has OpenAI's completions route.
+    Openai,
     Pytorch,
     /// The command speaks the protocol itself.
     Protocol,
-    /// An installed `proofmark-engine`, which takes every setting and fetches its own model.
+    /// `proofmark-engine`, or a program that takes all of its settings and fetches its own model.
     Proofmark,
+}
+
+impl Adapter {
+    pub fn is_for_a_server(self) -> bool {
+        matches!(self, Self::Vllm | Self::Sglang | Self::LlamaCpp | Self::Openai)
+    }
+
+    /// Whether the engine is someone's product, which says what version it is.
+    pub fn reports_a_version(self) -> bool {
+        !matches!(self, Self::Openai | Self::Protocol)
+    }
 }

@@ -1,5 +1,6 @@
 //! A compiled spec: the trials to run, and the claims that they decide.
 
+mod capabilities;
 mod cases;
 mod claim;
 mod engine;
@@ -17,11 +18,13 @@ use serde::{Deserialize, Serialize};
 
 pub use self::cases::{Case, CasePlan, TextOracle};
 pub use self::claim::{Assertion, Claim, Compare, Corruption, Kill, Red, Rule, Symptom};
-pub use self::engine::{Adapter, Comparator, Engine, Origin, Transport};
+pub use self::engine::{
+    Adapter, BINARY, Comparator, Engine, Origin, SourceEngine, TREE, Transport,
+};
 pub use self::safeguard::Safeguard;
 pub use self::tie::Claims;
-pub use self::timing::{Acceptance, Bench, Metric, Obligation};
-pub use self::trial::{Expect, JobPlan, Python, Script, Taps, Trial, Work, differences};
+pub use self::timing::{Acceptance, Bench, Metric, Obligation, Witness};
+pub use self::trial::{Expect, Flags, JobPlan, Python, Script, Taps, Trial, Work, differences};
 pub use self::trial_id::{Role, TrialId};
 pub use self::workload::{Chat, Workload, is_sampled, sampling};
 
@@ -56,8 +59,10 @@ pub struct Plan {
     pub claims: Vec<Claim>,
     pub benches: Vec<Bench>,
     #[serde(default)]
+    pub source_engine: SourceEngine,
+    #[serde(default)]
     pub comparators: BTreeMap<String, Comparator>,
-    /// The programs and files that the comparators' commands name, as this machine has them.
+    /// The programs and files that the engines' commands name, as this machine has them.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub comparator_files: BTreeMap<String, Digest>,
     #[serde(default)]
@@ -76,6 +81,23 @@ pub struct Model {
 }
 
 impl Model {
+    /// Whether an engine or the oracle could get other logits without a file of this name.
+    pub fn needs_file(name: &str) -> bool {
+        name == "config.json" || name.ends_with(".safetensors") || name.ends_with(".gguf")
+    }
+
+    /// Returns a file in which two sets of a model's files disagree. A reader may do without one
+    /// that decides no logit, such as `generation_config.json`.
+    pub fn difference<'f>(
+        ours: &'f BTreeMap<String, Digest>,
+        theirs: &'f BTreeMap<String, Digest>,
+    ) -> Option<&'f String> {
+        ours.keys().chain(theirs.keys()).find(|name| match (ours.get(*name), theirs.get(*name)) {
+            (Some(ours), Some(theirs)) => ours != theirs,
+            _ => Self::needs_file(name),
+        })
+    }
+
     /// Where the files of a model that is not from the hub lie.
     pub fn folder(&self) -> &str {
         match self.source.ends_with(".gguf") {

@@ -24,6 +24,7 @@ pub enum Safeguard {
     BoundsCanFail,
     Tilings,
     PromptFirstTokens,
+    OneTransport,
 }
 
 impl Safeguard {
@@ -58,6 +59,7 @@ impl Safeguard {
         (Self::BoundsCanFail, "no operation's bound is so wide that zeros would pass"),
         (Self::Tilings, "each tiling that the engine can choose has met the FP64 reference"),
         (Self::PromptFirstTokens, "no rate was raised by first tokens that were reported late"),
+        (Self::OneTransport, "no candidate was timed over a pipe, against a server over HTTP"),
     ];
 }
 

@@ -1,7 +1,10 @@
 //! What a plan times: benches, and an acceptance.
 
-use super::TrialId;
+use std::fmt;
+
 use serde::{Deserialize, Serialize};
+
+use super::{Plan, TrialId};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Bench {
@@ -9,11 +12,63 @@ pub struct Bench {
     /// An arm is named by the trial that qualified it, and starts as that did.
     pub baseline: TrialId,
     pub candidate: TrialId,
-    /// The settings in which they differ.
+    /// The settings, flags and variables in which they differ.
     pub switches: Vec<String>,
-    /// Zero in one arm and not in the other, if the switches took effect.
-    pub counter: String,
+    #[serde(rename = "counter")]
+    pub witness: Witness,
     pub pairs: usize,
+}
+
+/// What is zero in one arm and not in the other, if their switches took effect. A timed job's
+/// summary has it among the counters, spelt as `Display` does.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(from = "String", into = "String")]
+pub enum Witness {
+    /// The engine reports it over the protocol.
+    Counter(String),
+    /// A server's `/metrics` has it.
+    Metric(String),
+    /// The verifier counts the lines of the engine's log that hold this text.
+    Log(String),
+}
+
+const METRIC: &str = "metric: ";
+const LOG: &str = "log: ";
+
+impl fmt::Display for Witness {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Counter(name) => f.write_str(name),
+            Self::Metric(name) => write!(f, "{METRIC}{name}"),
+            Self::Log(text) => write!(f, "{LOG}{text}"),
+        }
+    }
+}
+
+impl From<Witness> for String {
+    fn from(witness: Witness) -> Self {
+        witness.to_string()
+    }
+}
+
+impl From<String> for Witness {
+    fn from(text: String) -> Self {
+        let metric = text.strip_prefix(METRIC).map(|name| Self::Metric(name.into()));
+        let log = text.strip_prefix(LOG).map(|line| Self::Log(line.into()));
+        metric.or(log).unwrap_or(Self::Counter(text))
+    }
+}
+
+impl Plan {
+    /// Returns the witnesses that the timed runs of an arm must count.
+    pub fn witnesses(&self, arm: &TrialId) -> Vec<&Witness> {
+        let benches = self.benches.iter().filter(|it| [&it.baseline, &it.candidate].contains(&arm));
+        let obligations = self.accept.iter().flat_map(|accept| {
+            accept.against.iter().filter(|it| [&accept.candidate, &it.arm].contains(&arm))
+        });
+        let of_benches = benches.map(|bench| &bench.witness);
+        of_benches.chain(obligations.flat_map(|obligation| &obligation.witness)).collect()
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -39,7 +94,8 @@ pub struct Obligation {
     pub metrics: Vec<Metric>,
     /// As in a [`Bench`], for two arms of one binary.
     pub switches: Vec<String>,
-    pub counter: Option<String>,
+    #[serde(rename = "counter")]
+    pub witness: Option<Witness>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

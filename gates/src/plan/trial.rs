@@ -6,6 +6,9 @@ use super::{CasePlan, TrialId};
 use proofmark_protocol::{Digest, Settings};
 use serde::{Deserialize, Serialize};
 
+/// The engine's own flags, as it spells them, each with its value if it takes one.
+pub type Flags = BTreeMap<String, Option<String>>;
+
 /// One start of the engine, and one piece of work.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Trial {
@@ -19,6 +22,8 @@ pub struct Trial {
     pub work: Work,
     #[serde(default)]
     pub environment: BTreeMap<String, String>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub flags: Flags,
     /// By the name of a counter, a resolved setting or `architecture`.
     #[serde(default)]
     pub expect: BTreeMap<String, Expect>,
@@ -90,13 +95,30 @@ pub struct Python {
 
 impl Trial {
     pub fn new(settings: Settings, work: Work) -> Self {
-        let (environment, expect) = Default::default();
-        Self { engine: None, served: false, settings, work, environment, expect }
+        let (environment, flags, expect) = Default::default();
+        Self { engine: None, served: false, settings, work, environment, flags, expect }
     }
 
     pub fn starts_as(&self, other: &Self) -> bool {
-        (&self.engine, self.served, &self.settings, &self.environment)
-            == (&other.engine, other.served, &other.settings, &other.environment)
+        (&self.engine, self.served, &self.settings)
+            == (&other.engine, other.served, &other.settings)
+            && self.own_switches(other).is_empty()
+    }
+
+    /// Returns the names of the engine's own flags and variables in which two trials differ.
+    pub fn own_switches<'t>(&'t self, other: &'t Self) -> BTreeSet<&'t String> {
+        fn differing<'t, V: PartialEq>(
+            [a, b]: [&'t BTreeMap<String, V>; 2],
+        ) -> impl Iterator<Item = &'t String> {
+            a.keys().chain(b.keys()).filter(|name| a.get(*name) != b.get(*name))
+        }
+        let flags = differing([&self.flags, &other.flags]);
+        flags.chain(differing([&self.environment, &other.environment])).collect()
+    }
+
+    /// Returns the engine's own flags as words of its command.
+    pub fn flag_words(&self) -> impl Iterator<Item = &String> {
+        self.flags.iter().flat_map(|(name, value)| [name].into_iter().chain(value))
     }
 
     pub fn script(&self) -> Option<&Script> {

@@ -23,6 +23,8 @@ pub enum Role {
     ForcedBy(String),
     /// The engine chooses its own tokens, and also scores those of this oracle.
     FreeBeside(String),
+    /// The engine reads the tokens of this oracle as part of a prompt, and scores each.
+    Scoring(String),
     /// The engine runs freely, and reports the device's state after each step.
     WithState,
     /// The engine must emit the tokens that it chose in the free trial of the same run.
@@ -37,6 +39,7 @@ pub enum Role {
 
 const FORCED_BY: &str = "forced by ";
 const FREE_BESIDE: &str = "free beside ";
+const SCORING: &str = "scoring ";
 const CASES_OF: &str = "cases of ";
 const REPEATED: &str = " (repeated)";
 
@@ -57,6 +60,7 @@ impl Role {
             Self::Free => return None,
             Self::ForcedBy(oracle) => format!("{FORCED_BY}{oracle}"),
             Self::FreeBeside(oracle) => format!("{FREE_BESIDE}{oracle}"),
+            Self::Scoring(oracle) => format!("{SCORING}{oracle}"),
             Self::CasesOf(claim) => format!("{CASES_OF}{claim}"),
             Self::WithState => "with state".into(),
             Self::Retraced => "forced on its own tokens".into(),
@@ -69,10 +73,11 @@ impl Role {
     fn spelt(text: &str) -> Option<Self> {
         let forced = text.strip_prefix(FORCED_BY).map(|oracle| Self::ForcedBy(oracle.into()));
         let beside = text.strip_prefix(FREE_BESIDE).map(|oracle| Self::FreeBeside(oracle.into()));
+        let scoring = text.strip_prefix(SCORING).map(|oracle| Self::Scoring(oracle.into()));
         let cases = text.strip_prefix(CASES_OF).map(|claim| Self::CasesOf(claim.into()));
         let mut plain =
             [Self::WithState, Self::Retraced, Self::Tapped, Self::Ops, Self::Command].into_iter();
-        let named = forced.or(beside).or(cases);
+        let named = forced.or(beside).or(scoring).or(cases);
         named.or_else(|| plain.find(|role| role.spelling().as_deref() == Some(text)))
     }
 }
@@ -114,6 +119,7 @@ mod tests {
             (TrialId::new("a (fast)", Role::Free), "a (fast)"),
             (TrialId::new("a (b)", Role::ForcedBy("o (c)".into())), "a (b) (forced by o (c))"),
             (TrialId::new("a", Role::FreeBeside("o".into())), "a (free beside o)"),
+            (TrialId::new("a", Role::Scoring("o".into())), "a (scoring o)"),
             (TrialId::new("a", Role::Retraced), "a (forced on its own tokens)"),
             (TrialId::new("a", Role::Tapped), "a (tapped)"),
             (TrialId::new("a", Role::CasesOf("c".into())), "a (cases of c)"),

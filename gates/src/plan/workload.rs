@@ -39,6 +39,12 @@ pub fn sampling(request: &Request) -> Option<impl Serialize + PartialEq + use<>>
 }
 
 impl Workload {
+    /// Returns one that no file holds.
+    pub fn of(requests: Vec<Request>) -> Self {
+        let (path, events, version, cohorts, chats) = Default::default();
+        Self { path, digest: Digest::of(""), requests, events, version, cohorts, chats }
+    }
+
     /// The requests that are timed at this concurrency.
     pub fn at(&self, concurrency: usize) -> &[Request] {
         match self.cohorts.iter().position(|size| *size == concurrency) {

@@ -1,19 +1,24 @@
 //! Builds the engine with mutants woven in, or at an old commit. The working tree is never edited.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus, Stdio};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, bail, ensure};
 use proofmark_mutations::{Sources, Weave};
-use serde::{Deserialize, Serialize};
-
 use proofmark_protocol::{Digest, Problem, list_files};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
 
+use super::scratch::Scratch;
 use super::{CONFIG, Config, Project};
+use crate::messages;
 use crate::system::files;
 use crate::system::progress::Heartbeat;
+
+/// In the folder of a kept build, its files lie below this as they do below the project's root.
+const KEPT_TREE: &str = "files";
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Binary {
@@ -23,11 +28,24 @@ pub struct Binary {
     pub build: Digest,
 }
 
+impl Binary {
+    /// Returns the folder from which the paths of this build start.
+    pub fn tree(&self, project: &Project) -> PathBuf {
+        let builds = project.output().join("builds");
+        let path = project.root.join(&self.path);
+        let key = path.strip_prefix(&builds).ok().and_then(|rest| rest.iter().next());
+        key.map_or(project.root.clone(), |key| builds.join(key).join(KEPT_TREE))
+    }
+}
+
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct MutantBuilds {
-    /// The build that most mutants share.
+    /// The build that most mutants share, if any can. With none switched on, it is the control.
     pub woven: Option<Binary>,
     pub mutants: BTreeMap<String, Built>,
+    /// Those with a build of their own that still report when they fire.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub reporting: BTreeSet<String>,
 }
 
 impl MutantBuilds {
@@ -42,28 +60,39 @@ impl MutantBuilds {
         // A mutant that breaks the shared build moves to one of its own, so that it spoils no other.
         let (weave, woven) = loop {
             let weave = Weave::new(&sources, mutants.values());
+            if weave.woven.is_empty() {
+                break (weave, None);
+            }
             eprintln!("building a scratch copy, with {} mutants woven in", weave.woven.len());
             let woven = build_edited(project, &weave.edited)?;
             match woven.as_ref().err().and_then(|why| mutants.get_mut(weave.blame(why)?)) {
                 Some(culprit) => culprit.alone = true,
-                None => break (weave, woven),
+                None => break (weave, Some(woven)),
             }
         };
         let mut builds = Self::default();
         builds.mutants.extend(weave.invalid.into_iter().map(|(id, why)| (id, Err(why))));
-        builds.mutants.extend(weave.woven.into_iter().map(|id| (id, woven.clone())));
-        builds.woven = woven.ok();
         for (id, edited) in weave.alone.into_iter().filter(|(id, _)| wanted(id)) {
             eprintln!("building the mutant `{id}` alone");
+            builds.reporting.extend(mutants[&id].reports_firing().then(|| id.clone()));
             builds.mutants.insert(id, build_edited(project, &edited)?);
         }
+        // This control comes last, so that it shows a fault that the build tool failed to take out again.
+        let control = || {
+            eprintln!("building a scratch copy, as the control");
+            let built = build_after(project, &Sources::new(), &json!(builds.mutants))?;
+            anyhow::Ok(built.map_err(FailedBuild::complaint))
+        };
+        let woven = woven.map_or_else(control, Ok)?;
+        builds.mutants.extend(weave.woven.into_iter().map(|id| (id, woven.clone())));
+        builds.woven = woven.ok();
         Ok(builds)
     }
 }
 
 /// The engine's build inputs that are text.
 pub fn sources(project: &Project) -> Result<Sources> {
-    let names = list_files(&project.root, &project.config.engine.inputs)?.into_iter();
+    let names = list_files(&project.root, &project.engine_config()?.inputs)?.into_iter();
     Ok(names
         .filter_map(|name| {
             Some((name.clone(), std::fs::read_to_string(project.root.join(name)).ok()?))
@@ -81,11 +110,26 @@ pub struct FailedBuild {
 }
 
 impl FailedBuild {
+    /// Returns the lines from its first error on, or else its last ones.
+    fn excerpt(&self, count: usize) -> Vec<&str> {
+        let lines = Vec::from_iter(self.log.lines());
+        let first = lines.iter().position(|line| line.contains("error"));
+        lines[first.unwrap_or(lines.len().saturating_sub(count))..]
+            .iter()
+            .copied()
+            .take(count)
+            .collect()
+    }
+
     /// Returns the first error, in one line.
     pub fn complaint(self) -> String {
-        let first = self.log.lines().position(|line| line.contains("error")).unwrap_or(0);
-        let excerpt = Vec::from_iter(self.log.lines().skip(first).take(6).map(str::trim));
+        let excerpt = Vec::from_iter(self.excerpt(6).into_iter().map(str::trim));
         format!("it does not build ({}): {}", self.status, excerpt.join(" "))
+    }
+
+    /// Returns the first errors, as the compiler laid them out.
+    pub fn lines(self) -> String {
+        format!("the engine does not build ({}):\n{}", self.status, self.excerpt(30).join("\n"))
     }
 }
 
@@ -98,26 +142,37 @@ pub fn build_edited_with_log(
     project: &Project,
     edited: &Sources,
 ) -> Result<Result<Binary, FailedBuild>> {
-    let engine = &project.config.engine;
+    build_after(project, edited, &Value::Null)
+}
+
+/// A build is made again unless a kept one came after the same `earlier` ones.
+fn build_after(
+    project: &Project,
+    edited: &Sources,
+    earlier: &Value,
+) -> Result<Result<Binary, FailedBuild>> {
+    let engine = project.engine_config()?;
     let source = Digest::of_tree(&project.root, &engine.inputs)?;
-    let key = Digest::of(format!("{:?}{source}{edited:?}", engine.build));
-    build(project, key.short(), |tree| {
+    let key =
+        Digest::of(json!([engine.build, engine.products(), source, edited, earlier]).to_string());
+    build(project, key.short(), |draft| {
         let entries = [&engine.inputs[..], &engine.build_needs, &[CONFIG.into()]].concat();
         for name in list_files(&project.root, &entries)? {
-            files::copy(&project.root.join(&name), &tree.join(&name))?;
+            files::copy(&project.root.join(&name), &draft.join(&name))?;
         }
         // The wait for the scratch tree can be long, and the result is kept under the key.
         let changed = Problem::absent(
             "the engine's source changed while it was being copied: leave it alone, and run this again",
         );
-        ensure!(Digest::of_tree(tree, &engine.inputs)? == source, changed);
-        edited.iter().try_for_each(|(name, text)| files::write(&tree.join(name), text.as_bytes()))
+        ensure!(Digest::of_tree(draft, &engine.inputs)? == source, changed);
+        // In place, so that a script stays a program.
+        Ok(edited.iter().try_for_each(|(name, text)| fs::write(draft.join(name), text))?)
     })
 }
 
 pub fn build_commit(project: &Project, commit: &str) -> Result<Built> {
     let commit = project.git().commit(commit)?;
-    let built = build(project, &commit, |tree| project.git().export(&commit, tree))?;
+    let built = build(project, &commit, |draft| project.git().export(&commit, draft))?;
     Ok(built.map_err(FailedBuild::complaint))
 }
 
@@ -127,88 +182,57 @@ fn build(
     key: &str,
     write_source: impl FnOnce(&Path) -> Result<()>,
 ) -> Result<Result<Binary, FailedBuild>> {
-    let scratch = project.output().join("scratch");
     let kept = project.output().join("builds").join(key);
     let _lock = files::lock(&project.output().join("scratch.lock"))?;
-    let path = kept.join("engine");
-    let marker = kept.join("build");
-    let binary = |build| Binary { path: project.relative(&path), build };
-    if let Some(build) = fs::read_to_string(&marker).ok().and_then(|text| text.try_into().ok()) {
-        return Ok(Ok(binary(build)));
+    let record = kept.join("binary.json");
+    if let Ok(Ok(binary)) = fs::read(&record).map(|bytes| serde_json::from_slice(&bytes)) {
+        return Ok(Ok(binary));
     }
 
-    prepare(project, &scratch)?;
-    write_source(&scratch)?;
+    if let Some(path) = project.engine_config()?.outside() {
+        bail!("{CONFIG}: {path} must lie in the project, since mutants are built in a copy of it");
+    }
+    let scratch = Scratch::open(project)?;
+    let draft = scratch.draft()?;
+    write_source(&draft)?;
     // An old commit is built in its own way.
-    let own: Option<Config> = files::read_toml(&scratch.join(CONFIG)).ok();
-    let engine = &own.as_ref().unwrap_or(&project.config).engine;
-    // A failed build must not leave the last binary to be scored.
-    files::remove(&scratch.join(&engine.binary))?;
-    if let Err(failure) = run_with_log(&engine.build, &scratch)? {
-        return Ok(Err(failure));
-    }
-    ensure!(
-        scratch.join(&engine.binary).is_file(),
-        "`engine.build` did not make {}",
-        engine.binary
-    );
-    let build = Digest::of_tree(&scratch, &engine.inputs)?;
-    files::copy(&scratch.join(&engine.binary), &path)?;
-    files::write(&marker, build.to_string().as_bytes())?;
-    Ok(Ok(binary(build)))
-}
-
-/// Empties the scratch tree of all but its `target`, which starts as a copy of the project's own
-/// so that dependencies are not built twice.
-fn prepare(project: &Project, scratch: &Path) -> Result<()> {
-    fs::create_dir_all(scratch).with_context(|| format!("cannot create {}", scratch.display()))?;
-    for entry in fs::read_dir(scratch)? {
-        let entry = entry?;
-        if entry.file_name() != "target" {
-            files::remove(&entry.path())?;
+    let own: Option<Config> = files::read_toml(&draft.join(CONFIG)).ok();
+    let own = own.as_ref().and_then(|config| config.engine.as_ref());
+    let engine = own.map_or_else(|| project.engine_config(), Ok)?;
+    let build = Digest::of_tree(&draft, &engine.inputs)?;
+    let tree = scratch.update()?;
+    if !engine.build.is_empty() {
+        // A failed build must not leave the last binary to be scored.
+        if !draft.join(&engine.binary).exists() {
+            files::remove(&tree.join(&engine.binary))?;
+        }
+        if let Err(failure) = run(&engine.build, &tree)? {
+            return Ok(Err(failure));
         }
     }
-    let built = Path::new(&project.config.engine.binary).parent().unwrap_or(Path::new(""));
-    if built.starts_with("target")
-        && built != Path::new("target")
-        && !scratch.join("target").exists()
-    {
-        let partial = scratch.join("partial");
-        copy_with_times(project.root.join(built), partial.join(built))?;
-        fs::rename(partial.join("target"), scratch.join("target"))?;
+    ensure!(tree.join(&engine.binary).is_file(), "`engine.build` did not make {}", engine.binary);
+    let products = kept.join(KEPT_TREE);
+    for name in list_files(&tree, &engine.products())? {
+        files::copy(&tree.join(&name), &products.join(&name))?;
     }
-    Ok(())
+    let binary = Binary { path: project.relative(&products.join(&engine.binary)), build };
+    files::write_json(&record, &binary)?;
+    Ok(Ok(binary))
 }
 
-/// Cargo decides what is fresh by modification times.
-fn copy_with_times(source: PathBuf, target: PathBuf) -> Result<()> {
-    let metadata = source.metadata().with_context(|| source.display().to_string())?;
-    if metadata.is_dir() {
-        fs::create_dir_all(&target)?;
-        for entry in fs::read_dir(&source)? {
-            let name = entry?.file_name();
-            copy_with_times(source.join(&name), target.join(&name))?;
-        }
-        return Ok(());
-    }
-    files::copy(&source, &target)?;
-    Ok(fs::File::open(&target)?.set_modified(metadata.modified()?)?)
-}
-
-pub fn run_build(build: &[String], tree: &Path) -> Result<Result<(), String>> {
-    Ok(run_with_log(build, tree)?.map_err(FailedBuild::complaint))
-}
-
-fn run_with_log(build: &[String], tree: &Path) -> Result<Result<(), FailedBuild>> {
-    let (program, arguments) = build.split_first().context("a build command is empty")?;
-    let _heartbeat = Heartbeat::start(format!("running `{}`", build.join(" ")));
+/// Runs a build command in a tree.
+pub fn run(build: &[String], tree: &Path) -> Result<Result<(), FailedBuild>, Problem> {
+    let (program, arguments) =
+        build.split_first().ok_or(Problem::bad_input("a build command is empty"))?;
+    let _heartbeat = Heartbeat::start(format!("running `{}`", messages::command(build)));
     let mut command = Command::new(program);
     command.args(arguments).current_dir(tree).env("CARGO_TARGET_DIR", tree.join("target"));
     // Errors are traced to mutants by their text.
     command.env("CARGO_TERM_COLOR", "never");
     let output = (command.stdin(Stdio::null()).output())
         .map_err(|why| Problem::absent(format!("cannot run `{program}`: {why}")))?;
-    let log = String::from_utf8_lossy(&output.stderr).into_owned();
+    // Ninja prints a compiler's errors on standard output.
+    let log = String::from_utf8_lossy(&[output.stderr, output.stdout].concat()).into_owned();
     Ok(if output.status.success() {
         Ok(())
     } else {

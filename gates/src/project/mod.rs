@@ -2,14 +2,17 @@
 
 pub mod attempts;
 pub mod builds;
+mod config;
 pub mod diffs;
 pub mod git;
 mod names;
 pub mod receipt;
 mod records;
+mod scratch;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
 use anyhow::{Context, Result, bail, ensure};
 use proofmark_mutations::Catalogue;
@@ -17,6 +20,7 @@ use proofmark_protocol::{Digest, Problem, hub, list_files};
 use serde::{Deserialize, Serialize};
 
 use self::builds::{Binary, MutantBuilds};
+pub use self::config::{Config, EngineConfig, Runtime};
 use self::git::Git;
 use crate::messages;
 use crate::messages::suggest;
@@ -25,80 +29,6 @@ use crate::system::files;
 
 pub const CONFIG: &str = "proofmark.toml";
 pub const BUNDLE: &str = "bundle.json";
-
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Config {
-    #[serde(rename = "format")]
-    _format: u32,
-    /// How users start the verifier here, for the commands that it suggests.
-    command: Option<String>,
-    pub catalogue: String,
-    pub red_records: String,
-    pub reviews: Option<String>,
-    /// Whether every command check must itself tell a dead engine from a wrong one.
-    #[serde(default)]
-    pub strict_commands: bool,
-    pub engine: EngineConfig,
-    pub suites: BTreeMap<String, Vec<String>>,
-    #[serde(default)]
-    pub runtimes: BTreeMap<String, Runtime>,
-    /// Programs, and folders that are not committed, with the commands that supply them.
-    #[serde(default)]
-    supplies: BTreeMap<String, String>,
-    #[serde(default)]
-    pub sweep: SweepConfig,
-    #[serde(default)]
-    pub generated: GeneratedConfig,
-}
-
-/// For `mutate --generated`.
-#[derive(Default, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct GeneratedConfig {
-    /// By back end: the files and folders to mutate.
-    pub sources: BTreeMap<String, Vec<String>>,
-    /// A file of the mutants that are set aside, with the reasons.
-    pub equivalent: Option<String>,
-    /// What the engine says when a text that it compiles at run time is not valid.
-    pub unviable: Option<String>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct SweepConfig {
-    /// A copy of llama.cpp's source.
-    pub llama_cpp: Option<String>,
-    /// By rule: the mutants that the claims of a generated spec must kill.
-    #[serde(default)]
-    pub kills: BTreeMap<String, Vec<String>>,
-}
-
-/// A stand-in for a back end's libraries.
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Runtime {
-    pub backend: String,
-    /// Programs that `doctor` should look for.
-    #[serde(default)]
-    pub needs: Vec<String>,
-    /// Builds it.
-    pub setup: Vec<String>,
-    /// Makes the engine load it.
-    pub environment: BTreeMap<String, String>,
-}
-
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct EngineConfig {
-    pub build: Vec<String>,
-    pub binary: String,
-    /// The files and folders whose digest the binary embeds.
-    pub inputs: Vec<String>,
-    /// What else the build command needs to find, though it does not affect the binary.
-    #[serde(default)]
-    pub build_needs: Vec<String>,
-}
 
 /// Stands in for git and cargo on a host that has neither.
 #[derive(Serialize, Deserialize)]
@@ -116,6 +46,8 @@ pub struct Project {
     pub catalogue: Catalogue,
     pub bundle: Option<Bundle>,
     pub suite_folders: Vec<PathBuf>,
+    /// How the one build of this run went. A second could replace the binary under a trial.
+    built: OnceLock<Result<(), Problem>>,
 }
 
 impl Project {
@@ -129,12 +61,15 @@ impl Project {
         let here = std::env::current_dir()?;
         Self::around()?.with_context(|| {
             let here = here.display();
-            format!("there is no {CONFIG} in {here} or above it: `proofmark init` writes one")
+            format!("there is no {CONFIG} in {here} or above it: `proofmark new` or `proofmark init` writes one")
         })
     }
 
     pub fn open(root: &Path) -> Result<Self> {
         let mut config: Config = files::read_toml(&root.join(CONFIG))?;
+        if let Some(why) = config.engine.as_ref().and_then(EngineConfig::objection) {
+            bail!("{CONFIG}: {why}");
+        }
         let entries = config.suites.values().flatten().map(PathBuf::from);
         let suite_folders = entries.filter(|entry| root.join(entry).is_dir()).collect();
         for suite in config.suites.values_mut() {
@@ -143,7 +78,11 @@ impl Project {
         let manifest = root.join(BUNDLE);
         Ok(Self {
             root: root.into(),
-            catalogue: Catalogue::load(root, &config.catalogue)?,
+            catalogue: match &config.catalogue {
+                Some(folder) => Catalogue::load(root, folder)?,
+                None => Catalogue { mutants: BTreeMap::new(), digest: Digest::of("") },
+            },
+            built: OnceLock::new(),
             config,
             suite_folders,
             bundle: manifest.exists().then(|| files::read_json(&manifest)).transpose()?,
@@ -232,15 +171,46 @@ impl Project {
         }
     }
 
-    /// The shipped engine, and the build digest that it must report.
+    pub fn engine_config(&self) -> Result<&EngineConfig> {
+        let why = || format!("this needs an engine's source, and {CONFIG} has no [engine]");
+        self.config.engine.as_ref().with_context(why)
+    }
+
+    /// Runs the engine's build command, unless this run has done so or a bundle holds the result.
+    pub fn build(&self) -> Result<(), Problem> {
+        let command = self.config.engine.as_ref().map_or(&[][..], |engine| &engine.build);
+        if command.is_empty() || self.bundle.is_some() {
+            return Ok(());
+        }
+        let build = || builds::run(command, &self.root)?.map_err(|it| Problem::failed(it.lines()));
+        self.built.get_or_init(build).clone()
+    }
+
+    /// Returns the shipped engine, with the digest of its source.
     pub fn engine(&self) -> Result<Binary> {
         if let Some(bundle) = &self.bundle {
             return Ok(bundle.engine.clone());
         }
-        let EngineConfig { binary, inputs, build, .. } = &self.config.engine;
-        let advice = format!("there is no engine at {binary}: run `{}`", build.join(" "));
+        let Some(EngineConfig { binary, inputs, build, .. }) = &self.config.engine else {
+            return Ok(Binary { path: String::new(), build: Digest::of("") });
+        };
+        let advice = match build.is_empty() {
+            true => format!("there is no engine at {binary}: correct `binary` in {CONFIG}"),
+            false => format!("there is no engine at {binary}: run `{}`", messages::command(build)),
+        };
         ensure!(self.root.join(binary).is_file(), Problem::absent(advice));
         Ok(Binary { path: binary.clone(), build: Digest::of_tree(&self.root, inputs)? })
+    }
+
+    /// Returns the digest of the shipped engine's binary, and of what its build made beside that.
+    pub fn engine_digest(&self) -> Result<Digest> {
+        Ok(match &self.config.engine {
+            None => Digest::of(""),
+            Some(engine) if engine.outputs.is_empty() => {
+                Digest::of_file(&self.root.join(self.engine()?.path))?
+            }
+            Some(engine) => Digest::of_tree(&self.root, &engine.products())?,
+        })
     }
 
     /// From the root. Fails as absent unless every pinned file is there.
@@ -275,7 +245,7 @@ impl Project {
 
     /// Why work on these files and the engine's cannot earn a receipt, if it cannot.
     pub fn uncommitted(&self, entries: &[String]) -> Result<Option<String>> {
-        let mut entries = [entries, &[CONFIG.into(), self.config.catalogue.clone()]].concat();
+        let mut entries = [entries, &[CONFIG.into()], self.config.catalogue.as_slice()].concat();
         if let Some(bundle) = &self.bundle {
             entries.push("bin".into());
             let mut files = list_files(&self.root, &entries)?.into_iter();
@@ -287,7 +257,7 @@ impl Project {
         let (Ok(modified), Ok(tracked)) = (self.git().modified(), self.git().tracked()) else {
             return Ok(Some("this tree is not a git repository with a commit".into()));
         };
-        entries.extend(self.config.engine.inputs.iter().cloned());
+        entries.extend(self.config.inputs().iter().cloned());
         let tracked = BTreeSet::from_iter(tracked);
         let untracked =
             list_files(&self.root, &entries)?.into_iter().find(|f| !tracked.contains(f));

@@ -7,6 +7,7 @@ use maud::{Markup, html};
 use super::{charts, diagnosis, section, tables, tone};
 use crate::evidence::Evidence;
 use crate::judge::rules::{Cause, Finding, compare_layers};
+use crate::judge::unproven;
 use crate::judge::verdict::Verdict;
 use crate::plan::{Assertion, Claim, Role};
 
@@ -25,6 +26,7 @@ pub fn claims(evidence: &Evidence, verdicts: &[Verdict]) -> Markup {
     verdicts.sort_by_key(|verdict| std::cmp::Reverse(verdict.status));
     html! {
         @if !verdicts.is_empty() { h2 { "Claims" } }
+        @for sentence in unproven::sentences(&evidence.unproven()) { p { (sentence) "." } }
         @for verdict in verdicts { (claim(evidence, verdict)) }
     }
 }
@@ -43,7 +45,10 @@ fn claim(evidence: &Evidence, verdict: &Verdict) -> Markup {
         h3 { (badge(&verdict.status.to_string())) " " (verdict.claim) }
         @if let Some(claim) = claim { p { (claim.says) } }
         dl {
-            dt { "detail" } dd { (verdict.detail) }
+            dt { "detail" } dd.lines { (verdict.detail) }
+            @if let Some(claim) = claim {
+                dt { "rule" } dd { (claim.rule.name()) ", which cannot see " (claim.rule.cannot_see()) }
+            }
             @if let Some(red) = &verdict.red { dt { "red before" } dd { (red) } }
             @for (name, fact) in diagnosis.iter().flat_map(diagnosis::facts) {
                 dt { (name) } dd { (fact) }

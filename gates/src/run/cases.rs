@@ -24,7 +24,6 @@ impl Lab<'_> {
         let judge = self.judge();
         let unready = |finding: Finding| Stop::Reported(Problem::absent(finding.detail()));
         let answer = if plan.rule == Rule::Softmax {
-            require(hello, capability::SAMPLING)?;
             let pinned = usable(&judge, &plan.oracle, &plan.workload).map_err(unready)?;
             let prompt = Prompt::of(&pinned.pin.truth).map_err(unready)?;
             Answer::Draws(draws(session, &prompt, plan.concurrency)?)
@@ -48,13 +47,6 @@ impl Lab<'_> {
             Answer::Cases(answered)
         };
         session.close().map(|()| answer)
-    }
-}
-
-fn require(hello: &Hello, needed: &str) -> Result<(), Stop> {
-    match hello.capabilities.contains(needed) {
-        true => Ok(()),
-        false => Err(Stop::Reported(Problem::lacks(needed, "its handshake does not list it"))),
     }
 }
 

@@ -1,4 +1,4 @@
-//! The programs and files that the comparators' commands name. A receipt binds each by its hash.
+//! The programs and files that the engines' commands name. A receipt binds each by its hash.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -18,11 +18,12 @@ pub fn paths(project: &Project, plan: &Plan) -> BTreeMap<String, PathBuf> {
     let root = &project.root;
     let file = |word: &str| Some(root.join(word)).filter(|path| path.is_file());
     let mut found = BTreeMap::new();
-    for (name, comparator) in &plan.comparators {
-        let runs = plan.trials.values().filter(|trial| trial.engine.as_ref() == Some(name));
-        let variables = runs.flat_map(|trial| &trial.environment).chain(&comparator.environment);
-        let arguments = &comparator.command[1..];
-        for word in parts(variables.map(|(_, value)| value)) {
+    for trial in plan.trials.values().filter(|trial| trial.script().is_none()) {
+        let engine = plan.engine(trial);
+        let (command, environment) = engine.launch();
+        let Some((program, arguments)) = command.split_first() else { continue };
+        let variables = trial.environment.values().chain(environment.values());
+        for word in parts(variables.chain(trial.flag_words())) {
             found.extend(file(word).map(|path| (word.into(), path)));
         }
         // A wrapper such as `taskset` is given the real program by its bare name.
@@ -36,8 +37,12 @@ pub fn paths(project: &Project, plan: &Plan) -> BTreeMap<String, PathBuf> {
                 found.extend(file(&word).map(|path| (word, path)));
             }
         }
-        let program = &comparator.command[0];
         found.extend(programs::find(root, program).map(|path| (program.clone(), path)));
+        for input in engine.comparator().iter().flat_map(|comparator| &comparator.inputs) {
+            // One that is missing keeps its name, for the error of reading it.
+            let names = list_files(root, &[input]).unwrap_or(vec![input.clone()]);
+            found.extend(names.into_iter().map(|name| (name.clone(), root.join(name))));
+        }
     }
     found
 }

@@ -48,7 +48,7 @@ pub fn before_trials(lab: &Lab) -> Result<Evidence> {
         command: project.command().into(),
         plan: plan.clone(),
         oracles: lab.oracles.clone(),
-        engine_binary: Digest::of_file(&project.root.join(&engine.path))?,
+        engine_binary: project.engine_digest()?,
         catalogue: project.catalogue.digest.clone(),
         uncommitted: project
             .uncommitted(&sources)?
@@ -87,7 +87,9 @@ pub fn gather(lab: &Lab, jobs: NonZeroUsize) -> Result<Evidence> {
     let engine = lab.shipped()?;
     let mut evidence = before_trials(lab)?;
     let mut killers: BTreeMap<&str, Vec<&Claim>> = BTreeMap::new();
-    for claim in &plan.claims {
+    lab.forewarn(&evidence);
+    let has_failed = lab.screen(&engine, &mut evidence.shipped)?;
+    for claim in plan.claims.iter().filter(|_| !has_failed) {
         eprintln!("{}: checking {}", plan.spec, claim.id);
         if let Finding::Holds(_) = lab.decide_shipped(claim, &engine, &mut evidence.shipped)? {
             for kill in claim.kills.iter().filter(|kill| kill.runnable) {

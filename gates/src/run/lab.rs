@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::Result;
@@ -53,8 +52,6 @@ pub struct Lab<'a> {
     pub(super) environment: BTreeMap<String, String>,
     /// Each trial checks the model again, but a file is hashed again only if it was touched.
     digests: Mutex<BTreeMap<(PathBuf, Stamp), Digest>>,
-    /// A second build could replace the binary under a run.
-    has_built: AtomicBool,
     pub(super) dead_engine_runs: DeadEngineRuns,
     /// Each serves every trial of the layers rule that names it, mutants' included.
     pub(super) layer_oracles: Mutex<BTreeMap<Python, LayerOracle>>,
@@ -79,7 +76,8 @@ impl<'a> Lab<'a> {
         let mut environment = BTreeMap::new();
         if let Some(name) = &plan.runtime {
             let runtime = project.runtime(name)?;
-            builds::run_build(&runtime.setup, &project.root)?.map_err(|why| {
+            builds::run(&runtime.setup, &project.root)?.map_err(|failure| {
+                let why = failure.complaint();
                 Problem::absent(format!("cannot set up the runtime `{name}`: {why}"))
             })?;
             environment = runtime.environment.clone();
@@ -97,7 +95,7 @@ impl<'a> Lab<'a> {
                     .insert(name.clone(), Pinned { ratified: Ratified::load(&folder, &pin)?, pin });
             }
         }
-        let (device, environment, digests, has_built, dead_engine_runs) = Default::default();
+        let (device, environment, digests, dead_engine_runs) = Default::default();
         Ok(Self {
             project,
             plan,
@@ -105,7 +103,6 @@ impl<'a> Lab<'a> {
             device,
             environment,
             digests,
-            has_built,
             dead_engine_runs,
             layer_oracles: Mutex::default(),
         })
@@ -125,7 +122,7 @@ impl<'a> Lab<'a> {
     pub fn binding(&self) -> Result<Binding> {
         let project = self.project;
         let engine = self.project.engine()?;
-        let binary = Digest::of_file(&project.root.join(&engine.path))?;
+        let binary = project.engine_digest()?;
         Ok(binding(&self.plan, &self.oracles, &binary, &engine.build, &project.catalogue.digest))
     }
 
@@ -171,19 +168,19 @@ impl<'a> Lab<'a> {
         Ok(finding)
     }
 
-    /// The shipped engine. A command cannot tell a stale one as a handshake can, so for a plan
-    /// with commands it is built first. A plan about installed engines only needs it to exist.
+    /// Returns the shipped engine, built afresh unless its handshake can show that it is stale. A
+    /// command has no handshake, and a plan about comparators only needs the engine to exist.
     pub fn shipped(&self) -> Result<Binary> {
-        let project = self.project;
         let plan = &self.plan;
         let has_commands = plan.claims.iter().any(|claim| claim.rule == Rule::Command);
-        let is_unused = !plan.claims.iter().any(|claim| plan.can_mutate(claim));
-        let can_build = project.bundle.is_none() && !self.has_built.swap(true, Ordering::Relaxed);
-        if can_build && (has_commands || is_unused && project.engine().is_err()) {
-            builds::run_build(&project.config.engine.build, &project.root)?
-                .map_err(Problem::failed)?;
+        let must_build = match plan.claims.iter().any(|claim| plan.can_mutate(claim)) {
+            true => has_commands || !plan.source_engine.embeds_digest,
+            false => self.project.engine().is_err(),
+        };
+        if must_build {
+            self.project.build()?;
         }
-        project.engine()
+        self.project.engine()
     }
 
     pub fn observe(
@@ -204,6 +201,18 @@ impl<'a> Lab<'a> {
         observations: &mut Observations,
         marker: &Path,
     ) -> Result<()> {
+        self.observe_if(name, subject, observations, marker, |_| true)
+    }
+
+    /// `goes_on` is shown the engine's handshake. If it declines, the trial stays unobserved.
+    pub(super) fn observe_if(
+        &self,
+        name: &TrialId,
+        subject: Subject,
+        observations: &mut Observations,
+        marker: &Path,
+        goes_on: impl FnOnce(&Identity) -> bool,
+    ) -> Result<()> {
         let trial = &self.plan.trials[name];
         let _heartbeat = Heartbeat::start(format!("running `{name}`"));
         let timeout = self.timeout().min(subject.hang_s.map_or(Duration::MAX, Duration::from_secs));
@@ -213,19 +222,25 @@ impl<'a> Lab<'a> {
                 .env(FIRED_VARIABLE, marker);
             if let Work::Command(script) = &trial.work {
                 let engine = self.project.root.join(&subject.binary.path);
-                return Ok((None, self.run_script(name, script, command, &engine, timeout)?));
+                return Ok(Some((None, self.run_script(name, script, command, &engine, timeout)?)));
             }
             let mut session = Session::start(&mut command, timeout)?;
-            Ok(match session.hello() {
-                Ok(hello) => (
-                    Some(self.identify(trial, hello.clone())?),
-                    self.work(&mut session, trial, &hello, observations),
-                ),
-                Err(stop) => (None, Err(stop)),
-            })
+            let identity = match session.hello() {
+                Ok(hello) => self.identify(trial, hello)?,
+                Err(stop) => return Ok(Some((None, Err(stop)))),
+            };
+            let outcome = match self.objection(name, &identity, observations) {
+                Some(stop) => Err(stop),
+                None if goes_on(&identity) => {
+                    self.work(&mut session, name, &identity.hello, observations)
+                }
+                None => return Ok(None),
+            };
+            Ok(Some((Some(identity), outcome)))
         };
         let (identity, outcome) = match self.command(trial, subject.binary).and_then(run) {
-            Ok(seen) => seen,
+            Ok(Some(seen)) => seen,
+            Ok(None) => return Ok(()),
             Err(error) => (None, Err(Stop::Reported(error.downcast::<Problem>()?))),
         };
         observations.trials.insert(

@@ -1,42 +1,127 @@
 //! The command that starts a trial.
 
+use std::ffi::OsString;
 use std::path::Path;
 use std::process::Command;
 
 use anyhow::Result;
+use proofmark_protocol::{Digest, Problem};
 
-use super::adapters;
+use super::adapters::{self, Extras, Vocabulary};
 use super::lab::Lab;
-use crate::plan::{Trial, Work};
+use super::log::Log;
+use super::session::Session;
+use crate::plan::{Adapter, BINARY, Engine, TREE, Transport, Trial, TrialId, Work};
+use crate::project::Project;
 use crate::project::builds::Binary;
+use crate::system::files;
+use crate::system::programs::locate;
 
-impl Lab<'_> {
-    /// `binary` is the build of the project's source to use: the shipped one, a mutant or an old one.
-    pub fn command(&self, trial: &Trial, binary: &Binary) -> Result<Command> {
-        let root = &self.project.root;
-        let built = root.join(&binary.path);
-        let mut command = match &trial.work {
-            Work::Command(script) => self.script_command(script, &built),
-            Work::Job(_) | Work::Ops | Work::Cases(_) => self.engine_command(trial, &built)?,
-        };
-        command.envs(&trial.environment).envs(&self.environment).current_dir(root);
+/// One start of an engine, as a program that speaks the protocol.
+pub struct Launch<'a> {
+    pub project: &'a Project,
+    pub engine: Engine<'a>,
+    pub trial: &'a Trial,
+    pub backend: &'a str,
+    pub device: Option<u16>,
+    /// The build of the project's source to use: the shipped one, a mutant or an old one.
+    pub binary: &'a Binary,
+    pub extras: Extras,
+}
+
+impl Launch<'_> {
+    pub fn command(&self) -> Result<Command> {
+        let Self { project, engine, trial, .. } = self;
+        let (own_words, environment) = engine.launch();
+        let mut words =
+            Vec::from_iter(own_words.iter().map(|word| OsString::from(self.fill(word))));
+        if let Some(program) = own_words.first() {
+            words[0] = locate(&project.root, &self.fill(program)).into();
+        }
+        if engine.adapter == Adapter::Pytorch {
+            let script = proofmark_oracles::pytorch_baseline(&project.output().join("python"))?;
+            words.push(script.into());
+        }
+        let mut flags = Vec::from_iter(trial.flag_words());
+        if engine.transport == Transport::Http {
+            words =
+                adapters::relay_command(engine, words, &std::mem::take(&mut flags), &self.extras)?;
+        }
+        let mut command = Command::new(&words[0]);
+        command.args(&words[1..]).args(["protocol", "--backend", self.backend, "--model"]);
+        command.args(self.model_words()?);
+        command.args(self.device.map(|device| format!("--device={device}")));
+        command.args(trial.settings.iter().map(|(name, value)| format!("--{name}={value}")));
+        command.args(flags);
+        // A backtrace would push a panic's message out of the log's tail, and Python would hold a
+        // server's lines back.
+        command.env("RUST_BACKTRACE", "0").env("PYTHONUNBUFFERED", "1");
+        let variables = environment.iter().chain(&trial.environment);
+        command.envs(variables.map(|(name, value)| (name, self.fill(value))));
+        command.current_dir(&project.root);
         Ok(command)
     }
 
-    fn engine_command(&self, trial: &Trial, built: &Path) -> Result<Command> {
+    fn fill(&self, word: &str) -> String {
+        let binary = self.project.root.join(&self.binary.path);
+        let tree = self.binary.tree(self.project);
+        match self.engine.has_source() {
+            true => word
+                .replace(TREE, &tree.to_string_lossy())
+                .replace(BINARY, &binary.to_string_lossy()),
+            false => word.into(),
+        }
+    }
+
+    fn model_words(&self) -> Result<Vec<OsString>, Problem> {
+        let Engine { model, adapter, .. } = self.engine;
+        let path = || vec![Path::new(".").join(&model.source).into()];
+        if self.engine.is_attached() {
+            return Ok(vec![model.source.as_str().into()]);
+        } else if self.engine.has_full_interface() {
+            let from_hub =
+                |revision| [&model.source, "--revision", revision].map(Into::into).into();
+            return Ok(model.revision.as_deref().map_or_else(path, from_hub));
+        }
+        let folder = self.project.model_folder(model)?;
+        let is_one_file = adapter.is_for_a_server() && model.folder() != model.source;
+        Ok(if is_one_file { path() } else { vec![folder.into()] })
+    }
+}
+
+impl Lab<'_> {
+    pub fn command(&self, trial: &Trial, binary: &Binary) -> Result<Command> {
+        self.command_with(trial, binary, Extras::default())
+    }
+
+    /// An arm starts as its trial did, but an adapter then adds no request of its own to a job.
+    pub fn timed_command(&self, arm: &TrialId, binary: &Binary) -> Result<Command> {
+        self.command_with(&self.plan.trials[arm], binary, Extras::timed(&self.plan.witnesses(arm)))
+    }
+
+    pub fn start_timed(&self, arm: &TrialId, command: &mut Command) -> Result<Session, Problem> {
+        Session::start_logging(command, self.timeout(), Log::watching(&self.plan.witnesses(arm)))
+    }
+
+    fn command_with(&self, trial: &Trial, binary: &Binary, mut extras: Extras) -> Result<Command> {
+        let project = self.project;
         let engine = self.plan.engine(trial);
-        let mut command = adapters::command(self.project, &engine, built)?;
-        command.args(["protocol", "--backend", &self.plan.backend, "--model"]);
-        let model = engine.model;
-        match &model.revision {
-            _ if !engine.has_full_interface() => command.arg(self.project.model_folder(model)?),
-            Some(revision) => command.args([&model.source, "--revision", revision]),
-            None => command.arg(Path::new(".").join(&model.source)),
+        let mut command = if let Work::Command(script) = &trial.work {
+            self.script_command(script, &project.root.join(&binary.path))
+        } else {
+            if engine.speaks_text() {
+                let json = serde_json::to_vec(&Vocabulary::of(&self.plan, &self.oracles))?;
+                let path = project.output().join("vocabularies").join(Digest::of(&json).short());
+                if !path.exists() {
+                    files::write(&path, &json)?;
+                }
+                extras.vocabulary = Some(path);
+            }
+            let backend = &self.plan.backend;
+            Launch { project, engine, trial, backend, device: self.device, binary, extras }
+                .command()?
         };
-        // A backtrace would push a panic's message out of the log's tail.
-        command.env("RUST_BACKTRACE", "0");
-        command.args(self.device.map(|device| format!("--device={device}")));
-        command.args(trial.settings.iter().map(|(name, value)| format!("--{name}={value}")));
+        command.envs(&self.environment).current_dir(&project.root);
         Ok(command)
     }
 }

@@ -13,7 +13,7 @@ use crate::project::builds::{Binary, MutantBuilds};
 
 impl MutantBuilds {
     pub fn subject<'a>(&self, id: &'a str, binary: &'a Binary) -> Subject<'a> {
-        let always_fires = self.woven.as_ref() != Some(binary);
+        let always_fires = self.woven.as_ref() != Some(binary) && !self.reporting.contains(id);
         Subject { mutant: Some(id), always_fires, ..binary.into() }
     }
 }

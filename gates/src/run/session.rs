@@ -1,10 +1,9 @@
 //! A running engine, spoken to over the protocol.
 
-use std::collections::VecDeque;
 use std::io::{BufReader, Read, Write};
 use std::process::Stdio;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
@@ -13,13 +12,15 @@ use proofmark_protocol::tiling::{Excerpt, Excerpted, Tiled};
 use proofmark_protocol::{Command, Hello, Job, Problem, Reply, Request, VERSION, exit, input};
 
 use super::adapters::CaseJob;
+use super::log::Log;
 use crate::evidence::timeline::{Arrival, Event, Timeline};
 use crate::evidence::{CaseAnswer, JobAnswer, Stop};
 use crate::system::process::{Group, wait_until};
 
 /// Replies that may wait to be parsed. One can hold a whole row of logits.
 const BACKLOG_LINES: usize = 1 << 12;
-const LOG_LINES: usize = 8;
+/// How much of a line that is no reply an error shows.
+const QUOTED_CHARACTERS: usize = 80;
 /// How long a closed pipe may take to turn into an exit status and a complete log.
 const GRACE: Duration = Duration::from_secs(5);
 /// How often a silent engine is checked for having exited. A child of its may hold its pipe open.
@@ -50,11 +51,6 @@ impl Pulse {
     }
 }
 
-#[derive(Default)]
-struct Log {
-    tail: VecDeque<String>,
-}
-
 /// A line that cannot be read becomes an error, and is the last.
 fn lines(pipe: impl Read) -> impl Iterator<Item = String> {
     let mut lines = input::lines(BufReader::new(pipe));
@@ -83,13 +79,24 @@ fn parse(line: &str) -> Result<Reply, Stop> {
     match serde_json::from_str(line) {
         Ok(Reply::Error(problem)) => Err(Stop::Reported(problem)),
         Ok(reply) => Ok(reply),
-        Err(why) => Err(Stop::Reported(breach(why))),
+        Err(why) => {
+            let start = String::from_iter(line.chars().take(QUOTED_CHARACTERS));
+            Err(Stop::Reported(breach(format!("{why}, in the line `{start}`"))))
+        }
     }
 }
 
 impl Session {
     /// `timeout` bounds the wait for each reply.
     pub fn start(command: &mut std::process::Command, timeout: Duration) -> Result<Self, Problem> {
+        Self::start_logging(command, timeout, Log::default())
+    }
+
+    pub fn start_logging(
+        command: &mut std::process::Command,
+        timeout: Duration,
+        log: Log,
+    ) -> Result<Self, Problem> {
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
         let mut group = Group::spawn(command).map_err(|why| {
             let program = command.get_program().display();
@@ -109,7 +116,7 @@ impl Session {
         thread::spawn(move || {
             lines(stdout).try_for_each(|line| incoming.send((Instant::now(), line)))
         });
-        let log = Arc::<Mutex<Log>>::default();
+        let log = Arc::new(Mutex::new(log));
         let shared = log.clone();
         let logger = thread::spawn(move || {
             lines(stderr).for_each(|line| shared.lock().expect("no holder panics").push(line));
@@ -181,6 +188,18 @@ impl Session {
             let (arrived, reply) = self.receive()?;
             let (event, requests) = match reply {
                 Reply::FirstToken { index } => (Event::First, vec![index]),
+                Reply::LateFirstToken { index, late_us } => {
+                    let now_us = arrived.saturating_duration_since(dispatched).as_micros() as u64;
+                    let ends_before = index.saturating_add(1).saturating_sub(job.concurrency);
+                    timeline.insert(
+                        now_us.saturating_sub(late_us),
+                        Event::First,
+                        index,
+                        ends_before,
+                    );
+                    last_us = timeline.0.iter().map(|arrival| arrival.0).sum();
+                    continue;
+                }
                 Reply::Tokens { indices } => (Event::Token, indices),
                 Reply::Logits { .. } if has_logits => {
                     row(reply);
@@ -196,7 +215,8 @@ impl Session {
                     ended(completions.len());
                     (Event::End, vec![index])
                 }
-                Reply::Done(summary) => {
+                Reply::Done(mut summary) => {
+                    summary.counters.extend(self.log().counts());
                     completions.sort_by_key(|completion| completion.index);
                     let overlap = Some(timeline.concurrency(&summary));
                     let draws = Default::default();
@@ -296,7 +316,7 @@ impl Session {
             }
             waited += POLL;
             if !exited && waited > self.timeout {
-                return Err(Stop::TimedOut);
+                return Err(self.silence());
             }
         };
         self.pulse.beat();
@@ -305,23 +325,21 @@ impl Session {
 
     fn departure(&mut self) -> Stop {
         wait_until(self.timeout.max(GRACE), || self.group.has_exited());
-        let Ok(Some(status)) = self.group.child.try_wait() else { return Stop::TimedOut };
+        let Ok(Some(status)) = self.group.child.try_wait() else { return self.silence() };
         wait_until(GRACE, || status.success() || self.logger.is_finished());
-        let log = Vec::from(self.log.lock().expect("no holder panics").tail.clone()).join(" / ");
+        let log = self.log().tail();
         if status.code() == Some(exit::BAD_INPUT.into()) {
             return Stop::Reported(Problem::bad_input(log));
         }
-        Stop::Crashed(format!("it ended with {status}: {log}"))
+        let gap = if log.contains('\n') { '\n' } else { ' ' };
+        Stop::Crashed(format!("it ended with {status}:{gap}{log}"))
     }
-}
 
-impl Log {
-    fn push(&mut self, line: String) {
-        if line.starts_with("downloading ") {
-            eprintln!("{line}");
-        } else if !line.is_empty() {
-            self.tail.push_back(line);
-            self.tail.drain(..self.tail.len().saturating_sub(LOG_LINES));
-        }
+    fn silence(&self) -> Stop {
+        Stop::Silent { seconds: self.timeout.as_secs(), log: self.log().tail() }
+    }
+
+    fn log(&self) -> MutexGuard<'_, Log> {
+        self.log.lock().expect("no holder panics")
     }
 }

@@ -61,10 +61,14 @@ fn inputs(lab: &Lab) -> Vec<String> {
     let project = lab.project;
     let config = &project.config;
     let mut entries = lab.plan.sources();
-    entries.extend([CONFIG.into(), config.catalogue.clone()]);
+    entries.push(CONFIG.into());
+    entries.extend(config.catalogue.clone());
     match &project.bundle {
         Some(bundle) => entries.push(bundle.engine.path.clone()),
-        None => entries.extend(config.engine.inputs.iter().chain([&config.engine.binary]).cloned()),
+        None => {
+            entries.extend(config.inputs().iter().cloned());
+            entries.extend(config.engine.iter().flat_map(|engine| engine.products()));
+        }
     }
     let comparators = comparator_files::paths(project, &lab.plan).into_values();
     entries.extend(comparators.map(|path| project.relative(&path)));

@@ -9,39 +9,25 @@ use super::lab::Lab;
 use super::session::Session;
 use super::taps;
 use crate::evidence::{Answer, JobAnswer, Observations, Stop, TilingCase};
-use crate::judge::rules::{op_cases, reference_draw, tiling_case};
+use crate::judge::rules::{op_cases, reference_draw, scored_tokens, tiling_case};
 use crate::plan::is_sampled;
-use crate::plan::{JobPlan, Taps, Trial, Work, Workload};
+use crate::plan::{JobPlan, Role, Taps, Trial, TrialId, Work, Workload};
 
 impl Lab<'_> {
     pub(super) fn work(
         &self,
         session: &mut Session,
-        trial: &Trial,
+        id: &TrialId,
         hello: &Hello,
         earlier: &Observations,
     ) -> Result<Answer, Stop> {
+        let trial = &self.plan.trials[id];
         if let Work::Cases(cases) = &trial.work {
             return self.cases(session, trial, cases, hello);
         }
         let job =
-            trial.load().map(|load| self.observed_job(load, trial, hello, earlier)).transpose()?;
+            trial.load().map(|load| self.observed_job(load, id, hello, earlier)).transpose()?;
         let is_retraced = trial.load().is_some_and(|load| load.retraces.is_some());
-        let asks = |asked: fn(&Job) -> bool| job.as_ref().is_some_and(asked);
-        for (asked, needed) in [
-            (job.is_none(), capability::OPS),
-            (asks(|job| job.digests), capability::LOGIT_DIGESTS),
-            (asks(|job| job.requests[0].forced_ids.is_some()), capability::TEACHER_FORCING),
-            (asks(|job| job.state), capability::STEP_STATE),
-            (asks(|job| !job.events.is_empty()), capability::EVENTS),
-        ] {
-            if asked && !hello.capabilities.contains(needed) {
-                return Err(Stop::Reported(Problem::lacks(
-                    needed,
-                    "its handshake does not list it",
-                )));
-            }
-        }
         let answer = match job {
             Some(job) if is_retraced && job.requests.iter().any(is_sampled) => {
                 Answer::Job(with_draws(session, hello, &job)?)
@@ -74,10 +60,11 @@ impl Lab<'_> {
     fn observed_job(
         &self,
         load: &JobPlan,
-        trial: &Trial,
+        id: &TrialId,
         hello: &Hello,
         earlier: &Observations,
     ) -> Result<Job, Stop> {
+        let trial = &self.plan.trials[id];
         let mut job = Job { stream: self.needs_stream(trial, hello), ..self.plain_job(load) };
         if let Some(free) = &load.retraces {
             let answer = earlier
@@ -97,9 +84,16 @@ impl Lab<'_> {
                 request.forced_ids = (!load.free).then(|| sequence.output_ids.clone());
                 request.probe_ids = probes.by_ref().take(sequence.output_ids.len()).collect();
             }
+            if let Role::Scoring(_) = id.role {
+                let scored = scored_tokens(&self.judge(), id)
+                    .map_err(|finding| Stop::Reported(Problem::absent(finding.detail())))?;
+                for (request, tokens) in job.requests.iter_mut().zip(scored) {
+                    request.probe_ids.truncate(tokens.len());
+                    request.forced_ids = Some(tokens.into());
+                }
+            }
         } else {
-            job.digests = self.plan.engine(trial).reports_steps()
-                || hello.capabilities.contains(capability::LOGIT_DIGESTS);
+            job.digests = hello.capabilities.contains(capability::LOGIT_DIGESTS);
             job.state = load.state;
         }
         Ok(job)

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use anyhow::Result;
 
+use super::arms::NO_WITNESS;
 use super::{Compiler, source};
 use crate::plan::{Acceptance, Claim, Metric, Obligation, TrialId};
 
@@ -70,7 +71,8 @@ impl Compiler<'_> {
         levels: usize,
     ) -> Result<Obligation> {
         let require = |holds, what: &str, help| self.require(holds, against.span(), what, help);
-        let source::Against { at_least, metrics, switches, counter, .. } = against.get_ref();
+        let source::Against { at_least, metrics, switches, counter, metric, log, .. } =
+            against.get_ref();
         let at_least = match at_least {
             source::Ratios::Each(ratios) => ratios.clone(),
             source::Ratios::All(ratio) => vec![*ratio; levels],
@@ -83,17 +85,26 @@ impl Compiler<'_> {
         let trials = arms.map(|arm| &self.trials[arm]);
         let [candidate, other] = trials.map(|trial| self.engine(trial));
         let is_one_engine = (candidate.name, candidate.transport) == (other.name, other.transport);
+        let witness = self.witness([counter, metric, log], trials[0], against.span())?;
         // A released spec could leave these out for a comparator. The judge then asks for them.
-        if is_one_engine && (candidate.has_source() || counter.is_some()) {
+        if is_one_engine && (candidate.has_source() || witness.is_some()) {
             self.require_switches(trials, switches, against.span())?;
-            require(
-                counter.is_some(),
-                "nothing shows that the switches took effect",
-                "name a `counter`",
-            )?;
+            let [what, help] = NO_WITNESS;
+            require(witness.is_some(), what, help)?;
+        }
+        if let Some(name) = other.name.filter(|_| other.name != candidate.name) {
+            let help = match other.speaks_text() {
+                true => "its adapter cannot show that it does not, so it can only be the candidate",
+                false => "set `graphs = true`: a ratio over a slowed engine means nothing",
+            };
+            let what = format!("the comparator `{name}` runs eager");
+            require(other.is_pinned_with_graphs(), &what, help)?;
+            let pin =
+                other.comparator().and_then(|it| it.version.as_ref().or(it.revision.as_ref()));
+            let what = format!("the comparator `{name}` is unpinned");
+            require(pin.is_some(), &what, "a ratio must say what it is over: give its `version`")?;
         }
         let switches = switches.clone();
-        let counter = counter.clone();
-        Ok(Obligation { arm: arms[1].clone(), at_least, metrics, switches, counter })
+        Ok(Obligation { arm: arms[1].clone(), at_least, metrics, switches, witness })
     }
 }

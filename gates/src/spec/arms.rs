@@ -6,7 +6,15 @@ use anyhow::Result;
 
 use super::Compiler;
 use crate::judge::statistics::MIN_PAIRS;
-use crate::plan::{Claim, Claims, Compare, Role, Rule, Trial, TrialId, differences};
+use crate::messages::list;
+use crate::plan::{
+    Claim, Claims, Compare, Role, Rule, Transport, Trial, TrialId, Witness, differences,
+};
+
+pub const NO_WITNESS: [&str; 2] = [
+    "nothing shows that the switches took effect",
+    "name a `counter`, a server's `metric`, or a `log` line",
+];
 
 const DEFAULT_PAIRS: usize = 10;
 
@@ -26,25 +34,65 @@ impl Compiler<'_> {
                         a precise or distributional claim uses";
             self.source.error(span.clone(), &what, help)
         })?;
+        let free = self.trial(run, None, Rule::Exact(Compare::Tokens))?;
+        self.require(
+            !self.engine(&free).is_attached(),
+            span.clone(),
+            &format!("the arm `{name}` is a running server, whose build and device are unproven"),
+            "to time it, give the comparator a `command` in place of its `url`",
+        )?;
         if arm.role == Role::Free {
-            self.add_trial(&arm, self.trial(run, None, Rule::Exact(Compare::Tokens))?, span)?;
+            self.add_trial(&arm, free, span)?;
         }
         Ok(arm)
     }
 
+    /// Where the engine's own flags or variables differ, the settings that they change may be listed too.
     pub(super) fn require_switches(
         &self,
         [first, second]: [&Trial; 2],
         switches: &[String],
         span: Range<usize>,
     ) -> Result<()> {
-        let differing = Vec::from_iter(differences(&first.settings, &second.settings));
+        let own = first.own_switches(second);
+        let mut differing = differences(&first.settings, &second.settings);
+        differing.extend(&own);
         let is_declared = differing.iter().all(|name| switches.contains(name))
-            && switches.iter().all(|name| differing.contains(&name));
-        let holds = !differing.is_empty() && is_declared && first.environment == second.environment;
-        let what = format!("the arms differ in {differing:?}, but the switches are {switches:?}");
-        let help = "the arms must differ, and in the declared switches only, under one environment";
-        self.require(holds, span, &what, help)
+            && (!own.is_empty() || switches.iter().all(|name| differing.contains(&name)));
+        let what = format!(
+            "the arms differ in {}, but the switches are {}",
+            list(&differing),
+            list(switches)
+        );
+        let help = "the arms must differ, and in the declared settings, flags and variables only";
+        self.require(!differing.is_empty() && is_declared, span, &what, help)
+    }
+
+    /// Returns the one witness that is named, if any is.
+    pub(super) fn witness(
+        &self,
+        [counter, metric, log]: [&Option<String>; 3],
+        arm: &Trial,
+        span: Range<usize>,
+    ) -> Result<Option<Witness>> {
+        let named = [
+            counter.clone().map(Witness::Counter),
+            metric.clone().map(Witness::Metric),
+            log.clone().map(Witness::Log),
+        ];
+        let named = Vec::from_iter(named.into_iter().flatten());
+        let is_blank = [counter, metric, log].into_iter().flatten().any(|it| it.trim().is_empty());
+        let help = "give one of `counter`, `metric` and `log`, with a name or a text";
+        let what = "it is unclear what shows that the switches took effect";
+        self.require(named.len() <= 1 && !is_blank, span.clone(), what, help)?;
+        let has_metrics = metric.is_none() || self.engine(arm).transport == Transport::Http;
+        self.require(
+            has_metrics,
+            span,
+            "only a server has metrics",
+            "name a `counter` or a `log`",
+        )?;
+        Ok(named.into_iter().next())
     }
 
     pub(super) fn pairs(&self, given: Option<usize>, span: Range<usize>) -> Result<usize> {

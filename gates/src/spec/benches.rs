@@ -2,8 +2,9 @@
 
 use anyhow::Result;
 
+use super::arms::NO_WITNESS;
 use super::{Compiler, source};
-use crate::plan::{Bench, Claim, Transport};
+use crate::plan::{Bench, Claim, Transport, Witness};
 
 impl Compiler<'_> {
     pub(super) fn benches(&mut self, backend: &str, claims: &[Claim]) -> Result<Vec<Bench>> {
@@ -27,11 +28,19 @@ impl Compiler<'_> {
             "the arms are two engines",
             "compare engines in [accept]",
         )?;
-        let has_counters = engines.iter().all(|engine| engine.transport == Transport::Protocol);
         require(
-            has_counters,
-            "an arm is served, so no counter shows its switch",
+            engines[0].transport == engines[1].transport,
+            "only one arm is served",
             "time it in [accept]",
+        )?;
+        let named = [&bench.counter, &bench.metric, &bench.log];
+        let [what, help] = NO_WITNESS;
+        let witness = (self.witness(named, arms[0], spanned.span())?)
+            .ok_or_else(|| self.source.error(spanned.span(), what, help))?;
+        require(
+            engines[0].transport == Transport::Protocol || !matches!(witness, Witness::Counter(_)),
+            "an arm is served, so no counter shows its switch",
+            "name a `metric` or a `log` line",
         )?;
         let work = arms.map(|arm| arm.load().map(|job| (&job.workload, job.concurrency)));
         require(
@@ -45,7 +54,7 @@ impl Compiler<'_> {
             baseline,
             candidate,
             switches: bench.switches.clone(),
-            counter: bench.counter.clone(),
+            witness,
             pairs: self.pairs(bench.pairs, spanned.span())?,
         })
     }

@@ -7,9 +7,9 @@ use anyhow::Result;
 use proofmark_protocol::{Digest, list_files};
 
 use super::source::Check;
-use super::{Compiler, source, spanned};
+use super::{Compiler, source, spanned, spelt};
 use crate::plan::{
-    Adapter, Compare, JobPlan, Python, Role, Rule, Script, Taps, Trial, TrialId, Work,
+    Compare, Flags, JobPlan, Python, Role, Rule, Script, Taps, Trial, TrialId, Work,
 };
 
 impl Compiler<'_> {
@@ -26,6 +26,7 @@ impl Compiler<'_> {
             Check::Prefix { oracle, runs, least_positions } => {
                 (Rule::Prefix { least_positions: least_positions.get() }, Some(oracle), runs)
             }
+            Check::Scored { oracle, runs } => (Rule::Scored, Some(oracle), runs),
             Check::Layers { runs, .. } => (Rule::Layers, None, runs),
             Check::Expected { runs } => (Rule::Expected, None, runs),
             Check::FreeRunning { runs } => (Rule::FreeRunning, None, runs),
@@ -49,11 +50,10 @@ impl Compiler<'_> {
             Check::Ops { settings, environment } => {
                 let own = settings.iter().map(|(name, value)| (name, span.clone(), value));
                 let name = TrialId::new(id, Role::Ops);
-                let settings = self.settings(own, true)?;
-                self.trials.insert(
-                    name.clone(),
-                    Trial { environment: environment.clone(), ..Trial::new(settings, Work::Ops) },
-                );
+                let mut trial = Trial::new(BTreeMap::new(), Work::Ops);
+                trial.settings = self.settings(own, &self.engine(&trial))?;
+                trial.environment = environment.clone();
+                self.add_trial(&name, trial, span)?;
                 return Ok((Rule::Ops, vec![name]));
             }
         };
@@ -89,13 +89,10 @@ impl Compiler<'_> {
             let trial = self.trial(run, oracle, rule)?;
             let is_f32 =
                 trial.settings.get("precision").is_some_and(|precision| precision == "f32");
+            // Any other engine may work in F32 unasked, and fails the rule if it does not.
+            let needs_f32 = rule == Rule::Precise && self.engine(&trial).has_full_interface();
             let what = format!("the precise rule needs F32, and the run `{name}` rounds");
-            self.require(
-                rule != Rule::Precise || is_f32,
-                span.clone(),
-                &what,
-                r#"set `precision = "f32"`"#,
-            )?;
+            self.require(!needs_f32 || is_f32, span.clone(), &what, r#"set `precision = "f32"`"#)?;
             let what = format!("the run `{name}` expects nothing");
             self.require(
                 rule != Rule::Expected || !run.expect.is_empty(),
@@ -105,6 +102,7 @@ impl Compiler<'_> {
             )?;
             let role = match oracle.cloned() {
                 Some(oracle) if matches!(rule, Rule::Prefix { .. }) => Role::FreeBeside(oracle),
+                Some(oracle) if rule == Rule::Scored => Role::Scoring(oracle),
                 Some(oracle) => Role::ForcedBy(oracle),
                 None if state => Role::WithState,
                 None => Role::Free,
@@ -154,11 +152,15 @@ impl Compiler<'_> {
         let files = (list_files(self.root, entries)
             .and_then(|names| names.into_iter().map(digest).collect()))
         .map_err(|why| {
-            self.source.error(span, &why.to_string(), "`files` lists the check's own source")
+            self.source.error(
+                span.clone(),
+                &why.to_string(),
+                "`files` lists the check's own source",
+            )
         })?;
         let script = Script { run, passes: passes.clone(), fails: fails.clone(), files };
         let name = TrialId::new(id, Role::Command);
-        self.trials.insert(name.clone(), Trial::new(BTreeMap::new(), Work::Command(script)));
+        self.add_trial(&name, Trial::new(BTreeMap::new(), Work::Command(script)), span)?;
         Ok((Rule::Command, vec![name]))
     }
 
@@ -184,17 +186,8 @@ impl Compiler<'_> {
         if !rule.is_of_text() {
             self.refuse_chats(&run.workload)?;
         }
-        let mut full_interface = true;
         if let Some(name) = &run.engine {
-            let other = self.declared("comparator", name.get_ref(), name.span(), &self.comparators);
-            full_interface = other?.adapter == Adapter::Proofmark;
-            let what = "`served` is for an engine that has both a protocol and a server of its own";
-            self.require(
-                full_interface || !run.served,
-                name.span(),
-                what,
-                "remove it: the adapter decides",
-            )?;
+            self.declared("comparator", name.get_ref(), name.span(), &self.comparators)?;
         }
         let free = matches!(rule, Rule::Prefix { .. });
         let state = rule == Rule::Exact(Compare::State);
@@ -222,13 +215,50 @@ impl Compiler<'_> {
             retraces: None,
             taps: run.tapped.then_some(Taps::Counted),
         });
-        Ok(Trial {
+        let mut trial = Trial {
             engine: run.engine.as_ref().map(|name| name.get_ref().clone()),
             served: run.served,
-            settings: self.settings(spanned(&run.settings), full_interface)?,
-            work,
             environment: run.environment.clone(),
+            flags: self.flags(run)?,
             expect: run.expect.clone(),
-        })
+            ..Trial::new(BTreeMap::new(), work)
+        };
+        let engine = self.engine(&trial);
+        let span = run.engine.as_ref().map_or(run.workload.span(), |name| name.span());
+        self.require(
+            engine.has_full_interface() || !run.served,
+            span.clone(),
+            "`served` is for an engine that has both a protocol and a server of its own",
+            "remove it: the adapter decides",
+        )?;
+        self.require(
+            !engine.is_attached() || trial.flags.is_empty() && trial.environment.is_empty(),
+            span,
+            "a server that is running already can be given no flag or variable",
+            "remove them, or give the comparator a `command` in place of its `url`",
+        )?;
+        trial.settings = self.settings(spanned(&run.settings), &engine)?;
+        Ok(trial)
+    }
+
+    fn flags(&self, run: &source::Run) -> Result<Flags> {
+        let mut flags = Flags::new();
+        for (name, value) in &run.flags {
+            let refuse = |help| {
+                let what = format!("`{}` cannot be passed as a flag", name.get_ref());
+                Err(self.source.error(name.span(), &what, help))
+            };
+            let value = match value {
+                _ if !name.get_ref().starts_with('-') => return refuse("spell it with its dashes"),
+                toml::Value::Boolean(false) => continue,
+                toml::Value::Boolean(true) => None,
+                toml::Value::Array(_) | toml::Value::Table(_) => {
+                    return refuse("give it a text, a number, or `true` if it takes no value");
+                }
+                value => Some(spelt(value)),
+            };
+            flags.insert(name.get_ref().clone(), value);
+        }
+        Ok(flags)
     }
 }

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::Result;
 
 use super::{BACKENDS, Compiler, Mutants, is_commit, source};
+use crate::messages::list;
 use crate::plan::{Claim, Kill, Rule, Symptom, Trial, Work};
 
 impl<'a> Compiler<'a> {
@@ -70,7 +71,7 @@ impl<'a> Compiler<'a> {
                 });
             }
         }
-        for backend in scope {
+        for backend in scope.iter().filter(|_| self.mutants != Mutants::Ignored) {
             let what = format!("the scope has {backend}, and no claim applies there");
             self.require(
                 by_backend.contains_key(backend),
@@ -96,14 +97,17 @@ impl<'a> Compiler<'a> {
             .chain(claim.crashes.iter().map(|(name, words)| (name, Symptom::Crash(words.clone()))))
             .chain(claim.hangs.iter().map(|name| (name, Symptom::Hang)));
         let mut kills = Vec::new();
-        for (name, symptom) in named {
+        for (name, symptom) in named.filter(|_| self.mutants != Mutants::Ignored) {
             let mutant =
                 self.declared("mutant", name.get_ref(), name.span(), &self.catalogue.mutants)?;
             let unknown = |known: &String| !BACKENDS.contains(&known.as_str());
             self.require(
                 !mutant.backends.is_empty() && !mutant.backends.iter().any(unknown),
                 name.span(),
-                &format!("this mutant would never run: its back ends are {:?}", mutant.backends),
+                &format!(
+                    "this mutant would never run: its back ends are {}",
+                    list(&mutant.backends)
+                ),
                 &format!("in {}, list some of {}", mutant.defined_in, BACKENDS.join(", ")),
             )?;
             let runnable = mutant.backends.iter().any(|name| name == backend);
@@ -114,7 +118,7 @@ impl<'a> Compiler<'a> {
         }
         let what = format!("the claim `{}` has no mutant on {backend}", claim.id.get_ref());
         let help = "list in `kills` a fault of the catalogue that its check must catch there";
-        let is_enough = self.mutants == Mutants::Optional || kills.iter().any(|kill| kill.runnable);
+        let is_enough = self.mutants != Mutants::Required || kills.iter().any(|kill| kill.runnable);
         self.require(is_enough, claim.id.span(), &what, help)?;
         Ok(kills)
     }

@@ -9,10 +9,12 @@ mod claims;
 mod comparators;
 mod fences;
 mod free_running;
+mod rehash;
 mod source;
 #[cfg(test)]
 mod tests;
 pub mod workload;
+pub mod write;
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -24,11 +26,12 @@ use proofmark_protocol::hub::is_commit;
 use proofmark_protocol::{Digest, Settings};
 
 use self::comparators::Comparators;
+pub use self::rehash::rehashed;
 pub use self::source::declares;
 use self::source::{Source, Spec};
 use crate::messages::suggest;
 use crate::plan::Acceptance;
-use crate::plan::{Engine, Safeguard, TrialId};
+use crate::plan::{Adapter, Engine, Safeguard, SourceEngine, TrialId};
 use crate::plan::{Model, Oracle, Plan, Trial, Workload};
 use crate::project::Project;
 use crate::system::files;
@@ -50,7 +53,7 @@ const SETTINGS: &[&str] = &[
     "overlap",
     "sampler",
 ];
-/// The settings that an engine without the full interface is asked for.
+/// The settings that an engine without the full interface inherits from `[settings]`.
 const CAPACITY_SETTINGS: &[&str] = &["slots", "kv-tokens", "threads"];
 const DEFAULT_TIMEOUT_S: u32 = 300;
 
@@ -73,6 +76,8 @@ pub fn compile(project: &Project, path: &str, backend: Option<&str>) -> Result<P
 pub enum Mutants {
     Required,
     Optional,
+    /// The plan has none, whatever the spec names. It serves to capture a pin.
+    Ignored,
 }
 
 pub fn compile_file(
@@ -82,7 +87,9 @@ pub fn compile_file(
     mutants: Mutants,
 ) -> Result<Plan> {
     let text = files::read_text(&project.root.join(path))?;
-    let plan = compile_source(&project.root, &project.catalogue, path, &text, backend, mutants)?;
+    let engine = project.config.engine.as_ref().map(|engine| engine.source_engine());
+    let surroundings = Surroundings { root: &project.root, catalogue: &project.catalogue, engine };
+    let plan = compile_source(surroundings, path, &text, backend, mutants)?;
     Ok(Plan { strict_commands: project.config.strict_commands, ..plan })
 }
 
@@ -94,12 +101,19 @@ pub fn compile_text(
     text: &str,
     backend: Option<&str>,
 ) -> Result<Plan> {
-    compile_source(root, catalogue, path, text, backend, Mutants::Required)
+    let surroundings = Surroundings { root, catalogue, engine: Some(SourceEngine::default()) };
+    compile_source(surroundings, path, text, backend, Mutants::Required)
+}
+
+/// What a spec takes from its project.
+struct Surroundings<'a> {
+    root: &'a Path,
+    catalogue: &'a Catalogue,
+    engine: Option<SourceEngine>,
 }
 
 fn compile_source(
-    root: &Path,
-    catalogue: &Catalogue,
+    Surroundings { root, catalogue, engine }: Surroundings,
     path: &str,
     text: &str,
     backend: Option<&str>,
@@ -116,6 +130,8 @@ fn compile_source(
         spec: &spec,
         catalogue,
         mutants,
+        has_source_engine: engine.is_some(),
+        source_engine: engine.unwrap_or_default(),
         workloads: BTreeMap::new(),
         model: Model::default(),
         comparators: BTreeMap::new(),
@@ -163,6 +179,7 @@ fn compile_source(
         trials: compiler.trials,
         claims,
         benches,
+        source_engine: compiler.source_engine,
         comparators: compiler.comparators,
         comparator_files: BTreeMap::new(),
         accept,
@@ -176,6 +193,8 @@ struct Compiler<'a> {
     spec: &'a Spec,
     catalogue: &'a Catalogue,
     mutants: Mutants,
+    has_source_engine: bool,
+    source_engine: SourceEngine,
     workloads: BTreeMap<String, Workload>,
     model: Model,
     comparators: Comparators,
@@ -210,14 +229,17 @@ impl<'a> Compiler<'a> {
     }
 
     fn engine<'t>(&'t self, trial: &'t Trial) -> Engine<'t> {
-        Engine::of(trial, &self.comparators, &self.model)
+        Engine::of(trial, &self.source_engine, &self.comparators, &self.model)
     }
 
     /// An id must read back from a file as itself, or two trials could be stored as one.
     fn add_trial(&mut self, id: &TrialId, trial: Trial, span: Range<usize>) -> Result<()> {
         let what = format!("`{}` cannot be the name of a run", id.name);
         let help = "remove its parentheses: reports use them for the part that a run plays";
-        self.require(TrialId::from(id.to_string()) == *id, span, &what, help)?;
+        self.require(TrialId::from(id.to_string()) == *id, span.clone(), &what, help)?;
+        let what = format!("`{}` is of the project's own engine, and it has none", id.name);
+        let help = "name a comparator as the run's `engine`, or add [engine] to proofmark.toml";
+        self.require(self.has_source_engine || trial.engine.is_some(), span, &what, help)?;
         self.trials.insert(id.clone(), trial);
         Ok(())
     }
@@ -252,7 +274,7 @@ impl<'a> Compiler<'a> {
                 return Err(self.source.error(span, "the model is not pinned", help));
             }
         };
-        let help = "list the SHA-256 of each file that the engine reads";
+        let help = "`proofmark rehash` with this spec lists the SHA-256 of each";
         self.require(!model.sha256.is_empty(), span, "the model's files are not pinned", help)?;
         Ok(Model {
             source: source.clone(),
@@ -292,19 +314,34 @@ impl<'a> Compiler<'a> {
     fn settings<'s>(
         &'s self,
         own: impl Iterator<Item = (&'s String, Range<usize>, &'s toml::Value)>,
-        full_interface: bool,
+        engine: &Engine,
     ) -> Result<Settings> {
+        let (inherited, known) = match engine.adapter {
+            _ if engine.is_attached() || engine.speaks_text() => (&[][..], &[][..]),
+            Adapter::Proofmark => (SETTINGS, SETTINGS),
+            Adapter::Protocol => (CAPACITY_SETTINGS, SETTINGS),
+            _ => (CAPACITY_SETTINGS, CAPACITY_SETTINGS),
+        };
         let mut settings = Settings::new();
-        let known = if full_interface { SETTINGS } else { CAPACITY_SETTINGS };
-        let common = spanned(&self.spec.settings);
-        let common = common.filter(|(name, ..)| full_interface || known.contains(&name.as_str()));
+        let common = spanned(&self.spec.settings)
+            .filter(|(name, ..)| engine.has_full_interface() || inherited.contains(&name.as_str()));
         for (name, span, value) in common.chain(own) {
-            self.one_of("setting", name, span, known)?;
-            settings
-                .insert(name.clone(), value.as_str().map_or_else(|| value.to_string(), Into::into));
+            let help = match engine.is_attached() {
+                true => "remove it: the server is running already".into(),
+                false if known.is_empty() => "give it in the run's `flags`".into(),
+                false => suggest(name, known) + " (any other flag goes in the run's `flags`)",
+            };
+            let what = format!("unknown setting `{name}`");
+            self.require(known.contains(&name.as_str()), span, &what, &help)?;
+            settings.insert(name.clone(), spelt(value));
         }
         Ok(settings)
     }
+}
+
+/// Returns a value as a command line has it.
+fn spelt(value: &toml::Value) -> String {
+    value.as_str().map_or_else(|| value.to_string(), Into::into)
 }
 
 fn spanned(

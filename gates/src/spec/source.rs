@@ -8,6 +8,7 @@ use annotate_snippets::{AnnotationKind, Level, Renderer, Snippet};
 use anyhow::{Error, Result, anyhow};
 use proofmark_protocol::Digest;
 use serde::Deserialize;
+use serde_json::{Map, Value};
 use toml::Spanned;
 
 use super::fences::{self, Unclear};
@@ -63,6 +64,7 @@ pub struct Model {
     pub path: Option<String>,
     pub hub: Option<String>,
     pub revision: Option<String>,
+    #[serde(default)]
     pub sha256: BTreeMap<String, Digest>,
 }
 
@@ -85,6 +87,12 @@ pub struct Comparator {
     #[serde(default)]
     pub environment: BTreeMap<String, String>,
     pub model: Option<Spanned<Model>>,
+    pub url: Option<String>,
+    pub key_variable: Option<String>,
+    #[serde(default)]
+    pub fields: Map<String, Value>,
+    #[serde(default)]
+    pub inputs: Vec<String>,
 }
 
 #[derive(Deserialize)]
@@ -94,7 +102,9 @@ pub struct Bench {
     pub baseline: String,
     pub candidate: String,
     pub switches: Vec<String>,
-    pub counter: String,
+    pub counter: Option<String>,
+    pub metric: Option<String>,
+    pub log: Option<String>,
     pub pairs: Option<usize>,
 }
 
@@ -121,6 +131,8 @@ pub struct Against {
     #[serde(default)]
     pub switches: Vec<String>,
     pub counter: Option<String>,
+    pub metric: Option<String>,
+    pub log: Option<String>,
 }
 
 #[derive(Deserialize)]
@@ -144,6 +156,8 @@ pub struct Run {
     pub settings: Settings,
     #[serde(default)]
     pub environment: BTreeMap<String, String>,
+    #[serde(default)]
+    pub flags: BTreeMap<Name, toml::Value>,
     #[serde(default)]
     pub expect: BTreeMap<String, Expect>,
 }
@@ -187,6 +201,10 @@ pub enum Check {
         oracle: String,
         runs: Vec<String>,
         least_positions: NonZeroUsize,
+    },
+    Scored {
+        oracle: String,
+        runs: Vec<String>,
     },
     Ops {
         #[serde(default)]
@@ -265,6 +283,10 @@ impl<'a> Source<'a> {
                 Err(diagnostic(path, markdown, start..markdown.len(), what, help))
             }
         }
+    }
+
+    pub fn toml(&self) -> &str {
+        &self.toml
     }
 
     pub fn parse(&self) -> Result<Spec> {

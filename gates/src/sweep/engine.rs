@@ -1,6 +1,6 @@
 //! The engine that a sweep is of, and the choices that it cannot be given.
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use proofmark_protocol::{Hello, capability};
 use serde_json::{Value, json};
 
@@ -21,8 +21,17 @@ const NEEDS: &[(Choice, &str)] = &[
     (("graph", "on"), capability::DECODE_GRAPH),
 ];
 /// An engine without the full interface is asked only for prompts, one at a time.
-const SETTINGS: [&str; 8] =
-    ["batch", "pressure", "events", "sampling", "sampler", "kv-dtype", "prefill-chunk", "kernels"];
+const SETTINGS: [&str; 9] = [
+    "limits",
+    "batch",
+    "pressure",
+    "events",
+    "sampling",
+    "sampler",
+    "kv-dtype",
+    "prefill-chunk",
+    "kernels",
+];
 
 pub struct Swept<'p> {
     pub project: &'p Project,
@@ -33,7 +42,7 @@ pub struct Swept<'p> {
 impl<'p> Swept<'p> {
     /// `name` is that of a comparator in any spec of a suite, or `SPEC:NAME`.
     pub fn find(project: &'p Project, name: Option<&str>) -> Result<Self> {
-        let Some(name) = name else { return Ok(Self { project, comparator: None }) };
+        let Some(name) = name else { return Self { project, comparator: None }.checked() };
         let (specs, name) = match name.rsplit_once(':') {
             Some((spec, name)) => ([project.find_spec(spec)?].into(), name),
             None => (project.all_specs(), name),
@@ -49,7 +58,7 @@ impl<'p> Swept<'p> {
         }
         match &found[..] {
             [] => bail!("no spec has a comparator `{name}`; {}", suggest(name, known)),
-            [_] => Ok(found.remove(0).1),
+            [_] => found.remove(0).1.checked(),
             [(first, _), (second, _), ..] => {
                 bail!("`{name}` differs between {first} and {second}: give it as SPEC:{name}")
             }
@@ -57,7 +66,26 @@ impl<'p> Swept<'p> {
     }
 
     fn adapter(&self) -> Adapter {
-        self.comparator.as_ref().map_or(Adapter::Proofmark, |(_, comparator)| comparator.adapter)
+        let own = self.project.config.engine.as_ref().map(|engine| engine.source_engine().adapter);
+        let installed = self.comparator.as_ref().map(|(_, comparator)| comparator.adapter);
+        installed.or(own).unwrap_or(Adapter::Proofmark)
+    }
+
+    /// Fails unless the engine can be started on each model that is drawn, with prompts of token ids.
+    fn checked(self) -> Result<Self> {
+        let url = self.comparator.as_ref().and_then(|(_, comparator)| comparator.url.as_ref());
+        ensure!(
+            url.is_none(),
+            "a running server has one model, so it cannot be swept: give it a `command`"
+        );
+        let why = "the `openai` adapter knows tokens by their text, and a drawn model's have none";
+        ensure!(self.adapter() != Adapter::Openai, "{why}: sweep the engine over the protocol");
+        let has_engine = self.comparator.is_some() || self.project.config.engine.is_some();
+        ensure!(
+            has_engine,
+            "this project has no engine of its own: name a comparator with --engine"
+        );
+        Ok(self)
     }
 
     pub fn has_source(&self) -> bool {
@@ -73,7 +101,7 @@ impl<'p> Swept<'p> {
         let (name, comparator) = self.comparator.as_ref()?;
         let mut table = json!(Comparator { model: None, ..comparator.clone() });
         table.as_object_mut()?.retain(|_, value| !value.is_null());
-        table["graphs"] = true.into();
+        table["graphs"] = comparator.graphs.into();
         Some((name, table))
     }
 

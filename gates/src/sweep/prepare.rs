@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use proofmark_oracles::{
-    Calibration, Capture, Degenerate, Pin, Ratified, TOP, Worker, scripts_digest,
+    Calibration, Capture, Degenerate, Located, Pin, Ratified, TOP, Worker, scripts_digest,
 };
 use proofmark_protocol::{Digest, list_files};
 use serde::Serialize;
@@ -16,7 +16,7 @@ use super::claims::ORACLE;
 use super::draw::Draw;
 use super::engine::Swept;
 use super::render::{self, Folder};
-use crate::spec::workload;
+use crate::spec::{workload, write};
 use crate::system::files;
 
 /// How many sets of weights a draw gets, for the oracle to find one whose band is sound.
@@ -79,7 +79,7 @@ impl Preparer<'_> {
         };
         files::remove(&root.join(&folder.0))?;
         for (name, file) in &case.workloads {
-            files::write(&root.join(folder.workload(name)), render::lines(file)?.as_bytes())?;
+            files::write(&root.join(folder.workload(name)), write::lines(file)?.as_bytes())?;
         }
         let model = root.join(folder.file("model"));
         if case.model.storage == "seeded" {
@@ -91,18 +91,17 @@ impl Preparer<'_> {
         let pinned = workload::load(root, &folder.workload("pinned"))?;
         let source = root.join(folder.model(case));
         let capture = Capture {
-            python: self.python,
             device: "cpu",
-            model: &source.to_string_lossy(),
+            model: &Located { path: source, files: model_files(&model)? },
             revision: None,
-            model_files: &model_files(&model)?,
             requests: &pinned.requests,
             workload: &pinned.digest,
             fp8_cache: case.claims.settings["kv-dtype"] == "fp8",
+            with_names: false,
             command: format!("proofmark oracle capture SPEC --pin {ORACLE}"),
         };
         let pin_folder = root.join(folder.file("pin"));
-        let objections = match capture.run_on(worker, &pin_folder) {
+        let objections = match capture.run(worker, &pin_folder) {
             Ok(pin) => match objections(&pin)? {
                 objections if !objections.is_empty() => objections.join("\n"),
                 _ => {

@@ -1,7 +1,6 @@
 //! Writes a case as a spec and its workload files.
 
 use std::collections::BTreeMap;
-use std::fmt::Write;
 
 use anyhow::Result;
 use proofmark_protocol::Digest;
@@ -10,6 +9,7 @@ use serde_json::{Value, json};
 use super::case::Case;
 use super::claims::ORACLE;
 use super::engine::Swept;
+use crate::spec::write;
 use crate::system::files;
 
 /// Where a case's files lie, from the project's root. Its spec lies beside this folder.
@@ -43,7 +43,7 @@ pub fn spec(
 ) -> Result<String> {
     let mut toml = format!("format = {}\n", files::FORMAT);
     let mut table =
-        |header: &str, value: &Value| anyhow::Ok(write!(toml, "\n{header}\n{}", lines(value)?)?);
+        |header: &str, value: &Value| write::table(header, value).map(|text| toml += &text);
     table("[scope]", &json!({ "backends": case.claims.backends }))?;
     table("[model]", &json!({ "path": folder.model(case) }))?;
     table("[model.sha256]", &json!(model_files))?;
@@ -67,24 +67,4 @@ pub fn spec(
     Ok(format!(
         "# A generated case\n\n`proofmark sweep` drew this case. It makes the simplest choices, apart from any that are listed:\n{choices}\n\n```toml\n{toml}```\n"
     ))
-}
-
-/// Returns a table as TOML, with one key on each line, and one entry of a list of tables too.
-pub fn lines(table: &Value) -> Result<String> {
-    let mut text = String::new();
-    let mut fields = Vec::from_iter(toml::Table::try_from(table)?);
-    // A reader looks for these first.
-    fields.sort_by_key(|(key, _)| !["format", "id", "says"].contains(&key.as_str()));
-    for (key, value) in fields {
-        let is_bare = key.chars().all(|it| it.is_ascii_alphanumeric() || "-_".contains(it));
-        let key = if is_bare { key } else { toml::Value::from(key).to_string() };
-        match value.as_array().filter(|list| list.iter().any(toml::Value::is_table)) {
-            Some(list) => {
-                let entries = String::from_iter(list.iter().map(|entry| format!("  {entry},\n")));
-                writeln!(text, "{key} = [\n{entries}]")?
-            }
-            None => writeln!(text, "{key} = {value}")?,
-        }
-    }
-    Ok(text)
 }

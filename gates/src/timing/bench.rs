@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::mpsc::{self, RecvTimeoutError};
 
 use anyhow::{Error, Result, bail, ensure};
-use proofmark_protocol::{Device, Job, Problem};
+use proofmark_protocol::{Device, Job, Problem, Summary};
 use serde::Serialize;
 
 use crate::evidence::device::Contention;
@@ -66,7 +66,13 @@ pub fn compare(
     let start = |name| Arm::start(lab, name, Some(receipt));
     let mut arms = [start(&bench.baseline)?, start(&bench.baseline)?, start(&bench.candidate)?];
     let settings = [1, 2].map(|arm| &arms[arm].identity.hello.settings);
-    switches::alone_differ(settings, &bench.switches).map_err(|finding| problem(&finding))?;
+    switches::alone_differ(
+        &lab.plan,
+        [&bench.baseline, &bench.candidate],
+        settings,
+        &bench.switches,
+    )
+    .map_err(|finding| problem(&finding))?;
 
     let families = arms.each_ref().map(|arm| arm.session.group.family.clone());
     let (runs, contention) = watched(unit, &families, || rounds(lab, bench, &mut arms));
@@ -91,14 +97,17 @@ fn rounds(lab: &Lab, bench: &Bench, arms: &mut [Arm; 3]) -> Result<[Vec<Rates>; 
     let mut runs = [(); 3].map(|()| Vec::new());
     for round in 0..=bench.pairs {
         eprintln!("{}: {} round {round} of {}", lab.plan.spec, bench.id, bench.pairs);
-        let mut counts = [0; 3];
+        let mut summaries: [Summary; 3] = Default::default();
         for arm in order(round, 3) {
             let (answer, rates) = arms[arm].run()?;
-            counts[arm] = answer.summary.count(&bench.counter);
+            summaries[arm] = answer.summary;
             runs[arm].extend((round > 0).then_some(rates));
         }
-        switches::took_effect(&bench.counter, [counts[1], counts[2]])
-            .map_err(|finding| problem(&finding))?;
+        // A line that the warm-up's last step logged may not have been read yet.
+        if round > 0 {
+            switches::took_effect(&bench.witness, [&summaries[1], &summaries[2]])
+                .map_err(|finding| problem(&finding))?;
+        }
     }
     Ok(runs)
 }
@@ -179,7 +188,7 @@ impl<'a> Arm<'a> {
             Some(_) => locked(lab, &finding.detail()),
             None => problem(&finding).into(),
         };
-        let mut session = Session::start(&mut lab.command(trial, &engine)?, lab.timeout())?;
+        let mut session = lab.start_timed(name, &mut lab.timed_command(name, &engine)?)?;
         let hello = session.hello().map_err(|stop| match stop.absence() {
             Some(_) => refuse(rules::stopped(name, &stop)),
             None => stopped(name, &stop).into(),
@@ -189,9 +198,11 @@ impl<'a> Arm<'a> {
         if let Some(receipt) = receipt {
             let statement = receipt.statement();
             let hello = &identity.hello;
+            let engine = lab.plan.engine(trial);
+            let is_same = |gated| switches::changed(&engine, [gated, &hello.settings]).is_empty();
             if receipt.evidence().shipped.job(name).is_none()
                 || statement.device != hello.device
-                || statement.settings.get(name) != Some(&hello.settings)
+                || !statement.settings.get(name).is_some_and(is_same)
             {
                 return Err(locked(
                     lab,

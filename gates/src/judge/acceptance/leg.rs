@@ -6,8 +6,9 @@ use crate::evidence::acceptance::{Leg, Level};
 use crate::evidence::timeline::RequestTimes;
 use crate::evidence::{Evidence, Identity, JobAnswer};
 use crate::judge::rules;
-use crate::judge::rules::{Asked, Cause, Checked, Finding, guard};
-use crate::plan::{Acceptance, differences};
+use crate::judge::rules::{Asked, Cause, Checked, Finding, Sight, guard};
+use crate::messages::list;
+use crate::plan::{Acceptance, Adapter};
 use crate::plan::{Plan, Role, Safeguard, TrialId};
 
 impl Leg {
@@ -25,6 +26,9 @@ impl Leg {
     }
 }
 
+/// The setting in which llama.cpp's adapter lists the end tokens, which it masks in a timed run.
+pub const MASKED_TOKENS: &str = "masked-when-timed";
+
 fn broken(why: String) -> Finding {
     Finding::Broken(Cause::Guard, why)
 }
@@ -40,20 +44,20 @@ pub fn leg<'l>(gate: &Evidence, accept: &Acceptance, leg: &'l Leg) -> Checked<&'
     let (found, gated) = (leg.identity.as_ref().zip(gate.shipped.hello(arm)))
         .ok_or_else(|| broken(format!("`{name}` has no handshake")))?;
     let hello = &found.hello;
-    let changed = differences(&found.hello.settings, &gated.settings);
     let same = (&hello.engine, &hello.build, &hello.device)
         == (&gated.engine, &gated.build, &gated.device);
     guard(same && leg.engine_binary == gate.engine_binary, || {
         format!("`{name}` is not the build, or not on the device, that was qualified")
     })?;
-    // A server sizes its cache by what is free, which varies from start to start.
     let engine = gate.plan.engine(&gate.plan.trials[arm]);
-    guard(changed.iter().all(|key| !engine.has_full_interface() && *key == "kv-tokens"), || {
-        format!("`{name}` has changed its settings {changed:?} since it was qualified")
+    let changed = rules::switches::changed(&engine, [&hello.settings, &gated.settings]);
+    guard(changed.is_empty(), || {
+        format!("`{name}` has changed its settings {} since it was qualified", list(&changed))
     })?;
-    guard(!must_have_graphs(&gate.plan, accept, arm) || rules::has_graphs(hello), || {
-        format!("`{name}` runs eager, and a ratio over a slowed engine means nothing")
-    })?;
+    guard(
+        !must_have_graphs(&gate.plan, accept, arm) || rules::is_not_eager(&engine, hello),
+        || format!("`{name}` runs eager, and a ratio over a slowed engine means nothing"),
+    )?;
     guard(!leg.contention.engine_unseen, || format!("`{name}` never ran on the leased device"))?;
     guard(leg.levels.iter().map(|level| &level.concurrency).eq(&accept.concurrencies), || {
         format!("`{name}` did not run at the spec's concurrencies")
@@ -61,10 +65,11 @@ pub fn leg<'l>(gate: &Evidence, accept: &Acceptance, leg: &'l Leg) -> Checked<&'
     Ok(found)
 }
 
-/// A comparator is pinned with graphs, and no engine may be eager as another's denominator.
+/// A comparator may be pinned with graphs, and no engine may be eager as another's denominator.
 fn must_have_graphs(plan: &Plan, accept: &Acceptance, arm: &TrialId) -> bool {
     let [engine, candidate] = [arm, &accept.candidate].map(|id| plan.engine(&plan.trials[id]));
-    !engine.has_source() || plan.has(Safeguard::EveryEngine) && engine.name != candidate.name
+    engine.is_pinned_with_graphs()
+        || plan.has(Safeguard::EveryEngine) && engine.name != candidate.name
 }
 
 /// It did the whole workload, at the concurrency, and gave tokens that the gate vouches for.
@@ -159,12 +164,15 @@ fn request_tokens(
             format!("`{name}` left its gated tokens in request {index}")
         });
     }
-    let judge = gate.judge();
-    let wrong = |why| broken(format!("`{name}`: {why}"));
-    let pinned = rules::pinned(&judge, arm)?;
-    let band = pinned.ratified.as_ref().map(|ratified| ratified.stated());
-    let band = band.ok_or_else(|| wrong("its band is not ratified".into()))?;
-    rules::near_tie(&pinned.pin.truth, at, &band, completion).map(drop).map_err(wrong)
+    let sight = Sight::of(&gate.judge(), arm, &gate.shipped)?;
+    let masked = gate.shipped.hello(arm).and_then(|hello| hello.settings.get(MASKED_TOKENS));
+    let masked = masked.filter(|_| qualified.engine.adapter == Adapter::LlamaCpp);
+    let mut hidden = sight.view.hidden.clone();
+    hidden.extend(masked.iter().flat_map(|ids| ids.split(',')).flat_map(str::parse::<u32>));
+    sight
+        .near_tie(at, completion, &hidden)
+        .map(drop)
+        .map_err(|why| broken(format!("`{name}`: {why}")))
 }
 
 /// By the engine's own report, it had a slot and cache for every live request.

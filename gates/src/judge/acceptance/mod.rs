@@ -13,16 +13,17 @@ use serde::Serialize;
 pub use self::failures::NEVER_UNDONE;
 use self::figures::{Comparison, Figures, Timed};
 pub use self::journal::{Gate, Journal};
-pub use self::leg::tokens;
+pub use self::leg::{MASKED_TOKENS, tokens};
 use super::receipt::Statement;
 use super::rules::{Checked, guard, switches};
 use super::statistics::{Interval, median, order};
+use super::unproven;
 use super::verdict::Verdict;
 use super::wording::Wording;
 use crate::evidence::acceptance::{Attempt, Conclusion, Leg, Link, Standing, Start, Turn};
 use crate::evidence::device::Hardware;
 use crate::evidence::{Evidence, Status};
-use crate::plan::{Acceptance, Obligation, Safeguard};
+use crate::plan::{Acceptance, Obligation, Plan, Safeguard};
 
 /// The share of a request's time by which its first token may come late. It raises a rate as much.
 const MOST_LATENESS: f64 = 0.05;
@@ -214,9 +215,12 @@ impl<'r> Assessor<'r> {
             Ok(receipt) => {
                 let count = self.claims.len();
                 let kind = receipt.mutant_kind;
+                let unproven = String::from_iter(
+                    unproven::sentences(&receipt.unproven).map(|it| format!(". {it}")),
+                );
                 Link::pass(
                     CORRECTNESS,
-                    format!("{count} claims hold, and caught their faults ({kind})"),
+                    format!("{count} claims hold, and caught their faults ({kind}){unproven}"),
                 )
             }
         }
@@ -283,7 +287,7 @@ impl<'r> Assessor<'r> {
             prompt_first_tokens(&arms[0])?;
         }
         for (at, obligation) in (1..).zip(&accept.against) {
-            switched(obligation, &arms[0], &arms[at])?;
+            switched(&gate.plan, obligation, &arms[0], &arms[at])?;
             self.obligation(obligation, index, [&figures[0], &figures[at]]);
         }
         self.memory(&figures[0]);
@@ -382,13 +386,19 @@ fn prompt_first_tokens(runs: &[Timed]) -> Checked<()> {
 }
 
 /// Two arms of one binary resolved to differ in their switches only, and those took effect.
-fn switched(obligation: &Obligation, ours: &[Timed], theirs: &[Timed]) -> Checked<()> {
-    let Some(counter) = &obligation.counter else { return Ok(()) };
+fn switched(plan: &Plan, obligation: &Obligation, ours: &[Timed], theirs: &[Timed]) -> Checked<()> {
+    let Some(witness) = &obligation.witness else { return Ok(()) };
     let unknown = Settings::new();
     for (a, b) in ours.iter().zip(theirs) {
-        switches::took_effect(counter, [a, b].map(|run| run.level.answer.summary.count(counter)))?;
+        switches::took_effect(witness, [a, b].map(|run| &run.level.answer.summary))?;
         let settings = [a, b].map(|run| run.leg.identity.as_ref().map(|it| &it.hello.settings));
-        switches::alone_differ(settings.map(|it| it.unwrap_or(&unknown)), &obligation.switches)?;
+        let arms = [a, b].map(|run| &run.leg.turn.arm);
+        switches::alone_differ(
+            plan,
+            arms,
+            settings.map(|it| it.unwrap_or(&unknown)),
+            &obligation.switches,
+        )?;
     }
     Ok(())
 }

@@ -12,7 +12,7 @@ use crate::plan::{Claim, Compare, Role, Rule, TrialId, is_sampled};
 pub fn first_bad(judge: &Judge, claim: &Claim, observations: &Observations) -> Option<Place> {
     let finder = Finder { judge, observations };
     match claim.rule {
-        Rule::Precise | Rule::Distributional | Rule::Prefix { .. } => {
+        Rule::Precise | Rule::Distributional | Rule::Prefix { .. } | Rule::Scored => {
             let fails = |errors: &&Errors| {
                 let alone = Claim { trials: vec![errors.trial.clone()], ..claim.clone() };
                 matches!(judge.check(&alone, observations), Finding::Broken(..))
@@ -80,7 +80,11 @@ impl Finder<'_> {
             prompt_ids: completion.prompt_ids.clone(),
             output_ids: completion.output_ids.iter().take(position).copied().collect(),
             position,
-            phase: if position == 0 { Phase::Prefill } else { Phase::Decode },
+            phase: if position == 0 || matches!(trial.role, Role::Scoring(_)) {
+                Phase::Prefill
+            } else {
+                Phase::Decode
+            },
             reference,
             expected,
             found: emitted(completion, position),
@@ -90,7 +94,11 @@ impl Finder<'_> {
 
     fn off_the_oracle(&self, errors: &Errors) -> Option<Place> {
         let trial = errors.trial;
-        let (Role::ForcedBy(oracle) | Role::FreeBeside(oracle)) = &trial.role else { return None };
+        let (Role::ForcedBy(oracle) | Role::FreeBeside(oracle) | Role::Scoring(oracle)) =
+            &trial.role
+        else {
+            return None;
+        };
         let truth = &pinned(self.judge, trial).ok()?.pin.truth;
         let first_beyond = |limits: &[(Statistic, f64)]| {
             let requests = errors.requests.iter().zip(self.completions(trial)).enumerate();

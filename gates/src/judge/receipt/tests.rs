@@ -97,7 +97,7 @@ fn has_distinct_prompts(runs: &[(Option<&str>, usize, &[usize])], every_engine: 
         ("/plan/safeguards", json!(safeguards)),
         ("/shipped/trials", seen),
     ]);
-    distinct_prompts(&evidence).is_ok()
+    distinct_prompts(&evidence.plan, |id| prompt_lengths(&evidence, id)).is_ok()
 }
 
 #[test]

@@ -5,7 +5,7 @@
 use proofmark_protocol::Hello;
 
 use super::guards::Asked;
-use super::identity::pinned_model;
+use super::identity::{is_stale, pinned_model};
 use super::{Checked, Judge, fail, guard, guards};
 use crate::evidence::{JobAnswer, Observations};
 use crate::plan::Safeguard;
@@ -16,7 +16,10 @@ pub fn check(judge: &Judge, trials: &[TrialId], observations: &Observations) -> 
     let mut facts = 0;
     for name in trials {
         let trial = guards::trial(judge.plan, name)?;
-        let hello = observations.hello(name).filter(|hello| hello.build == observations.build);
+        let hello = observations.hello(name).filter(|hello| {
+            let engine = judge.plan.engine(trial);
+            engine.has_source() && !is_stale(&engine, hello, observations)
+        });
         // Before the guards, since some of those would report the same thing.
         if let Some(what) = hello
             .zip(observations.job(name))

@@ -7,8 +7,8 @@
 use proofmark_protocol::{Completion, capability};
 
 use super::guards::{self, Asked};
-use super::oracle::{PRECISE_NATS, band, pinned};
-use super::prefix::near_tie;
+use super::oracle::{PRECISE_NATS, pinned};
+use super::sight::Sight;
 use super::{Checked, Judge, fail, guard};
 use crate::evidence::{JobAnswer, Observations, ReferenceDraw};
 use crate::plan::{Assertion, Role, TrialId, is_sampled};
@@ -28,13 +28,13 @@ pub fn check(judge: &Judge, trials: &[TrialId], observations: &Observations) -> 
         if free.role != Role::Free {
             pinned(judge, free)?;
         }
-        let answer = judge.job(free, observations)?;
+        judge.job(free, observations)?;
         guards::completed(judge.plan, free, observations)?;
         let hello = observations.hello(free);
         let can_be_forced =
             hello.is_some_and(|it| it.capabilities.contains(capability::TEACHER_FORCING));
         if !can_be_forced && free.role != Role::Free {
-            counts.beside_oracle += beside_oracle(judge, free, answer)?;
+            counts.beside_oracle += beside_oracle(judge, free, observations)?;
             continue;
         }
         for forced in
@@ -64,14 +64,13 @@ fn wrong<T>(free: &TrialId, request: usize, position: usize, what: String) -> Ch
 }
 
 /// An engine that cannot be forced has only the prefix rule.
-fn beside_oracle(judge: &Judge, free: &TrialId, answer: &JobAnswer) -> Checked<usize> {
-    let pinned = pinned(judge, free)?;
-    let band = band(judge, pinned)?;
+fn beside_oracle(judge: &Judge, free: &TrialId, observations: &Observations) -> Checked<usize> {
+    let sight = Sight::of(judge, free, observations)?;
     let compare = |completion: &Completion| {
-        near_tie(&pinned.pin.truth, completion.index, &band, completion)
+        (sight.near_tie(completion.index, completion, &sight.view.hidden))
             .or_else(|why| fail(Assertion::WrongChoice, format!("`{free}`: {why}")))
     };
-    answer.completions.iter().map(compare).sum()
+    judge.job(free, observations)?.completions.iter().map(compare).sum()
 }
 
 /// Until a greedy run leaves the oracle's tokens, it has the forced run's context. So there it must

@@ -3,9 +3,10 @@
 use std::fmt::Display;
 
 use proofmark_protocol::{FinishReason, Hello, ProblemKind, Request, counter};
+use serde_json::json;
 
 use super::{Cause, Checked, Finding, expected, guard, has_graphs};
-use crate::evidence::{JobAnswer, Observations, Stop};
+use crate::evidence::{JobAnswer, NAMELESS_TOKEN, Observations, Stop};
 use crate::plan::TrialId;
 use crate::plan::{CasePlan, Engine, JobPlan, Plan, Trial, Work, Workload};
 
@@ -22,6 +23,13 @@ pub fn stopped(name: impl Display, stop: &Stop) -> Finding {
         },
         Stop::Crashed(why) => (Cause::Crash, &**why),
         Stop::TimedOut => (Cause::Timeout, "the engine did not answer in time"),
+        Stop::Silent { seconds, log } => {
+            let advice = "if it is only slow, raise the spec's `timeout_s`";
+            let log = if log.is_empty() { "is empty".into() } else { format!("ends:\n{log}") };
+            let why =
+                format!("the engine did not answer in time ({seconds} s): {advice}. Its log {log}");
+            return Finding::Broken(Cause::Timeout, format!("`{name}`: {why}"));
+        }
     };
     Finding::Broken(cause, format!("`{name}`: {why}"))
 }
@@ -76,9 +84,9 @@ pub fn requests(asked: &Asked, answer: &JobAnswer) -> Checked<()> {
     let indices = answer.completions.iter().map(|completion| completion.index);
     guard(indices.clone().eq(0..requests.len()), || {
         format!(
-            "`{name}` has {} requests, and the answers are to {:?}",
+            "`{name}` has {} requests, and the answers are to [{}]",
             requests.len(),
-            Vec::from_iter(indices)
+            Vec::from_iter(indices.map(|index| index.to_string())).join(", ")
         )
     })?;
     for (request, completion) in requests.iter().zip(&answer.completions) {
@@ -102,6 +110,11 @@ pub fn whole(asked: &Asked, answer: &JobAnswer) -> Checked<()> {
                 counts[0] < request.max_tokens
                     && completion.finish_reason == FinishReason::Cancelled
             }
+            // The standard API cannot make a server go on past an end token.
+            false if engine.speaks_text() && completion.finish_reason == FinishReason::Stop => {
+                completion.output_ids.last() == Some(&NAMELESS_TOKEN)
+                    && counts[0] <= request.max_tokens
+            }
             false => {
                 counts == [request.max_tokens; 2]
                     && completion.finish_reason == FinishReason::Length
@@ -110,7 +123,10 @@ pub fn whole(asked: &Asked, answer: &JobAnswer) -> Checked<()> {
         guard(is_whole, || {
             let index = completion.index;
             let count = completion.output_ids.len();
-            let why = completion.error.clone().unwrap_or(format!("{:?}", completion.finish_reason));
+            let why = completion
+                .error
+                .clone()
+                .unwrap_or(format!("its finish reason is {}", json!(completion.finish_reason)));
             format!("`{name}`: request {index} ended after {count} tokens: {why}")
         })?;
     }

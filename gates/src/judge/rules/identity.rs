@@ -7,10 +7,19 @@ use super::guards::trial;
 use super::{Checked, Finding, guard};
 use crate::evidence::{Identity, Observations};
 use crate::plan::TrialId;
-use crate::plan::{Comparator, Engine, Origin, Plan, Safeguard};
+use crate::plan::{Adapter, Comparator, Engine, Model, Origin, Plan, Safeguard};
+
+/// The `graph` setting of a server that uses graphs unless it is told not to, and does not say.
+pub const GRAPHS_UNCHECKED: &str = "unchecked";
 
 pub fn has_graphs(hello: &Hello) -> bool {
     hello.settings.get("graph").is_some_and(|mode| mode == "on")
+}
+
+/// Whether it says that it has graphs, or is llama.cpp with nothing set that turns them off.
+pub fn is_not_eager(engine: &Engine, hello: &Hello) -> bool {
+    let is_unchecked = hello.settings.get("graph").is_some_and(|mode| mode == GRAPHS_UNCHECKED);
+    has_graphs(hello) || is_unchecked && engine.adapter == Adapter::LlamaCpp
 }
 
 /// Checks that it is the right build, on the right model and device, with the settings asked for.
@@ -23,7 +32,11 @@ pub fn identity(
     let trial = trial(plan, name)?;
     let engine = plan.engine(trial);
     let hello = &found.hello;
-    if engine.has_source() && hello.build != observations.build {
+    if let Some(comparator) = engine.comparator().filter(|_| engine.is_attached()) {
+        pinned_version(name, comparator, hello)?;
+        return right_device(plan, name, observations, found);
+    }
+    if is_stale(&engine, hello, observations) {
         return Err(Finding::Pending(format!(
             "the engine is stale: it was built from {}, and the source is {}; rebuild it",
             hello.build.short(),
@@ -45,15 +58,21 @@ pub fn identity(
         })?;
         pinned_version(name, comparator, hello)?;
     }
-    // No run can set such an engine's graph mode, so the spec's `graphs = true` is all that is asked.
-    guard(
-        engine.has_full_interface() || observations.backend == "cpu" || has_graphs(hello),
-        || format!("`{name}` runs eager, and the spec pins it with graphs"),
-    )?;
+    // An engine with the full interface has its graph mode as a setting.
+    let needs_graphs = engine.is_pinned_with_graphs() && !engine.has_full_interface();
+    guard(!needs_graphs || observations.backend == "cpu" || is_not_eager(&engine, hello), || {
+        format!("`{name}` runs eager, and the spec pins it with graphs")
+    })?;
     if engine.has_source() || plan.has(Safeguard::EveryEngine) {
         right_device(plan, name, observations, found)?;
     }
     Ok(())
+}
+
+/// An engine that embeds no digest of its source is built by the verifier, just before it runs.
+pub fn is_stale(engine: &Engine, hello: &Hello, observations: &Observations) -> bool {
+    matches!(engine.origin, Origin::Source(source) if source.embeds_digest)
+        && hello.build != observations.build
 }
 
 /// Whether the engine's resolved value is what a run that asked for `asked` must get.
@@ -79,8 +98,9 @@ pub fn pinned_model(engine: &Engine, found: &Identity) -> Checked<()> {
         format!("the model is at {found}, and the spec pins {pinned}")
     })?;
     let read = &found.model_files;
-    read.keys().chain(model.files.keys()).try_for_each(|file| {
-        guard(read.get(file) == model.files.get(file), || match read.get(file) {
+    let unpinned = read.keys().find(|file| !model.files.contains_key(*file));
+    unpinned.or(Model::difference(read, &model.files)).into_iter().try_for_each(|file| {
+        guard(engine.is_attached(), || match read.get(file) {
             Some(digest) => {
                 format!("the model's {file} has SHA-256 {digest}, which the spec does not pin")
             }

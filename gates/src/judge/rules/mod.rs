@@ -14,6 +14,8 @@ mod ops;
 mod oracle;
 mod prefix;
 mod sampler;
+mod scored;
+mod sight;
 pub mod softmax;
 pub mod switches;
 #[cfg(test)]
@@ -22,16 +24,17 @@ pub mod text;
 
 pub use self::free_running::first_wrong_choice;
 pub use self::guards::{Asked, complete, requests, stopped};
-pub use self::identity::{has_graphs, identity};
+pub use self::identity::{GRAPHS_UNCHECKED, has_graphs, identity, is_not_eager};
 pub use self::layers::compare as compare_layers;
 pub use self::ops::{op_cases, tiling_case};
 pub use self::oracle::{PRECISE_NATS, band, pinned, usable};
-pub use self::prefix::near_tie;
 pub use self::sampler::reference_draw;
+pub use self::scored::scored_tokens;
+pub use self::sight::{LISTED_TOKENS, Sight};
 use crate::evidence::Status;
 use crate::evidence::{Answer, JobAnswer, Observations, Oracles};
 use crate::plan::TrialId;
-use crate::plan::{Assertion, Claim, Compare, Plan, Role, Rule};
+use crate::plan::{Assertion, Claim, Compare, Plan, Role, Rule, Transport};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Finding {
@@ -86,6 +89,7 @@ impl Judge<'_> {
                     Rule::Prefix { least_positions } => {
                         prefix::check(self, least_positions, &claim.trials, observations)
                     }
+                    Rule::Scored => scored::check(self, &claim.trials, observations),
                     Rule::Command => command::check(self, &claim.trials[0], observations),
                     Rule::Expected => expected::check(self, &claim.trials, observations),
                     Rule::FreeRunning => free_running::check(self, &claim.trials, observations),
@@ -98,6 +102,24 @@ impl Judge<'_> {
                 }
             });
         checked.map_or_else(|finding| finding, Finding::Holds)
+    }
+
+    /// Whether a trial of the control build did as that of the shipped one. Requests meet in a server
+    /// as they happen to arrive, so one that makes no promise about batches need only pass again.
+    pub fn is_repeated(&self, id: &TrialId, [control, shipped]: [&Observations; 2]) -> bool {
+        let behaviour = |seen: &Observations| seen.trials.get(id).and_then(|it| it.behaviour());
+        let may_vary = self.plan.trials.get(id).is_some_and(|trial| {
+            let engine = self.plan.engine(trial);
+            let is_batched = trial.load().is_some_and(|load| load.concurrency > 1);
+            is_batched && engine.transport == Transport::Http && !engine.has_full_interface()
+        });
+        let passes = |claim: &Claim| {
+            let alone = Claim { trials: vec![id.clone()], ..claim.clone() };
+            matches!(self.check(&alone, control), Finding::Holds(_))
+        };
+        let claims = self.plan.claims.iter().filter(|it| !it.added && it.trials.contains(id));
+        behaviour(control) == behaviour(shipped)
+            || may_vary && claims.map(passes).min() == Some(true)
     }
 
     /// Returns the wrong answer, crash or hang behind a failed check. Any other failed guard is about
@@ -123,7 +145,8 @@ impl Judge<'_> {
                     Vec::from_iter(it.completions.iter().map(|c| c.output_ids.clone()))
                 };
                 let first_time = observations.job(&TrialId { repeated: false, ..id.clone() })?;
-                let is_whole = guards::whole(&Asked::of(self.plan, id).ok()?, answer).is_ok();
+                let is_whole = matches!(id.role, Role::Scoring(_))
+                    || guards::whole(&Asked::of(self.plan, id).ok()?, answer).is_ok();
                 let is_disturbed = id.role == Role::Tapped && {
                     let pair = [id.in_role(Role::Free), id.clone()];
                     let compared = exact::check(self, Compare::Logits, &pair, observations);

@@ -1,11 +1,12 @@
 //! The precise and distributional rules: teacher-forced runs against a pin.
 
-use proofmark_oracles::{Band, Deviation, Rerun, Truth};
+use proofmark_oracles::{Band, Deviation, Rerun, Truth, View};
 
 use super::{Cause, Checked, Finding, Judge, fail, guard, guards};
 use crate::evidence::{JobAnswer, Observations, Pinned};
+use crate::messages::quote;
 use crate::plan::TrialId;
-use crate::plan::{Assertion, Claim, Rule};
+use crate::plan::{Assertion, Claim, Model, Rule};
 
 pub const PRECISE_NATS: f64 = 0.001;
 
@@ -55,7 +56,8 @@ pub fn usable<'j>(judge: &Judge<'j>, name: &str, workload: &str) -> Checked<&'j 
     let pending = |why| {
         Finding::Pending(format!(
             "the pin `{name}` {why}: run `{} oracle capture {}`",
-            judge.command, plan.spec
+            judge.command,
+            quote(&plan.spec)
         ))
     };
     let pinned = judge.oracles.get(name).ok_or_else(|| pending("is not captured"))?;
@@ -68,7 +70,9 @@ pub fn usable<'j>(judge: &Judge<'j>, name: &str, workload: &str) -> Checked<&'j 
     {
         return Err(pending("is of another workload"));
     }
-    if (&manifest.model_files, &manifest.revision) != (&plan.model.files, &plan.model.revision) {
+    if Model::difference(&manifest.model_files, &plan.model.files).is_some()
+        || manifest.revision != plan.model.revision
+    {
         return Err(pending("is of another model"));
     }
     Ok(pinned)
@@ -77,10 +81,26 @@ pub fn usable<'j>(judge: &Judge<'j>, name: &str, workload: &str) -> Checked<&'j 
 pub fn band(judge: &Judge, pinned: &Pinned) -> Checked<Band> {
     let ratified = pinned.ratified.as_ref().ok_or_else(|| {
         let command = judge.command;
-        let spec = &judge.plan.spec;
+        let spec = quote(&judge.plan.spec);
         Finding::Pending(format!("the band is not ratified: run `{command} oracle ratify {spec}`"))
     })?;
     ratified.band(&pinned.pin).map_err(|why| Finding::Broken(Cause::Guard, why.to_string()))
+}
+
+/// A BF16 band is the narrowest, so any cache may be held to it, unless `is_strict`. An engine that
+/// does not name its cache was asked for BF16.
+pub fn band_fits_cache(
+    judge: &Judge,
+    name: &TrialId,
+    observations: &Observations,
+    is_strict: bool,
+) -> Checked<()> {
+    let named = observations.hello(name).and_then(|hello| hello.settings.get("kv-dtype"));
+    let own = named.map_or(if is_strict { "none" } else { "bf16" }, String::as_str);
+    let banded = pinned(judge, name)?.pin.manifest.kv_dtype();
+    guard(own == banded || banded == "bf16" && !is_strict, || {
+        format!("the band is for a {banded} cache, and `{name}` has {own}")
+    })
 }
 
 pub fn same_prompts(name: &TrialId, answer: &JobAnswer, truth: &Truth) -> Checked<()> {
@@ -100,11 +120,10 @@ fn measure(
 ) -> Checked<Deviation> {
     let answer = judge.job(name, observations)?;
     guards::completed(judge.plan, name, observations)?;
-    let kv_dtype = observations.hello(name).and_then(|hello| hello.settings.get("kv-dtype"));
-    let pinned_dtype = pinned(judge, name)?.pin.manifest.kv_dtype();
-    guard(!banded || kv_dtype.is_some_and(|dtype| dtype == pinned_dtype), || {
-        format!("the band is for a {pinned_dtype} cache, and `{name}` has {kv_dtype:?}")
-    })?;
+    if banded {
+        let is_strict = judge.plan.engine(guards::trial(judge.plan, name)?).has_full_interface();
+        band_fits_cache(judge, name, observations, is_strict)?;
+    }
     same_prompts(name, answer, truth)?;
     let mut run = Rerun::default();
     for (completion, sequence) in answer.completions.iter().zip(&truth.sequences) {
@@ -117,7 +136,7 @@ fn measure(
     }
     let incomplete =
         || Finding::Broken(Cause::Guard, format!("`{name}` lacks some pinned log-probabilities"));
-    let deviation = truth.deviation(&run).ok_or_else(incomplete)?;
+    let deviation = truth.deviation(&run, &View::WHOLE).ok_or_else(incomplete)?;
     // Users see `logprobs`, so it must be the same number as the probe that was just measured.
     let emitted = answer.completions.iter().flat_map(|c| c.output_ids.iter().zip(&c.logprobs));
     let probed = truth

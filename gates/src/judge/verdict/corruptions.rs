@@ -3,8 +3,8 @@
 use proofmark_oracles::TOP;
 
 use super::{Fate, Outcome};
-use crate::evidence::{Answer, JobAnswer, Observations};
-use crate::judge::rules::{Cause, Finding, Judge};
+use crate::evidence::{Answer, JobAnswer, NAMELESS_TOKEN, Observations};
+use crate::judge::rules::{Cause, Finding, Judge, Sight};
 use crate::plan::{Claim, Corruption};
 
 fn shift<T>(row: &mut [T], by: usize) {
@@ -29,8 +29,16 @@ impl Corruption {
     }
 
     /// Forced tokens are no result of the engine's, and stay.
-    fn apply(self, answer: &mut JobAnswer, forced: bool, swap: fn(u32) -> u32) {
-        let first = answer.completions.iter().position(|c| !c.output_ids.is_empty());
+    /// `seen` says whether the check looks at a request's first token.
+    fn apply(
+        self,
+        answer: &mut JobAnswer,
+        forced: bool,
+        swap: fn(u32) -> u32,
+        seen: &dyn Fn(usize) -> bool,
+    ) {
+        let first =
+            answer.completions.iter().position(|c| !c.output_ids.is_empty() && seen(c.index));
         for (index, c) in answer.completions.iter_mut().enumerate() {
             let choices = if forced { &mut c.top_ids } else { &mut c.output_ids };
             match self {
@@ -38,7 +46,9 @@ impl Corruption {
                     choices.iter_mut().take(1).for_each(|token| *token = swap(*token));
                 }
                 Self::ShiftedRow => {
-                    shift(choices, 1);
+                    let ending = usize::from(choices.last() == Some(&NAMELESS_TOKEN));
+                    let made = choices.len() - ending;
+                    shift(&mut choices[..made], 1);
                     shift(&mut c.logprobs, 1);
                     shift(&mut c.digests, 1);
                     shift(&mut c.probes.0, TOP);
@@ -76,6 +86,8 @@ impl Corruption {
 
     /// What the claim's check makes of its last run, corrupted.
     pub fn finding(self, judge: &Judge, claim: &Claim, observations: &Observations) -> Finding {
+        let sight = claim.trials.last().and_then(|name| Sight::of(judge, name, observations).ok());
+        let seen = |request| sight.as_ref().is_none_or(|it| it.reach(request, &it.view.hidden) > 0);
         let mut observations = observations.clone();
         if let Some(name) = claim.trials.last()
             && let Some(Ok(Answer::Job(answer))) =
@@ -85,7 +97,12 @@ impl Corruption {
             // A neighbour may be a near-tie, and no spec can choose another corruption for an added claim.
             let allows_ties = claim.added && load.is_some_and(|load| load.free);
             let swap: fn(u32) -> u32 = if allows_ties { |_| u32::MAX } else { |token| token ^ 1 };
-            self.apply(answer, load.is_some_and(|load| load.oracle.is_some() && !load.free), swap);
+            self.apply(
+                answer,
+                load.is_some_and(|load| load.oracle.is_some() && !load.free),
+                swap,
+                &seen,
+            );
         }
         let last = claim.trials.last().and_then(|name| observations.trials.get_mut(name));
         last.into_iter().flat_map(|seen| &mut seen.outcome).for_each(|it| self.apply_to_cases(it));
@@ -155,7 +172,7 @@ mod tests {
     #[test]
     fn a_swap_changes_one_token_and_no_other() {
         let mut answer = answer(&Role::Free, 2);
-        Corruption::SwappedToken.apply(&mut answer, false, |token| token + 1);
+        Corruption::SwappedToken.apply(&mut answer, false, |token| token + 1, &|_| true);
         let outputs = Vec::from_iter(answer.completions.iter().map(|it| &it.output_ids[..2]));
         assert_eq!(outputs, [[1, 100], [1000, 1100]]);
     }

@@ -167,7 +167,7 @@ impl Evidence {
         let Some(red) = &claim.red else { return Ok(None) };
         let pending = |why: &str| {
             let command = &self.command;
-            let spec = &self.plan.spec;
+            let spec = crate::messages::quote(&self.plan.spec);
             let id = &claim.id;
             (Status::Pending, format!("{why}: run `{command} red {spec} --claim {id}`"))
         };
@@ -191,11 +191,11 @@ impl Evidence {
             mutants.flat_map(|observations| observations.trials.keys()).collect();
         let mutable = claim.trials.iter().filter(|name| self.plan.is_mutable(name));
         for name in mutable.filter(|name| used.contains(name)) {
-            let bits = |observations: &Observations| observations.trials.get(name)?.behaviour();
-            let Some(control) = self.control.as_ref().and_then(bits) else {
+            let Some(control) = self.control.as_ref().filter(|it| it.trials.contains_key(name))
+            else {
                 return Err((Status::Pending, format!("`{name}` has no control run")));
             };
-            if Some(control) != bits(&self.shipped) {
+            if !self.judge().is_repeated(name, [control, &self.shipped]) {
                 let why = format!(
                     "with no mutant active, the woven build differs from the shipped one in `{name}`"
                 );

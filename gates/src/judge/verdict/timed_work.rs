@@ -3,11 +3,11 @@
 //! The compiler has made sure that claims reach every arm. The lengths of prompts are known only
 //! once a tokenizer has seen them, so they are judged here.
 
-use proofmark_protocol::Request;
+use proofmark_protocol::{Completion, FinishReason, Request, capability};
 
-use crate::evidence::Evidence;
+use crate::evidence::{Evidence, JobAnswer};
 use crate::judge::rules::{Asked, Checked, Finding, pinned};
-use crate::plan::{Role, Transport, TrialId, is_sampled};
+use crate::plan::{Plan, Role, Safeguard, Transport, TrialId, Witness, is_sampled};
 
 /// The longest prompt of some work, and its longest prompt and output together, in tokens.
 #[derive(Clone, Copy, Default)]
@@ -44,11 +44,9 @@ pub fn check(evidence: &Evidence) -> Option<Checked<String>> {
                     longest.max(tied(evidence, arm, &plan.workloads[&accept.workload].requests)?);
             }
             for obligation in &accept.against {
-                switchable(
-                    evidence,
-                    [&accept.candidate, &obligation.arm],
-                    obligation.counter.is_some(),
-                )?;
+                let arms = [&accept.candidate, &obligation.arm];
+                switchable(evidence, arms, obligation.witness.as_ref())?;
+                one_transport(&evidence.plan, arms)?;
             }
         }
         Ok(format!("an oracle has checked every arm, to a context of {longest} tokens"))
@@ -56,22 +54,25 @@ pub fn check(evidence: &Evidence) -> Option<Checked<String>> {
     (!plan.benches.is_empty() || plan.accept.is_some()).then(judge_all)
 }
 
-/// Two arms of one engine must say how they differ, and a counter must be there to show it.
-fn switchable(evidence: &Evidence, arms: [&TrialId; 2], has_counter: bool) -> Checked<()> {
+/// Two arms of one engine must say how they differ, and a witness must be there to show it.
+fn switchable(evidence: &Evidence, arms: [&TrialId; 2], witness: Option<&Witness>) -> Checked<()> {
     let plan = &evidence.plan;
     let [first, second] = arms.map(|arm| plan.engine(&plan.trials[arm]));
     let names = format!("`{}` and `{}`", arms[0].name, arms[1].name);
+    let has_counter = matches!(witness, Some(Witness::Counter(_)));
     if has_counter && [first, second].iter().any(|engine| engine.transport == Transport::Http) {
         return pending(format!(
-            "a server reports no counter, so nothing shows that {names} differ as declared: time them over the protocol"
+            "a server reports no counter, so nothing shows that {names} differ as declared: name a `metric` or a `log` line"
         ));
-    } else if !has_counter && (first.name, first.transport) == (second.name, second.transport) {
+    } else if witness.is_none() && (first.name, first.transport) == (second.name, second.transport)
+    {
         return pending(format!("{names} are one engine: name their `switches` and a `counter`"));
     }
     let set_up = |arm| {
-        (evidence.shipped.hello(arm).map(|hello| &hello.settings), &plan.trials[arm].environment)
+        let trial = &plan.trials[arm];
+        (evidence.shipped.hello(arm).map(|hello| &hello.settings), &trial.environment, &trial.flags)
     };
-    if first.name == second.name && !has_counter && set_up(arms[0]) != set_up(arms[1]) {
+    if first.name == second.name && witness.is_none() && set_up(arms[0]) != set_up(arms[1]) {
         return pending(format!(
             "{names} are one engine over two transports: give both the same settings and environment"
         ));
@@ -79,12 +80,48 @@ fn switchable(evidence: &Evidence, arms: [&TrialId; 2], has_counter: bool) -> Ch
     Ok(())
 }
 
+/// HTTP costs a server time that a pipe does not cost the candidate.
+fn one_transport(plan: &Plan, arms: [&TrialId; 2]) -> Checked<()> {
+    let [candidate, other] = arms.map(|arm| plan.engine(&plan.trials[arm]));
+    let is_favoured =
+        (candidate.transport, other.transport) == (Transport::Protocol, Transport::Http);
+    if is_favoured && candidate.name != other.name && plan.has(Safeguard::OneTransport) {
+        return pending(format!(
+            "`{}` would be timed over a pipe, and `{}` over HTTP: make the candidate a run with `served = true`",
+            arms[0].name, arms[1].name
+        ));
+    }
+    Ok(())
+}
+
+/// A server that speaks text must stream, and cannot be made to go on past an end token.
+fn can_be_timed_by_text(evidence: &Evidence, arm: &TrialId, gated: &JobAnswer) -> Checked<()> {
+    let name = &arm.name;
+    let hello = evidence.shipped.hello(arm);
+    if !hello.is_some_and(|hello| hello.capabilities.contains(capability::TOKEN_STREAM)) {
+        return pending(format!(
+            "`{name}` does not stream its tokens with their log-probabilities, so it cannot be timed: make it do so"
+        ));
+    }
+    match gated.completions.iter().find(|it| it.finish_reason == FinishReason::Stop) {
+        None => Ok(()),
+        Some(Completion { index, output_ids, .. }) => pending(format!(
+            "`{name}` ends request {index} at token {}, and a timed request must run to its length: \
+             lower its `max_tokens`, or give the server `fields` that make it go on",
+            output_ids.len()
+        )),
+    }
+}
+
 /// Returns the arm's longest timed context, if an oracle has checked the arm on work of that kind.
 fn tied(evidence: &Evidence, arm: &TrialId, timed: &[Request]) -> Checked<usize> {
     let plan = &evidence.plan;
     let name = &arm.name;
     let gated = evidence.shipped.job(arm).ok_or_else(|| Finding::Unobserved(arm.clone()))?;
-    let workload = Asked::of(plan, arm)?.workload;
+    let Asked { workload, engine, .. } = Asked::of(plan, arm)?;
+    if engine.speaks_text() {
+        can_be_timed_by_text(evidence, arm, gated)?;
+    }
     let lengths = timed.iter().map(|request| {
         let completion = gated.completions.get(workload.covering(request)?)?;
         Some((completion.prompt_ids.len(), request.max_tokens?))
@@ -133,7 +170,7 @@ fn tied(evidence: &Evidence, arm: &TrialId, timed: &[Request]) -> Checked<usize>
             seen.context,
             workload.path,
             evidence.command,
-            plan.spec
+            crate::messages::quote(&plan.spec)
         ));
     }
     Ok(wanted.context)
@@ -204,7 +241,8 @@ mod tests {
     }
 
     fn name_a_counter(evidence: &mut Evidence) {
-        evidence.plan.accept.as_mut().unwrap().against[0].counter = Some("graph_replays".into());
+        evidence.plan.accept.as_mut().unwrap().against[0].witness =
+            Some(Witness::Counter("graph_replays".into()));
     }
 
     #[test]
@@ -288,13 +326,59 @@ mod tests {
                     },
                     Holds(""),
                 ),
-                (|e| e.install("b (free beside o)", "y", Adapter::Vllm), Holds("")),
                 (
                     |e| {
                         e.install("b (free beside o)", "y", Adapter::Vllm);
                         name_a_counter(e)
                     },
                     Pending("a server reports no counter"),
+                ),
+            ],
+        );
+    }
+
+    const ARMS: [&str; 2] = ["a (free beside o)", "b (free beside o)"];
+
+    #[test]
+    fn a_candidate_on_a_pipe_is_not_timed_against_a_server() {
+        fn against_a_server() -> Evidence {
+            let mut evidence = acceptance();
+            evidence.install(ARMS[1], "y", Adapter::Vllm);
+            evidence
+        }
+        judged(
+            against_a_server,
+            &[
+                (|_| {}, Pending("`a` would be timed over a pipe, and `b` over HTTP")),
+                (|e| e.plan.safeguards.clear(), Holds("")),
+                (|e| e.install(ARMS[0], "x", Adapter::Sglang), Holds("")),
+                (
+                    |e| {
+                        e.install(ARMS[0], "x", Adapter::Sglang);
+                        e.install(ARMS[1], "y", Adapter::Protocol)
+                    },
+                    Holds(""),
+                ),
+            ],
+        );
+    }
+
+    #[test]
+    fn a_server_that_speaks_text_is_timed_only_if_it_streams_to_the_full_length() {
+        fn streaming() -> Evidence {
+            let mut evidence = acceptance();
+            evidence.install(ARMS[0], "x", Adapter::Openai);
+            evidence.hello_mut(ARMS[0]).capabilities.insert(capability::TOKEN_STREAM.into());
+            evidence
+        }
+        judged(
+            streaming,
+            &[
+                (|_| {}, Holds("")),
+                (|e| e.hello_mut(ARMS[0]).capabilities.clear(), Pending("does not stream")),
+                (
+                    |e| e.completion_mut(ARMS[0], 1).finish_reason = FinishReason::Stop,
+                    Pending("`a` ends request 1 at token 4"),
                 ),
             ],
         );
@@ -316,12 +400,17 @@ mod tests {
                 (|_| {}, Holds("")),
                 (|e| e.resolve(SERVED, "graph", "off"), Pending("give both the same settings")),
                 (
+                    |e| drop(e.trial_mut(SERVED).flags.insert("--slow".into(), None)),
+                    Pending("two transports"),
+                ),
+                (
                     |e| drop(e.trial_mut(SERVED).environment.insert("SLOW".into(), "1".into())),
                     Pending("two transports"),
                 ),
                 (
                     |e| {
                         e.install(SERVED, "y", Adapter::Proofmark);
+                        e.trial_mut(ARMS[0]).served = true;
                         e.resolve(SERVED, "slots", "9")
                     },
                     Holds(""),

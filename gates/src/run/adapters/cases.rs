@@ -88,7 +88,7 @@ fn answer(case: &Case, events: &[Value], text: &str) -> CaseAnswer {
     let counted = ["prompt_tokens", "completion_tokens", "total_tokens"].map(|name| &usage[name]);
     let is_miscounted = counted.into_iter().zip(sent).any(|(counted, sent)| *counted != sent);
     let error = choices.iter().find_map(|it| it.error.clone()).or_else(|| {
-        is_miscounted.then(|| format!("its usage is {usage}, and it sent {sent:?} ids"))
+        is_miscounted.then(|| format!("its usage is {usage}, and it sent {} ids", json!(sent)))
     });
     CaseAnswer { error, ..choices.swap_remove(count - each) }
 }

@@ -4,9 +4,8 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use clap::Parser;
 use proofmark_protocol::{
-    Device, Digest, Hello, ModelInfo, Problem, Settings, Shape, Site, VERSION, capability,
+    Device, Digest, Hello, ModelInfo, Problem, Shape, Site, VERSION, capability,
 };
 
 use super::Arguments;
@@ -16,55 +15,64 @@ use crate::hardware::Unit;
 
 type Result<T> = std::result::Result<T, Problem>;
 
-pub fn start(profile: Product, arguments: &Arguments) -> Result<(Server, Hello)> {
-    let Arguments { server: words, flags, .. } = arguments;
-    let wanted =
-        Wanted::try_parse_from(flags).map_err(|why| Problem::bad_input(why.to_string()))?;
+pub fn start(product: Product, arguments: &Arguments) -> Result<(Server, Hello)> {
+    let Arguments { server: words, own_flag: own_flags, .. } = arguments;
+    let wanted = Wanted::of(arguments)?;
     let unit = Unit::find(&wanted.backend, wanted.device)?;
     let mut model = wanted.model.clone();
-    if profile == Product::LlamaCpp {
+    if product == Product::LlamaCpp && model.is_dir() {
         model = only_gguf(&model)?;
     }
     let mut command = Command::new(&words[0]);
-    command.args(&words[1..]).args(profile.flags(&model.to_string_lossy(), &wanted));
-    let server = Server::start(command.envs(profile.environment()).envs(&unit.variables))?;
-    hello(profile, &server, &wanted, &unit).map(|hello| (server, hello))
+    command.args(&words[1..]).args(product.flags(&model.to_string_lossy(), &wanted));
+    command.args(product.memory_bound(&wanted, words.iter().chain(own_flags))).args(own_flags);
+    let server = Server::start_usual(command.envs(product.environment()).envs(&unit.variables))?;
+    hello(product, &server, &wanted, &unit).map(|hello| (server, hello))
 }
 
-fn hello(profile: Product, server: &Server, wanted: &Wanted, unit: &Unit) -> Result<Hello> {
-    let answers = profile.fact_routes().iter().map(|route| server.json(route, None));
+fn hello(product: Product, server: &Server, wanted: &Wanted, unit: &Unit) -> Result<Hello> {
+    let answers = product.fact_routes().iter().map(|route| server.json(route, None));
     let answers = answers.collect::<Result<Vec<_>>>()?;
-    let facts = profile.facts(&answers, |name| std::env::var_os(name).is_some());
+    let facts = product.facts(&answers, |name| std::env::var_os(name).is_some());
     let facts = facts.ok_or_else(|| {
         Problem::failed("the server does not give its version, model and graph mode")
     })?;
-    let graph = if facts.graphs { "on" } else { "off" };
-    let texts = [("backend", &*wanted.backend), ("graph", graph), ("version", &facts.version)];
-    let mut settings = Settings::from(texts.map(|(name, text)| (name.into(), text.into())));
+    let engine = format!("{} {}", product.name(), facts.version);
+    let mut hello = handshake(engine, wanted, &facts.model, unit);
+    hello
+        .settings
+        .extend([("graph".into(), facts.graph.into()), ("version".into(), facts.version)]);
     // No server reports its threads, and only llama.cpp takes a number.
-    let threads = wanted.threads.filter(|_| profile == Product::LlamaCpp);
+    let threads = wanted.threads.filter(|_| product == Product::LlamaCpp);
     for (name, size) in
         [("slots", facts.slots), ("kv-tokens", facts.kv_tokens), ("threads", threads)]
     {
-        settings.extend(size.map(|size| (name.into(), size.to_string())));
+        hello.settings.extend(size.map(|size| (name.into(), size.to_string())));
     }
-    let engine = format!("{} {}", profile.name(), facts.version);
-    let (folder, files) = model_files(&facts.model);
-    Ok(Hello {
+    let capabilities = [
+        (product != Product::LlamaCpp, capability::TOKEN_STREAM),
+        (product == Product::Vllm, capability::PROMPT_SCORING),
+    ];
+    hello.capabilities.extend(capabilities.iter().filter(|it| it.0).map(|it| it.1.into()));
+    Ok(hello)
+}
+
+/// Returns what is known of any server that the adapter has started.
+pub fn handshake(engine: String, wanted: &Wanted, model: &Path, unit: &Unit) -> Hello {
+    let (folder, files) = model_files(model);
+    Hello {
         protocol: VERSION,
         build: Digest::of(&engine),
         engine,
-        capabilities: BTreeSet::from_iter(
-            (profile != Product::LlamaCpp).then(|| capability::TOKEN_STREAM.into()),
-        ),
-        settings,
+        capabilities: BTreeSet::new(),
+        settings: [("backend".into(), wanted.backend.clone())].into(),
         device: Device {
             site: if unit.is_gpu() { Site::Physical } else { Site::Cpu },
             name: unit.hardware.name.clone(),
             architecture: unit.hardware.architecture.clone(),
         },
         model: ModelInfo { folder, files, revision: None, shape: Shape::default() },
-    })
+    }
 }
 
 fn names(folder: &Path, wanted: impl Fn(&str) -> bool) -> BTreeSet<String> {

@@ -9,7 +9,10 @@ use proofmark_oracles::TOP;
 use proofmark_protocol::Request;
 use serde_json::{Value, json};
 
-#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+/// llama.cpp parses every answer as a chat, and its usual parser answers 500 to bytes that are no UTF-8.
+const ACCEPTS_ANYTHING: &str = r#"{"parsers": [{"type": "epsilon"}], "rules": {}, "root": 0}"#;
+
+#[derive(Clone, Copy, PartialEq)]
 pub enum Profile {
     Vllm,
     Sglang,
@@ -21,6 +24,7 @@ pub enum Profile {
 pub struct ServerRequest<'a> {
     pub prompt: &'a [u32],
     pub max_tokens: usize,
+    /// llama.cpp then masks the end tokens, where the others let them pass.
     pub ignore_eos: bool,
     pub probed: bool,
     /// A request that draws its tokens. Only Proofmark's server is given one.
@@ -92,13 +96,6 @@ impl Profile {
         }
     }
 
-    /// llama.cpp is asked in parts. Its stream leaves out every token that ends within a character,
-    /// so it is asked for the first token, which shows when that came, and then for the others. Its
-    /// `ignore_eos` masks the stop tokens, so it is left to stop, and is then asked to go on.
-    pub fn streams(self) -> bool {
-        self != Self::LlamaCpp
-    }
-
     /// The route and the body of a request.
     pub fn request(self, ask: &ServerRequest) -> (&'static str, Value) {
         let ServerRequest {
@@ -145,6 +142,7 @@ impl Profile {
                     "temperature": 0, "top_k": 1, "samplers": ["top_k"],
                     "id_slot": lane, "cache_prompt": continued,
                     "logit_bias": Vec::from_iter(steered.map(|id| (id, 1000))),
+                    "ignore_eos": ignore_eos, "chat_parser": ACCEPTS_ANYTHING,
                 }),
             ),
         }

@@ -1,37 +1,66 @@
 //! Starts an engine so that it speaks the protocol. For a server, a child process relays it.
 
+mod attached;
 mod cases;
 mod comparator;
 pub mod dialect;
+mod listing;
+mod llama_cpp;
+mod metrics;
+mod openai;
 mod relay;
+mod scoring;
 mod served;
 mod server;
 mod setup;
+mod vocabulary;
 
-use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::io::Write;
-use std::path::Path;
-use std::process::Command;
+use std::path::PathBuf;
 
 use anyhow::Result;
 use proofmark_protocol::{Problem, ProblemKind, Reply, input};
+use serde_json::{Value, json};
 
 pub use self::cases::CaseJob;
 pub use self::comparator::is_model_file;
 use self::dialect::Profile;
+use self::openai::TextServer;
+use self::relay::{Client, Relay};
 use self::setup::Product;
-use crate::plan::{Adapter, Engine, Origin, Transport};
-use crate::project::Project;
-use crate::system::programs::locate;
+pub use self::vocabulary::Vocabulary;
+use crate::plan::{Adapter, Engine, Witness};
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Kind {
+    Vllm,
+    Sglang,
+    LlamaCpp,
+    Proofmark,
+    Openai,
+}
 
 #[derive(clap::Args)]
 pub struct Arguments {
     #[arg(long)]
-    profile: Profile,
+    profile: Kind,
     /// One word of the server's command. Repeat it for each
-    #[arg(long, required = true, allow_hyphen_values = true)]
+    #[arg(long, required_unless_present = "url", allow_hyphen_values = true)]
     server: Vec<String>,
+    /// One word of the run's own flags, which come last in that command
+    #[arg(long)]
+    own_flag: Vec<String>,
+    /// Of a server that is running already
+    #[arg(long)]
+    url: Option<String>,
+    #[arg(long)]
+    key_variable: Option<String>,
+    /// A JSON object, which each request to an `openai` server starts from
+    #[arg(long, default_value = "{}", value_parser = |text: &str| text.parse::<Value>())]
+    fields: Value,
+    #[command(flatten)]
+    extras: Extras,
     #[arg(value_parser = ["protocol"])]
     verb: String,
     /// As for `proofmark-engine protocol`
@@ -39,36 +68,60 @@ pub struct Arguments {
     flags: Vec<String>,
 }
 
-/// Returns the program that speaks the protocol for the engine. `built` is the project's binary.
-pub fn command(project: &Project, engine: &Engine, built: &Path) -> Result<Command> {
-    let mut words: Vec<OsString> = Vec::new();
-    let mut environment = &BTreeMap::new();
-    match engine.origin {
-        Origin::Source => words.push(built.into()),
-        Origin::Installed(comparator) => {
-            words.push(locate(&project.root, &comparator.command[0]).into());
-            words.extend(comparator.command[1..].iter().map(Into::into));
-            environment = &comparator.environment;
-        }
+/// What an adapter is told beside how to reach its server.
+#[derive(Default, clap::Args)]
+pub struct Extras {
+    /// Send one request for each prompt, and no other
+    #[arg(long)]
+    timed: bool,
+    /// Report this metric as a counter. Repeat it for each
+    #[arg(long = "metric")]
+    metrics: Vec<String>,
+    /// The pins' tokens, for a server that knows them by their text
+    #[arg(long)]
+    pub vocabulary: Option<PathBuf>,
+}
+
+impl Extras {
+    pub fn timed(witnesses: &[&Witness]) -> Self {
+        let metrics = witnesses.iter().filter_map(|witness| match witness {
+            Witness::Metric(name) => Some(name.clone()),
+            Witness::Counter(_) | Witness::Log(_) => None,
+        });
+        Self { timed: true, metrics: metrics.collect(), vocabulary: None }
     }
-    if engine.adapter == Adapter::Pytorch {
-        words.push(proofmark_oracles::pytorch_baseline(&project.output().join("python"))?.into());
+}
+
+/// Returns the words of a program that speaks the protocol for a server.
+pub fn relay_command(
+    engine: &Engine,
+    server: Vec<OsString>,
+    own_flags: &[&String],
+    extras: &Extras,
+) -> Result<Vec<OsString>> {
+    let profile = match engine.adapter {
+        Adapter::Vllm => "vllm",
+        Adapter::Sglang => "sglang",
+        Adapter::LlamaCpp => "llama-cpp",
+        Adapter::Openai => "openai",
+        Adapter::Proofmark | Adapter::Protocol | Adapter::Pytorch => "proofmark",
+    };
+    let mut words = vec![std::env::current_exe()?.into(), "adapter".into()];
+    let mut add = |flag: &str, value: OsString| {
+        words.push(OsString::from_iter([format!("--{flag}=").into(), value]));
+    };
+    add("profile", profile.into());
+    add("fields", json!(engine.fields()).to_string().into());
+    server.into_iter().for_each(|word| add("server", word));
+    own_flags.iter().for_each(|word| add("own-flag", word.into()));
+    if let Some(comparator) = engine.comparator() {
+        comparator.url.iter().for_each(|url| add("url", url.into()));
+        comparator.key_variable.iter().for_each(|name| add("key-variable", name.into()));
     }
-    if engine.transport == Transport::Http {
-        let profile = match engine.adapter {
-            Adapter::Vllm => "vllm",
-            Adapter::Sglang => "sglang",
-            Adapter::LlamaCpp => "llama-cpp",
-            Adapter::Proofmark | Adapter::Protocol | Adapter::Pytorch => "proofmark",
-        };
-        let relay =
-            [std::env::current_exe()?.into(), "adapter".into(), "--profile".into(), profile.into()];
-        let server = words.into_iter().flat_map(|word| ["--server".into(), word]);
-        words = relay.into_iter().chain(server).collect();
-    }
-    let mut command = Command::new(&words[0]);
-    command.args(&words[1..]).envs(environment);
-    Ok(command)
+    extras.metrics.iter().for_each(|name| add("metric", name.into()));
+    extras.vocabulary.iter().for_each(|path| add("vocabulary", path.into()));
+    words.extend(extras.timed.then(|| "--timed".into()));
+    Ok(words)
 }
 
 /// `proofmark adapter`: the protocol on standard input and output, answered by a server.
@@ -82,14 +135,29 @@ pub fn run(arguments: &Arguments) -> Result<(), Problem> {
 }
 
 fn converse(arguments: &Arguments) -> Result<(), Problem> {
-    let (server, hello) = match arguments.profile {
-        Profile::Proofmark => served::start(arguments)?,
-        Profile::Vllm => comparator::start(Product::Vllm, arguments)?,
-        Profile::Sglang => comparator::start(Product::Sglang, arguments)?,
-        Profile::LlamaCpp => comparator::start(Product::LlamaCpp, arguments)?,
+    let (profile, product) = match arguments.profile {
+        Kind::Vllm => (Some(Profile::Vllm), Some(Product::Vllm)),
+        Kind::Sglang => (Some(Profile::Sglang), Some(Product::Sglang)),
+        Kind::LlamaCpp => (Some(Profile::LlamaCpp), Some(Product::LlamaCpp)),
+        Kind::Proofmark => (Some(Profile::Proofmark), None),
+        Kind::Openai => (None, None),
     };
+    let (server, mut hello) = match (&arguments.url, product, profile) {
+        (Some(url), ..) => attached::attach(url, arguments)?,
+        (None, Some(product), _) => comparator::start(product, arguments)?,
+        (None, None, Some(_)) => served::start(arguments)?,
+        (None, None, None) => openai::start(arguments)?,
+    };
+    let client = match profile {
+        Some(profile) => Client::ByIds(profile),
+        None => Client::ByText(TextServer::survey(&server, arguments, &mut hello)?),
+    };
+    if profile == Some(Profile::LlamaCpp) && arguments.url.is_none() {
+        llama_cpp::name_masked_tokens(&server, &mut hello)?;
+    }
+    let relay = Relay { client, server: &server, extras: &arguments.extras };
+    metrics::read(&server, &arguments.extras.metrics).map_err(|it| Problem::absent(it.message))?;
     emit(&Reply::Hello(hello))?;
-    let relay = relay::Relay { profile: arguments.profile, server: &server };
     for line in input::lines(std::io::stdin().lock()) {
         let line = line.map_err(|why| Problem::bad_input(why.to_string()))?;
         match serde_json::from_slice(&line) {
@@ -101,7 +169,7 @@ fn converse(arguments: &Arguments) -> Result<(), Problem> {
         }
     }
     match server.stop()? {
-        status if arguments.profile == Profile::Proofmark && !status.success() => {
+        Some(status) if arguments.profile == Kind::Proofmark && !status.success() => {
             Err(Problem::failed(format!("the server did not drain: it ended with {status}")))
         }
         _ => Ok(()),

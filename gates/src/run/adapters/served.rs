@@ -10,11 +10,15 @@ use super::server::Server;
 pub fn start(arguments: &Arguments) -> Result<(Server, Hello), Problem> {
     let engine = |verb: &str| {
         let mut command = Command::new(&arguments.server[0]);
-        command.args(&arguments.server[1..]).arg(verb).args(&arguments.flags);
+        command
+            .args(&arguments.server[1..])
+            .arg(verb)
+            .args(&arguments.flags)
+            .args(&arguments.own_flag);
         command.env_remove("PROOFMARK_API_KEY");
         command
     };
-    let server = Server::start(&mut engine("serve"))
+    let server = Server::start_usual(&mut engine("serve"))
         .map_err(|ending| explain(engine("protocol")).unwrap_or(ending))?;
     let mut hello: Hello = serde_json::from_value(server.json("/info", None)?)
         .map_err(|why| Problem::failed(format!("the server's /info is no handshake: {why}")))?;

@@ -2,7 +2,15 @@
 
 use std::path::PathBuf;
 
+use clap::Parser;
+use proofmark_protocol::Problem;
 use serde_json::{Value, json};
+
+use super::Arguments;
+use crate::judge::rules::GRAPHS_UNCHECKED;
+
+/// The fewest tokens that vLLM puts in a block.
+const VLLM_BLOCK_TOKENS: u64 = 16;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Product {
@@ -12,7 +20,7 @@ pub enum Product {
 }
 
 /// What the server is asked to have.
-#[derive(clap::Parser)]
+#[derive(Parser)]
 #[command(no_binary_name = true)]
 pub struct Wanted {
     #[arg(long)]
@@ -29,11 +37,17 @@ pub struct Wanted {
     pub threads: Option<u64>,
 }
 
+impl Wanted {
+    pub fn of(arguments: &Arguments) -> Result<Self, Problem> {
+        Self::try_parse_from(&arguments.flags).map_err(|why| Problem::bad_input(why.to_string()))
+    }
+}
+
 /// What it says that it has.
 pub struct Facts {
     pub version: String,
     pub model: PathBuf,
-    pub graphs: bool,
+    pub graph: &'static str,
     pub slots: Option<u64>,
     pub kv_tokens: Option<u64>,
 }
@@ -69,6 +83,26 @@ impl Product {
         words.chain(sizes.flatten()).collect()
     }
 
+    /// Left alone, vLLM takes over nine tenths of the device, which on an APU is the system's memory.
+    /// So it gets at most half, and only the cache that was asked for, unless its own `words` say otherwise.
+    pub fn memory_bound<'w>(
+        self,
+        wanted: &Wanted,
+        mut words: impl Iterator<Item = &'w String>,
+    ) -> Vec<String> {
+        let flags = ["--gpu-memory-utilization", "--num-gpu-blocks-override", "--kv-cache-memory"];
+        let is_about_memory =
+            |word: &String| flags.iter().any(|it| word.replace('_', "-").starts_with(it));
+        if self != Self::Vllm || words.any(is_about_memory) {
+            return Vec::new();
+        }
+        // Each request may leave a block part empty, and vLLM keeps one for padding.
+        let spare = wanted.slots.unwrap_or(256) + 1;
+        let blocks = wanted.kv_tokens.map(|tokens| tokens.div_ceil(VLLM_BLOCK_TOKENS) + spare);
+        let cache = blocks.map(|blocks| format!("{}={blocks}", flags[1]));
+        [format!("{}=0.5", flags[0])].into_iter().chain(cache).collect()
+    }
+
     /// vLLM shows its resolved configuration only in this mode.
     pub fn environment(self) -> Option<(&'static str, &'static str)> {
         (self == Self::Vllm).then_some(("VLLM_SERVER_DEV_MODE", "1"))
@@ -86,6 +120,7 @@ impl Product {
     pub fn facts(self, answers: &[Value], is_set: impl Fn(&str) -> bool) -> Option<Facts> {
         let text = |value: &Value| value.as_str().map(String::from);
         let product = |a: &Value, b: &Value| Some(a.as_u64()? * b.as_u64()?);
+        let mode = |has_graphs| if has_graphs { "on" } else { "off" };
         let info = answers.last()?;
         Some(match self {
             Self::Vllm => {
@@ -96,8 +131,10 @@ impl Product {
                 Facts {
                     version: text(&answers[0]["version"])?,
                     model: text(&model["model"])?.into(),
-                    graphs: !model["enforce_eager"].as_bool()?
-                        && !none.contains(&config["compilation_config"]["cudagraph_mode"]),
+                    graph: mode(
+                        !model["enforce_eager"].as_bool()?
+                            && !none.contains(&config["compilation_config"]["cudagraph_mode"]),
+                    ),
                     slots: config["scheduler_config"]["max_num_seqs"].as_u64(),
                     kv_tokens: product(&cache["num_gpu_blocks"], &cache["block_size"]),
                 }
@@ -105,16 +142,23 @@ impl Product {
             Self::Sglang => Facts {
                 version: text(&info["version"])?,
                 model: text(&info["model_path"])?.into(),
-                graphs: !info["disable_cuda_graph"].as_bool()?
-                    && info["disable_decode_cuda_graph"] != true
-                    && info["cuda_graph_config"]["decode"]["backend"] != "disabled",
+                graph: mode(
+                    !info["disable_cuda_graph"].as_bool()?
+                        && info["disable_decode_cuda_graph"] != true
+                        && info["cuda_graph_config"]["decode"]["backend"] != "disabled",
+                ),
                 slots: info["max_running_requests"].as_u64(),
                 kv_tokens: info["max_total_num_tokens"].as_u64(),
             },
             Self::LlamaCpp => Facts {
                 version: text(&info["build_info"])?,
                 model: text(&info["model_path"])?.into(),
-                graphs: !is_set("GGML_CUDA_DISABLE_GRAPHS") && !is_set("LLAMA_GRAPH_REUSE_DISABLE"),
+                graph: match is_set("GGML_CUDA_DISABLE_GRAPHS")
+                    || is_set("LLAMA_GRAPH_REUSE_DISABLE")
+                {
+                    true => "off",
+                    false => GRAPHS_UNCHECKED,
+                },
                 slots: info["total_slots"].as_u64(),
                 kv_tokens: product(
                     &info["total_slots"],

@@ -6,7 +6,7 @@ use std::process::Command;
 use std::sync::mpsc;
 
 use anyhow::Result;
-use proofmark_protocol::{Digest, Job, Problem, Request, capability};
+use proofmark_protocol::{Job, Problem, Request, capability};
 use rustix::time::{ClockId, clock_gettime};
 
 use super::marks::{Mark, Marks};
@@ -50,14 +50,14 @@ pub fn run(
     check: Check,
 ) -> Result<Leg> {
     let engine = lab.project.engine()?;
-    let mut command = lab.command(&lab.plan.trials[&turn.arm], &engine)?;
+    let mut command = lab.timed_command(&turn.arm, &engine)?;
     if let Some(out) = traces {
         command = under_profiler(&command, out);
     }
     let mut leg = Leg {
         turn,
         boot_id: boot_id()?,
-        engine_binary: Digest::of_file(&lab.project.root.join(&engine.path))?,
+        engine_binary: lab.project.engine_digest()?,
         identity: None,
         first_token_s: None,
         warm_ups: Vec::new(),
@@ -73,7 +73,7 @@ pub fn run(
     let monitor = Monitor::new(unit, marks)?;
     monitor.sample(None);
     if is_vacant {
-        let mut session = Session::start(&mut command, lab.timeout())?;
+        let mut session = lab.start_timed(&leg.turn.arm, &mut command)?;
         let family = session.group.family.clone();
         let pulse = session.pulse.clone();
         let (running, ended) = mpsc::channel::<()>();

@@ -25,9 +25,13 @@ pub fn links(lab: &Lab, accept: &Acceptance, unit: Result<&Unit, &Problem>) -> R
     links.extend(oracles(lab));
     for (name, other) in &plan.comparators {
         let pins = other.revision.iter().chain(&other.version).map(String::as_str);
-        let program = &other.command[0];
+        let Some(program) = other.command.first() else { continue };
         let pin = Vec::from_iter(pins).join(", ");
         links.push(match programs::find(&project.root, program).is_some() {
+            true if pin.is_empty() => Link::pass("comparator", format!("`{program}` is there")),
+            false if pin.is_empty() => {
+                Link::pending("comparator", &format!("there is no `{program}`: install {name}"))
+            }
             true => {
                 Link::pass("comparator", format!("`{program}` is there, and must report {pin}"))
             }
@@ -102,8 +106,10 @@ fn model_files(lab: &Lab, model: &Model) -> Result<Link> {
 pub fn oracles(lab: &Lab) -> Vec<Link> {
     let plan = &lab.plan;
     let judge = lab.judge();
-    let banded =
-        plan.claims.iter().filter(|c| matches!(c.rule, Rule::Distributional | Rule::Prefix { .. }));
+    let banded = plan
+        .claims
+        .iter()
+        .filter(|c| matches!(c.rule, Rule::Distributional | Rule::Prefix { .. } | Rule::Scored));
     let banded = banded.filter_map(|claim| plan.trials[&claim.trials[0]].load()?.oracle.as_ref());
     let mut links = Vec::new();
     for (name, oracle) in &plan.oracles {
@@ -122,7 +128,11 @@ pub fn oracles(lab: &Lab) -> Vec<Link> {
             }
         });
         if has_band && pinned.is_err() {
-            let remedy = format!("then run `{} oracle ratify {}`", judge.command, plan.spec);
+            let remedy = format!(
+                "then run `{} oracle ratify {}`",
+                judge.command,
+                crate::messages::quote(&plan.spec)
+            );
             links.push(Link::pending(
                 "oracle",
                 &format!("the band of `{name}` is not ratified: {remedy}"),

@@ -119,7 +119,7 @@ fn a_declared_switch_must_be_the_only_difference_and_take_effect() {
     fn switch(journal: &mut Journal, switches: &[&str], counter: &str) {
         let obligation = &mut journal.accept().against[0];
         obligation.switches = switches.iter().map(|name| name.to_string()).collect();
-        obligation.counter = Some(counter.into());
+        obligation.witness = Some(counter.to_owned().into());
         journal.resolve("a", "plan", "tuned");
         for leg in journal.legs.iter_mut().filter(|leg| leg.turn.arm == id("a")) {
             for level in &mut leg.levels {

@@ -1,10 +1,9 @@
-use proofmark_protocol::{Digest, Settings};
+use proofmark_protocol::Digest;
 
 use super::fails;
 use crate::evidence::Evidence;
 use crate::judge::fixtures::Wanted::{Guard, Holds, Pending};
 use crate::judge::fixtures::{check, claimed};
-use crate::judge::rules::switches::{alone_differ, took_effect};
 use crate::plan::Assertion::Unexpected;
 use crate::plan::{Adapter, Compare, Expect, Rule};
 
@@ -80,22 +79,6 @@ fn an_unmet_fact_is_an_assertion_only_of_this_rule_and_of_the_right_build() {
             ),
         ],
     );
-}
-
-#[test]
-fn arms_differ_in_their_switches_alone_and_a_counter_is_zero_in_just_one() {
-    let settings = |pairs: &[(&str, &str)]| {
-        Settings::from_iter(pairs.iter().map(|&(name, value)| (name.into(), value.into())))
-    };
-    let first = settings(&[("plan", "none"), ("slots", "2")]);
-    let differ =
-        |second, switch: &str| alone_differ([&first, &settings(second)], &[switch.into()]).is_ok();
-    assert!(differ(&[("plan", "auto"), ("plan.sha256", "1"), ("slots", "2")], "plan"));
-    assert!(!differ(&[("plan", "auto"), ("slots", "3")], "plan"));
-    assert!(!differ(&[("plan", "none"), ("slots", "2")], "plan"));
-    assert!(!differ(&[("plan", "none"), ("plan.sha256", "1"), ("slots", "3")], "slots"));
-    let counts = [[0, 0], [0, 5], [5, 0], [5, 6]];
-    assert_eq!(counts.map(|counts| took_effect("c", counts).is_ok()), [false, true, true, false]);
 }
 
 #[test]

@@ -8,6 +8,8 @@ mod identity;
 mod oracle;
 mod prefix;
 mod sampler;
+mod servers;
+mod switches;
 
 use super::Cause;
 use crate::judge::fixtures::Wanted;

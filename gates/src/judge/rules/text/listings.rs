@@ -1,6 +1,8 @@
 //! The cases in which the text rule asks for more than one plain answer: a listing of each token, or
 //! several choices at once.
 
+use serde_json::json;
+
 use super::{Answered, Texts};
 use crate::evidence::{CaseAnswer, ListedToken};
 use crate::judge::rules::oracle::PRECISE_NATS;
@@ -57,18 +59,21 @@ impl Texts<'_> {
         // The pin has no name for a special token, or for part of a character.
         let piece = Some(self.truth.piece(*token)).filter(|piece| !piece.is_empty());
         if let Some(text) = piece.and_then(|it| str::from_utf8(it).ok()).filter(|it| it != name) {
-            return Some(format!("as {name:?}, and is {text:?}"));
+            return Some(format!("as {}, and is {}", json!(name), json!(text)));
         }
         if self.is_chat(case) {
             if let Some(piece) = piece.filter(|piece| Some(*piece) != bytes.as_deref()) {
-                return Some(format!("with the bytes {bytes:?}, and has {piece:?}"));
+                return Some(format!("with the bytes {}, and has {}", json!(bytes), json!(piece)));
             }
         } else {
             let text = self.truth.text(self.context(case), before);
             let characters = text.chars().count();
             // After part of a character, either side of that character would do.
             if !text.ends_with(char::REPLACEMENT_CHARACTER) && *offset != Some(characters) {
-                return Some(format!("at the offset {offset:?}, after {characters} characters"));
+                return Some(format!(
+                    "at the offset {}, after {characters} characters",
+                    json!(offset)
+                ));
             }
         }
         let (first, last) = (likeliest.first(), likeliest.last());
@@ -81,7 +86,10 @@ impl Texts<'_> {
         let wanted = Case::LIKELIEST.min(self.truth.pieces.len());
         let is_whole = !self.is_chat(case) || (wanted..=Case::LIKELIEST).contains(&likeliest.len());
         (!(is_in_place && is_whole && likeliest.is_sorted_by(|a, b| a >= b))).then(|| {
-            format!("with the log-probability {logprob}, and the likeliest with {likeliest:?}")
+            format!(
+                "with the log-probability {logprob}, and the likeliest with {}",
+                json!(likeliest)
+            )
         })
     }
 }

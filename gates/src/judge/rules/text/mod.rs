@@ -55,7 +55,8 @@ impl<'p> Texts<'p> {
     pub fn of(judge: &Judge<'p>, trial: &Trial, cases: &CasePlan) -> Checked<Self> {
         let plan = judge.plan;
         let pending = |why| {
-            let remedy = format!("{} oracle capture {}", judge.command, plan.spec);
+            let remedy =
+                format!("{} oracle capture {}", judge.command, crate::messages::quote(&plan.spec));
             Finding::Pending(format!("the pin `{}` {why}: run `{remedy}`", cases.oracle))
         };
         let oracle = plan.text_oracles.get(&cases.oracle);

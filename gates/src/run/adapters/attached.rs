@@ -1,0 +1,47 @@
+//! Attaches to a server that is running already. Its handshake holds only what was seen of it.
+
+use proofmark_protocol::{Device, Digest, Hello, ModelInfo, Problem, Site, VERSION, capability};
+
+use super::server::Server;
+use super::{Arguments, Kind};
+
+pub fn attach(url: &str, arguments: &Arguments) -> Result<(Server, Hello), Problem> {
+    let mut server = Server::attach(url, arguments.key_variable.clone())?;
+    let (version, capabilities): (_, &[&str]) = match arguments.profile {
+        Kind::Vllm => (
+            Some(("/version", "/version")),
+            &[capability::TOKEN_STREAM, capability::PROMPT_SCORING],
+        ),
+        Kind::Sglang => (Some(("/server_info", "/version")), &[capability::TOKEN_STREAM]),
+        Kind::LlamaCpp => (Some(("/props", "/build_info")), &[]),
+        Kind::Proofmark => (
+            Some(("/info", "/settings/version")),
+            &[capability::TOKEN_STREAM, capability::SAMPLING],
+        ),
+        Kind::Openai => (None, &[]),
+    };
+    let mut settings = proofmark_protocol::Settings::new();
+    if let Some((route, field)) = version {
+        server.move_to_the_root_of_its_api();
+        let answer =
+            server.json(route, None).map_err(|problem| Problem::absent(problem.message))?;
+        let version = answer.pointer(field).and_then(|version| version.as_str());
+        settings.extend(version.map(|version| ("version".into(), version.into())));
+    }
+    let name = format!("the server at {url}");
+    let hello = Hello {
+        protocol: VERSION,
+        build: Digest::of(&name),
+        engine: name.clone(),
+        capabilities: capabilities.iter().map(|&name| name.into()).collect(),
+        settings,
+        device: Device { site: Site::Physical, name, architecture: "unknown device".into() },
+        model: ModelInfo {
+            folder: Default::default(),
+            files: Default::default(),
+            revision: None,
+            shape: Default::default(),
+        },
+    };
+    Ok((server, hello))
+}
