@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Barrier, Mutex};
 use std::time::Duration;
 
-use proofmark_oracles::{Pin, Truth};
+use proofmark_oracles::{Pin, Sequence, Truth};
 use serde_json::{Map, Value, json};
 
 /// Long enough for a client to have read all that was sent before it.
@@ -120,15 +120,37 @@ impl Server {
         write!(out, "data: [DONE]\n\n").unwrap();
     }
 
+    /// Scores a prompt that ends in the oracle's output. vLLM lists nothing for the first token.
+    fn echo(&self, body: &Value) -> Value {
+        let mut sequences = self.truth.sequences.iter().enumerate();
+        let whole = |it: &Sequence| [&it.prompt_ids[..], &it.output_ids].concat();
+        let (request, sequence) =
+            sequences.find(|it| json!(whole(it.1)) == body["prompt"]).unwrap();
+        let name = |id: &u32| format!("token_id:{id}");
+        let last = sequence.output_ids.len() - 1;
+        let scores = (0..=last).map(|at| {
+            let (ids, logprobs) = self.truth.top(request, at..at + 1);
+            let error = f32::from(self.arguments[2] == "late-scores" && at == last);
+            json!(Map::from_iter(
+                ids.iter().zip(logprobs).map(|it| (name(it.0), json!(it.1 - error)))
+            ))
+        });
+        let tops = sequence.prompt_ids.iter().map(|_| Value::Null).chain(scores).chain([json!({})]);
+        let tokens = Vec::from_iter(whole(sequence).iter().chain([&0]).map(name));
+        json!({"choices": [{"logprobs": {"tokens": tokens, "top_logprobs": Vec::from_iter(tops)}}]})
+    }
+
     fn answer(&self, mut stream: TcpStream) {
         let mut reader = BufReader::new(&stream);
         let head = reader.by_ref().lines().map(Result::unwrap).take_while(|line| !line.is_empty());
         let head = Vec::from_iter(head);
         let length =
             head.iter().find_map(|line| line.strip_prefix("Content-Length: ")?.parse().ok());
-        let body = length.map(|length| serde_json::from_reader(reader.take(length)).unwrap());
+        let body: Option<Value> =
+            length.map(|length| serde_json::from_reader(reader.take(length)).unwrap());
         write!(stream, "HTTP/1.1 200 OK\r\nConnection: close\r\n\r\n").unwrap();
         match body {
+            Some(body) if body["echo"] == true => drop(write!(stream, "{}", self.echo(&body))),
             Some(body) => self.generate(&body, &mut stream),
             None => drop(write!(stream, "{}", self.facts(head[0].split(' ').nth(1).unwrap()))),
         }
@@ -140,7 +162,7 @@ fn main() {
     let truth = Pin::load(arguments[1].as_ref()).unwrap().unwrap().truth;
     match &*arguments[2] {
         "worker" => drop(std::process::Command::new("sleep").arg("600").spawn().unwrap()),
-        "dies" => panic!("out of memory"),
+        "dies" => panic!("out of memory, with {}", arguments[3..].join(" ")),
         _ => {}
     }
     let server = &Server {

@@ -2,7 +2,7 @@
 
 use proofmark_tests::project::Project;
 
-use crate::campaign::{amend, comparator, relayed, with_spec};
+use crate::campaign::{amend, comparator, install, relayed, with_spec};
 
 const GATE: &str = "gate campaign.md";
 
@@ -97,4 +97,34 @@ kills = ["frozen-token"]"#;
     project.proofmark(GATE).exits(2).says("is about an engine whose source is here");
     amend(&project, r#"["other", "own"]"#, r#"["own", "other"]"#);
     project.proofmark(GATE).exits(2).says("cannot be another engine's oracle");
+}
+
+#[test]
+fn a_server_that_scores_prompts_is_checked_past_the_tokens_that_it_makes() {
+    let scored = |fault| {
+        let project = server("vllm", fault);
+        amend(&project, "rule = \"prefix\"", "rule = \"scored\"");
+        amend(&project, ", least_positions = 20", "");
+        amend(&project, "concurrency = 2", "concurrency = 1");
+        project.proofmark(GATE)
+    };
+    scored("none").exits(0).says("3/3").says("a fault of decoding");
+    scored("late-scores").exits(1).says("band");
+}
+
+#[test]
+fn vllm_is_given_half_of_the_device_unless_its_command_says_otherwise() {
+    let project = server("vllm", "dies");
+    project.proofmark(GATE).exits(1).says("--gpu-memory-utilization=0.5");
+    amend(&project, "\"dies\"", "\"dies\", \"--gpu_memory_utilization=0.8\"");
+    assert!(!project.proofmark(GATE).exits(1).says("=0.8").stdout.contains("=0.5"));
+}
+
+#[test]
+fn a_timeout_names_its_key_and_shows_the_engines_log() {
+    let project =
+        with_spec(&comparator("mute", "adapter = \"protocol\"\ncommand = [\"./mute\"]", 1));
+    install(&project, "mute", "#!/bin/sh\necho compiling kernels >&2\nexec sleep 600");
+    amend(&project, "timeout_s = 300", "timeout_s = 3");
+    project.proofmark(GATE).exits(1).says("`timeout_s`").says("compiling kernels");
 }
