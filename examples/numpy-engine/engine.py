@@ -10,14 +10,14 @@ import os
 import platform
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import safetensors
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
-Array = NDArray[Any]
+Array: TypeAlias = NDArray[Any]
 FILES = ["config.json", "model.safetensors", "tokenizer.json"]
 BATCHED_PREFILL = os.environ.get("NUMPY_ENGINE_BATCHED_PREFILL") == "1"
 
@@ -86,7 +86,8 @@ class Llama:
             rows = rows + self.attend(normed, f"{layer}.self_attn", positions, cache)
             normed = self.norm(rows, f"{layer}.post_attention_layernorm")
             gate = self.linear(normed, f"{layer}.mlp.gate_proj")
-            active = gate * (1 + np.tanh(gate / 2)) / 2 * self.linear(normed, f"{layer}.mlp.up_proj")
+            silu = gate * (1 + np.tanh(gate / 2)) / 2
+            active = silu * self.linear(normed, f"{layer}.mlp.up_proj")
             rows = rows + self.linear(active, f"{layer}.mlp.down_proj")
         head = "lm_head" if "lm_head.weight" in self.weights else "model.embed_tokens"
         logits = self.linear(self.norm(rows[-1], "model.norm"), head)
