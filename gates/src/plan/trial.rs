@@ -107,9 +107,9 @@ impl Trial {
 
     /// Returns the names of the engine's own flags and variables in which two trials differ.
     pub fn own_switches<'t>(&'t self, other: &'t Self) -> BTreeSet<&'t String> {
-        fn differing<'t, V: PartialEq>(
-            [a, b]: [&'t BTreeMap<String, V>; 2],
-        ) -> impl Iterator<Item = &'t String> {
+        fn differing<V: PartialEq>(
+            [a, b]: [&BTreeMap<String, V>; 2],
+        ) -> impl Iterator<Item = &String> {
             a.keys().chain(b.keys()).filter(|name| a.get(*name) != b.get(*name))
         }
         let flags = differing([&self.flags, &other.flags]);

@@ -260,8 +260,9 @@ fn a_spec_and_its_workloads_compile_alike_however_they_were_saved() {
         files::write(&saved.path().join(path), text.as_bytes()).unwrap();
     };
     [&plan.spec, &plan.workloads["six"].path].map(String::as_str).into_iter().for_each(resave);
-    let again =
-        compile(&Project { root: saved.path().into(), ..project }, &plan.spec, None).unwrap();
+    let mut project = project;
+    project.root = saved.path().into();
+    let again = compile(&project, &plan.spec, None).unwrap();
     let again = Plan { digest: plan.digest.clone(), ..again };
     assert_eq!(serde_json::json!(again), serde_json::json!(plan));
 }

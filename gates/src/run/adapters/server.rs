@@ -114,7 +114,8 @@ impl Server {
                 Err(Problem::absent(match &self.key_variable {
                     Some(name) => format!("{url} answers {code}: set {name} to its key"),
                     None => format!(
-                        "{url} answers {code}: name the variable with its key as `key_variable`"
+                        "{url} answers {code}: put its key in a variable, and name that as the \
+                         spec's `key_variable`, or with `--key-variable` of `new`"
                     ),
                 }))
             }
