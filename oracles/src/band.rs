@@ -342,7 +342,7 @@ mod tests {
 
     #[test]
     fn an_empty_run_and_a_pin_that_lacks_one_give_no_statistics() {
-        assert_eq!(Truth::default().deviation(&Rerun::default()), None);
+        assert_eq!(Truth::default().deviation(&Rerun::default(), &View::WHOLE), None);
         let mut pin = pin(0.25, 1.0);
         pin.reruns.remove("control-slot");
         assert!(pin.calibrate().unwrap_err().to_string().contains("no whole `control-slot` run"));
