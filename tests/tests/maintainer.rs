@@ -22,27 +22,6 @@ transformers.LlamaForCausalLM(config).bfloat16().save_pretrained('model')
 transformers.AutoTokenizer.from_pretrained(sys.argv[1]).save_pretrained('model')
 ";
 
-const SOURCE: &str = r#"format = 1
-catalogue = "mutants"
-reviews = "reviews"
-[engine]
-adapter = "protocol"
-binary = "engine.py"
-inputs = ["engine.py"]
-command = ["PYTHON", "{binary}"]
-[suites]
-"#;
-
-const MUTANT: &str = r#"format = 1
-[[mutant]]
-id = "position-stuck"
-fault = "Every decode step is rotated as the first."
-backends = ["cpu"]
-file = "engine.py"
-anchor = "len(prompt) + position - 1"
-replacement = "PROOFMARK_FIRED() or len(prompt)"
-"#;
-
 /// Only the precise rule sees this fault.
 const EPSILON: [&str; 2] = ["self.config[\"rms_norm_eps\"]", "1e-4"];
 
@@ -100,8 +79,11 @@ fn the_example_engine_gets_an_a_b_run_in_four_commands_and_a_small_fault_locks_i
 fn an_engine_in_python_has_mutants_a_red_before_record_and_a_review() {
     const SPEC: &str = "proofmark/numpy.md";
     let project = with_the_example_engine();
-    project.write("proofmark.toml", SOURCE.replace("PYTHON", &python()));
-    project.write("mutants/all.toml", MUTANT);
+    let page = std::fs::read_to_string(root().join("docs/mutants.md")).unwrap();
+    let mut examples = page.split("```toml").skip(1).filter_map(|rest| rest.split("```").next());
+    project.write("proofmark.toml", examples.next().unwrap().replace("python3", &python()));
+    project.edit("proofmark.toml", "catalogue =", "reviews = \"reviews\"\ncatalogue =");
+    project.write("mutants/all.toml", examples.next().unwrap());
     let healthy = project.read("engine.py");
     project.edit("engine.py", EPSILON[0], EPSILON[1]);
     new(&project, "numpy --model model --source --kills position-stuck").exits(0);

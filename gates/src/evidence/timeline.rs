@@ -79,7 +79,12 @@ impl Timeline {
             if index >= admitted {
                 return Err(format!("request {index} ran out of order, before a slot was free"));
             } else if !in_turn {
-                return Err(format!("request {index} announced a token or its end out of turn"));
+                let what = match event {
+                    Event::First => "its first token",
+                    Event::Token => "a token",
+                    Event::End => "its end",
+                };
+                return Err(format!("request {index} announced {what} out of turn"));
             } else if event == Event::End {
                 (times.end, ended[index]) = (now, true);
                 all.get_mut(admitted).into_iter().for_each(|next| next.dispatch = now);
@@ -278,9 +283,9 @@ pub mod tests {
         for (words, why) in [
             ("f1 e1 f0 e0", "request 1 ran out of order"),
             ("f0 f1 e0 e1", "request 1 ran out of order"),
-            ("f0 f0 e0 f1 e1", "First out of turn"),
-            ("e0 f1 e1", "End out of turn"),
-            ("f0 e0 t0 f1 e1", "Token out of turn"),
+            ("f0 f0 e0 f1 e1", "its first token out of turn"),
+            ("e0 f1 e1", "its end out of turn"),
+            ("f0 e0 t0 f1 e1", "a token out of turn"),
             ("f0 e0 f1", "request 1 never ended"),
             ("f2", "no request 2"),
         ] {

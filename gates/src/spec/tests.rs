@@ -73,14 +73,20 @@ fn a_check_that_cannot_fail_is_refused() {
 }
 
 #[test]
-fn a_comparator_must_be_pinned_and_run_graphs() {
-    refused("[runs]", "[comparators.vllm]\ngraphs = true\n[runs]", "vllm", "is unpinned");
-    refused(
-        "[runs]",
-        &format!("[comparators.vllm]\nrevision = \"{:040}\"\n[runs]", 1),
-        "vllm",
-        "runs eager",
-    );
+fn a_comparator_declares_nothing_that_cannot_be_checked_or_must_not_be_stored() {
+    let url = "url = \"http://127.0.0.1:8000/v1\"";
+    for (adapter, keys, what) in [
+        ("vllm", "graphs = true".into(), "is unpinned"),
+        ("openai", format!("{url}\nversion = \"1\""), "reports no version"),
+        ("vllm", format!("{url}\ngraphs = true"), "does not show its graph mode"),
+        ("protocol", url.into(), "is no server"),
+        ("openai", format!("{url}\ncommand = [\"serve\"]"), "is running already"),
+        ("openai", url.replace("//", "//me:secret@"), "has no usable `url`"),
+        ("openai", String::new(), "has no program"),
+    ] {
+        let table = format!("[comparators.theirs]\nadapter = \"{adapter}\"\n{keys}\n[runs]");
+        refused("[runs]", &table, "theirs", what);
+    }
 }
 
 #[test]
@@ -103,7 +109,7 @@ fn the_arms_of_a_bench_are_gated_and_differ_only_in_its_switches() {
         "switches = [\"graph\"]",
         "switches = [\"slots\"]",
         "[[bench]]",
-        "declared switches only",
+        "but the switches are `slots`",
     );
 }
 
@@ -155,7 +161,8 @@ fn an_acceptance_times_only_what_its_claims_have_qualified() {
         ("[1, 4, 32]", "[4, 1, 32]", "do not rise"),
         ("[1, 4, 32]", "[1, 4]", "a positive ratio for each concurrency"),
         ("pairs = 6", "pairs = 4", "cannot give a 95% interval"),
-        ("run = \"pytorch\"", "run = \"eager\"", "but the switches are []"),
+        ("run = \"pytorch\"", "run = \"eager\"", "but the switches are nothing"),
+        ("graphs = true", "", "runs eager"),
         ("run = \"pytorch\"", "run = \"proofmark\"", "nothing to compare"),
         ("[\"swapped-token\", \"shifted-row\", ", "[", "which no mutant can change"),
         ("adapter = \"pytorch\"", "", "has no adapter"),
@@ -274,6 +281,10 @@ fn every_spec_example_in_the_manual_compiles() {
     for page in proofmark_protocol::list_files(&root, &["README.md", "docs"]).unwrap() {
         for rest in files::read_text(&root.join(&page)).unwrap().split("```toml").skip(1) {
             let example = format!("```toml{}```", rest.split("```").next().unwrap());
+            // The end-to-end tests use the examples of a project file and a catalogue.
+            if example.contains("[suites]") || example.contains("[[mutant]]") {
+                continue;
+            }
             let plan = compile_text(&root, &catalogue, &page, &example, None).unwrap();
             let model = Some(plan.model.source.clone()).filter(|_| plan.model.revision.is_none());
             for path in plan.sources().into_iter().chain(model) {

@@ -124,10 +124,10 @@ fn the_text_rule_fails_on_a_wrong_listing_or_a_wrong_choice_among_several() {
     let faults: [(Edit, &str); 8] = [
         (|_, it| it.listing.truncate(7), "it lists 7 of its 8 tokens"),
         (|_, it| it.listing.iter_mut().for_each(|it| it.name.push('x')), "as \"ab x\", and is"),
-        (|_, it| it.listing.iter_mut().for_each(|it| it.bytes = None), "with the bytes None"),
+        (|_, it| it.listing.iter_mut().for_each(|it| it.bytes = None), "with the bytes null"),
         (|_, it| it.listing.iter_mut().skip(4).for_each(|it| it.offset = Some(7)), "after 6"),
         (|_, it| it.listing.iter_mut().for_each(|it| it.likeliest[0] = -0.5), "with [-0.5"),
-        (|_, it| it.listing.iter_mut().for_each(|it| it.likeliest[1] = -2.0), "with [-1.0, -2.0"),
+        (|_, it| it.listing.iter_mut().for_each(|it| it.likeliest[1] = -2.0), "with [-1.0,-2.0"),
         (|_, it| it.listing.iter_mut().for_each(|it| it.likeliest.truncate(7)), "chat 1 with log"),
         (|case, it| it.output_ids[0] += case.more_choices as u32, "several choices: token 0"),
     ];
