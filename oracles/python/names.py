@@ -1,5 +1,6 @@
 """Names a pin's tokens, for a server that knows them only by their text."""
 
+from collections import Counter
 from typing import Any
 
 Ids = list[int]
@@ -35,6 +36,11 @@ def of_pin(
     tokenizer: Any, requests: list[dict[str, Any]], outputs: list[Ids], pinned: Ids
 ) -> dict[str, Any]:
     names = {token: spellings(tokenizer, token) for token in sorted(set(pinned))}
+    # A listing by text cannot tell a byte's token from the ordinary one of the same letter.
+    uses = Counter(spelt[0] for spelt in names.values() if spelt)
+    names = {
+        token: spelt if spelt and uses[spelt[0]] == 1 else [] for token, spelt in names.items()
+    }
     round_trips = [
         round_trip(tokenizer, request["prompt"], output, names) if "prompt" in request else 0
         for request, output in zip(requests, outputs, strict=True)

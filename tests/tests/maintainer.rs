@@ -72,7 +72,8 @@ fn the_example_engine_gets_an_a_b_run_in_four_commands_and_a_small_fault_locks_i
     project.edit("engine.py", EPSILON[0], EPSILON[1]);
     project.commit();
     project.proofmark("bench numpy").exits(3).says("locked");
-    project.proofmark("gate numpy").exits(1).says("The claim `precise` failed");
+    let failed = project.proofmark("gate numpy").exits(1).says("The claim `precise` failed");
+    assert!(!failed.stdout.contains("proofmark explain"), "the engine has no taps to explain");
 }
 
 #[test]

@@ -12,6 +12,7 @@ use crate::evidence::{Binding, Status};
 use crate::hardware::{Lease, Unit};
 use crate::judge::acceptance::NEVER_UNDONE;
 use crate::judge::metrics::Rates;
+use crate::messages::list;
 use crate::plan::Bench;
 use crate::project::Project;
 use crate::project::attempts::{self, Attempts};
@@ -68,7 +69,11 @@ pub fn run(arguments: &Arguments, format: Format) -> Result<Status> {
             labs.push(lab);
         }
     }
-    ensure!(!labs.is_empty(), "the selection matches no [[bench]]");
+    ensure!(
+        !labs.is_empty(),
+        "the selection matches no [[bench]]: add one to the spec, or use `new` with --switch. Only an \
+         engine that the verifier starts can be timed"
+    );
     let mut reports = Vec::new();
     for lab in &labs {
         let lease = lease(lab, arguments)?;
@@ -180,7 +185,7 @@ fn print(report: &Report) {
         let [aggregate, decode] =
             [rates.aggregate_tok_s, rates.decode_tok_s].map(|rate| format!("{rate:.1}"));
         [
-            name.to_string(),
+            name.name.clone(),
             aggregate,
             decode,
             format!("{:.1}", rates.first_token_ms),
@@ -190,6 +195,11 @@ fn print(report: &Report) {
     terminal::print(
         ["arm", "aggregate tok/s", "request decode tok/s", "first token ms", "standing"],
         rows,
+    );
+    let switches = list(&bench.switches);
+    println!(
+        "  {}",
+        terminal::plain(&format!("switches: {switches}; witness: `{}`", bench.witness))
     );
     if let Some(PairedRuns { conclusion, gain, control, .. }) = &report.comparison {
         let conclusion = format!("{conclusion:?}").to_lowercase();

@@ -14,6 +14,7 @@ use crate::messages::suggest;
 use crate::mutate::faults::{self, Origin};
 use crate::project::Project;
 use crate::project::builds::{MutantBuilds, build_edited};
+use crate::project::python::OraclePython;
 use crate::run::lab::{Lab, Subject};
 use crate::run::placement::Placement;
 
@@ -49,16 +50,15 @@ pub struct Arguments {
     /// For a taps file: what its engine rounds keys and values to [default: its precision]
     #[arg(long, value_parser = ["f32", "bf16", "fp8"], conflicts_with = "spec")]
     kv_dtype: Option<String>,
-    /// A Python with torch and transformers. An exact claim needs none
-    #[arg(long, default_value = "python3")]
-    python: PathBuf,
+    #[command(flatten)]
+    python: OraclePython,
     /// The oracle's torch device
     #[arg(long, default_value = "cpu")]
     torch_device: String,
 }
 
 pub fn run(arguments: &Arguments, format: Format) -> Result<Status> {
-    let mut oracle = LayerOracle::new(&arguments.python, &arguments.torch_device);
+    let mut oracle = LayerOracle::new(&arguments.python.path(), &arguments.torch_device);
     let explanation = match (&arguments.spec, &arguments.taps, &arguments.model) {
         (Some(spec), ..) => of_spec(spec, arguments, &mut oracle)?,
         (None, Some(path), Some(model)) => {

@@ -2,6 +2,7 @@
 
 use std::cmp::Reverse;
 use std::num::NonZeroUsize;
+use std::path::Path;
 
 use anyhow::Result;
 use proofmark_protocol::{Device, Digest};
@@ -17,6 +18,7 @@ use crate::judge::acceptance::NEVER_UNDONE;
 use crate::judge::diagnosis::Diagnosis;
 use crate::judge::receipt::Statement;
 use crate::judge::unproven::Unproven;
+use crate::messages::quote;
 use crate::project::Project;
 use crate::project::attempts::Attempts;
 use crate::project::receipt::{EVIDENCE, RECEIPT, Receipt};
@@ -148,7 +150,13 @@ fn next_step(labs: &[Lab], specs: &[SpecReport]) -> String {
     }
     match pairs().find(|(lab, _)| !lab.plan.benches.is_empty()) {
         Some((lab, _)) => command("bench", lab),
-        None => format!("{} verify {}", labs[0].project.command(), specs[0].evidence),
+        None => {
+            let project = labs[0].project;
+            let is_in_root = std::env::current_dir().is_ok_and(|here| here == project.root);
+            let start = if is_in_root { Path::new("") } else { &project.root };
+            let folder = start.join(&specs[0].evidence);
+            format!("{} verify {}", project.command(), quote(&folder.to_string_lossy()))
+        }
     }
 }
 
@@ -171,8 +179,10 @@ fn print(report: &Report) {
 }
 
 fn print_in_full(spec: &SpecReport) {
-    let place =
-        spec.device.as_ref().map_or(format!("no {} device", spec.backend), Device::to_string);
+    let place = spec
+        .device
+        .as_ref()
+        .map_or(format!("{} (no engine has answered)", spec.backend), Device::to_string);
     println!("\n{} on {}", spec.spec, terminal::plain(&place));
     print_verdicts(&spec.verdicts);
     print_unproven(&spec.unproven);

@@ -13,6 +13,7 @@ pub fn run(options: &Options, format: Format) -> Result<Status> {
     let scaffold = scaffold::run(options)?;
     format.print(&scaffold, |scaffold| {
         scaffold.written.iter().for_each(|path| println!("wrote {path}"));
+        println!("The prompts are now those of its prompts.toml.");
         println!("\nThe handshake of {} allows:", plain(&scaffold.engine));
         let rules =
             scaffold.rules.iter().map(|rule| [rule.name().into(), rule.cannot_see().into()]);

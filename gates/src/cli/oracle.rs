@@ -1,7 +1,6 @@
 //! `proofmark oracle`.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use proofmark_oracles::{Calibration, Pin, Ratified, TextCapture, Worker};
@@ -12,6 +11,7 @@ use crate::evidence::Status;
 use crate::messages::quote;
 use crate::plan::Plan;
 use crate::project::Project;
+use crate::project::python::OraclePython;
 use crate::run::pins;
 use crate::spec::{self, Mutants};
 use crate::system::progress::Heartbeat;
@@ -24,9 +24,8 @@ pub struct Arguments {
     /// Only this oracle of the spec
     #[arg(long)]
     pin: Option<String>,
-    /// For a capture: a Python with torch and transformers
-    #[arg(long, default_value = "python3")]
-    python: PathBuf,
+    #[command(flatten)]
+    python: OraclePython,
     /// For a capture: the torch device
     #[arg(long, default_value = "cpu")]
     torch_device: String,
@@ -53,7 +52,7 @@ pub fn run(arguments: &Arguments, format: Format) -> Result<Status> {
         let folder = project.root.join(&oracle.pin);
         let pin = match arguments.step {
             Step::Capture => {
-                let mut worker = Worker::start(&arguments.python)?;
+                let mut worker = Worker::start(&arguments.python.path())?;
                 let model = pins::locate(&project, &plan, &mut worker)?;
                 pins::capture(&project, &plan, name, &model, &mut worker, &arguments.torch_device)?
             }
@@ -94,7 +93,7 @@ fn capture_text(project: &Project, plan: &Plan, name: &str, arguments: &Argument
     let workload = &plan.workloads[&oracle.workload];
     let folder = project.root.join(model.folder()).to_string_lossy().into_owned();
     let capture = TextCapture {
-        python: &arguments.python,
+        python: &arguments.python.path(),
         model: if model.revision.is_some() { &model.source } else { &folder },
         revision: model.revision.as_deref(),
         files: &oracle.files,

@@ -12,6 +12,7 @@ use crate::evidence::Status;
 use crate::messages::quote;
 use crate::mutate::Shard;
 use crate::project::Project;
+use crate::project::python::OraclePython;
 use crate::run::placement::Placement;
 use crate::sweep::case::{Case, Interface};
 use crate::sweep::choices::{self, Choice, Excluded};
@@ -30,9 +31,8 @@ pub struct Arguments {
     /// The same seed gives the same cases
     #[arg(long, default_value_t = 0)]
     seed: u64,
-    /// A Python with torch and transformers
-    #[arg(long, default_value = "python3")]
-    python: PathBuf,
+    #[command(flatten)]
+    python: OraclePython,
     #[command(flatten)]
     placement: Placement,
     /// Run one part of the cases
@@ -82,7 +82,7 @@ pub fn run(arguments: &Arguments, format: Format) -> Result<Status> {
     let mut sweep = Sweep {
         engine: &engine,
         placement: &arguments.placement,
-        python: &arguments.python,
+        python: &arguments.python.path(),
         llama_cpp: llama_cpp(&project, arguments)?,
         seed: arguments.seed,
         jobs: arguments.jobs,
@@ -92,7 +92,7 @@ pub fn run(arguments: &Arguments, format: Format) -> Result<Status> {
         },
         excluded: Excluded::new(),
         idle: Default::default(),
-        explainer: arguments.explain.then(|| Explainer::new(&arguments.python)),
+        explainer: arguments.explain.then(|| Explainer::new(&arguments.python.path())),
     };
     if let Some(folder) = &arguments.covering {
         sweep.llama_cpp.clone().map_err(Problem::absent)?;
@@ -125,7 +125,7 @@ fn llama_cpp(project: &Project, arguments: &Arguments) -> Result<Result<LlamaCpp
     let configured = project.config.sweep.llama_cpp.as_ref().map(|path| project.root.join(path));
     let source = arguments.llama_cpp.clone().or(configured);
     let source = source.filter(|folder| folder.join("convert_hf_to_gguf.py").is_file());
-    let beside_python = arguments.python.with_file_name("llama-quantize");
+    let beside_python = arguments.python.path().with_file_name("llama-quantize");
     let quantise = programs::find(Path::new("."), &beside_python.to_string_lossy())
         .or_else(|| programs::find(Path::new("."), "llama-quantize"));
     let found = match (source, quantise) {

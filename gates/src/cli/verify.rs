@@ -15,7 +15,6 @@ use crate::evidence::{Status, Verifier};
 use crate::judge::acceptance::Assessment;
 use crate::judge::diagnosis::Diagnosis;
 use crate::judge::receipt::Statement;
-use crate::judge::verdict::Verdict;
 use crate::judge::wording::Wording;
 use crate::project::receipt::{Receipt, Unpassed};
 use crate::system::terminal::{painted, plain};
@@ -71,7 +70,7 @@ struct UnpassedReport<'a> {
     spec: &'a str,
     backend: &'a str,
     device: Option<Device>,
-    verdicts: &'a [Verdict],
+    verdicts: Vec<Ruled>,
     diagnoses: Vec<Diagnosis>,
     no_receipt: &'static str,
     predates: Vec<&'static str>,
@@ -109,14 +108,14 @@ fn show_unpassed(gate: &Unpassed, format: Format) -> Result<Status> {
         spec: &evidence.plan.spec,
         backend: &evidence.plan.backend,
         device: evidence.shipped.device(),
-        verdicts: &gate.verdicts,
+        verdicts: Ruled::all(&evidence.plan.claims, &gate.verdicts),
         diagnoses: evidence.diagnoses(),
         no_receipt: "not every claim passed",
         predates: evidence.plan.predates(),
     };
     format.print(&report, |report| {
         println!("{}", plain(&format!("{} on {}", report.spec, evidence.shipped.place())));
-        print_verdicts(&Ruled::all(&evidence.plan.claims, report.verdicts));
+        print_verdicts(&report.verdicts);
         report.diagnoses.iter().for_each(print_diagnosis);
         println!("\n{}", plain(&Verifier::credit(evidence.verifier.as_ref())));
         print_predated(&report.predates);

@@ -232,7 +232,8 @@ impl Observations {
 
     /// Returns the device for a report, or says that no engine started on one.
     pub fn place(&self) -> String {
-        self.device().map_or(format!("no {} device", self.backend), |device| device.to_string())
+        let unknown = format!("{} (no engine has answered)", self.backend);
+        self.device().map_or(unknown, |device| device.to_string())
     }
 
     pub fn hello(&self, trial: &TrialId) -> Option<&Hello> {

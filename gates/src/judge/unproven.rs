@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::rules::GRAPHS_UNCHECKED;
 use crate::evidence::Evidence;
-use crate::plan::Rule;
+use crate::plan::{Rule, Safeguard};
 
 impl Rule {
     /// As a spec spells it.
@@ -68,10 +68,14 @@ impl Evidence {
             let engine = self.plan.engine(trial);
             let graph = self.shipped.hello(id).and_then(|hello| hello.settings.get("graph"));
             let is_opaque = engine.is_attached() || engine.speaks_text();
+            // An adapter names the host's GPU, and cannot see whether its server uses that.
+            let is_assumed = engine.adapter.is_for_a_server()
+                && self.plan.backend != "cpu"
+                && self.plan.has(Safeguard::EveryEngine);
             let facts = [
                 (engine.is_attached(), Fact::Build),
                 (is_opaque, Fact::ModelFiles),
-                (engine.is_attached(), Fact::Device),
+                (engine.is_attached() || is_assumed, Fact::Device),
                 (is_opaque, Fact::Settings),
                 (is_opaque || graph.is_some_and(|it| it == GRAPHS_UNCHECKED), Fact::GraphMode),
                 (engine.speaks_text(), Fact::PromptTokens),

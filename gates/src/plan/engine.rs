@@ -184,6 +184,14 @@ pub struct Comparator {
     pub inputs: Vec<String>,
 }
 
+impl Comparator {
+    /// Whether it is a program of the user's own, for whose code no version and no `inputs` speak.
+    pub fn may_load_any_file(&self) -> bool {
+        [&self.url, &self.version, &self.revision].iter().all(|it| it.is_none())
+            && self.inputs.is_empty()
+    }
+}
+
 fn yes() -> bool {
     true
 }

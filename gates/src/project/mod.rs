@@ -6,6 +6,7 @@ mod config;
 pub mod diffs;
 pub mod git;
 mod names;
+pub mod python;
 pub mod receipt;
 mod records;
 mod scratch;
@@ -29,6 +30,8 @@ use crate::system::files;
 
 pub const CONFIG: &str = "proofmark.toml";
 pub const BUNDLE: &str = "bundle.json";
+/// Where `new` and `init` put specs and pins.
+pub const OWN_FOLDER: &str = "proofmark";
 
 /// Stands in for git and cargo on a host that has neither.
 #[derive(Serialize, Deserialize)]
@@ -255,14 +258,20 @@ impl Project {
             return Ok(stray.map(|file| format!("{file} is not as it was bundled")));
         }
         let (Ok(modified), Ok(tracked)) = (self.git().modified(), self.git().tracked()) else {
-            return Ok(Some("this tree is not a git repository with a commit".into()));
+            return Ok(Some("git has no commit of this project yet".into()));
         };
         entries.extend(self.config.inputs().iter().cloned());
         let tracked = BTreeSet::from_iter(tracked);
         let untracked =
             list_files(&self.root, &entries)?.into_iter().find(|f| !tracked.contains(f));
-        Ok(modified.into_iter().next().or(untracked).map(|file| format!("{file} is not committed")))
+        let modified = modified.into_iter().find(|name| !is_python_cache(name));
+        Ok(modified.or(untracked).map(|file| format!("{file} is not committed")))
     }
+}
+
+/// Python writes such a file again whenever an engine runs, even if it has been committed.
+pub fn is_python_cache(name: &str) -> bool {
+    name.split('/').any(|part| part == "__pycache__")
 }
 
 /// A suite's entry is a spec, or a folder that stands for the Markdown files directly in it.

@@ -21,6 +21,7 @@ use crate::messages::quote;
 use crate::plan::{Script, TrialId};
 use crate::system::files;
 use crate::system::process::{Group, wait_until};
+use crate::system::programs;
 
 /// Tells a command which binary it is checking.
 const ENGINE_VARIABLE: &str = "PROOFMARK_ENGINE";
@@ -120,11 +121,7 @@ fn run(command: &mut Command, timeout: Duration) -> Result<Result<CommandRun, St
     command.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log.try_clone()?);
     let mut group = match Group::spawn(command) {
         Ok(group) => group,
-        Err(why) => {
-            let message =
-                format!("cannot run {}: {why}; install it", command.get_program().display());
-            return Ok(Err(Stop::Reported(Problem::absent(message))));
-        }
+        Err(why) => return Ok(Err(Stop::Reported(programs::unstartable(command, &why)))),
     };
     if !wait_until(timeout, || group.has_exited()) {
         return Ok(Err(Stop::TimedOut));

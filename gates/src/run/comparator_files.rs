@@ -6,15 +6,40 @@ use std::path::PathBuf;
 use anyhow::Result;
 use proofmark_protocol::{Digest, list_files};
 
-use crate::plan::{Adapter, Plan};
-use crate::project::Project;
+use crate::plan::{Adapter, Comparator, Plan};
+use crate::project::{CONFIG, OWN_FOLDER, Project, is_python_cache};
 use crate::system::programs;
 
 /// What parts a path from its neighbours in `--flag=PATH`, `sh -c "…"` or a list of libraries.
 const SEPARATORS: &str = " \t\n=:,;|&<>()'\"`";
 
-/// Returns those that exist, by the words that name them.
+/// Returns every file that is bound, by its name in a receipt.
 pub fn paths(project: &Project, plan: &Plan) -> BTreeMap<String, PathBuf> {
+    let mut engines = plan.trials.values().filter_map(|trial| plan.engine(trial).comparator());
+    let mut found = named(project, plan);
+    if engines.any(Comparator::may_load_any_file) {
+        found.extend(possible_sources(project, plan).map(|it| (it.clone(), project.root.join(it))));
+    }
+    found
+}
+
+/// Returns the tracked files, but for the verifier's own, which are bound in other ways.
+fn possible_sources(project: &Project, plan: &Plan) -> impl Iterator<Item = String> {
+    let config = &project.config;
+    let mut own = plan.sources();
+    own.extend([CONFIG, OWN_FOLDER, &config.red_records].map(String::from));
+    own.extend(config.reviews.clone());
+    let root = project.root.clone();
+    let model = plan.model.files.keys().map(|name| root.join(plan.model.folder()).join(name));
+    let own = Vec::from_iter(own.iter().map(|name| root.join(name)).chain(model));
+    project.git().tracked().unwrap_or_default().into_iter().filter(move |name| {
+        let path = root.join(name);
+        path.is_file() && !is_python_cache(name) && !own.iter().any(|it| path.starts_with(it))
+    })
+}
+
+/// Returns the files that exist, by the words that name them.
+fn named(project: &Project, plan: &Plan) -> BTreeMap<String, PathBuf> {
     let root = &project.root;
     let file = |word: &str| Some(root.join(word)).filter(|path| path.is_file());
     let mut found = BTreeMap::new();
@@ -67,7 +92,7 @@ pub fn digests(project: &Project, plan: &Plan) -> Result<BTreeMap<String, Digest
 
 /// Returns one that lies in the project, and is neither committed, supplied nor ignored by git.
 pub fn uncommitted(project: &Project, plan: &Plan) -> Option<String> {
-    let inside = paths(project, plan).into_values().filter_map(|path| {
+    let inside = named(project, plan).into_values().filter_map(|path| {
         let path = path.parent()?.canonicalize().ok()?.join(path.file_name()?);
         path.starts_with(&project.root).then(|| project.relative(&path))
     });

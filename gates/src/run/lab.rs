@@ -14,7 +14,6 @@ use proofmark_protocol::{Digest, Hello, Problem};
 use super::command::DeadEngineRuns;
 use super::comparator_files;
 use super::placement::Placement;
-use super::session::Session;
 use crate::evidence::{Binding, Identity, Observation, Observations, Oracles, Pinned, Stop};
 use crate::judge::receipt::binding;
 use crate::judge::rules::{Finding, Judge};
@@ -224,7 +223,7 @@ impl<'a> Lab<'a> {
                 let engine = self.project.root.join(&subject.binary.path);
                 return Ok(Some((None, self.run_script(name, script, command, &engine, timeout)?)));
             }
-            let mut session = Session::start(&mut command, timeout)?;
+            let mut session = self.start(name, &mut command, timeout)?;
             let identity = match session.hello() {
                 Ok(hello) => self.identify(trial, hello)?,
                 Err(stop) => return Ok(Some((None, Err(stop)))),
@@ -238,7 +237,7 @@ impl<'a> Lab<'a> {
             };
             Ok(Some((Some(identity), outcome)))
         };
-        let (identity, outcome) = match self.command(trial, subject.binary).and_then(run) {
+        let (identity, outcome) = match self.gated_command(name, subject.binary).and_then(run) {
             Ok(Some(seen)) => seen,
             Ok(None) => return Ok(()),
             Err(error) => (None, Err(Stop::Reported(error.downcast::<Problem>()?))),

@@ -3,6 +3,7 @@
 use std::ffi::OsString;
 use std::path::Path;
 use std::process::Command;
+use std::time::Duration;
 
 use anyhow::Result;
 use proofmark_protocol::{Digest, Problem};
@@ -94,13 +95,30 @@ impl Lab<'_> {
         self.command_with(trial, binary, Extras::default())
     }
 
+    /// If the trial qualifies an arm, its adapter also reads the metrics that witness its switch.
+    pub fn gated_command(&self, id: &TrialId, binary: &Binary) -> Result<Command> {
+        let extras = Extras::watching(&self.plan.witnesses(id));
+        self.command_with(&self.plan.trials[id], binary, extras)
+    }
+
     /// An arm starts as its trial did, but an adapter then adds no request of its own to a job.
     pub fn timed_command(&self, arm: &TrialId, binary: &Binary) -> Result<Command> {
-        self.command_with(&self.plan.trials[arm], binary, Extras::timed(&self.plan.witnesses(arm)))
+        let extras = Extras::watching(&self.plan.witnesses(arm)).timed();
+        self.command_with(&self.plan.trials[arm], binary, extras)
+    }
+
+    /// Starts a trial or an arm, and counts the log lines that witness its switch.
+    pub fn start(
+        &self,
+        id: &TrialId,
+        command: &mut Command,
+        timeout: Duration,
+    ) -> Result<Session, Problem> {
+        Session::start_logging(command, timeout, Log::watching(&self.plan.witnesses(id)))
     }
 
     pub fn start_timed(&self, arm: &TrialId, command: &mut Command) -> Result<Session, Problem> {
-        Session::start_logging(command, self.timeout(), Log::watching(&self.plan.witnesses(arm)))
+        self.start(arm, command, self.timeout())
     }
 
     fn command_with(&self, trial: &Trial, binary: &Binary, mut extras: Extras) -> Result<Command> {

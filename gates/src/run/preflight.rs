@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use anyhow::Result;
-use proofmark_protocol::{Hello, Problem};
+use proofmark_protocol::{Hello, Problem, capability};
 
 use super::lab::Lab;
 use crate::evidence::{Evidence, Identity, Observation, Observations, Stop};
@@ -32,7 +32,7 @@ impl Lab<'_> {
     }
 
     /// Returns what a trial needs and the handshake lacks. Slots are known only for a start like it.
-    fn shortfall(&self, id: &TrialId, hello: &Hello, is_alike: bool) -> Option<Stop> {
+    pub fn shortfall(&self, id: &TrialId, hello: &Hello, is_alike: bool) -> Option<Stop> {
         let mut needed = self.plan.capabilities_for(id).into_iter();
         let lacking = needed.find(|name| !hello.capabilities.contains(*name));
         let lacking = lacking.map(|name| Problem::lacks(name, "its handshake does not list it"));
@@ -43,7 +43,17 @@ impl Lab<'_> {
                 format!("it asks for concurrency {concurrency}, and the engine has {slots} slots");
             (concurrency > slots).then(|| Problem::bad_input(why))
         };
-        lacking.or_else(crowded).map(Stop::Reported)
+        // Its first token would be seen only with its last.
+        let unseen = || {
+            let trial = &self.plan.trials[id];
+            let is_blind = self.plan.engine(trial).speaks_text()
+                && matches!(id.role, Role::Free | Role::FreeBeside(_))
+                && !hello.capabilities.contains(capability::TOKEN_STREAM);
+            let why = "the server does not stream its tokens with their log-probabilities, so nothing \
+                       can show that it runs several requests at once: use concurrency 1";
+            (is_blind && trial.load()?.concurrency > 1).then(|| Problem::absent(why))
+        };
+        lacking.or_else(crowded).or_else(unseen).map(Stop::Reported)
     }
 
     /// Says what is already sure to keep the gate from a receipt.

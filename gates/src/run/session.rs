@@ -16,6 +16,7 @@ use super::log::Log;
 use crate::evidence::timeline::{Arrival, Event, Timeline};
 use crate::evidence::{CaseAnswer, JobAnswer, Stop};
 use crate::system::process::{Group, wait_until};
+use crate::system::programs;
 
 /// Replies that may wait to be parsed. One can hold a whole row of logits.
 const BACKLOG_LINES: usize = 1 << 12;
@@ -81,7 +82,8 @@ fn parse(line: &str) -> Result<Reply, Stop> {
         Ok(reply) => Ok(reply),
         Err(why) => {
             let start = String::from_iter(line.chars().take(QUOTED_CHARACTERS));
-            Err(Stop::Reported(breach(format!("{why}, in the line `{start}`"))))
+            let advice = if line.starts_with('{') { "" } else { ": log to standard error" };
+            Err(Stop::Reported(breach(format!("{why}, in the line `{start}`{advice}"))))
         }
     }
 }
@@ -98,10 +100,8 @@ impl Session {
         log: Log,
     ) -> Result<Self, Problem> {
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
-        let mut group = Group::spawn(command).map_err(|why| {
-            let program = command.get_program().display();
-            Problem::absent(format!("cannot start `{program}`: {why}; install it"))
-        })?;
+        let mut group =
+            Group::spawn(command).map_err(|why| programs::unstartable(command, &why))?;
         let child = &mut group.child;
         let pipes = (child.stdin.take(), child.stdout.take(), child.stderr.take());
         let (Some(mut stdin), Some(stdout), Some(stderr)) = pipes else {
@@ -333,6 +333,12 @@ impl Session {
         }
         let gap = if log.contains('\n') { '\n' } else { ' ' };
         Stop::Crashed(format!("it ended with {status}:{gap}{log}"))
+    }
+
+    /// Returns the counts of the watched lines, once the engine has ended and its log is read.
+    pub fn final_log_counts(&self) -> Vec<(String, u64)> {
+        wait_until(GRACE, || self.log().counts().is_empty() || self.logger.is_finished());
+        self.log().counts()
     }
 
     fn silence(&self) -> Stop {

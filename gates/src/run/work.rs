@@ -28,7 +28,7 @@ impl Lab<'_> {
         let job =
             trial.load().map(|load| self.observed_job(load, id, hello, earlier)).transpose()?;
         let is_retraced = trial.load().is_some_and(|load| load.retraces.is_some());
-        let answer = match job {
+        let mut answer = match job {
             Some(job) if is_retraced && job.requests.iter().any(is_sampled) => {
                 Answer::Job(with_draws(session, hello, &job)?)
             }
@@ -42,6 +42,9 @@ impl Lab<'_> {
             None => operations(session, hello)?,
         };
         session.close()?;
+        if let Answer::Job(answer) = &mut answer {
+            answer.summary.counters.extend(session.final_log_counts());
+        }
         Ok(answer)
     }
 

@@ -7,10 +7,11 @@ use proofmark_protocol::Hello;
 use serde_json::{Map, Value, json};
 
 use super::pin::Facts;
-use super::{FOLDER, Options, claims};
+use super::{Options, claims};
 use crate::evidence::Identity;
 use crate::plan::{Adapter, Model};
-use crate::project::Project;
+use crate::project::{OWN_FOLDER, Project};
+use crate::run::adapters::PORT;
 use crate::spec::{BACKENDS, write};
 use crate::system::files;
 
@@ -25,8 +26,8 @@ const KEY_VARIABLES: [&str; 2] = ["PROOFMARK_API_KEY", "OPENAI_API_KEY"];
 #[derive(clap::Args)]
 #[command(next_help_heading = "The engine")]
 pub struct EngineOptions {
-    /// protocol, openai, vllm, sglang, llama.cpp, pytorch or proofmark [default: openai with --url,
-    /// protocol with a command, and otherwise proofmark]
+    /// protocol, openai, vllm, sglang, llama.cpp, pytorch or proofmark [default: openai with --url
+    /// or a command that has {port}, protocol with any other command, and otherwise proofmark]
     #[arg(long, value_parser = |name: &str| serde_json::from_value::<Adapter>(name.into()))]
     adapter: Option<Adapter>,
     /// Of a server that is running, such as http://127.0.0.1:8000/v1
@@ -49,7 +50,7 @@ pub struct EngineOptions {
     /// How many requests the engine must run at once. That needs as many prompts of unequal lengths
     #[arg(long, default_value_t = 1, value_name = "N")]
     pub concurrency: usize,
-    /// The program that starts the engine, and its own arguments
+    /// The program that starts the engine, and its own arguments. It runs in the project's root
     #[arg(last = true)]
     command: Vec<String>,
 }
@@ -107,7 +108,7 @@ impl<'o> Draft<'o> {
         let adapter = match adapter {
             _ if *source => project.engine_config()?.source_engine().adapter,
             Some(adapter) => *adapter,
-            None if url.is_some() => Adapter::Openai,
+            None if url.is_some() || command.iter().any(|it| it.contains(PORT)) => Adapter::Openai,
             None if command.is_empty() => Adapter::Proofmark,
             None => Adapter::Protocol,
         };
@@ -122,7 +123,7 @@ impl<'o> Draft<'o> {
     }
 
     pub fn folder(&self) -> String {
-        format!("{FOLDER}/{}", self.options.name)
+        format!("{OWN_FOLDER}/{}", self.options.name)
     }
 
     /// Returns the output lengths to try, in order.

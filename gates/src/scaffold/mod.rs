@@ -20,16 +20,13 @@ pub use self::draft::{EngineOptions, SwitchOptions};
 use crate::evidence::Identity;
 use crate::judge::rules::{self, Cause, Finding};
 use crate::plan::{Model, Rule};
-use crate::project::{CONFIG, Project, stem};
+use crate::project::python::OraclePython;
+use crate::project::{CONFIG, OWN_FOLDER, Project, stem};
 use crate::run::lab::Lab;
 use crate::run::placement::Placement;
-use crate::run::session::Session;
 use crate::spec::Mutants;
 use crate::system::files;
 use crate::system::progress::Heartbeat;
-
-/// Where the spec and its folder go.
-const FOLDER: &str = "proofmark";
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -41,12 +38,11 @@ pub struct Options {
     /// For a hub id: a branch, tag or commit. The spec pins the commit [default: main]
     #[arg(long)]
     revision: Option<String>,
-    /// A text file with one prompt on each line
+    /// A text file with one prompt on each line. They are copied into the spec's workload
     #[arg(long, value_name = "FILE")]
     prompts: PathBuf,
-    /// A Python with torch and transformers, for the oracle
-    #[arg(long, default_value = "python3")]
-    python: PathBuf,
+    #[command(flatten)]
+    python: OraclePython,
     /// Where the oracle runs
     #[arg(long, default_value = "cpu")]
     torch_device: String,
@@ -86,10 +82,12 @@ pub fn run(options: &Options) -> Result<Scaffold> {
         None => std::env::current_dir()?.canonicalize()?,
     };
     let namesake = known.iter().flat_map(Project::all_specs).find(|spec| stem(spec) == name);
-    let mut written = vec![format!("{FOLDER}/{name}.md"), format!("{FOLDER}/{name}")];
+    let mut written = vec![format!("{OWN_FOLDER}/{name}.md"), format!("{OWN_FOLDER}/{name}")];
     let taken = written.iter().find(|path| root.join(path).symlink_metadata().is_ok());
     if let Some(path) = taken.or(namesake.as_ref()) {
-        bail!("{path} exists already, so nothing was written: choose another name");
+        bail!(
+            "{path} exists already, so nothing was written: choose another name, or edit that spec and its workload"
+        );
     }
     if known.is_none() {
         written.push(CONFIG.into());
@@ -97,7 +95,7 @@ pub fn run(options: &Options) -> Result<Scaffold> {
     }
     write(&root, options, prompts).inspect_err(|_| {
         written.iter().for_each(|path| _ = files::remove(&root.join(path)));
-        _ = std::fs::remove_dir(root.join(FOLDER));
+        _ = std::fs::remove_dir(root.join(OWN_FOLDER));
     })
 }
 
@@ -112,7 +110,7 @@ fn write(root: &Path, options: &Options, prompts: Vec<String>) -> Result<Scaffol
     let project = Project::open(root)?;
     files::write(&project.output().join(".gitignore"), b"*\n")?;
     let mut draft = Draft::new(&project, options, prompts)?;
-    let mut worker = Worker::start(&options.python)?;
+    let mut worker = Worker::start(&options.python.path())?;
     let located = locate(&project, options, &mut worker, &mut draft.model)?;
 
     let identity = greet(&open(&project, &draft)?)?;
@@ -127,6 +125,7 @@ fn write(root: &Path, options: &Options, prompts: Vec<String>) -> Result<Scaffol
         .filter(|it| !it.added)
         .map(|it| it.rule)
         .collect();
+    options.python.remember(&project)?;
     project_file::add_to_default_suite(root, &draft.spec())?;
     Ok(Scaffold {
         spec: draft.spec(),
@@ -144,6 +143,7 @@ fn open<'p>(project: &'p Project, draft: &Draft) -> Result<Lab<'p>> {
     let mutants =
         if draft.options.engine.lacks_mutants() { Mutants::Ignored } else { Mutants::Required };
     Lab::open_with(project, &draft.spec(), &Placement::default(), mutants)
+        .context("nothing was written, since these flags give a spec that is refused")
 }
 
 /// Finds the model, and fills in how the spec names it.
@@ -198,7 +198,7 @@ fn greet(lab: &Lab) -> Result<Identity> {
     let id = &lab.plan.claims[0].trials[0];
     let trial = &lab.plan.trials[id];
     let _heartbeat = Heartbeat::start("starting the engine".into());
-    let mut session = Session::start(&mut lab.command(trial, &lab.shipped()?)?, lab.timeout())?;
+    let mut session = lab.start(id, &mut lab.gated_command(id, &lab.shipped()?)?, lab.timeout())?;
     let hello = session.hello().and_then(|hello| session.close().map(|()| hello));
     lab.identify(trial, hello.map_err(|stop| refusal(&rules::stopped(&id.name, &stop)))?)
 }
@@ -208,6 +208,10 @@ fn require_honest(lab: &Lab, identity: &Identity) -> Result<()> {
     let claims = &lab.plan.claims;
     let id = claims.iter().flat_map(|claim| &claim.trials).find(|id| id.name == draft::RUN);
     let seen = lab.observations(&lab.shipped()?);
-    let checked = id.map(|id| rules::identity(&lab.plan, id, &seen, identity)).transpose();
-    Ok(checked.map(drop).map_err(|finding| refusal(&finding))?)
+    let Some(id) = id else { return Ok(()) };
+    rules::identity(&lab.plan, id, &seen, identity).map_err(|finding| refusal(&finding))?;
+    match lab.shortfall(id, &identity.hello, true) {
+        Some(stop) => bail!(refusal(&rules::stopped(&id.name, &stop))),
+        None => Ok(()),
+    }
 }

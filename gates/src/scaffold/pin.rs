@@ -13,6 +13,7 @@ use crate::plan::Rule;
 use crate::project::Project;
 use crate::run::pins;
 use crate::system::files;
+use crate::system::terminal::plain;
 
 /// What a pin settles about its spec.
 pub struct Facts {
@@ -56,7 +57,10 @@ pub fn capture(
                 }
                 match unsound.pop().filter(|_| needs_band) {
                     Some(why) => format!("the band is unsound, since {why}"),
-                    None => return facts(&pin, &view, &calibration.band),
+                    None => {
+                        warn_of_unseen_prompts(&draft.prompts, &pin, &view);
+                        return facts(&pin, &view, &calibration.band);
+                    }
                 }
             }
         };
@@ -76,6 +80,18 @@ fn require_unequal_prompts(pin: &Pin, concurrency: usize) -> Result<()> {
         "concurrency {concurrency} needs as many prompts of unequal lengths, and these have {lengths}"
     );
     Ok(())
+}
+
+fn warn_of_unseen_prompts(prompts: &[String], pin: &Pin, view: &View) {
+    for (prompt, sequence) in prompts.iter().zip(&pin.truth.sequences) {
+        if sequence.output_ids.first().is_some_and(|id| view.hidden.contains(id)) {
+            eprintln!(
+                "warning: the answer to `{}` starts with an end token or part of a character, which a server \
+                 cannot name, so none of it will be compared",
+                plain(prompt)
+            );
+        }
+    }
 }
 
 fn view(draft: &Draft, pin: &Pin) -> View {

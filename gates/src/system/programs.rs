@@ -1,6 +1,10 @@
 //! Finding programs on this machine.
 
+use std::io::{Error, ErrorKind};
 use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use proofmark_protocol::Problem;
 
 pub const ENGINE: &str = "proofmark-engine";
 
@@ -20,4 +24,12 @@ pub fn find(root: &Path, program: &str) -> Option<PathBuf> {
 /// A program that is missing keeps its name, for the error of starting it.
 pub fn locate(root: &Path, program: &str) -> PathBuf {
     find(root, program).unwrap_or(program.into())
+}
+
+pub fn unstartable(command: &Command, why: &Error) -> Problem {
+    let advice = match why.kind() {
+        ErrorKind::PermissionDenied => "make it executable, or put its interpreter before it",
+        _ => "install it",
+    };
+    Problem::absent(format!("cannot start `{}`: {why}; {advice}", command.get_program().display()))
 }

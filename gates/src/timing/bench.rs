@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::mpsc::{self, RecvTimeoutError};
 
 use anyhow::{Error, Result, bail, ensure};
-use proofmark_protocol::{Device, Job, Problem, Summary};
+use proofmark_protocol::{Device, Hello, Job, Problem, Summary};
 use serde::Serialize;
 
 use crate::evidence::device::Contention;
@@ -96,7 +96,10 @@ pub fn compare(
 fn rounds(lab: &Lab, bench: &Bench, arms: &mut [Arm; 3]) -> Result<[Vec<Rates>; 3]> {
     let mut runs = [(); 3].map(|()| Vec::new());
     for round in 0..=bench.pairs {
-        eprintln!("{}: {} round {round} of {}", lab.plan.spec, bench.id, bench.pairs);
+        match round {
+            0 => eprintln!("{}: {} warms up", lab.plan.spec, bench.id),
+            _ => eprintln!("{}: {} round {round} of {}", lab.plan.spec, bench.id, bench.pairs),
+        }
         let mut summaries: [Summary; 3] = Default::default();
         for arm in order(round, 3) {
             let (answer, rates) = arms[arm].run()?;
@@ -200,7 +203,13 @@ impl<'a> Arm<'a> {
             let hello = &identity.hello;
             let engine = lab.plan.engine(trial);
             let is_same = |gated| switches::changed(&engine, [gated, &hello.settings]).is_empty();
-            if receipt.evidence().shipped.job(name).is_none()
+            let gated = &receipt.evidence().shipped;
+            let is_this_build =
+                |it: &Hello| (&it.engine, &it.build) == (&hello.engine, &hello.build);
+            if !gated.hello(name).is_none_or(is_this_build) {
+                return Err(locked(lab, &format!("`{name}` is not the build that was gated")));
+            }
+            if gated.job(name).is_none()
                 || statement.device != hello.device
                 || !statement.settings.get(name).is_some_and(is_same)
             {

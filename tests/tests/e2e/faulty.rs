@@ -44,10 +44,10 @@ fn a_short_output_or_a_changed_prompt_is_refused() {
 #[test]
 fn an_engine_that_is_not_the_qualified_one_is_refused() {
     refused("setting", "asked for slots = 4");
-    refused("quiet-setting", "has changed its settings {\"precision\"}");
+    refused("quiet-setting", "has changed its settings `precision`");
     refused("version", "reports 1.1, and the spec pins 1.0");
     refused("build", "is not the build");
-    refused("eager", "has changed its settings {\"graph\"}");
+    refused("eager", "has changed its settings `graph`");
 }
 
 #[test]

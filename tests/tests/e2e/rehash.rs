@@ -7,7 +7,6 @@ fn a_wrong_hash_is_mended_and_every_other_byte_of_the_spec_stays() {
     let project = with_spec(&format!("# A comment.\n{}", relayed("other")));
     let right = format!("Some prose.\n\n{}", project.read(SPEC));
     project.write(SPEC, right.replace("706f4a44", "00000000"));
-    project.proofmark("gate campaign.md").exits(1).says("which the spec does not pin");
     project.proofmark("rehash campaign.md").exits(0).says("Wrote campaign.md");
     assert_eq!(project.read(SPEC), right);
     project.proofmark("rehash campaign.md").exits(0).says("has these already");

@@ -36,8 +36,8 @@ fn a_variable_is_timed_only_if_its_log_line_shows_in_one_arm() {
     project.proofmark(GATE).exits(0);
     project.proofmark(BENCH).exits(0).says("GATED").says("FAST");
     amend(&project, "FAST = \"1\"", "FAST = \"yes\"");
-    project.proofmark(GATE).exits(0);
-    project.proofmark(BENCH).exits(1).says("the switch had no effect");
+    project.proofmark(GATE).exits(3).says("in the gate, the switch had no effect");
+    project.proofmark(BENCH).exits(3).says("locked");
 }
 
 #[test]
@@ -63,4 +63,21 @@ fn a_switch_needs_its_name_and_a_witness_before_anything_runs() {
         project.proofmark(GATE).exits(2).says(why);
         assert!(!project.path("target/usual.starts").exists());
     }
+}
+
+#[test]
+fn without_a_version_or_inputs_any_committed_file_may_be_the_engines_code() {
+    let project = project("environment.FAST = \"1\"", "switches = [\"FAST\"]\nlog = \"fast path\"");
+    let edited = |text: &str| {
+        project.write("imported.py", text);
+        project.commit();
+        project.proofmark(BENCH)
+    };
+    project.write("imported.py", "healthy");
+    amend(&project, "version = \"1.0\"\n", "");
+    project.proofmark(GATE).exits(0);
+    edited("faulty").exits(3).says("imported.py has changed since the receipt");
+    amend(&project, "graphs = true", "inputs = [\"logging\"]");
+    project.proofmark(GATE).exits(0);
+    edited("not one of its inputs").exits(0);
 }

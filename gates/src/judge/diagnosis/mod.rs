@@ -5,6 +5,7 @@ mod places;
 mod tests;
 
 use proofmark_protocol::Phase;
+use proofmark_protocol::capability;
 use serde::Serialize;
 
 use super::rules::{Cause, Finding, Judge};
@@ -86,6 +87,13 @@ impl Judge<'_> {
             claim.rule,
             Rule::Precise | Rule::Distributional | Rule::Exact(_) | Rule::Layers
         );
+        let gives_taps = |id: &TrialId| {
+            self.plan.engine(&self.plan.trials[id]).has_full_interface()
+                || observations
+                    .hello(id)
+                    .is_none_or(|it| it.capabilities.contains(capability::TAPS))
+        };
+        let has_layers = has_layers && claim.trials.iter().all(gives_taps);
         let command = self.command;
         let arguments = self.plan.arguments() + &self.device_flag(observations).unwrap_or_default();
         let explain = format!("{command} explain {arguments} --claim {}", quote(&claim.id));

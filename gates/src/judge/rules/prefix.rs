@@ -30,6 +30,10 @@ pub fn check(
             shared.push((choices, &completion.probes.0[..]));
         }
         let count: usize = shared.iter().map(|(choices, _)| choices.len()).sum();
+        let unseen = match shared.iter().filter(|(choices, _)| choices.is_empty()).count() {
+            0 => String::new(),
+            unseen => format!(" of {} of its {} requests", shared.len() - unseen, shared.len()),
+        };
         let deviation = sight.deviation(name, shared.into_iter())?;
         if !sight.band.admits(&deviation) {
             let why = format!("`{name}`: {deviation}; the band is {}", sight.band);
@@ -38,7 +42,7 @@ pub fn check(
         guard(count >= least, || {
             format!("`{name}` left the oracle's tokens after {count} positions, of {least} needed")
         })?;
-        findings.push(format!("`{name}`: {count} positions, {deviation}"));
+        findings.push(format!("`{name}`: {count} positions{unseen}, {deviation}"));
         band = sight.describe();
     }
     Ok(format!("{}; {band}", findings.join("; ")))

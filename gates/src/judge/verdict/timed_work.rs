@@ -6,7 +6,7 @@
 use proofmark_protocol::{Completion, FinishReason, Request, capability};
 
 use crate::evidence::{Evidence, JobAnswer};
-use crate::judge::rules::{Asked, Checked, Finding, pinned};
+use crate::judge::rules::{Asked, Checked, Finding, Sight, pinned, switches};
 use crate::plan::{Plan, Role, Safeguard, Transport, TrialId, Witness, is_sampled};
 
 /// The longest prompt of some work, and its longest prompt and output together, in tokens.
@@ -26,6 +26,12 @@ impl Reach {
     }
 }
 
+/// An arm's longest timed context, and the longest at which it was compared with an oracle.
+struct Contexts {
+    timed: usize,
+    compared: usize,
+}
+
 fn pending<T>(why: String) -> Checked<T> {
     Err(Finding::Pending(why))
 }
@@ -34,22 +40,33 @@ fn pending<T>(why: String) -> Checked<T> {
 pub fn check(evidence: &Evidence) -> Option<Checked<String>> {
     let plan = &evidence.plan;
     let judge_all = || {
-        let mut longest = 0;
-        for arm in plan.benches.iter().flat_map(|bench| [&bench.baseline, &bench.candidate]) {
-            longest = longest.max(tied(evidence, arm, Asked::of(plan, arm)?.requests)?);
+        let mut checked = Vec::new();
+        for bench in &plan.benches {
+            let arms = [&bench.baseline, &bench.candidate];
+            for arm in arms {
+                checked.push(tied(evidence, arm, Asked::of(plan, arm)?.requests)?);
+            }
+            gated_as_switched(evidence, arms, Some(&bench.witness))?;
         }
         for accept in plan.accept.iter() {
             for arm in accept.arms() {
-                longest =
-                    longest.max(tied(evidence, arm, &plan.workloads[&accept.workload].requests)?);
+                checked.push(tied(evidence, arm, &plan.workloads[&accept.workload].requests)?);
             }
             for obligation in &accept.against {
                 let arms = [&accept.candidate, &obligation.arm];
                 switchable(evidence, arms, obligation.witness.as_ref())?;
                 one_transport(&evidence.plan, arms)?;
+                gated_as_switched(evidence, arms, obligation.witness.as_ref())?;
             }
         }
-        Ok(format!("an oracle has checked every arm, to a context of {longest} tokens"))
+        let timed = checked.iter().map(|it| it.timed).max().unwrap_or(0);
+        let short = checked.iter().filter(|it| it.compared < it.timed).map(|it| it.compared).min();
+        Ok(match short {
+            None => format!("an oracle has checked every arm, to a context of {timed} tokens"),
+            Some(compared) => format!(
+                "an oracle has checked every arm, to a context of {compared} of the {timed} tokens that are timed"
+            ),
+        })
     };
     (!plan.benches.is_empty() || plan.accept.is_some()).then(judge_all)
 }
@@ -80,6 +97,28 @@ fn switchable(evidence: &Evidence, arms: [&TrialId; 2], witness: Option<&Witness
     Ok(())
 }
 
+/// A path may be taken only where no log-probabilities are asked for. The prefix rule would then
+/// have checked the other path in both arms, and no exact comparison ties the timed one to it.
+fn gated_as_switched(
+    evidence: &Evidence,
+    arms: [&TrialId; 2],
+    witness: Option<&Witness>,
+) -> Checked<()> {
+    let witness = witness.filter(|_| arms.iter().any(|arm| arm.role != Role::Free));
+    let (Some(witness), [Some(first), Some(second)]) =
+        (witness, arms.map(|arm| evidence.shipped.job(arm)))
+    else {
+        return Ok(());
+    };
+    switches::took_effect(witness, [&first.summary, &second.summary]).or_else(|finding| {
+        pending(format!(
+            "in the gate, {}: see that the witness is spelt as the engine gives it, and that the switch \
+             works while log-probabilities are asked for",
+            finding.detail()
+        ))
+    })
+}
+
 /// HTTP costs a server time that a pipe does not cost the candidate.
 fn one_transport(plan: &Plan, arms: [&TrialId; 2]) -> Checked<()> {
     let [candidate, other] = arms.map(|arm| plan.engine(&plan.trials[arm]));
@@ -107,14 +146,38 @@ fn can_be_timed_by_text(evidence: &Evidence, arm: &TrialId, gated: &JobAnswer) -
         None => Ok(()),
         Some(Completion { index, output_ids, .. }) => pending(format!(
             "`{name}` ends request {index} at token {}, and a timed request must run to its length: \
-             lower its `max_tokens`, or give the server `fields` that make it go on",
+             replace that prompt, lower its `max_tokens`, or give the server `fields` that make it go on",
             output_ids.len()
         )),
     }
 }
 
-/// Returns the arm's longest timed context, if an oracle has checked the arm on work of that kind.
-fn tied(evidence: &Evidence, arm: &TrialId, timed: &[Request]) -> Checked<usize> {
+/// Returns how far the prefix rule compared an arm, which must be past its longest timed prompt.
+fn compared_by_prefix(
+    evidence: &Evidence,
+    arm: &TrialId,
+    gated: &JobAnswer,
+    wanted: Reach,
+) -> Checked<usize> {
+    let sight = Sight::of(&evidence.judge(), arm, &evidence.shipped)?;
+    let sequences = gated.completions.iter().zip(&sight.truth.sequences).enumerate();
+    let lengths = sequences.filter_map(|(request, (completion, sequence))| {
+        let count = sight.near_tie(request, completion, &sight.view.hidden).ok()?;
+        (count > 0).then_some((sequence.prompt_ids.len(), count))
+    });
+    let seen = Reach::of(lengths);
+    if seen.prompt < wanted.prompt {
+        return pending(format!(
+            "`{}` is timed on a prompt of {} tokens, and was compared with the oracle only behind one of {}: \
+             replace the longest prompt with one whose answer starts with an ordinary token",
+            arm.name, wanted.prompt, seen.prompt
+        ));
+    }
+    Ok(seen.context)
+}
+
+/// Fails unless an oracle has checked the arm on work of the timed kind.
+fn tied(evidence: &Evidence, arm: &TrialId, timed: &[Request]) -> Checked<Contexts> {
     let plan = &evidence.plan;
     let name = &arm.name;
     let gated = evidence.shipped.job(arm).ok_or_else(|| Finding::Unobserved(arm.clone()))?;
@@ -139,7 +202,8 @@ fn tied(evidence: &Evidence, arm: &TrialId, timed: &[Request]) -> Checked<usize>
                 "`{name}` samples, and the prefix rule sees only greedy tokens: check it by the distributional rule"
             ));
         }
-        return Ok(wanted.context);
+        let compared = compared_by_prefix(evidence, arm, gated, wanted)?;
+        return Ok(Contexts { timed: wanted.context, compared });
     }
     let claims = plan.checked();
     let mut ties = claims.ties(name);
@@ -173,7 +237,7 @@ fn tied(evidence: &Evidence, arm: &TrialId, timed: &[Request]) -> Checked<usize>
             crate::messages::quote(&plan.spec)
         ));
     }
-    Ok(wanted.context)
+    Ok(Contexts { timed: wanted.context, compared: wanted.context })
 }
 
 #[cfg(test)]
@@ -183,7 +247,8 @@ mod tests {
     use super::*;
     use crate::evidence::Status;
     use crate::judge::fixtures::Wanted::{Holds, Pending};
-    use crate::judge::fixtures::{Case, claimed, id};
+    use crate::judge::fixtures::{Case, claimed, id, token};
+    use crate::judge::rules::LISTED_TOKENS;
     use crate::plan::{Adapter, Claims, Compare, Corruption, Rule, Work};
 
     /// Times `a` and `b` on the workload `timed`. Only `checked` has met the oracle, on `w`.
@@ -242,7 +307,8 @@ mod tests {
 
     fn name_a_counter(evidence: &mut Evidence) {
         evidence.plan.accept.as_mut().unwrap().against[0].witness =
-            Some(Witness::Counter("graph_replays".into()));
+            Some(Witness::Counter("fast".into()));
+        evidence.answer_mut(ARMS[0]).summary.counters.insert("fast".into(), 1);
     }
 
     #[test]
@@ -337,6 +403,21 @@ mod tests {
         );
     }
 
+    #[test]
+    fn under_the_prefix_rule_the_gate_itself_must_see_a_switch_take_effect() {
+        fn switched() -> Evidence {
+            let mut evidence = acceptance();
+            evidence.install(ARMS[1], "x", Adapter::Protocol);
+            name_a_counter(&mut evidence);
+            evidence
+        }
+        let unseen = Pending("in the gate, the switch had no effect: `fast` was 0 and 0");
+        judged(
+            switched,
+            &[(|_| {}, Holds("")), (|e| e.answer_mut(ARMS[0]).summary.counters.clear(), unseen)],
+        );
+    }
+
     const ARMS: [&str; 2] = ["a (free beside o)", "b (free beside o)"];
 
     #[test]
@@ -365,10 +446,16 @@ mod tests {
 
     #[test]
     fn a_server_that_speaks_text_is_timed_only_if_it_streams_to_the_full_length() {
+        fn unname(evidence: &mut Evidence, position: usize) {
+            let names = evidence.pinned_mut().pin.manifest.names.as_mut().unwrap();
+            names.spellings.extend([0, 1].map(|request| (token(request, position, 0), Vec::new())));
+        }
         fn streaming() -> Evidence {
             let mut evidence = acceptance();
             evidence.install(ARMS[0], "x", Adapter::Openai);
             evidence.hello_mut(ARMS[0]).capabilities.insert(capability::TOKEN_STREAM.into());
+            evidence.resolve(ARMS[0], LISTED_TOKENS, "3");
+            evidence.pinned_mut().pin.manifest.names = Some(Default::default());
             evidence
         }
         judged(
@@ -380,6 +467,9 @@ mod tests {
                     |e| e.completion_mut(ARMS[0], 1).finish_reason = FinishReason::Stop,
                     Pending("`a` ends request 1 at token 4"),
                 ),
+                (|e| unname(e, 2), Holds("to a context of 4 of the 6 tokens that are timed")),
+                (|e| unname(e, 1), Holds("to a context of 3 of the 6 tokens")),
+                (|e| unname(e, 0), Pending("compared with the oracle only behind one of 0")),
             ],
         );
     }

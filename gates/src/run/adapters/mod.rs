@@ -26,6 +26,7 @@ use serde_json::{Value, json};
 pub use self::cases::CaseJob;
 pub use self::comparator::is_model_file;
 use self::dialect::Profile;
+pub use self::openai::PORT;
 use self::openai::TextServer;
 use self::relay::{Client, Relay};
 use self::setup::Product;
@@ -83,12 +84,16 @@ pub struct Extras {
 }
 
 impl Extras {
-    pub fn timed(witnesses: &[&Witness]) -> Self {
+    pub fn watching(witnesses: &[&Witness]) -> Self {
         let metrics = witnesses.iter().filter_map(|witness| match witness {
             Witness::Metric(name) => Some(name.clone()),
             Witness::Counter(_) | Witness::Log(_) => None,
         });
-        Self { timed: true, metrics: metrics.collect(), vocabulary: None }
+        Self { metrics: metrics.collect(), ..Self::default() }
+    }
+
+    pub fn timed(self) -> Self {
+        Self { timed: true, ..self }
     }
 }
 
@@ -156,7 +161,9 @@ fn converse(arguments: &Arguments) -> Result<(), Problem> {
         llama_cpp::name_masked_tokens(&server, &mut hello)?;
     }
     let relay = Relay { client, server: &server, extras: &arguments.extras };
-    metrics::read(&server, &arguments.extras.metrics).map_err(|it| Problem::absent(it.message))?;
+    metrics::read(&server, &arguments.extras.metrics).map_err(|why| {
+        Problem::absent(format!("{why}; make it serve its metrics, or name a `log` line instead"))
+    })?;
     emit(&Reply::Hello(hello))?;
     for line in input::lines(std::io::stdin().lock()) {
         let line = line.map_err(|why| Problem::bad_input(why.to_string()))?;

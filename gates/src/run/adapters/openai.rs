@@ -19,7 +19,8 @@ use crate::messages::list;
 
 type Result<T> = std::result::Result<T, Problem>;
 
-const PORT: &str = "{port}";
+/// In a server's command, this stands for the port that it must listen on.
+pub const PORT: &str = "{port}";
 const MODEL: &str = "{model}";
 /// It leads a trained model to go on, and is long enough for an echo to show.
 const SURVEY_PROMPT: &str = "1, 2, 3, 4, 5, 6,";
@@ -48,7 +49,8 @@ pub struct TextServer {
     /// What every request starts from.
     fields: Value,
     listed_tokens: usize,
-    streams: bool,
+    /// What a request adds in order to be streamed, if the server can do that.
+    streaming: Option<Value>,
     vocabulary: Vocabulary,
 }
 
@@ -66,16 +68,22 @@ impl TextServer {
             fields["model"] = model_name(server, &Wanted::of(arguments)?)?.into();
         }
         let route = format!("{}/completions", server.api);
-        let mut found = Self { route, fields, listed_tokens: 0, streams: false, vocabulary };
+        let mut found = Self { route, fields, listed_tokens: 0, streaming: None, vocabulary };
         found.listed_tokens = found.most_listed(server)?;
         hello.settings.insert(LISTED_TOKENS.into(), found.listed_tokens.to_string());
 
         let body = found.body(json!(SURVEY_PROMPT), SURVEY_TOKENS, found.listed_tokens);
-        found.streams = true;
-        let streamed = found.ask(server, body.clone(), |_| Ok(()));
-        found.streams =
-            streamed.is_ok_and(|it| !it.positions.is_empty() && it.finish_reason.is_some());
-        hello.capabilities.extend(found.streams.then(|| capability::TOKEN_STREAM.into()));
+        let with_usage = json!({"stream": true, "stream_options": {"include_usage": true}});
+        for streaming in [Some(with_usage), Some(json!({"stream": true})), None] {
+            found.streaming = streaming;
+            let listing = found.ask(server, body.clone(), |_| Ok(()));
+            if listing.is_ok_and(|it| !it.positions.is_empty() && it.finish_reason.is_some()) {
+                break;
+            }
+        }
+        hello
+            .capabilities
+            .extend(found.streaming.as_ref().map(|_| capability::TOKEN_STREAM.into()));
         let echo = found.echo(server, json!(SURVEY_PROMPT)).unwrap_or_default();
         let scores = echo.positions.iter().filter(|it| !it.top.is_empty()).count() > SURVEY_TOKENS;
         hello.capabilities.extend(scores.then(|| capability::PROMPT_SCORING.into()));
@@ -117,11 +125,10 @@ impl TextServer {
         mut body: Value,
         mut made: impl FnMut(usize) -> Result<()>,
     ) -> Result<Listing> {
-        if !self.streams {
+        let Some(streaming) = self.streaming.as_ref().and_then(Value::as_object) else {
             return Ok(Listing::of(&server.json(&self.route, Some(&body))?));
-        }
-        body["stream"] = true.into();
-        body["stream_options"] = json!({"include_usage": true});
+        };
+        streaming.iter().for_each(|(name, value)| body[name] = value.clone());
         let mut listing = Listing::default();
         server.stream(&self.route, &body, |event| {
             listing.add(&event);
@@ -161,13 +168,14 @@ impl TextServer {
         let mut announced = 0;
         let body = self.body(prompt, max_tokens, listed_tokens);
         let listing = self.ask(server, body, |made| task.announce(&mut announced, made))?;
-        let reason = listing.finish_reason.ok_or_else(|| task.failed("the reply was cut off"))?;
+        let has_stopped = listing.has_stopped().map_err(|why| task.failed(why))?;
+        (listing.agrees_with_itself(|name| self.vocabulary.text(name)))
+            .map_err(|why| task.failed(why))?;
         let id = |name: &String| self.vocabulary.id(name);
         let mut output_ids = Vec::from_iter(listing.positions.iter().map(|it| id(&it.name)));
         // A server may leave out a token that is part of a character, and the one that ends a request.
         let made = listing.output_tokens.map_or(0, |count| max_tokens.min(count as usize));
         output_ids.resize(made.max(output_ids.len()), NAMELESS_TOKEN);
-        let has_stopped = reason != "length";
         if has_stopped {
             let is_text = |id: &mut u32| self.vocabulary.texts.contains_key(id);
             let is_full = output_ids.len() >= max_tokens;

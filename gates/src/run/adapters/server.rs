@@ -11,6 +11,7 @@ use ureq::ErrorKind::{ConnectionFailed, Dns};
 use url::Url;
 
 use crate::system::process::{Group, wait_until};
+use crate::system::programs;
 
 /// How long a server may take to stop, once it is asked.
 const SHUTDOWN: Duration = Duration::from_secs(30);
@@ -60,10 +61,8 @@ impl Server {
     pub fn start(command: &mut Command, port: u16, route: &str) -> Result<Self, Problem> {
         // Standard output belongs to the protocol.
         command.stdin(Stdio::null()).stdout(std::io::stderr());
-        let mut group = Group::spawn(command).map_err(|why| {
-            let program = command.get_program().display();
-            Problem::absent(format!("cannot start `{program}`: {why}; install it"))
-        })?;
+        let mut group =
+            Group::spawn(command).map_err(|why| programs::unstartable(command, &why))?;
         let server = Self::at(format!("http://127.0.0.1:{port}"));
         let is_ready = || match server.agent.get(&format!("{}{route}", server.address)).call() {
             Ok(_) => true,
@@ -110,8 +109,11 @@ impl Server {
         let is_attached = self.group.is_none();
         match response {
             Ok(response) => Ok(BufReader::new(response.into_reader())),
-            Err(ureq::Error::Status(code @ (401 | 403), _)) if is_attached => {
+            Err(ureq::Error::Status(code @ (401 | 403), _)) => {
                 Err(Problem::absent(match &self.key_variable {
+                    _ if !is_attached => {
+                        format!("the server answers {code}: give it a command that asks for no key")
+                    }
                     Some(name) => format!("{url} answers {code}: set {name} to its key"),
                     None => format!(
                         "{url} answers {code}: put its key in a variable, and name that as the \

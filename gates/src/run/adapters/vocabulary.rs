@@ -39,6 +39,11 @@ impl Vocabulary {
         vocabulary
     }
 
+    /// Returns the text of the pinned token that has this name.
+    pub fn text(&self, name: &str) -> Option<&str> {
+        self.texts.get(self.ids.get(name)?).map(String::as_str)
+    }
+
     /// A name that no pin has gets an id of its own, so that two runs can still be compared.
     pub fn id(&self, name: &str) -> u32 {
         let is_nameless = name.is_empty()

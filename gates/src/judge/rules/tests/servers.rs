@@ -97,6 +97,13 @@ fn only_the_tokens_that_a_server_lists_and_can_name_are_compared() {
                 Holds("6 positions"),
             ),
             (|e| unname(e, 1, 0, 0), Guard("after 4 positions, of 5 needed")),
+            (
+                |e| {
+                    unname(e, 1, 0, 0);
+                    e.plan.claims[0].rule = Rule::Prefix { least_positions: 4 }
+                },
+                Holds("4 positions of 1 of its 2 requests"),
+            ),
             (|e| e.pinned_mut().pin.manifest.names = None, Pending("lacks the text of its tokens")),
         ],
     );
@@ -235,6 +242,9 @@ fn what_an_adapter_cannot_check_is_listed_and_is_not_demanded() {
     );
     evidence.install(FREE, "x", Adapter::LlamaCpp);
     assert_eq!(unproven(&evidence), []);
+    evidence.plan.backend = "hip".into();
+    assert_eq!(unproven(&evidence), [Fact::Device]);
+    evidence.plan.backend = "cpu".into();
     evidence.resolve(FREE, "graph", GRAPHS_UNCHECKED);
     assert_eq!(
         Vec::from_iter(sentences(&evidence.unproven())),

@@ -1,0 +1,37 @@
+//! Which Python runs the oracle.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+
+use super::Project;
+use crate::system::files;
+
+/// It lies among the verifier's output, since a path is of one machine.
+const REMEMBERED: &str = "oracle-python";
+
+#[derive(clap::Args)]
+pub struct OraclePython {
+    /// A Python with torch and transformers, for the oracle [default: the one that `new` last had
+    /// in this project, or python3]
+    #[arg(long)]
+    python: Option<PathBuf>,
+}
+
+impl OraclePython {
+    pub fn path(&self) -> PathBuf {
+        let remembered = || {
+            let project = Project::around().ok()??;
+            files::read_json(&project.output().join(REMEMBERED)).ok()
+        };
+        self.python.clone().or_else(remembered).unwrap_or("python3".into())
+    }
+
+    /// The commands that messages suggest then work as they are printed.
+    pub fn remember(&self, project: &Project) -> Result<()> {
+        let Some(python) = &self.python else { return Ok(()) };
+        let is_bare = python.parent() == Some(Path::new(""));
+        let python = if is_bare { python.clone() } else { std::path::absolute(python)? };
+        files::write_json(&project.output().join(REMEMBERED), &python)
+    }
+}
