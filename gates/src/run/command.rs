@@ -10,7 +10,6 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use anyhow::Result;
-use proofmark_protocol::Problem;
 use tempfile::TempDir;
 
 use super::lab::Lab;

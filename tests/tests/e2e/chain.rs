@@ -130,7 +130,7 @@ fn an_uncommitted_tree_runs_its_checks_and_loses_its_receipt() {
     assert!(!project.path(EVIDENCE).join("receipt.json").exists());
     project.proofmark("bundle").exits(3).says("needs a clean commit");
     std::fs::remove_dir_all(project.path(".git")).unwrap();
-    project.proofmark("gate llama-seeded").exits(0).says("not a git repository");
+    project.proofmark("gate llama-seeded").exits(0).says("git has no commit");
 }
 
 #[test]
