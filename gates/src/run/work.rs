@@ -11,7 +11,7 @@ use super::taps;
 use crate::evidence::{Answer, JobAnswer, Observations, Stop, TilingCase};
 use crate::judge::rules::{op_cases, reference_draw, scored_tokens, tiling_case};
 use crate::plan::is_sampled;
-use crate::plan::{JobPlan, Role, Taps, Trial, TrialId, Work, Workload};
+use crate::plan::{JobPlan, Role, Taps, Trial, TrialId, Witness, Work, Workload};
 
 impl Lab<'_> {
     pub(super) fn work(
@@ -43,7 +43,14 @@ impl Lab<'_> {
         };
         session.close()?;
         if let Answer::Job(answer) = &mut answer {
-            answer.summary.counters.extend(session.final_log_counts());
+            let counters = &mut answer.summary.counters;
+            counters.extend(session.final_log_counts());
+            // A control must repeat this answer, and a metric or a log need not repeat its count.
+            for witness in self.plan.witnesses(id) {
+                if !matches!(witness, Witness::Counter(_)) {
+                    counters.entry(witness.to_string()).and_modify(|it| *it = u64::from(*it > 0));
+                }
+            }
         }
         Ok(answer)
     }
