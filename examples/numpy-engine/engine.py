@@ -99,7 +99,7 @@ def send(**reply: Any) -> None:
     print(json.dumps(reply), flush=True)
 
 
-def complete(model: Llama, tokenizer: Tokenizer, index: int, request: dict[str, Any]) -> None:
+def complete(model: Llama, tokenizer: Any, index: int, request: dict[str, Any]) -> None:
     """No end token stops a request, since a gate's jobs all set `ignore_eos`."""
     prompt = request.get("prompt_ids") or tokenizer.encode(request["prompt"]).ids
     cache: dict[str, Array] = {}
@@ -118,7 +118,7 @@ def complete(model: Llama, tokenizer: Tokenizer, index: int, request: dict[str, 
         if "probe_ids" in request:
             probes += row[request["probe_ids"][position]].astype("<f4").tobytes()
     completion = {"index": index, "prompt_ids": prompt, "output_ids": output, "top_ids": top_ids}
-    completion |= {"text": tokenizer.decode(output), "finish_reason": "length"}
+    completion |= {"text": tokenizer.decode(output) if tokenizer else "", "finish_reason": "length"}
     completion |= {"logprobs": logprobs, "probes": base64.b64encode(probes).decode()}
     send(completion=completion)
 
@@ -130,14 +130,16 @@ def main() -> None:
     parser.add_argument("--model", type=Path, required=True)
     folder = parser.parse_args().model
     model = Llama(folder)
-    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    # A sweep's models have no tokenizer, and its prompts are token ids.
+    files = [name for name in FILES if (folder / name).exists()]
+    tokenizer = Tokenizer.from_file(str(folder / FILES[2])) if FILES[2] in files else None
     hello = {
         "protocol": 1,
         "engine": "numpy-engine",
         "capabilities": ["teacher-forcing"],
         "settings": {"backend": "cpu", "precision": "f32", "slots": "1"},
         "device": {"site": "cpu", "name": "cpu", "architecture": platform.machine()},
-        "model": {"folder": str(folder), "files": FILES},
+        "model": {"folder": str(folder), "files": files},
     }
     send(hello=hello)
     for line in sys.stdin:

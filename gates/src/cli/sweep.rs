@@ -14,7 +14,7 @@ use crate::mutate::Shard;
 use crate::project::Project;
 use crate::project::python::OraclePython;
 use crate::run::placement::Placement;
-use crate::sweep::case::{Case, Interface};
+use crate::sweep::case::Case;
 use crate::sweep::choices::{self, Choice, Excluded};
 use crate::sweep::driver::{Scope, Sweep};
 use crate::sweep::engine::Swept;
@@ -86,10 +86,7 @@ pub fn run(arguments: &Arguments, format: Format) -> Result<Status> {
         llama_cpp: llama_cpp(&project, arguments)?,
         seed: arguments.seed,
         jobs: arguments.jobs,
-        interface: match engine.has_full_interface() {
-            true => Interface::Full { with_ops: false },
-            false => Interface::Plain,
-        },
+        interface: engine.interface(None),
         excluded: Excluded::new(),
         idle: Default::default(),
         explainer: arguments.explain.then(|| Explainer::new(&arguments.python.path())),

@@ -1,8 +1,15 @@
 //! The capabilities that an engine's handshake must list before it is given a trial.
 
-use proofmark_protocol::capability;
+use proofmark_protocol::{Hello, capability};
 
 use super::{Compare, Plan, Role, Rule, TrialId, Work};
+
+/// Returns the strongest rule that an engine allows as it has started, if it can be forced.
+pub fn strongest_forced_rule(hello: &Hello) -> Option<Rule> {
+    let is_f32 = hello.settings.get("precision").is_some_and(|it| it == "f32");
+    let rule = if is_f32 { Rule::Precise } else { Rule::Distributional };
+    hello.capabilities.contains(capability::TEACHER_FORCING).then_some(rule)
+}
 
 impl Plan {
     pub fn capabilities_for(&self, id: &TrialId) -> Vec<&'static str> {

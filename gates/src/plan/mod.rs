@@ -16,6 +16,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use proofmark_protocol::Digest;
 use serde::{Deserialize, Serialize};
 
+pub use self::capabilities::strongest_forced_rule;
 pub use self::cases::{Case, CasePlan, TextOracle};
 pub use self::claim::{Assertion, Claim, Compare, Corruption, Kill, Red, Rule, Symptom};
 pub use self::engine::{

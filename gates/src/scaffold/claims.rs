@@ -4,6 +4,7 @@ use proofmark_protocol::capability;
 use serde_json::{Map, Value, json};
 
 use super::draft::{Draft, ORACLE, RUN};
+use crate::plan::{Rule, strongest_forced_rule};
 
 const F32_RUN: &str = "f32";
 
@@ -11,13 +12,13 @@ const F32_RUN: &str = "f32";
 pub fn strongest(draft: &Draft, runs: &mut Map<String, Value>) -> Vec<Value> {
     let hello = draft.hello.as_ref();
     let has = |name| hello.is_some_and(|hello| hello.capabilities.contains(name));
-    let precision = hello.and_then(|hello| hello.settings.get("precision"));
+    let forced_rule = hello.and_then(strongest_forced_rule);
     let mut names = Vec::from_iter(runs.keys().cloned());
     names.sort_by_key(|name| name != RUN);
     let claim = |rule: &str, says: &str, runs: &[String]| json!({ "id": rule, "says": says, "check": { "rule": rule, "oracle": ORACLE, "runs": runs } });
     let precise =
         |runs| claim("precise", "In F32, every pinned log-probability is the oracle's.", runs);
-    if !has(capability::TEACHER_FORCING) {
+    if forced_rule.is_none() {
         let mut prefix = claim(
             "prefix",
             "The engine agrees with the oracle until a near-tie parts them.",
@@ -31,7 +32,7 @@ pub fn strongest(draft: &Draft, runs: &mut Map<String, Value>) -> Vec<Value> {
             .chain(can_score.then(|| claim("scored", says, &names)))
             .collect();
     }
-    if precision.is_some_and(|it| it == "f32") && !draft.has_full_interface() {
+    if forced_rule == Some(Rule::Precise) && !draft.has_full_interface() {
         return vec![precise(&names)];
     }
     let says = "The engine is as close to the oracle as the oracle's own BF16 runs.";

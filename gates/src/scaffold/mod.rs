@@ -197,8 +197,9 @@ fn refusal(finding: &Finding) -> Problem {
 fn greet(lab: &Lab) -> Result<Identity> {
     let id = &lab.plan.claims[0].trials[0];
     let trial = &lab.plan.trials[id];
+    let mut command = lab.gated_command(id, &lab.shipped()?)?;
     let _heartbeat = Heartbeat::start("starting the engine".into());
-    let mut session = lab.start(id, &mut lab.gated_command(id, &lab.shipped()?)?, lab.timeout())?;
+    let mut session = lab.start(id, &mut command, lab.timeout())?;
     let hello = session.hello().and_then(|hello| session.close().map(|()| hello));
     lab.identify(trial, hello.map_err(|stop| refusal(&rules::stopped(&id.name, &stop)))?)
 }

@@ -9,6 +9,7 @@ use super::claims::Claims;
 use super::draw::{Draw, Scale};
 use super::model::{Recipe, Shape};
 use super::workloads::Workloads;
+use crate::plan::Rule;
 use crate::system::files;
 
 /// What the engine under test can be asked.
@@ -16,8 +17,8 @@ use crate::system::files;
 pub enum Interface {
     /// It takes every setting, and can be forced.
     Full { with_ops: bool },
-    /// It can only be sent prompts.
-    Plain,
+    /// It is sent prompts one at a time, and perhaps told its capacity.
+    Plain { is_sized: bool, forced_rule: Option<Rule> },
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -38,7 +39,9 @@ impl Case {
         let workloads = Workloads::of(draw, shape.vocab);
         let claims = match interface {
             Interface::Full { with_ops } => Claims::full(draw, &workloads, with_ops),
-            Interface::Plain => Claims::plain(&workloads),
+            Interface::Plain { is_sized, forced_rule } => {
+                Claims::plain(&workloads, is_sized, forced_rule)
+            }
         };
         let is_run = |name: &str| claims.runs.values().any(|run| run["workload"] == name);
         let used = workloads.files().into_iter().filter(|(name, _)| is_run(name));

@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 
 use super::draw::Draw;
 use super::workloads::{PINNED_CONCURRENCY, SAMPLED_CONCURRENCY, Workloads};
+use crate::plan::Rule;
 
 pub const ORACLE: &str = "transformers";
 
@@ -55,11 +56,25 @@ impl Claims {
     }
 
     /// For any other engine. A small model answers too quickly for requests to be seen to overlap.
-    pub fn plain(workloads: &Workloads) -> Self {
-        let settings = json!({ "slots": 1, "kv-tokens": workloads.roomy_kv_tokens() });
+    pub fn plain(workloads: &Workloads, is_sized: bool, forced_rule: Option<Rule>) -> Self {
+        let settings = match is_sized {
+            true => json!({ "slots": 1, "kv-tokens": workloads.roomy_kv_tokens() }),
+            false => json!({}),
+        };
         let mut claims = Self::new(&["cpu", "hip", "cuda"], settings);
         claims.run("pinned", "pinned", 1, json!({}));
-        claims.add_prefix();
+        match forced_rule.map(Rule::name) {
+            Some(rule) => {
+                let says =
+                    "Forced on the oracle's tokens, the engine scores them as the oracle does.";
+                claims.claim(
+                    rule,
+                    says,
+                    json!({ "rule": rule, "oracle": ORACLE, "runs": ["pinned"] }),
+                );
+            }
+            None => claims.add_prefix(),
+        }
         claims
     }
 

@@ -6,7 +6,7 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, Error, Result, anyhow, bail, ensure};
-use proofmark_protocol::{Digest, Hello, Problem, Site, capability};
+use proofmark_protocol::{Digest, Hello, Problem};
 use serde_json::json;
 
 use super::case::{Case, Interface, cost, within};
@@ -229,12 +229,7 @@ impl Sweep<'_> {
         let greeted = self.interface;
         let Greeting { hello, binary: shipped, digest: engine_digest, failure } = self.greet()?;
         self.engine.exclude_by_capability(&hello, &mut self.excluded);
-        if let Interface::Full { with_ops } = &mut self.interface {
-            // On the CPU the precise rule sees more. No corruption of a comparator's replies fits `ops`.
-            *with_ops = hello.capabilities.contains(capability::OPS)
-                && hello.device.site != Site::Cpu
-                && self.engine.has_source();
-        }
+        self.interface = self.engine.interface(Some(&hello));
         let subject = match scope.mutant.zip(mutant.as_ref()) {
             Some((id, (builds, binary))) => builds.subject(id, binary),
             None => (&shipped).into(),

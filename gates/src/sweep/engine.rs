@@ -1,12 +1,13 @@
 //! The engine that a sweep is of, and the choices that it cannot be given.
 
 use anyhow::{Result, bail, ensure};
-use proofmark_protocol::{Hello, capability};
+use proofmark_protocol::{Hello, Site, capability};
 use serde_json::{Value, json};
 
+use super::case::Interface;
 use super::choices::{Choice, Excluded, GGUF, HYBRID, SAFETENSORS};
 use crate::messages::suggest;
-use crate::plan::{Adapter, Comparator};
+use crate::plan::{Adapter, Comparator, strongest_forced_rule};
 use crate::project::Project;
 use crate::spec;
 
@@ -92,8 +93,24 @@ impl<'p> Swept<'p> {
         self.comparator.is_none()
     }
 
-    pub fn has_full_interface(&self) -> bool {
+    fn has_full_interface(&self) -> bool {
         self.adapter() == Adapter::Proofmark
+    }
+
+    /// Returns what it can be asked. Until its handshake is known, that is the least.
+    pub fn interface(&self, hello: Option<&Hello>) -> Interface {
+        if self.has_full_interface() {
+            // On the CPU the precise rule sees more. No corruption of a comparator's replies fits `ops`.
+            let has_ops = |it: &Hello| {
+                it.capabilities.contains(capability::OPS) && it.device.site != Site::Cpu
+            };
+            return Interface::Full { with_ops: self.has_source() && hello.is_some_and(has_ops) };
+        }
+        let reports_its_cache = hello.is_some_and(|it| it.settings.contains_key("kv-tokens"));
+        Interface::Plain {
+            is_sized: self.adapter() != Adapter::Protocol || reports_its_cache,
+            forced_rule: hello.and_then(strongest_forced_rule),
+        }
     }
 
     /// Returns its name and its table in a spec, if it is installed.
