@@ -68,6 +68,13 @@ fn the_example_engine_gets_an_a_b_run_in_four_commands_and_a_small_fault_locks_i
     project.proofmark("bench numpy").exits(0).says("GATED").says("NUMPY_ENGINE_BATCHED_PREFILL");
     assert_eq!(project.git(&["status", "--porcelain"]), "");
 
+    project.edit("proofmark/numpy/prompts.toml", "Europe", "Asia");
+    project.proofmark("gate numpy").exits(3).says("`proofmark oracle capture proofmark/numpy.md`");
+    project.proofmark("oracle capture proofmark/numpy.md").exits(0);
+    let others = "family=qwen3,rope-scaling=llama3,rope-scaling=yarn,rope-scaling=tuned-yarn";
+    let sweep = format!("sweep --engine numpy --cases 1 --without shards=several,{others}");
+    project.proofmark(&sweep).exits(0).says("bound 0.001");
+
     new(&project, &format!("numpy --model model {engine}")).exits(2).says("exists already");
     project.edit("engine.py", EPSILON[0], EPSILON[1]);
     project.commit();

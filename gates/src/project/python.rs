@@ -22,7 +22,7 @@ impl OraclePython {
     pub fn path(&self) -> PathBuf {
         let remembered = || {
             let project = Project::around().ok()??;
-            files::read_json(&project.output().join(REMEMBERED)).ok()
+            files::read_text(&project.output().join(REMEMBERED)).ok().map(PathBuf::from)
         };
         self.python.clone().or_else(remembered).unwrap_or("python3".into())
     }
@@ -32,6 +32,6 @@ impl OraclePython {
         let Some(python) = &self.python else { return Ok(()) };
         let is_bare = python.parent() == Some(Path::new(""));
         let python = if is_bare { python.clone() } else { std::path::absolute(python)? };
-        files::write_json(&project.output().join(REMEMBERED), &python)
+        files::write(&project.output().join(REMEMBERED), python.as_os_str().as_encoded_bytes())
     }
 }

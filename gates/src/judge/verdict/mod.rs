@@ -149,7 +149,7 @@ impl Evidence {
         }
         let is_shown = verdict.mutants.values().any(|fate| fate.outcome == Outcome::Killed);
         if !is_shown && !claim.must_not_crash && self.plan.has(Safeguard::OwnAssertion) {
-            let why = "its mutants only crash or hang, so nothing shows that its assertion can fail: \
+            let why = "it has no mutants, or they only crash or hang, so nothing shows that its assertion can fail: \
                        name one in `kills`, or set `must_not_crash = true` if that is the claim";
             objections.push((Status::Pending, why.into()));
         }

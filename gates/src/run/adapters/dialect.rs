@@ -194,10 +194,8 @@ impl Profile {
                 let generating_ms = event["timings"]["predicted_ms"].as_f64();
                 reply.generating =
                     generating_ms.and_then(|ms| Duration::try_from_secs_f64(ms / 1e3).ok());
-                // A token that ends within a character has no entry here either.
-                let mut listed = items(&event["completion_probabilities"]).peekable();
-                reply.tops.extend(reply.ids.iter().map(|id| {
-                    let position = listed.next_if(|position| position["id"] == *id);
+                let listed = Vec::from_iter(items(&event["completion_probabilities"]));
+                reply.tops.extend(aligned(&reply.ids, &listed).into_iter().map(|position| {
                     let top = position.into_iter().flat_map(|it| items(&it["top_logprobs"]));
                     top.filter_map(|one| entry(one["id"].as_u64(), &one["logprob"])).collect()
                 }));
@@ -205,6 +203,17 @@ impl Profile {
             }
         }
     }
+}
+
+/// Returns each token's entry in llama.cpp's listing, which has none for a token that ends within a
+/// character. Where a token repeats, an entry may fit several positions, and is then given to none.
+fn aligned<'v>(ids: &[u32], listed: &[&'v Value]) -> Vec<Option<&'v Value>> {
+    let mut ahead = (0..listed.len()).peekable();
+    let mut behind = (0..listed.len()).rev().peekable();
+    let earliest = ids.iter().map(|id| ahead.next_if(|at| listed[*at]["id"] == *id));
+    let latest = ids.iter().rev().map(|id| behind.next_if(|at| listed[*at]["id"] == *id));
+    let latest = Vec::from_iter(latest).into_iter().rev();
+    earliest.zip(latest).map(|(a, b)| Some(listed[a.filter(|_| a == b)?])).collect()
 }
 
 #[cfg(test)]
@@ -219,5 +228,11 @@ mod tests {
         let mut reply = ServerReply::default();
         Profile::LlamaCpp.read_event(&event, &mut reply);
         assert_eq!(reply.tops, [vec![(5, -1.0)], vec![], vec![(7, -1.0)]]);
+
+        let event =
+            json!({"tokens": [5, 5, 7], "completion_probabilities": [listed(5), listed(7)]});
+        let mut reply = ServerReply::default();
+        Profile::LlamaCpp.read_event(&event, &mut reply);
+        assert_eq!(reply.tops, [vec![], vec![], vec![(7, -1.0)]]);
     }
 }
