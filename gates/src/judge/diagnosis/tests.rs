@@ -123,3 +123,16 @@ fn the_commands_name_the_placement_and_a_crash_has_nothing_to_explain() {
     evidence.observation_mut(FORCED).outcome = Err(Stop::TimedOut);
     assert_eq!(evidence.diagnoses(), [Diagnosis { first_bad: None, explain: None, ..wrong }]);
 }
+
+#[test]
+fn explain_is_offered_only_for_an_engine_with_taps_and_the_first_device_needs_no_flag() {
+    let mut evidence = claimed(Rule::Precise, &[FORCED]);
+    evidence.install(FORCED, "x", crate::plan::Adapter::Protocol);
+    evidence.resolve(FORCED, "device", "0");
+    nudge(&mut evidence, FORCED, 0, 0, 1.0);
+    let untapped = evidence.diagnoses().remove(0);
+    assert!(untapped.first_bad.is_some() && !untapped.reproduce.contains("--device"));
+    assert_eq!(untapped.explain, None);
+    evidence.hello_mut(FORCED).capabilities.insert(capability::TAPS.into());
+    assert!(evidence.diagnoses()[0].explain.is_some());
+}

@@ -126,7 +126,7 @@ mod tests {
     use proofmark_protocol::Floats;
 
     use super::*;
-    use crate::evidence::{Draws, Status};
+    use crate::evidence::{CaseAnswer, Draws, Status};
     use crate::judge::fixtures::{answer, claimed};
     use crate::plan::{Adapter, Compare, Role, Rule};
 
@@ -175,6 +175,29 @@ mod tests {
         Corruption::SwappedToken.apply(&mut answer, false, |token| token + 1, &|_| true);
         let outputs = Vec::from_iter(answer.completions.iter().map(|it| &it.output_ids[..2]));
         assert_eq!(outputs, [[1, 100], [1000, 1100]]);
+    }
+
+    #[test]
+    fn an_odd_token_is_swapped_too_and_only_an_added_claim_gets_no_neighbour() {
+        let mut evidence = claimed(Rule::Exact(Compare::Tokens), &["a", "b"]);
+        ["a", "b"].iter().for_each(|run| evidence.completion_mut(run, 0).output_ids[0] = 7);
+        evidence.plan.claims[0].added = true;
+        let claim = &evidence.plan.claims[0];
+        let found = Corruption::SwappedToken.finding(&evidence.judge(), claim, &evidence.shipped);
+        assert!(found.detail().contains("tokens 7 and 6"), "{}", found.detail());
+
+        let odd = CaseAnswer { output_ids: vec![7, 7], ..CaseAnswer::default() };
+        let mut answer = Answer::Cases(vec![(Default::default(), odd)]);
+        Corruption::SwappedToken.apply_to_cases(&mut answer);
+        let Answer::Cases(answered) = answer else { panic!() };
+        assert_eq!(answered[0].1.output_ids, [6, 7]);
+    }
+
+    #[test]
+    fn each_corruption_describes_its_own_fault() {
+        assert!(Corruption::SwappedToken.fault().contains("another token"));
+        assert!(Corruption::ShiftedRow.fault().contains("one position early"));
+        assert!(Corruption::DroppedRequest.fault().contains("taken out"));
     }
 
     #[test]

@@ -5,6 +5,7 @@ use proofmark_protocol::FinishReason;
 
 use super::fails;
 use crate::evidence::{Evidence, NAMELESS_TOKEN};
+use crate::judge::acceptance::{MASKED_TOKENS, tokens};
 use crate::judge::fixtures::Wanted::{Guard, Holds, Pending};
 use crate::judge::fixtures::{check, claimed, id, token};
 use crate::judge::rules::{GRAPHS_UNCHECKED, LISTED_TOKENS};
@@ -311,4 +312,29 @@ fn each_rule_has_the_name_that_a_spec_gives_it_and_a_blind_spot_of_its_own() {
     let rules = [Rule::Precise, Rule::Scored, Rule::FreeRunning, Rule::EndTokens];
     assert_eq!(rules.map(Rule::name), ["precise", "scored", "free-running", "end-tokens"]);
     assert!(Rule::Scored.cannot_see().contains("decoding"));
+}
+
+#[test]
+fn a_timed_answer_may_leave_the_oracle_at_an_end_token_only_if_llama_cpp_masks_it() {
+    for (adapter, may_leave) in [(Adapter::LlamaCpp, true), (Adapter::Protocol, false)] {
+        let mut evidence = free();
+        evidence.install(FREE, "x", adapter);
+        evidence.resolve(FREE, MASKED_TOKENS, &format!("9,{}", token(1, 2, 0)));
+        let mut timed = evidence.answer_mut(FREE).clone();
+        timed.completions[1].output_ids[2] = 1;
+        let requests = evidence.workload_mut().requests.clone();
+        assert_eq!(tokens(&evidence, &id(FREE), &requests, &timed).is_ok(), may_leave);
+    }
+}
+
+#[test]
+fn a_batching_servers_control_is_judged_on_that_trial_alone_by_the_claims_that_have_it() {
+    const OTHER: &str = "b (free beside o)";
+    let mut evidence = claimed(Rule::Prefix { least_positions: 1 }, &[FREE, OTHER]);
+    evidence.add_claim(Rule::Prefix { least_positions: 999 }, &[OTHER]);
+    evidence.plan.source_engine.adapter = Adapter::LlamaCpp;
+    let shipped = evidence.shipped.clone();
+    evidence.completion_mut(FREE, 0).probes.0[1] -= 0.125;
+    evidence.completion_mut(OTHER, 0).probes.0[1] -= 9.0;
+    assert!(evidence.judge().is_repeated(&id(FREE), [&evidence.shipped, &shipped]));
 }

@@ -138,6 +138,49 @@ fn the_text_rule_fails_on_a_wrong_listing_or_a_wrong_choice_among_several() {
 }
 
 #[test]
+fn a_sampled_token_is_among_the_likeliest_that_are_listed_or_below_them_all() {
+    let mut workload = workload();
+    workload.requests[0].temperature = Some(1.0);
+    let texts = Texts { workload: &workload, rule: Rule::Text, truth: &truth(), served: true };
+    let is_right = |logprob: f32| {
+        let case = Case { lists_tokens: true, ..Case::default() };
+        let listed = ListedToken {
+            name: "a".into(),
+            bytes: None,
+            offset: Some(0),
+            logprob,
+            likeliest: vec![-1.0, -2.0],
+        };
+        let answer =
+            CaseAnswer { output_ids: vec![2], listing: vec![listed], ..Default::default() };
+        texts.listing_fault(&case, &answer).is_none()
+    };
+    assert_eq!([-0.5, -1.0, -1.5, -2.0, -3.0].map(is_right), [false, true, false, true, true]);
+}
+
+#[test]
+fn a_list_of_prompts_has_neither_a_chat_nor_both_texts_and_token_ids() {
+    let (text, ids) = (json!({"prompt": "a"}), json!({"prompt_ids": [2]}));
+    let workload = json!({
+        "path": "", "digest": Digest::of(""), "requests": [text, ids, {}, text, ids],
+        "chats": {"2": {"messages": [], "variables": {}}},
+    });
+    let workload = serde_json::from_value(workload).unwrap();
+    let texts = Texts { workload: &workload, rule: Rule::Text, truth: &truth(), served: true };
+    let after = |request| {
+        let answered = (Case { request, ..Case::default() }, CaseAnswer::default());
+        texts.listing_cases(&answered)[1].after
+    };
+    assert_eq!([0, 1, 2, 3, 4].map(after), [None, None, None, Some(0), Some(1)]);
+}
+
+#[test]
+fn an_excerpt_has_six_tokens_from_where_the_answers_part() {
+    let excerpt = with_texts(Rule::Text, true, |texts| texts.excerpt(&[3; 30], 2));
+    assert_eq!(excerpt, "[3, 3, 3, 3, 3, 3] \"bbbbbb\"");
+}
+
+#[test]
 fn a_probe_must_be_its_own_rows_beside_requests_that_have_none() {
     let mut workload = workload();
     workload.chats.clear();
