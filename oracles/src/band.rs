@@ -64,7 +64,12 @@ impl Truth {
     }
 
     /// `None` unless the run covers exactly the pinned positions. NaN counts as infinitely far.
-    pub fn deviation(&self, run: &Rerun, view: &View) -> Option<Deviation> {
+    pub fn deviation(&self, run: &Rerun) -> Option<Deviation> {
+        self.deviation_for(run, &View::WHOLE)
+    }
+
+    /// [`Self::deviation`], of only the log-probabilities that a view shows.
+    pub fn deviation_for(&self, run: &Rerun, view: &View) -> Option<Deviation> {
         let truth = &self.top_logprobs.0;
         let count = self.top_ids.len();
         let complete = [run.logprobs.0.len(), run.choices.len() * TOP, truth.len()] == [count; 3];
@@ -151,7 +156,8 @@ impl Pin {
     pub fn calibrate_for(&self, view: &View) -> Result<Calibration> {
         let mut runs = BTreeMap::new();
         for name in CALIBRATION_RUNS.into_iter().chain([HELD_OUT_RUN]).chain(CONTROL_RUNS) {
-            let deviation = self.reruns.get(name).and_then(|run| self.truth.deviation(run, view));
+            let deviation =
+                self.reruns.get(name).and_then(|run| self.truth.deviation_for(run, view));
             runs.insert(
                 name,
                 deviation.with_context(|| format!("the pin has no whole `{name}` run"))?,
@@ -275,7 +281,7 @@ mod tests {
         }
         run.choices[7] = 3;
         let expected = Deviation { mean: 0.07, p99: 2.0, max: 8.0, gap: 3.0, worst_position: 2 };
-        assert_eq!(truth().deviation(&run, &View::WHOLE), Some(expected));
+        assert_eq!(truth().deviation(&run), Some(expected));
     }
 
     #[test]
@@ -284,7 +290,7 @@ mod tests {
         let admits = |edit: fn(&mut Rerun)| {
             let mut run = shifted(0.0);
             edit(&mut run);
-            truth().deviation(&run, &View::WHOLE).is_some_and(|deviation| band.admits(&deviation))
+            truth().deviation(&run).is_some_and(|deviation| band.admits(&deviation))
         };
         assert!(admits(|_| {}));
         assert!(!admits(|run| run.logprobs.0[3] = f32::NAN));
@@ -342,7 +348,7 @@ mod tests {
 
     #[test]
     fn an_empty_run_and_a_pin_that_lacks_one_give_no_statistics() {
-        assert_eq!(Truth::default().deviation(&Rerun::default(), &View::WHOLE), None);
+        assert_eq!(Truth::default().deviation(&Rerun::default()), None);
         let mut pin = pin(0.25, 1.0);
         pin.reruns.remove("control-slot");
         assert!(pin.calibrate().unwrap_err().to_string().contains("no whole `control-slot` run"));

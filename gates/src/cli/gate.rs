@@ -53,6 +53,8 @@ struct SpecReport {
     status: Status,
     backend: String,
     device: Option<Device>,
+    #[serde(skip)]
+    place: String,
     verdicts: Vec<Ruled>,
     unproven: Unproven,
     diagnoses: Vec<Diagnosis>,
@@ -122,6 +124,7 @@ fn gate(
         status,
         backend: plan.backend.clone(),
         device: evidence.shipped.device(),
+        place: evidence.shipped.place(),
         verdicts: Ruled::all(&plan.claims, &verdicts),
         unproven: evidence.unproven(),
         diagnoses: evidence.diagnoses(),
@@ -179,11 +182,7 @@ fn print(report: &Report) {
 }
 
 fn print_in_full(spec: &SpecReport) {
-    let place = spec
-        .device
-        .as_ref()
-        .map_or(format!("{} (no engine has answered)", spec.backend), Device::to_string);
-    println!("\n{} on {}", spec.spec, terminal::plain(&place));
+    println!("\n{} on {}", spec.spec, terminal::plain(&spec.place));
     print_verdicts(&spec.verdicts);
     print_unproven(&spec.unproven);
     match (&spec.receipt, &spec.no_receipt) {

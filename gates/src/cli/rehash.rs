@@ -1,6 +1,6 @@
 //! `proofmark rehash`.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Result, ensure};
 use proofmark_protocol::{Digest, Problem};
@@ -58,7 +58,7 @@ fn hash(project: &Project, model: &Model) -> Result<BTreeMap<String, Digest>> {
     let folder = project.model_folder(&Model { files: BTreeMap::new(), ..model.clone() })?;
     let folder = project.root.join(folder);
     let is_one_file = model.folder() != model.source;
-    let mut names = Vec::from_iter(model.files.keys().cloned());
+    let mut names = BTreeSet::from_iter(model.files.keys().cloned());
     for entry in folder.read_dir().into_iter().flatten() {
         let name = entry?.file_name().to_string_lossy().into_owned();
         let is_meant = match is_one_file {
@@ -75,9 +75,7 @@ fn hash(project: &Project, model: &Model) -> Result<BTreeMap<String, Digest>> {
     let mut digests = BTreeMap::new();
     for name in names.into_iter().filter(|name| folder.join(name).is_file()) {
         let _heartbeat = Heartbeat::start(format!("hashing {name}"));
-        if !digests.contains_key(&name) {
-            digests.insert(name.clone(), Digest::of_file(&folder.join(name))?);
-        }
+        digests.insert(name.clone(), Digest::of_file(&folder.join(name))?);
     }
     if digests.is_empty() {
         project.model_folder(&Model {

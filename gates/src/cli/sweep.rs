@@ -79,17 +79,18 @@ pub fn run(arguments: &Arguments, format: Format) -> Result<Status> {
     if let [case, target] = &arguments.keep[..] {
         return print_kept(&project, &[keep::keep(&engine, case, target)?], format);
     }
+    let python = arguments.python.path();
     let mut sweep = Sweep {
         engine: &engine,
         placement: &arguments.placement,
-        python: &arguments.python.path(),
-        llama_cpp: llama_cpp(&project, arguments)?,
+        python: &python,
+        llama_cpp: llama_cpp(&project, arguments, &python)?,
         seed: arguments.seed,
         jobs: arguments.jobs,
         interface: engine.interface(None),
         excluded: Excluded::new(),
         idle: Default::default(),
-        explainer: arguments.explain.then(|| Explainer::new(&arguments.python.path())),
+        explainer: arguments.explain.then(|| Explainer::new(&python)),
     };
     if let Some(folder) = &arguments.covering {
         sweep.llama_cpp.clone().map_err(Problem::absent)?;
@@ -118,11 +119,15 @@ pub fn run(arguments: &Arguments, format: Format) -> Result<Status> {
 }
 
 /// Returns the tools that write GGUF files, or what is missing. One that was named must be there.
-fn llama_cpp(project: &Project, arguments: &Arguments) -> Result<Result<LlamaCpp, String>> {
+fn llama_cpp(
+    project: &Project,
+    arguments: &Arguments,
+    python: &Path,
+) -> Result<Result<LlamaCpp, String>> {
     let configured = project.config.sweep.llama_cpp.as_ref().map(|path| project.root.join(path));
     let source = arguments.llama_cpp.clone().or(configured);
     let source = source.filter(|folder| folder.join("convert_hf_to_gguf.py").is_file());
-    let beside_python = arguments.python.path().with_file_name("llama-quantize");
+    let beside_python = python.with_file_name("llama-quantize");
     let quantise = programs::find(Path::new("."), &beside_python.to_string_lossy())
         .or_else(|| programs::find(Path::new("."), "llama-quantize"));
     let found = match (source, quantise) {

@@ -19,19 +19,19 @@ use crate::system::files;
 use crate::system::programs::locate;
 
 /// One start of an engine, as a program that speaks the protocol.
-pub struct Launch<'a> {
-    pub project: &'a Project,
-    pub engine: Engine<'a>,
-    pub trial: &'a Trial,
-    pub backend: &'a str,
-    pub device: Option<u16>,
+struct Launch<'a> {
+    project: &'a Project,
+    engine: Engine<'a>,
+    trial: &'a Trial,
+    backend: &'a str,
+    device: Option<u16>,
     /// The build of the project's source to use: the shipped one, a mutant or an old one.
-    pub binary: &'a Binary,
-    pub extras: Extras,
+    binary: &'a Binary,
+    extras: Extras,
 }
 
 impl Launch<'_> {
-    pub fn command(&self) -> Result<Command> {
+    fn command(&self) -> Result<Command> {
         let Self { project, engine, trial, .. } = self;
         let (own_words, environment) = engine.launch();
         let mut words =

@@ -6,7 +6,7 @@ mod command;
 pub mod comparator_files;
 pub mod gather;
 pub mod lab;
-pub mod launch;
+mod launch;
 pub mod layers;
 mod log;
 pub mod mutants;

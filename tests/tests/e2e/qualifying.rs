@@ -126,7 +126,7 @@ fn a_crash_shows_that_a_check_can_fail_only_if_not_crashing_is_the_claim() {
         "kills = [\"comparison-reversed\"]",
         "crashes.comparison-reversed = \"the engine died\"",
     );
-    project.proofmark("gate").exits(3).says("only crash or hang");
+    project.proofmark("gate").exits(3).says("it has no mutants, or they only crash or hang");
     project.edit(toy::SPEC, "crashes.", "must_not_crash = true\ncrashes.");
     project.proofmark("gate").exits(0);
 }

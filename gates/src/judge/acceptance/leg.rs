@@ -1,5 +1,7 @@
 //! Whether one leg was the run that the spec describes. No IO.
 
+use std::collections::BTreeSet;
+
 use proofmark_protocol::{Completion, Request, capability};
 
 use crate::evidence::acceptance::{Leg, Level};
@@ -131,14 +133,27 @@ pub fn tokens(
 ) -> Checked<()> {
     let qualified = Asked::of(&gate.plan, arm)?;
     rules::requests(&Asked { name: &arm.in_role(Role::Free), requests, ..qualified }, answer)?;
-    let mut answered = requests.iter().zip(&answer.completions);
-    answered
-        .try_for_each(|(request, completion)| request_tokens(gate, &qualified, request, completion))
+    let sight = (arm.role != Role::Free).then(|| timed_sight(gate, &qualified)).transpose()?;
+    requests.iter().zip(&answer.completions).try_for_each(|(request, completion)| {
+        request_tokens(gate, &qualified, sight.as_ref(), request, completion)
+    })
+}
+
+/// Returns what the prefix rule sees of an arm, and the tokens at which a timed comparison ends.
+fn timed_sight<'g>(gate: &'g Evidence, qualified: &Asked) -> Checked<(Sight<'g>, BTreeSet<u32>)> {
+    let arm = qualified.name;
+    let sight = Sight::of(&gate.judge(), arm, &gate.shipped)?;
+    let masked = gate.shipped.hello(arm).and_then(|hello| hello.settings.get(MASKED_TOKENS));
+    let masked = masked.filter(|_| qualified.engine.adapter == Adapter::LlamaCpp);
+    let mut hidden = sight.view.hidden.clone();
+    hidden.extend(masked.iter().flat_map(|ids| ids.split(',')).flat_map(str::parse::<u32>));
+    Ok((sight, hidden))
 }
 
 fn request_tokens(
     gate: &Evidence,
     qualified: &Asked,
+    sight: Option<&(Sight, BTreeSet<u32>)>,
     request: &Request,
     completion: &Completion,
 ) -> Checked<()> {
@@ -159,18 +174,13 @@ fn request_tokens(
     guard(Some(count) == request.max_tokens || is_cancelled, || {
         format!("`{name}`: request {index} ended after {count} tokens")
     })?;
-    if arm.role == Role::Free {
+    let Some((sight, hidden)) = sight else {
         return guard(gated.output_ids.starts_with(&completion.output_ids), || {
             format!("`{name}` left its gated tokens in request {index}")
         });
-    }
-    let sight = Sight::of(&gate.judge(), arm, &gate.shipped)?;
-    let masked = gate.shipped.hello(arm).and_then(|hello| hello.settings.get(MASKED_TOKENS));
-    let masked = masked.filter(|_| qualified.engine.adapter == Adapter::LlamaCpp);
-    let mut hidden = sight.view.hidden.clone();
-    hidden.extend(masked.iter().flat_map(|ids| ids.split(',')).flat_map(str::parse::<u32>));
+    };
     sight
-        .near_tie(at, completion, &hidden)
+        .near_tie(at, completion, hidden)
         .map(drop)
         .map_err(|why| broken(format!("`{name}`: {why}")))
 }

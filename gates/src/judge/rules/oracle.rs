@@ -1,6 +1,6 @@
 //! The precise and distributional rules: teacher-forced runs against a pin.
 
-use proofmark_oracles::{Band, Deviation, Rerun, Truth, View};
+use proofmark_oracles::{Band, Deviation, Rerun, Truth};
 
 use super::{Cause, Checked, Finding, Judge, fail, guard, guards};
 use crate::evidence::{JobAnswer, Observations, Pinned};
@@ -136,7 +136,7 @@ fn measure(
     }
     let incomplete =
         || Finding::Broken(Cause::Guard, format!("`{name}` lacks some pinned log-probabilities"));
-    let deviation = truth.deviation(&run, &View::WHOLE).ok_or_else(incomplete)?;
+    let deviation = truth.deviation(&run).ok_or_else(incomplete)?;
     // Users see `logprobs`, so it must be the same number as the probe that was just measured.
     let emitted = answer.completions.iter().flat_map(|c| c.output_ids.iter().zip(&c.logprobs));
     let probed = truth

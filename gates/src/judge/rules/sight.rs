@@ -101,7 +101,7 @@ impl<'p> Sight<'p> {
         }
         let incomplete =
             || Finding::Broken(Cause::Guard, format!("`{name}` lacks some log-probabilities"));
-        shared.deviation(&run, &self.view).ok_or_else(incomplete)
+        shared.deviation_for(&run, &self.view).ok_or_else(incomplete)
     }
 
     /// Returns the band, and how many tokens it is for if that is not all of them.

@@ -243,6 +243,6 @@ fn a_crash_shows_that_a_check_can_fail_only_if_not_crashing_is_the_claim() {
             (MUTANT, seen(9, "panic")),
         ]
     };
-    judged(crashing(false), Status::Pending, "only crash or hang");
+    judged(crashing(false), Status::Pending, "it has no mutants, or they only crash or hang");
     judged(crashing(true), Status::Pass, "good");
 }

@@ -1,24 +1,18 @@
 //! Attaches to a server that is running already. Its handshake holds only what was seen of it.
 
-use proofmark_protocol::{Device, Digest, Hello, ModelInfo, Problem, Site, VERSION, capability};
+use proofmark_protocol::{Device, Digest, Hello, ModelInfo, Problem, Site, VERSION};
 
 use super::server::Server;
 use super::{Arguments, Kind};
 
 pub fn attach(url: &str, arguments: &Arguments) -> Result<(Server, Hello), Problem> {
     let mut server = Server::attach(url, arguments.key_variable.clone())?;
-    let (version, capabilities): (_, &[&str]) = match arguments.profile {
-        Kind::Vllm => (
-            Some(("/version", "/version")),
-            &[capability::TOKEN_STREAM, capability::PROMPT_SCORING],
-        ),
-        Kind::Sglang => (Some(("/server_info", "/version")), &[capability::TOKEN_STREAM]),
-        Kind::LlamaCpp => (Some(("/props", "/build_info")), &[]),
-        Kind::Proofmark => (
-            Some(("/info", "/settings/version")),
-            &[capability::TOKEN_STREAM, capability::SAMPLING],
-        ),
-        Kind::Openai => (None, &[]),
+    let version = match arguments.profile {
+        Kind::Vllm => Some(("/version", "/version")),
+        Kind::Sglang => Some(("/server_info", "/version")),
+        Kind::LlamaCpp => Some(("/props", "/build_info")),
+        Kind::Proofmark => Some(("/info", "/settings/version")),
+        Kind::Openai => None,
     };
     let mut settings = proofmark_protocol::Settings::new();
     if let Some((route, field)) = version {
@@ -33,7 +27,7 @@ pub fn attach(url: &str, arguments: &Arguments) -> Result<(Server, Hello), Probl
         protocol: VERSION,
         build: Digest::of(&name),
         engine: name.clone(),
-        capabilities: capabilities.iter().map(|&name| name.into()).collect(),
+        capabilities: arguments.profile.capabilities(),
         settings,
         device: Device { site: Site::Physical, name, architecture: "unknown device".into() },
         model: ModelInfo {

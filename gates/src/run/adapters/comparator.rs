@@ -4,9 +4,7 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use proofmark_protocol::{
-    Device, Digest, Hello, ModelInfo, Problem, Shape, Site, VERSION, capability,
-};
+use proofmark_protocol::{Device, Digest, Hello, ModelInfo, Problem, Shape, Site, VERSION};
 
 use super::Arguments;
 use super::server::Server;
@@ -27,7 +25,8 @@ pub fn start(product: Product, arguments: &Arguments) -> Result<(Server, Hello)>
     command.args(&words[1..]).args(product.flags(&model.to_string_lossy(), &wanted));
     command.args(product.memory_bound(&wanted, words.iter().chain(own_flags))).args(own_flags);
     let server = Server::start_usual(command.envs(product.environment()).envs(&unit.variables))?;
-    hello(product, &server, &wanted, &unit).map(|hello| (server, hello))
+    let hello = hello(product, &server, &wanted, &unit)?;
+    Ok((server, Hello { capabilities: arguments.profile.capabilities(), ..hello }))
 }
 
 fn hello(product: Product, server: &Server, wanted: &Wanted, unit: &Unit) -> Result<Hello> {
@@ -49,11 +48,6 @@ fn hello(product: Product, server: &Server, wanted: &Wanted, unit: &Unit) -> Res
     {
         hello.settings.extend(size.map(|size| (name.into(), size.to_string())));
     }
-    let capabilities = [
-        (product != Product::LlamaCpp, capability::TOKEN_STREAM),
-        (product == Product::Vllm, capability::PROMPT_SCORING),
-    ];
-    hello.capabilities.extend(capabilities.iter().filter(|it| it.0).map(|it| it.1.into()));
     Ok(hello)
 }
 

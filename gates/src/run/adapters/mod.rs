@@ -15,12 +15,13 @@ mod server;
 mod setup;
 mod vocabulary;
 
+use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::io::Write;
 use std::path::PathBuf;
 
 use anyhow::Result;
-use proofmark_protocol::{Problem, ProblemKind, Reply, input};
+use proofmark_protocol::{Problem, ProblemKind, Reply, capability, input};
 use serde_json::{Value, json};
 
 pub use self::cases::CaseJob;
@@ -40,6 +41,19 @@ enum Kind {
     LlamaCpp,
     Proofmark,
     Openai,
+}
+
+impl Kind {
+    /// Returns what any such server can do, before it has been asked.
+    fn capabilities(self) -> BTreeSet<String> {
+        let names: &[&str] = match self {
+            Self::Vllm => &[capability::TOKEN_STREAM, capability::PROMPT_SCORING],
+            Self::Sglang => &[capability::TOKEN_STREAM],
+            Self::Proofmark => &[capability::TOKEN_STREAM, capability::SAMPLING],
+            Self::LlamaCpp | Self::Openai => &[],
+        };
+        names.iter().map(|&name| name.into()).collect()
+    }
 }
 
 #[derive(clap::Args)]
@@ -72,7 +86,7 @@ pub struct Arguments {
 /// What an adapter is told beside how to reach its server.
 #[derive(Default, clap::Args)]
 pub struct Extras {
-    /// Send one request for each prompt, and no other
+    /// Ask for each completion in one request
     #[arg(long)]
     timed: bool,
     /// Report this metric as a counter. Repeat it for each
