@@ -19,6 +19,7 @@ use crate::sweep::choices::{self, Choice, Excluded};
 use crate::sweep::driver::{Scope, Sweep};
 use crate::sweep::engine::Swept;
 use crate::sweep::explainer::Explainer;
+use crate::sweep::pool::Pool;
 use crate::sweep::prepare::LlamaCpp;
 use crate::sweep::{Report, keep};
 use crate::system::{programs, terminal};
@@ -89,7 +90,7 @@ pub fn run(arguments: &Arguments, format: Format) -> Result<Status> {
         jobs: arguments.jobs,
         interface: engine.interface(None),
         excluded: Excluded::new(),
-        idle: Default::default(),
+        idle: Pool::new(),
         explainer: arguments.explain.then(|| Explainer::new(&python)),
     };
     if let Some(folder) = &arguments.covering {

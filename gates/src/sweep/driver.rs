@@ -2,7 +2,6 @@
 
 use std::num::NonZeroUsize;
 use std::path::Path;
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, Error, Result, anyhow, bail, ensure};
@@ -16,6 +15,7 @@ use super::draw::{Draw, Scale};
 use super::engine::Swept;
 use super::explainer::Explainer;
 use super::journal::Journal;
+use super::pool::Pool;
 use super::prepare::{LlamaCpp, Prepared, Preparer};
 use super::shrink::shrink;
 use super::{Outcome, Report};
@@ -47,8 +47,7 @@ pub struct Sweep<'a> {
     pub jobs: NonZeroUsize,
     pub interface: Interface,
     pub excluded: Excluded,
-    /// The oracle's Pythons that are not at work.
-    pub idle: Mutex<Vec<proofmark_oracles::Worker>>,
+    pub idle: Pool<proofmark_oracles::Worker>,
     /// With one, a case passes only if no layer is at fault either.
     pub explainer: Option<Explainer>,
 }
@@ -130,16 +129,15 @@ impl Sweep<'_> {
     }
 
     pub(super) fn prepare(&self, draw: &Draw) -> Result<Option<Prepared>> {
-        let idle = || self.idle.lock().expect("no holder panics");
         let mut preparer = Preparer {
             engine: self.engine,
             python: self.python,
             llama_cpp: self.llama_cpp.as_ref().ok(),
             interface: self.interface,
-            worker: idle().pop(),
+            worker: self.idle.take(),
         };
         let prepared = preparer.prepare(draw)?;
-        idle().extend(preparer.worker);
+        self.idle.give_back(preparer.worker);
         Ok(prepared)
     }
 

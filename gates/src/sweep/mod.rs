@@ -15,6 +15,7 @@ pub mod explainer;
 mod journal;
 pub mod keep;
 mod model;
+pub mod pool;
 pub mod prepare;
 mod render;
 mod rope;
