@@ -19,6 +19,8 @@ from safetensors.torch import save_file
 
 TOP = 20
 FP8_MAX = 448
+BF16_STEP = 2**-8
+EXACT_UPDATE = transformers.DynamicCache.update
 
 Ids = list[int]
 
@@ -50,15 +52,20 @@ def load(source: Path, dtype: torch.dtype, device: str) -> Any:
     return model.eval()
 
 
-def round_caches_to_fp8() -> None:
-    """From now on, keys and values saturate and round to E4M3 on their way into any cache."""
-    update = transformers.DynamicCache.update
+def round_caches_to_fp8(nudge: float = 0) -> None:
+    """From now on, keys and values saturate and round to E4M3 on their way into any cache.
+
+    Before that, each moves at random by up to `nudge` of itself.
+    """
 
     def rounded(tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.clamp(-FP8_MAX, FP8_MAX).to(torch.float8_e4m3fn).to(tensor.dtype)
+        moved = tensor.float()
+        if nudge:
+            moved = moved * torch.empty_like(moved).uniform_(1 - nudge, 1 + nudge)
+        return moved.clamp(-FP8_MAX, FP8_MAX).to(torch.float8_e4m3fn).to(tensor.dtype)
 
     def rounding_update(cache: Any, keys: Any, values: Any, *rest: Any, **named: Any) -> Any:
-        return update(cache, rounded(keys), rounded(values), *rest, **named)
+        return EXACT_UPDATE(cache, rounded(keys), rounded(values), *rest, **named)
 
     transformers.DynamicCache.update = rounding_update
 
@@ -158,6 +165,10 @@ def capture(source: Path, job: dict[str, Any]) -> dict[str, torch.Tensor]:
         model.set_attn_implementation(attention)
         record(f"bf16-{attention}", each)
     record("held-out", lambda: forced_in_one_batch(model, prompts, tokens))
+    torch.manual_seed(0)
+    for number in range(job["nudged_runs"]):
+        round_caches_to_fp8(BF16_STEP)
+        record(f"nudged-{number}", each)
     return {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
 
 
@@ -189,8 +200,13 @@ def run(job: dict[str, Any]) -> None:
     torch.set_float32_matmul_precision("highest")
     source, device, out = Path(job["model"]), job["device"], Path(job["out"])
     tensors = capture(source, job)
+    nudged = [
+        [tensors.pop(f"nudged-{number}.{it}").flatten().tolist() for it in ("logprobs", "choices")]
+        for number in range(job["nudged_runs"])
+    ]
     save_file(tensors, out / "outputs.safetensors")
     facts: dict[str, Any] = {
+        "nudged": nudged,
         "tool": f"transformers {transformers.__version__}, torch {torch.__version__}",
         "device": "cpu" if device == "cpu" else torch.cuda.get_device_name(device),
     }

@@ -259,7 +259,6 @@ mod tests {
         ];
         let manifest = Manifest {
             kv_dtype: None,
-            names: None,
             format: 1,
             tool: String::new(),
             device: String::new(),

@@ -15,7 +15,7 @@ mod text_capture;
 mod worker;
 
 pub use band::{Band, Calibration, Deviation, Ratified, View};
-pub use capture::Capture;
+pub use capture::{Capture, CaptureJob, Captured};
 pub use layers::{Distances, LayerOracle, RecordedSequence, RowDistances, TapsJob, TapsSource};
 pub use located::Located;
 pub use names::Names;

@@ -10,8 +10,6 @@ use proofmark_protocol::{Digest, Floats, input};
 use safetensors::{Dtype, SafeTensors};
 use serde::{Deserialize, Serialize};
 
-use crate::Names;
-
 /// Log-probabilities pinned at each position.
 pub const TOP: usize = 20;
 pub(crate) const FORMAT: u32 = 1;
@@ -31,9 +29,6 @@ pub struct Manifest {
     /// What the oracle's BF16 runs kept their cache in, if not BF16.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub kv_dtype: Option<String>,
-    /// Only in a pin for a server that knows tokens by their text.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub names: Option<Names>,
 }
 
 impl Manifest {

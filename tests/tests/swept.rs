@@ -1,5 +1,6 @@
-//! `proofmark sweep`, with the real oracle.
+//! `proofmark sweep` and a capture, with the real oracle.
 
+use proofmark_oracles::{Capture, Pin, Sequence};
 use proofmark_tests::project::Project;
 use proofmark_tests::root;
 
@@ -44,4 +45,30 @@ sed -i 1d target/deaths
     project.write("target/deaths", "the simplest case\ncase 1\n");
     project.proofmark(&format!("{sweep} --seed 1")).exits(1).says("case 1: FAIL");
     project.proofmark(&format!("{sweep} --seed 1")).exits(1).says("in an earlier run");
+}
+
+#[test]
+fn the_library_captures_a_pin_by_itself_and_only_of_the_pinned_files() {
+    let pinned = Pin::load(&root().join("oracles/pins/qwen3-micro.short")).unwrap().unwrap();
+    let Sequence { prompt_ids, output_ids } = &pinned.truth.sequences[0];
+    let request = serde_json::json!({ "prompt_ids": prompt_ids, "max_tokens": output_ids.len() });
+    let folder = tempfile::tempdir().unwrap();
+    let capture = |model_files| {
+        Capture {
+            python: &root().join("target/engines/bin/python"),
+            device: "cpu",
+            model: root().join("specs/fixtures/models/qwen3-micro").to_str().unwrap(),
+            revision: None,
+            model_files,
+            requests: &[serde_json::from_value(request.clone()).unwrap()],
+            workload: &pinned.manifest.workload,
+            fp8_cache: false,
+            command: String::new(),
+        }
+        .run(folder.path())
+    };
+    let none = Default::default();
+    assert!(capture(&none).unwrap_err().to_string().contains("other model files"));
+    let captured = capture(&pinned.manifest.model_files).unwrap();
+    assert_eq!(captured.truth.sequences, pinned.truth.sequences[..1]);
 }

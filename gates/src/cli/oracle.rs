@@ -55,6 +55,7 @@ pub fn run(arguments: &Arguments, format: Format) -> Result<Status> {
                 let mut worker = Worker::start(&arguments.python.path())?;
                 let model = pins::locate(&project, &plan, &mut worker)?;
                 pins::capture(&project, &plan, name, &model, &mut worker, &arguments.torch_device)?
+                    .pin
             }
             Step::Calibrate | Step::Ratify => Pin::load(&folder)?.ok_or_else(|| {
                 Problem::absent(format!("`{name}` is not captured: run `{}`", command("capture")))

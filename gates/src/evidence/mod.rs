@@ -14,7 +14,7 @@ mod verifier;
 
 use std::collections::BTreeMap;
 
-use proofmark_oracles::{Pin, Ratified};
+use proofmark_oracles::{Names, Pin, Ratified};
 use proofmark_protocol::op::{Call, Outputs};
 use proofmark_protocol::tiling::{Excerpt, Excerpted, Tiled};
 use proofmark_protocol::{
@@ -81,6 +81,9 @@ pub type Oracles = BTreeMap<String, Pinned>;
 pub struct Pinned {
     pub pin: Pin,
     pub ratified: Option<Ratified>,
+    /// Only a pin for a server that knows tokens by their text has these.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub names: Option<Names>,
 }
 
 /// A server that knows tokens by their text has chosen one that has none: a special token, or

@@ -71,13 +71,12 @@ fn pinned() -> Pinned {
         workload: Digest::of("workload"),
         outputs: Digest::of("outputs"),
         kv_dtype: None,
-        names: None,
     };
     let reruns = shifts.map(|(name, by)| (name.into(), shifted(by))).into();
     let sequences = (0..REQUESTS).map(sequence).collect();
     let truth = Truth { sequences, top_ids, top_logprobs: Floats(logprobs) };
     let pin = Pin { digest: Digest::of("pin"), manifest, truth, reruns };
-    Pinned { ratified: Ratified::new(&pin).ok(), pin }
+    Pinned { ratified: Ratified::new(&pin).ok(), pin, names: None }
 }
 
 fn workload() -> Workload {

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use proofmark_mutations::{ACTIVE_VARIABLE, FIRED_VARIABLE};
-use proofmark_oracles::{LayerOracle, Pin, Ratified};
+use proofmark_oracles::{LayerOracle, Names, Pin, Ratified};
 use proofmark_protocol::{Digest, Hello, Problem};
 
 use super::command::DeadEngineRuns;
@@ -93,8 +93,9 @@ impl<'a> Lab<'a> {
         for (name, oracle) in &plan.oracles {
             let folder = project.root.join(&oracle.pin);
             if let Some(pin) = Pin::load(&folder)? {
-                oracles
-                    .insert(name.clone(), Pinned { ratified: Ratified::load(&folder, &pin)?, pin });
+                let ratified = Ratified::load(&folder, &pin)?;
+                let names = Names::load(&folder)?;
+                oracles.insert(name.clone(), Pinned { pin, ratified, names });
             }
         }
         let (device, environment, digests, dead_engine_runs) = Default::default();

@@ -1,7 +1,7 @@
 //! Has the oracle capture a plan's pins.
 
 use anyhow::{Result, bail};
-use proofmark_oracles::{Capture, Located, Pin, Worker};
+use proofmark_oracles::{CaptureJob, Captured, Located, Worker};
 
 use crate::messages::quote;
 use crate::plan::{Model, Plan};
@@ -33,18 +33,19 @@ pub fn capture(
     model: &Located,
     worker: &mut Worker,
     torch_device: &str,
-) -> Result<Pin> {
+) -> Result<Captured> {
     let oracle = &plan.oracles[name];
     let mut checked = (plan.trials.values())
         .filter(|trial| trial.load().is_some_and(|load| load.oracle.as_deref() == Some(name)));
     let workload = &plan.workloads[&oracle.workload];
     let [spec, pin, device] = [&plan.spec, name, torch_device].map(quote);
-    let capture = Capture {
+    let capture = CaptureJob {
         device: torch_device,
         model,
         revision: plan.model.revision.as_deref(),
         requests: &workload.requests,
         workload: &workload.digest,
+        nudged_runs: 0,
         with_names: checked.clone().any(|trial| plan.engine(trial).speaks_text()),
         fp8_cache: checked.any(|it| it.settings.get("kv-dtype").is_some_and(|it| it == "fp8")),
         command: format!("proofmark oracle capture {spec} --pin {pin} --torch-device {device}"),

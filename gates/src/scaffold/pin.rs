@@ -3,7 +3,9 @@
 use std::collections::BTreeSet;
 
 use anyhow::{Result, bail, ensure};
-use proofmark_oracles::{Band, Degenerate, Located, Pin, Ratified, TOP, View, Worker};
+use proofmark_oracles::{
+    Band, Captured, Degenerate, Located, Names, Pin, Ratified, TOP, View, Worker,
+};
 use proofmark_protocol::Problem;
 
 use super::draft::{Draft, ORACLE};
@@ -45,9 +47,9 @@ pub fn capture(
         let pin = pins::capture(project, &plan, ORACLE, model, worker, &draft.options.torch_device);
         let objection = match pin {
             Err(error) => error.downcast::<Degenerate>()?.to_string(),
-            Ok(pin) => {
+            Ok(Captured { pin, names, .. }) => {
                 require_unequal_prompts(&pin, draft.options.engine.concurrency)?;
-                let view = view(draft, &pin);
+                let view = view(draft, names.as_ref());
                 let calibration = pin.calibrate_for(&view)?;
                 let needs_band = plan.claims.iter().any(|it| !it.added && it.rule != Rule::Precise);
                 let mut unsound = [calibration.objections, pin.calibrate()?.objections].concat();
@@ -59,7 +61,7 @@ pub fn capture(
                     Some(why) => format!("the band is unsound, since {why}"),
                     None => {
                         warn_of_unseen_prompts(&draft.prompts, &pin, &view);
-                        return facts(&pin, &view, &calibration.band);
+                        return facts(&pin, names.as_ref(), &view, &calibration.band);
                     }
                 }
             }
@@ -94,16 +96,16 @@ fn warn_of_unseen_prompts(prompts: &[String], pin: &Pin, view: &View) {
     }
 }
 
-fn view(draft: &Draft, pin: &Pin) -> View {
+fn view(draft: &Draft, names: Option<&Names>) -> View {
     let listed =
         draft.hello.as_ref().and_then(|hello| hello.settings.get(LISTED_TOKENS)?.parse().ok());
-    match pin.manifest.names.as_ref().zip(listed) {
+    match names.zip(listed) {
         Some((names, ranks)) => View { ranks, hidden: names.nameless() },
         None => View::WHOLE,
     }
 }
 
-fn facts(pin: &Pin, view: &View, band: &Band) -> Result<Facts> {
+fn facts(pin: &Pin, names: Option<&Names>, view: &View, band: &Band) -> Result<Facts> {
     let mut sure_positions = 0;
     let mut can_swap = None;
     for (request, sequence) in pin.truth.sequences.iter().enumerate() {
@@ -128,8 +130,7 @@ fn facts(pin: &Pin, view: &View, band: &Band) -> Result<Facts> {
         sure_positions > 0,
         "each prompt is followed by a special token or part of a character, which a server cannot name: add others"
     );
-    let round_trips =
-        pin.manifest.names.as_ref().map(|names| names.round_trips.iter().sum::<usize>());
+    let round_trips = names.map(|names| names.round_trips.iter().sum::<usize>());
     Ok(Facts {
         sure_positions,
         can_swap: can_swap == Some(true),

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use proofmark_oracles::{
-    Calibration, Capture, Degenerate, Located, Pin, Ratified, TOP, Worker, scripts_digest,
+    Calibration, CaptureJob, Captured, Degenerate, Located, Ratified, TOP, Worker, scripts_digest,
 };
 use proofmark_protocol::{Digest, list_files};
 use serde::Serialize;
@@ -21,6 +21,9 @@ use crate::system::files;
 
 /// How many sets of weights a draw gets, for the oracle to find one whose band is sound.
 const ATTEMPTS: usize = 4;
+/// With an FP8 cache, a right engine is no closer to the truth than the oracle's BF16 runs are, and the
+/// one held-out run rounds much as they do. So the band must also admit this many that round otherwise.
+const NUDGED_RUNS: usize = 16;
 /// This is written last, so a folder that has it is complete.
 pub const CASE: &str = "case.json";
 /// In place of a case, this says why the oracle cannot judge it.
@@ -90,22 +93,25 @@ impl Preparer<'_> {
         }
         let pinned = workload::load(root, &folder.workload("pinned"))?;
         let source = root.join(folder.model(case));
-        let capture = Capture {
+        let fp8_cache = case.claims.settings["kv-dtype"] == "fp8";
+        let capture = CaptureJob {
             device: "cpu",
             model: &Located { path: source, files: model_files(&model)? },
             revision: None,
             requests: &pinned.requests,
             workload: &pinned.digest,
-            fp8_cache: case.claims.settings["kv-dtype"] == "fp8",
+            fp8_cache,
+            nudged_runs: if fp8_cache { NUDGED_RUNS } else { 0 },
             with_names: false,
             command: format!("proofmark oracle capture SPEC --pin {ORACLE}"),
         };
         let pin_folder = root.join(folder.file("pin"));
         let objections = match capture.run(worker, &pin_folder) {
-            Ok(pin) => match objections(&pin)? {
+            Ok(captured) => match objections(&captured)? {
                 objections if !objections.is_empty() => objections.join("\n"),
                 _ => {
-                    files::write_json(&Ratified::path(&pin_folder, &pin), &Ratified::new(&pin)?)?;
+                    let pin = &captured.pin;
+                    files::write_json(&Ratified::path(&pin_folder, pin), &Ratified::new(pin)?)?;
                     return files::write_json(&root.join(folder.file(CASE)), case);
                 }
             },
@@ -136,12 +142,16 @@ impl Prepared {
 }
 
 /// Returns the reasons for which the pin's band cannot judge an engine.
-fn objections(pin: &Pin) -> Result<Vec<String>> {
+fn objections(Captured { pin, nudged, .. }: &Captured) -> Result<Vec<String>> {
     let Calibration { band, mut objections, .. } = pin.calibrate()?;
     // A choice that the pin does not score fails, so the band must not reach that far down.
     let depth = |row: &[f32]| f64::from(row[0] - row[TOP - 1]);
     if pin.truth.top_logprobs.0.chunks(TOP).any(|row| band.admits_gap(depth(row))) {
         objections.push(format!("it admits a choice beyond the {TOP} likeliest tokens"));
+    }
+    let is_admitted = |run| pin.truth.deviation(run).is_some_and(|it| band.admits(&it));
+    if !nudged.iter().all(is_admitted) {
+        objections.push("the oracle fails it once its cache rounds a little otherwise".into());
     }
     Ok(objections)
 }

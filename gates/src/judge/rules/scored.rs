@@ -5,14 +5,14 @@
 use super::oracle::{band_fits_cache, pinned, same_prompts};
 use super::sight::Sight;
 use super::{Checked, Judge, fail, guard, guards};
-use crate::evidence::Observations;
+use crate::evidence::{Observations, Pinned};
 use crate::plan::{Assertion, TrialId};
 
 /// Returns the tokens to score for each request. As text, only some are tokenized as themselves.
 pub fn scored_tokens<'p>(judge: &Judge<'p>, name: &TrialId) -> Checked<Vec<&'p [u32]>> {
-    let pin = &pinned(judge, name)?.pin;
+    let Pinned { pin, names, .. } = pinned(judge, name)?;
     let speaks_text = judge.plan.engine(guards::trial(judge.plan, name)?).speaks_text();
-    let names = pin.manifest.names.as_ref().filter(|_| speaks_text);
+    let names = names.as_ref().filter(|_| speaks_text);
     let tokens = pin.truth.sequences.iter().enumerate().map(|(request, sequence)| {
         let count = names.and_then(|names| names.round_trips.get(request));
         count.and_then(|count| sequence.output_ids.get(..*count)).unwrap_or(&sequence.output_ids)

@@ -31,7 +31,7 @@ impl<'p> Sight<'p> {
             return Ok(Self { truth, view: View::WHOLE, band: whole });
         }
         let capture = format!("`{} oracle capture {}`", judge.command, quote(&judge.plan.spec));
-        let names = pinned.pin.manifest.names.as_ref().ok_or_else(|| {
+        let names = pinned.names.as_ref().ok_or_else(|| {
             Finding::Pending(format!("the pin lacks the text of its tokens: run {capture}"))
         })?;
         // Until the server has said, the band is that of all that the pin has.

@@ -447,7 +447,7 @@ mod tests {
     #[test]
     fn a_server_that_speaks_text_is_timed_only_if_it_streams_to_the_full_length() {
         fn unname(evidence: &mut Evidence, position: usize) {
-            let names = evidence.pinned_mut().pin.manifest.names.as_mut().unwrap();
+            let names = evidence.pinned_mut().names.as_mut().unwrap();
             names.spellings.extend([0, 1].map(|request| (token(request, position, 0), Vec::new())));
         }
         fn streaming() -> Evidence {
@@ -455,7 +455,7 @@ mod tests {
             evidence.install(ARMS[0], "x", Adapter::Openai);
             evidence.hello_mut(ARMS[0]).capabilities.insert(capability::TOKEN_STREAM.into());
             evidence.resolve(ARMS[0], LISTED_TOKENS, "3");
-            evidence.pinned_mut().pin.manifest.names = Some(Default::default());
+            evidence.pinned_mut().names = Some(Default::default());
             evidence
         }
         judged(

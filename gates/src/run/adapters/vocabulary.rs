@@ -29,7 +29,7 @@ impl Vocabulary {
                 let prompt = request.prompt.clone();
                 vocabulary.prompts.extend(prompt.map(|text| (text, sequence.prompt_ids.clone())));
             }
-            for (id, spellings) in pinned.pin.manifest.names.iter().flat_map(|it| &it.spellings) {
+            for (id, spellings) in pinned.names.iter().flat_map(|it| &it.spellings) {
                 vocabulary.texts.extend(spellings.first().map(|text| (*id, text.clone())));
                 vocabulary.ids.extend(spellings.iter().map(|name| (name.clone(), *id)));
             }

@@ -24,8 +24,7 @@ fn speaking_text(rule: Rule, run: &str) -> Evidence {
     evidence.plan.comparators.get_mut("x").unwrap().graphs = false;
     evidence.resolve(run, LISTED_TOKENS, "3");
     evidence.answer_mut(run).summary = Default::default();
-    evidence.pinned_mut().pin.manifest.names =
-        Some(Names { round_trips: vec![4, 4], ..Names::default() });
+    evidence.pinned_mut().names = Some(Names { round_trips: vec![4, 4], ..Names::default() });
     evidence
 }
 
@@ -38,7 +37,7 @@ fn scoring() -> Evidence {
 }
 
 fn names(evidence: &mut Evidence) -> &mut Names {
-    evidence.pinned_mut().pin.manifest.names.as_mut().unwrap()
+    evidence.pinned_mut().names.as_mut().unwrap()
 }
 
 fn unname(evidence: &mut Evidence, request: usize, position: usize, rank: usize) {
@@ -105,7 +104,7 @@ fn only_the_tokens_that_a_server_lists_and_can_name_are_compared() {
                 },
                 Holds("4 positions of 1 of its 2 requests"),
             ),
-            (|e| e.pinned_mut().pin.manifest.names = None, Pending("lacks the text of its tokens")),
+            (|e| e.pinned_mut().names = None, Pending("lacks the text of its tokens")),
         ],
     );
 }
