@@ -1,11 +1,14 @@
-// Runs a grid on the host: one block at a time, one fiber for each thread.
+// The executor for a kernel's source, as g++ has compiled it: one block at a time, one fiber for each thread.
 //
 // A wave runs until all of its lanes wait at a block barrier, and only then does the next wave
 // start. So a missing barrier shows in at least one of the two orders.
+#include <dlfcn.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <cstring>
 
+#include "module.h"
 #include "simulator.h"
 
 // Saves the callee-saved registers on this stack, and continues on another. `swapcontext` would
@@ -24,7 +27,6 @@ asm(".text\n.hidden switch_stack\nswitch_stack:\n"
 namespace {
 
 constexpr unsigned MAX_THREADS = 1024;
-constexpr size_t MAX_SHARED_BYTES = 64 << 10;
 // Not a power of two, so that the stacks' tops do not share a cache set.
 constexpr size_t STACK_BYTES = (64 << 10) + 320;
 constexpr int SAVED_REGISTERS = 6;
@@ -84,8 +86,6 @@ void start(unsigned thread) {
   fibers[thread].state = READY;
 }
 
-unsigned ordered(unsigned index, unsigned count) { return reversed() ? count - 1 - index : index; }
-
 void exchange(State state, Fiber* lanes) {
   if (state == AT_PERMUTE) {
     int values[32];
@@ -129,16 +129,40 @@ void run_block(unsigned waves) {
   }
 }
 
+struct Compiled : Kernel {
+  const Module* module;
+
+  void run(unsigned blocks, unsigned threads, std::vector<uint64_t> arguments) override {
+    std::vector<void*> pointers;
+    for (uint64_t& argument : arguments) pointers.push_back(&argument);
+    running = module, running_arguments = pointers.data(), *module->machine = &machine;
+    for (unsigned step = 0; step < blocks; step++) {
+      machine.block = ordered(step, blocks);
+      run_block(threads / 32);
+    }
+  }
+};
+
 }  // namespace
 
-void run_grid(const Module& module, unsigned blocks, unsigned threads, void** arguments) {
-  if (blocks == 0 || threads == 0 || threads > MAX_THREADS || threads % 32 != 0)
-    violation(std::string(module.name) + ": an empty grid, or a block that is not 1 to 32 waves");
-  if (size_t(module.shared_end - module.shared_start) > MAX_SHARED_BYTES)
-    violation(std::string(module.name) + ": over 64 KiB of shared memory");
-  running = &module, running_arguments = arguments, *module.machine = &machine;
-  for (unsigned step = 0; step < blocks; step++) {
-    machine.block = ordered(step, blocks);
-    run_block(threads / 32);
-  }
+const char* const EXECUTOR = "simulated";
+const std::vector<std::string> ARCHITECTURES = {"gfx1100", "gfx1200"};
+
+bool is_counting() { return false; }
+
+Kernel* load_kernel(const char* code) {
+  uint64_t size;
+  memcpy(&size, code, sizeof size);
+  // The descriptor stays open, since the loader knows libraries by their paths.
+  const int file = memfd_create("kernel", MFD_CLOEXEC);
+  if (write(file, code + sizeof size, size) != ssize_t(size)) violation("a kernel cannot be stored");
+  void* library = dlopen(("/proc/self/fd/" + std::to_string(file)).c_str(), RTLD_NOW);
+  if (!library) violation(dlerror());
+  Compiled* kernel = new Compiled;
+  const Module* module = kernel->module = (const Module*)dlsym(library, "simulated_module");
+  kernel->name = module->name;
+  kernel->architecture = module->architecture;
+  kernel->signature = module->signature;
+  kernel->shared_bytes = module->shared_end - module->shared_start;
+  return kernel;
 }

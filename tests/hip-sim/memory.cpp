@@ -44,7 +44,7 @@ char* allocate(size_t bytes, int device) {
   void* mapping = mmap(nullptr, span + 2 * FENCE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   char* pages = (char*)mapping + FENCE;
   if (mapping == MAP_FAILED || mprotect(pages, span, PROT_READ | PROT_WRITE) != 0) return nullptr;
-  memset(pages, POISON, span);
+  if (!is_counting()) memset(pages, POISON, span);
   char* start = reversed() ? pages : pages + span - round_up(bytes, ALIGNMENT);
   live[start] = {bytes, device, pages, pages + span};
   return start;
@@ -54,8 +54,8 @@ void release(char* start, int device) {
   if (owner(start, 0, device) != start) violation("a pointer into an allocation was freed");
   const Allocation allocation = live[start];
   const auto intact = [](char* from, char* to) { return std::count(from, to, POISON) == to - from; };
-  if (!intact(allocation.pages, start) || !intact(start + allocation.bytes, allocation.pages_end))
-    violation("a write left its allocation's bounds");
+  const bool is_intact = intact(allocation.pages, start) && intact(start + allocation.bytes, allocation.pages_end);
+  if (!is_intact && !is_counting()) violation("a write left its allocation's bounds");
   mmap(allocation.pages, allocation.pages_end - allocation.pages, PROT_NONE,
        MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0);
   live.erase(start);
@@ -67,4 +67,12 @@ char* owner(const void* address, size_t bytes, int device) {
     violation("a range lies in no live allocation");
   if (found->second.device != device) violation("a pointer belongs to another device, or to the host");
   return found->first;
+}
+
+Range allocation_at(const void* address) {
+  auto found = live.upper_bound((char*)address);
+  if (found == live.begin()) return {};
+  --found;
+  const Range range = {found->first, found->first + found->second.bytes};
+  return address < range.end ? range : Range{};
 }

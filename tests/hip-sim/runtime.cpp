@@ -5,8 +5,6 @@
 //
 // PROOFMARK_SIM_FAIL=N fails the Nth call, and NAME:N the Nth call of that function. With `:CODE`
 // after that, it fails with that error.
-#include <dlfcn.h>
-#include <sys/mman.h>
 #include <unistd.h>
 
 #include <chrono>
@@ -37,7 +35,8 @@ namespace {
 
 enum Error { SUCCESS = 0, OUT_OF_MEMORY = 2, INVALID_DEVICE = 101, NO_BINARY = 209, NOT_FOUND = 500,
              NOT_READY = 600, CAPTURE_INVALIDATED = 901, UNKNOWN = 999 };
-constexpr const char* ARCHITECTURES[] = {"gfx1100", "gfx1200"};
+constexpr unsigned MAX_THREADS = 1024;
+constexpr size_t MAX_SHARED_BYTES = 64 << 10;
 // Of `hipDeviceProp_tR0600`, as `hip_runtime_api.h` lays it out.
 constexpr size_t PROPERTIES_BYTES = 1472, ARCHITECTURE_OFFSET = 1160;
 
@@ -45,7 +44,7 @@ struct Work { std::function<void()> run; std::set<const void*> uses; };
 struct Stream { int device; bool capturing = false, spoiled = false; std::vector<Work> pending, captured; };
 struct Graph { int device; std::vector<Work> nodes; };
 struct Event { bool reached = false; std::chrono::steady_clock::time_point at; };
-struct Loaded { int device; const Module* module; };
+struct Loaded { int device; Kernel* kernel; };
 
 int current_device = 0;
 std::set<Stream*> streams;
@@ -121,6 +120,7 @@ extern "C" {
 
 const char* hipGetErrorName(int error) { return error == OUT_OF_MEMORY ? "hipErrorOutOfMemory" : "hipError"; }
 int hipInit(unsigned) { return injected(__func__); }
+int hipRuntimeGetVersion(int* version) { return *version = 0, SUCCESS; }
 int hipGetDeviceCount(int* count) { return *count = std::size(ARCHITECTURES), injected(__func__); }
 
 int hipSetDevice(int device) {
@@ -133,8 +133,8 @@ int hipGetDevicePropertiesR0600(char* properties, int device) {
   MAY_FAIL;
   if (unsigned(device) >= std::size(ARCHITECTURES)) return INVALID_DEVICE;
   memset(properties, 0, PROPERTIES_BYTES);
-  sprintf(properties, "simulated device %d", device);
-  sprintf(properties + ARCHITECTURE_OFFSET, "%s:xnack-", ARCHITECTURES[device]);
+  sprintf(properties, "%s device %d", EXECUTOR, device);
+  sprintf(properties + ARCHITECTURE_OFFSET, "%s:xnack-", ARCHITECTURES[device].c_str());
   return SUCCESS;
 }
 
@@ -214,21 +214,14 @@ int hipEventDestroy(Event* event) { return retire(event, __func__), injected(__f
 int hipModuleLoadData(Loaded** out, const char* code) {
   forbid_capture(__func__);
   MAY_FAIL;
-  uint64_t size;
-  memcpy(&size, code, sizeof size);
-  // The descriptor stays open, since the loader knows libraries by their paths.
-  const int file = memfd_create("kernel", MFD_CLOEXEC);
-  if (write(file, code + sizeof size, size) != ssize_t(size)) return UNKNOWN;
-  void* library = dlopen(("/proc/self/fd/" + std::to_string(file)).c_str(), RTLD_NOW);
-  if (!library) violation(dlerror());
-  const Module* module = (const Module*)dlsym(library, "simulated_module");
-  if (strcmp(module->architecture, ARCHITECTURES[current_device]) != 0) return NO_BINARY;
-  return created(out, new Loaded{current_device, module}, "a module");
+  Kernel* kernel = load_kernel(code);
+  if (kernel->architecture != ARCHITECTURES[current_device]) return NO_BINARY;
+  return created(out, new Loaded{current_device, kernel}, "a module");
 }
 
 int hipModuleGetFunction(Loaded** out, Loaded* loaded, const char* name) {
   MAY_FAIL;
-  return strcmp(loaded->module->name, name) == 0 ? (*out = loaded, SUCCESS) : NOT_FOUND;
+  return loaded->kernel->name == name ? (*out = loaded, SUCCESS) : NOT_FOUND;
 }
 
 int hipModuleUnload(Loaded* loaded) { return retire(loaded, __func__), injected(__func__); }
@@ -240,19 +233,18 @@ int hipModuleLaunchKernel(Loaded* loaded, unsigned blocks, unsigned blocks_y, un
   require_live(loaded, __func__);
   if (blocks_y * blocks_z * threads_y * threads_z != 1 || dynamic_bytes != 0)
     violation("only one-dimensional launches with static shared memory are simulated");
-  const Module* module = loaded->module;
-  std::vector<uint64_t> values(strlen(module->signature));
+  Kernel* kernel = loaded->kernel;
+  if (blocks == 0 || threads == 0 || threads > MAX_THREADS || threads % 32 != 0)
+    violation(kernel->name + ": an empty grid, or a block that is not 1 to 32 waves");
+  if (kernel->shared_bytes > MAX_SHARED_BYTES) violation(kernel->name + ": over 64 KiB of shared memory");
+  std::vector<uint64_t> values(kernel->signature.size());
   std::set<const void*> uses = {loaded};
   for (size_t i = 0; i < values.size(); i++) {
-    const char kind = module->signature[i];
+    const char kind = kernel->signature[i];
     memcpy(&values[i], arguments[i], kind == 'p' ? sizeof(void*) : kind - '0');
     if (kind == 'p' && values[i] != 0) uses.insert(owner((void*)values[i], 0, stream->device));
   }
-  const auto run = [=]() mutable {
-    std::vector<void*> pointers;
-    for (uint64_t& value : values) pointers.push_back(&value);
-    run_grid(*module, blocks, threads, pointers.data());
-  };
+  const auto run = [=] { kernel->run(blocks, threads, values); };
   return submit(stream, loaded->device, {run, uses}), SUCCESS;
 }
 

@@ -5,6 +5,7 @@
 // The RDNA 3 table follows the calculator's source; the RDNA 4 one, published copies of its output.
 #include <cstring>
 
+#include "dot.h"
 #include "simulator.h"
 
 namespace {
@@ -36,15 +37,12 @@ constexpr Layout GFX12 = {
 };
 
 // Leaves `matrix[k][outer]`.
-void gather(const Layout& layout, const short* const lanes[32], float matrix[16][16]) {
+void gather(const Layout& layout, const short* const lanes[32], uint16_t matrix[16][16]) {
   for (int outer = 0; outer < 16; outer++) {
     if (layout.repeated && memcmp(lanes[outer], lanes[outer + 16], 32) != 0)
       violation("the two halves of a wave gave WMMA different operands");
-    for (int k = 0; k < 16; k++) {
-      const unsigned short half = lanes[outer + layout.operand_lane[k]][layout.operand_element[k]];
-      const unsigned bits = unsigned(half) << 16;
-      memcpy(&matrix[k][outer], &bits, sizeof bits);
-    }
+    for (int k = 0; k < 16; k++)
+      matrix[k][outer] = lanes[outer + layout.operand_lane[k]][layout.operand_element[k]];
   }
 }
 
@@ -52,13 +50,16 @@ void gather(const Layout& layout, const short* const lanes[32], float matrix[16]
 
 void wmma(int generation, const short* const a[32], const short* const b[32], float* const d[32]) {
   const Layout& layout = generation == 12 ? GFX12 : GFX11;
-  float left[16][16], right[16][16];
+  uint16_t left[16][16], right[16][16];
+  float sums[16][16];
   gather(layout, a, left);
   gather(layout, b, right);
-  for (int i = 0; i < 16; i++) {
-    float sums[16] = {};
-    for (int k = 0; k < 16; k++)
-      for (int j = 0; j < 16; j++) sums[j] += left[k][i] * right[k][j];
-    for (int j = 0; j < 16; j++) d[j + layout.result_lane[i]][layout.result_register[i]] += sums[j];
-  }
+  const auto result = [&](int i, int j) -> float& {
+    return d[j + layout.result_lane[i]][layout.result_register[i]];
+  };
+  for (int i = 0; i < 16; i++)
+    for (int j = 0; j < 16; j++) sums[i][j] = result(i, j);
+  add_products(generation, left, right, 16, sums);
+  for (int i = 0; i < 16; i++)
+    for (int j = 0; j < 16; j++) result(i, j) = sums[i][j];
 }
