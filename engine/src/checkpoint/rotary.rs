@@ -59,9 +59,9 @@ impl Rotary {
 
     /// `usual_share` of a head is rotated, unless the config says.
     pub fn parse(config: &Value, head_size: usize, usual_share: f64) -> Result<Self, String> {
-        // Versions of transformers keep these fields in three places.
+        // Versions of transformers keep these fields in a section, or beside it.
         let section = scaling_section(config)?;
-        let places = [&config[section], &config["rope_parameters"], config];
+        let places = [&config[section], config];
         let field = |name: &str| places.iter().map(|place| &place[name]).find(|it| !it.is_null());
         let number = |name: &str, usual: f64| {
             let found = field(name).map_or(Some(usual), Value::as_f64).filter(|it| *it > 0.0);
@@ -69,6 +69,14 @@ impl Rotary {
         };
         let theta = number("rope_theta", 1e4)?;
         let share = number("partial_rotary_factor", usual_share)?;
+        for (name, taken) in [("rope_theta", theta), ("partial_rotary_factor", share)] {
+            if config["rope_parameters"][name].as_f64().is_some_and(|meant| meant != taken) {
+                return Err(format!(
+                    "transformers ignores `rope_parameters.{name}` beside `rope_scaling`, and takes \
+                     {taken}: put all the fields in one of the two"
+                ));
+            }
+        }
         let dimensions = (head_size as f64 * share) as usize;
         if dimensions == 0 || dimensions > head_size || dimensions % 2 == 1 {
             return Err(format!(

@@ -19,7 +19,11 @@ pub fn add(draw: &Draw, config: &mut Value) {
     let (kind, mut section) = scaling(draw);
     if draw.has(("spelling", "current")) {
         section["rope_type"] = kind.into();
-        merge(&mut section, plain);
+        merge(&mut section, plain.clone());
+        // People add a scaling by hand under its older name, which then hides the newer section.
+        if kind != "default" && draw.dice("added by hand").flip() {
+            config["rope_scaling"] = std::mem::replace(&mut section, plain);
+        }
         config["rope_parameters"] = section;
         return;
     }
@@ -50,6 +54,10 @@ fn scaling(draw: &Draw) -> (&'static str, Value) {
         "factor": dice.pick(&[2.0, 2.5, 4.0, 8.0, 16.0, 32.0, 40.0]),
         "original_max_position_embeddings": dice.pick(originals),
     });
+    // In the longest published contexts, even the slowest pair turns, and a ramp meets its clamp.
+    if draw.has(("context", "long")) && draw.dice("long original").flip() {
+        section["original_max_position_embeddings"] = dice.pick(&[32_768, 131_072, 262_144]).into();
+    }
     match draw.level("rope-scaling") {
         "none" => return ("default", json!({})),
         "llama3" => {

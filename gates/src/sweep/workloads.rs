@@ -212,7 +212,14 @@ fn sampled(draw: &Draw, vocab: usize) -> Vec<Request> {
     if draw.has(("sampling", "filtered")) {
         hot["top_k"] = (vocab - 1).into();
     }
-    (0..6).map(request).chain([Request { sampling: Some(hot), ..Request::new(2, 8) }]).collect()
+    // A long context can come from a long answer too. Each sampled token ships a row of logits.
+    let is_long =
+        matches!(draw.level("context"), "splits" | "long") && draw.has(("vocabulary", "small"));
+    let output = if is_long { draw.size("answer", &[260, 300, 520]) } else { 8 };
+    (0..6)
+        .map(request)
+        .chain([Request { sampling: Some(hot), ..Request::new(2, output) }])
+        .collect()
 }
 
 fn sampling(draw: &Draw, dice: &mut Dice, vocab: usize) -> Option<Value> {

@@ -43,6 +43,10 @@ fn a_config_or_a_tensor_that_cannot_be_run_is_refused_by_name() {
         (json!({"partial_rotary_factor": 0.16}), "turns 5 of 32"),
         (json!({"partial_rotary_factor": 2}), "turns 64 of 32"),
         (json!({"rope_scaling": {"rope_type": "linear", "factor": 2}}), "is \"linear\""),
+        (
+            json!({"rope_parameters": {"rope_theta": 7.0}, "rope_scaling": {"rope_type": "default"}}),
+            "transformers ignores `rope_parameters.rope_theta`",
+        ),
         (json!({"rope_scaling": {"spin": 2}}), "`rope_scaling.spin` is not implemented"),
         (yarn("attention_factor", 0.0), "must be positive"),
         (yarn("attention_factor", -1.0), "must be positive"),
