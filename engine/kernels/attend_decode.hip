@@ -194,5 +194,5 @@ KERNEL(THREADS) attend_decode(const Row* rows, const u32* tables, u32 table_widt
 
   if (!is_last(tickets + pair, smaller(splits, spread))) return;
   for (u32 i = thread_index(); i < GROUP * SIZE; i += THREADS)
-    store(i, merge<20>((const volatile float*)mine + i / SIZE * PARTIAL, splits, i % SIZE));
+    store(i, merge<20>((const FRESH float*)mine + i / SIZE * PARTIAL, splits, i % SIZE));
 }

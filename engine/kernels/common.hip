@@ -10,7 +10,7 @@ struct Draw { float inverse_temperature; u32 top_k, top_p, uniform; };
 struct Output { u32 row, forced; Draw draw; };
 struct Picked { u32 top; float top_logit, mass, forced_logit; };
 
-DEVICE u32 wave() { return thread_index() / 32; }
+DEVICE u32 wave() { return same_in_wave(thread_index() / 32); }
 DEVICE u32 smaller(u32 a, u32 b) { return b < a ? b : a; }
 DEVICE float larger(float a, float b) { return b > a ? b : a; }
 DEVICE float shuffle_xor(float x, u32 mask) { return float_of(shuffle_xor(bits_of(x), mask)); }
@@ -62,7 +62,7 @@ DEVICE Fragment load(const u16* tile, u32 rows = 16) {
   Fragment fragment = {};
 #pragma unroll
   for (int part = 0; part < (FEW_ROWS ? NARROW_PARTS : PARTS); part++) {
-    const u32 index = part_index(part) / 4 < rows ? part_index(part) : 0;
+    const u32 row = part_index(part) / 4, index = (row < rows ? row : 0) * 4 + part_index(part) % 4;
     fragment.parts[part] =
         AS_STAGED ? load_as_staged<false>((const Part*)tile, index) : ((const Part*)tile)[index];
   }

@@ -55,12 +55,24 @@ DEVICE const u16* operand_strip(const u16* operand, u32 tile, u32 rows) {
 // Eight lanes to a row.
 DEVICE void compute_scales(float* scales, Product product, u32 first) {
   if (FINISH == RESIDUAL) return;
+  // So many load before any is added, or each would wait for the one before.
+  constexpr u32 GROUPS = INPUTS / 16, AT_ONCE = GROUPS < 160 ? (GROUPS + 7) / 8 : 20;
   for (u32 row = thread_index() / 8; row < BLOCK_ROWS; row += THREADS / 8) {
     float sum = 0;
     if (first + row < product.rows) {
-#pragma unroll 20
-      for (u32 group = lane() % 8; group < INPUTS / 16; group += 8)
-        sum += product.squares[u64(first + row) * (INPUTS / 16) + group];
+      const float* squares = product.squares + u64(first + row) * GROUPS + lane() % 8;
+#pragma unroll 1
+      for (u32 start = 0; start < GROUPS; start += 8 * AT_ONCE) {
+        float own[AT_ONCE];
+#pragma unroll
+        for (u32 i = 0; i < AT_ONCE; i++) {
+          const bool exists = GROUPS % (8 * AT_ONCE) == 0 || start + 8 * i + lane() % 8 < GROUPS;
+          own[i] = exists ? squares[start + 8 * i] : 0;
+        }
+        keep_order();
+#pragma unroll
+        for (u32 i = 0; i < AT_ONCE; i++) sum += own[i];
+      }
     }
     sum = lane_sum<8>(sum);
     if (lane() % 8 == 0) scales[row] = inverse_rms(sum, INPUTS, product.epsilon);

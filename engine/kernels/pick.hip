@@ -58,7 +58,7 @@ KERNEL(THREADS) pick(const Output* outputs, u32 vocab, const float* all_logits, 
   if (thread_index() == 0) all_slices[block_index()] = {best.logit, best.token, mass};
   if (!is_last(tickets + row, count) || wave() > 0) return;
 
-  const volatile Slice* slices = all_slices + row * count;
+  const FRESH Slice* slices = all_slices + row * count;
   best = nothing, mass = 0;
   for (u32 i = lane(); i < count; i += 32) best = better(best, {slices[i].logit, slices[i].token});
   best = best_of_wave(best);

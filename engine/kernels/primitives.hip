@@ -24,6 +24,9 @@ typedef unsigned long long u64;
 #define KERNEL(threads) \
   extern "C" __attribute__((global, amdgpu_flat_work_group_size(threads, threads))) void
 #define SHARED static __attribute__((shared))
+// What another block has written. Here the fence has emptied the caches, and `volatile` would make
+// each load wait for the one before.
+#define FRESH
 
 typedef u32 Part __attribute__((vector_size(16)));
 typedef float Accumulator __attribute__((vector_size(32)));
@@ -31,6 +34,8 @@ typedef float Accumulator __attribute__((vector_size(32)));
 DEVICE u32 thread_index() { return __builtin_amdgcn_workitem_id_x(); }
 DEVICE u32 block_index() { return __builtin_amdgcn_workgroup_id_x(); }
 DEVICE u32 lane() { return thread_index() % 32; }
+// A value that all lanes have. Whatever follows from it stays in the scalar unit.
+DEVICE u32 same_in_wave(u32 value) { return __builtin_amdgcn_readfirstlane(value); }
 DEVICE u32 bits_of(float value) { return __builtin_bit_cast(u32, value); }
 DEVICE float float_of(u32 bits) { return __builtin_bit_cast(float, bits); }
 DEVICE float power_of_two(float x) { return __builtin_amdgcn_exp2f(x); }
@@ -43,14 +48,26 @@ DEVICE float rounded_product(float a, float b) {
 #pragma clang fp contract(off)
   return a * b;
 }
+// The compiler knows nothing of the result, and so does not take it apart again.
+DEVICE u32 opaque(u32 word) {
+  asm("" : "+v"(word));
+  return word;
+}
 DEVICE float from_half(u16 bits) { return __builtin_bit_cast(_Float16, bits); }
+// Only a multiply-add takes an F16 with no conversion.
+DEVICE float times_half(float value, u16 bits) { return __builtin_fmaf(value, from_half(bits), 0); }
 DEVICE float byte_times(u32 word, int byte, float factor) { return (word >> 8 * byte & 255) * factor; }
-constexpr float CODE_UNIT = 1, STEP_UNIT = 1;
-DEVICE float byte_code(u32 word, int byte) { return word >> 8 * byte & 255; }
-// To the nearest BF16s, ties to even. A NaN must be the usual one.
+// Quicker than a conversion, a byte alone is a subnormal F16, which a multiply-add takes as it is.
+constexpr float CODE_UNIT = 0x1p-24f, STEP_UNIT = 0x1p24f;
+DEVICE float byte_code(u32 word, int byte) {
+  const u32 pair = opaque(word >> byte % 2 * 8 & 0x00ff00ff);
+  return from_half(pair >> byte / 2 * 16);
+}
+// To the nearest BF16s, ties to even, for values below 2^111. The product with 65,535 has room for
+// only eight bits of the value, so the difference is the value rounded.
 DEVICE u32 narrow_pair(float low, float high) {
-  const u32 a = bits_of(low), b = bits_of(high);
-  return (a + 0x7fff + (a >> 16 & 1)) >> 16 | (b + 0x7fff + (b >> 16 & 1)) & 0xffff0000;
+  const auto rounded = [](float x) { return bits_of(__builtin_fmaf(x, 65536, rounded_product(x, -65535))); };
+  return __builtin_amdgcn_perm(rounded(high), rounded(low), 0x07060302);
 }
 DEVICE Part load_once(const Part* part) { return __builtin_nontemporal_load(part); }
 DEVICE u32 load_once(const u32* word) { return __builtin_nontemporal_load(word); }
@@ -65,6 +82,7 @@ DEVICE void await_previous() {}
 template <int BYTES> DEVICE void prefetch_bytes(const void*) {}
 
 // A copy to shared memory waits in registers between its start and its landing.
+#define COPIES_NEED_REGISTERS 1
 DEVICE Part start_copy(Part*, const Part* source) { return *source; }
 DEVICE void land_copy(Part* target, Part held) { *target = held; }
 DEVICE void close_copies() {}
@@ -74,6 +92,17 @@ DEVICE void block_sync() {
   __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup");
   __builtin_amdgcn_s_barrier();
   __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
+}
+
+// A barrier for shared memory alone. The fence of `block_sync` also waits for every load in flight.
+DEVICE void shared_sync() {
+#if defined(__GFX12__)
+  asm("s_wait_dscnt 0" ::: "memory");
+#else
+  asm("s_waitcnt lgkmcnt(0)" ::: "memory");
+#endif
+  __builtin_amdgcn_s_barrier();
+  asm("" ::: "memory");
 }
 
 DEVICE void wave_sync() {
@@ -122,7 +151,7 @@ DEVICE void multiply(Accumulator& sum, const Fragment& a, const Fragment& b) {
 
 // A share is half of row `lane % 16`.
 struct Share { Part parts[2]; };
-DEVICE u32 share_index(int part) { return lane() % 16 * 4 + lane() / 16 * 2 + part; }
+DEVICE u32 share_index(int part) { return lane() % 16 * 4 | lane() / 16 * 2 | part; }
 // Which of the two accumulators holds a column of a part, and in which element.
 DEVICE int share_half(int part, int) { return part; }
 DEVICE int share_element(int, int column) { return column; }
@@ -139,11 +168,11 @@ DEVICE Fragment fragment_of(const Share& share) {
 #pragma unroll
   for (int part = 0; part < 2; part++)
 #pragma unroll
-    for (int word = 0; word < 4; word++) {
-      const u32 own = share.parts[part][word], other = shuffle_xor(own, 16);
-      fragment.parts[part][word] = lane() < 16 ? own : other;
-      fragment.parts[2 + part][word] = lane() < 16 ? other : own;
-    }
+    for (int word = 0; word < 4; word++)
+#pragma unroll
+      for (int half = 0; half < 2; half++)
+        fragment.parts[2 * half + part][word] =
+            __builtin_amdgcn_ds_bpermute(lane() % 16 * 4 + half * 64, share.parts[part][word]);
   return fragment;
 #endif
 }
@@ -157,6 +186,7 @@ DEVICE void multiply_own(Accumulator& sum, const Fragment& own, const Fragment& 
 #define DEVICE static __device__ __forceinline__
 #define KERNEL(threads) extern "C" __global__ void __launch_bounds__(threads)
 #define SHARED __shared__
+#define FRESH volatile
 
 template <class T, int N>
 struct alignas(16) Vector {
@@ -170,6 +200,7 @@ typedef Vector<float, 8> Accumulator;
 DEVICE u32 thread_index() { return threadIdx.x; }
 DEVICE u32 block_index() { return blockIdx.x; }
 DEVICE u32 lane() { return thread_index() % 32; }
+DEVICE u32 same_in_wave(u32 value) { return value; }
 DEVICE u32 bits_of(float value) { return __float_as_uint(value); }
 DEVICE float float_of(u32 bits) { return __uint_as_float(bits); }
 DEVICE float power_of_two(float x) { return exp2f(x); }
@@ -183,6 +214,8 @@ DEVICE float from_half(u16 bits) {
   asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
   return value;
 }
+DEVICE float times_half(float value, u16 bits) { return value * from_half(bits); }
+DEVICE u32 opaque(u32 word) { return word; }
 // The byte becomes the low bits of 2^23, which is quicker than a conversion.
 DEVICE float byte_times(u32 word, int byte, float factor) {
   return __fmaf_rn(float_of(__byte_perm(word, 0x4b000000, 0x7440 + byte)), factor, -0x1p23f * factor);
@@ -232,6 +265,7 @@ DEVICE u32 load_once(const u32* word) {
   return value;
 }
 
+#define COPIES_NEED_REGISTERS 0
 // Copies to shared memory are closed in groups, and `await_copies` leaves the last OPEN in flight.
 DEVICE Part start_copy(Part* target, const Part* source) {
   const u32 address = __cvta_generic_to_shared(target);

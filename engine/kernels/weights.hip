@@ -39,7 +39,8 @@ DEVICE Fragment unpack(const Packed& packed) { return packed; }
 
 constexpr int HIGH = BITS - 4;
 constexpr bool HAS_MINIMUM = K_TYPE && BITS < 6;
-struct Packed { u32 low[PARTS], high[PARTS], own[PARTS], scales[PARTS]; };
+// A lane unpacks only its share, so that no weight is unpacked twice in a wave.
+struct Packed { u32 low[2], high[2], own[2], scales[2]; };
 struct alignas(8) Twins { u32 of[2]; };
 
 // The tile lies in this block of 256 columns of its strip.
@@ -48,8 +49,8 @@ DEVICE Packed fetch(const char* strip, const char* tile, u32 block) {
   const Twins* blocks = (const Twins*)(strip + STEPS * TILE_BYTES) + block * 8;
   Packed packed = {};
 #pragma unroll
-  for (int part = 0; part < PARTS; part++) {
-    const u32 index = part_index(part), row = index / 4 % 8, twin = index / 32;
+  for (int part = 0; part < 2; part++) {
+    const u32 index = share_index(part), row = index / 4 % 8, twin = index / 32;
     if (HIGH == 4) packed.high[part] = high[index];
     else if (HIGH > 0) packed.high[part] = ((const Twins*)high)[row * HIGH + index % 4 * HIGH / 4].of[twin];
     packed.own[part] = own[row];
@@ -57,21 +58,21 @@ DEVICE Packed fetch(const char* strip, const char* tile, u32 block) {
   }
   // Apart from the loads above, so that the compiler can merge those.
 #pragma unroll
-  for (int part = 0; part < PARTS; part++) packed.low[part] = load_once(low + part_index(part));
+  for (int part = 0; part < 2; part++) packed.low[part] = load_once(low + share_index(part));
   return packed;
 }
 
-DEVICE Fragment unpack(const Packed& packed) {
-  Fragment fragment;
+DEVICE Share unpack_share(const Packed& packed) {
+  Share share;
 #pragma unroll
-  for (int part = 0; part < PARTS; part++) {
-    const u32 quarter = part_index(part) % 4, first = part_index(part) / 32 * 2;
-    const u32 own = packed.own[part], both = packed.scales[part];
-    float step = from_half(K_TYPE ? both : own >> first * 8);
-    if (HAS_MINIMUM) step *= byte_times(own, first, STEP_UNIT);
-    else if (K_TYPE) step *= byte_times(own ^ 0x80808080, first + quarter / 2, STEP_UNIT) - 128 * STEP_UNIT;
+  for (int part = 0; part < 2; part++) {
+    const u32 quarter = share_index(part) % 4, first = share_index(part) / 32 * 2;
+    const u32 own = opaque(packed.own[part] >> first * 8), both = packed.scales[part];
+    float step = from_half(K_TYPE ? both : own);
+    if (HAS_MINIMUM) step = times_half(byte_times(own, 0, STEP_UNIT), both);
+    else if (K_TYPE) step *= byte_times(own ^ 0x8080, quarter / 2, STEP_UNIT) - 128 * STEP_UNIT;
     else step *= STEP_UNIT;
-    const float least = HAS_MINIMUM ? from_half(both >> 16) * byte_times(own, first + 1, WEIGHT_UNIT)
+    const float least = HAS_MINIMUM ? times_half(byte_times(own, 1, WEIGHT_UNIT), both >> 16)
                                     : step * ((1 << (BITS - 1)) * CODE_UNIT);
 #pragma unroll
     for (int odd = 0; odd < 2; odd++) {
@@ -86,11 +87,13 @@ DEVICE Fragment unpack(const Packed& packed) {
           const float code = byte_code(codes, 2 * pair + i);
           values[i] = code * step - least;
         }
-        fragment.parts[part][2 * odd + pair] = narrow_pair(values[0], values[1]);
+        share.parts[part][2 * odd + pair] = narrow_pair(values[0], values[1]);
       }
     }
   }
-  return fragment;
+  return share;
 }
+
+DEVICE Fragment unpack(const Packed& packed) { return fragment_of(unpack_share(packed)); }
 
 #endif

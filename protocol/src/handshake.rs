@@ -61,6 +61,7 @@ pub struct Device {
 #[serde(rename_all = "snake_case")]
 pub enum Site {
     Cpu,
+    /// A stand-in for a GPU. One that runs real machine code has a name that starts with `interpreted`.
     Simulated,
     Physical,
 }
@@ -69,6 +70,7 @@ impl fmt::Display for Device {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let place = match self.site {
             Site::Cpu => "cpu",
+            Site::Simulated if self.name.starts_with("interpreted") => "interpreted",
             Site::Simulated => "simulated",
             Site::Physical => &self.name,
         };

@@ -20,6 +20,10 @@ extern char __stop_lds[] __attribute__((visibility("hidden")));
 #define __builtin_amdgcn_logf(x) __builtin_log2f(x)
 #define __builtin_amdgcn_rsqf(x) (1 / __builtin_sqrtf(x))
 #define __builtin_amdgcn_rcpf(x) (1 / (x))
+#define __builtin_amdgcn_readfirstlane(value) (value)
+#define __builtin_amdgcn_perm(high, low, selectors) simulator::permuted(high, low, selectors)
+// The kernels' assembly only waits, or hides a value from the compiler.
+#define asm(...)
 #define __builtin_nontemporal_load(pointer) (*(pointer))
 
 namespace simulator {
@@ -36,6 +40,14 @@ typedef short Operand __attribute__((vector_size(32)));
 constexpr int GENERATION = 11;
 #define __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32 simulator::wmma
 #endif
+
+// Only the selectors that pick a byte.
+static unsigned permuted(unsigned high, unsigned low, unsigned selectors) {
+  const unsigned long long both = (unsigned long long)high << 32 | low;
+  unsigned result = 0;
+  for (int at = 0; at < 32; at += 8) result |= (both >> 8 * (selectors >> at & 7) & 255) << at;
+  return result;
+}
 
 static Float8 wmma(Operand a, Operand b, Float8 c) {
   machine->wmma(GENERATION, (const short*)&a, (const short*)&b, (float*)&c);

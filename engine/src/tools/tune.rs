@@ -235,15 +235,17 @@ impl TimedPass<'_> {
             let architecture = &self.gpu.device().architecture;
             let near =
                 candidates::neighbours(held, field, product.phase, product.rows, architecture);
-            trials.extend(near.into_iter().filter(|tiling| product.can_take(*tiling)).map(
-                |tiling| {
-                    (
-                        product,
-                        tiling,
-                        launch::linear(op, product.phase, command.rows, tiling).kernel,
-                    )
-                },
-            ));
+            trials.extend(
+                near.into_iter().filter(|tiling| product.can_take(*tiling, architecture)).map(
+                    |tiling| {
+                        (
+                            product,
+                            tiling,
+                            launch::linear(op, product.phase, command.rows, tiling).kernel,
+                        )
+                    },
+                ),
+            );
         }
         let failed = self.gpu.load_kernels(trials.iter().map(|trial| trial.2)).is_err();
         trials.retain(|trial| {

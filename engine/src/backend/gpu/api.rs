@@ -1,6 +1,8 @@
 //! The HIP and CUDA driver calls that the engine makes. All but device selection have one shape.
 
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+use std::fs::File;
+use std::io::ErrorKind;
 use std::ptr;
 
 use proofmark_protocol::{Device, Problem, Site};
@@ -52,6 +54,8 @@ const ERRORS_WITHOUT_DEVICE: [c_int; 3] = [34, 100, 101];
 /// The size of `hipDeviceProp_tR0600`, and where `gcnArchName` lies in it. `name` is first.
 const HIP_PROPERTIES_BYTES: usize = 1472;
 const HIP_ARCHITECTURE_OFFSET: usize = 1160;
+/// Every HIP program opens this, and finds no device if it may not.
+const HIP_DRIVER: &str = "/dev/kfd";
 const CUDA_LIMIT_STACK_SIZE: c_int = 0;
 const CUDA_COMPUTE_CAPABILITY: [c_int; 2] = [75, 76];
 
@@ -90,6 +94,16 @@ impl Api {
                 status => status,
             }
         };
+        let driver = || File::options().read(true).write(true).open(HIP_DRIVER);
+        if vendor == Vendor::Hip
+            && count == 0
+            && driver().is_err_and(|why| why.kind() == ErrorKind::PermissionDenied)
+        {
+            return Err(Problem::absent(format!(
+                "this user may not open {HIP_DRIVER}: join the group that owns it, which is \
+                 usually `render`, and log in again"
+            )));
+        }
         if ERRORS_WITHOUT_DEVICE.contains(&status) || (status, count) == (0, 0) {
             return Err(Problem::absent(format!(
                 "{} finds no device on this machine",
@@ -97,6 +111,18 @@ impl Api {
             )));
         }
         api.check(status, "start").map(|()| (api, count))
+    }
+
+    /// Returns the version of the runtime, and its file.
+    pub fn version(&self) -> Result<String> {
+        let name = self.vendor.choose("hipRuntimeGetVersion", "cuDriverGetVersion");
+        let mut number = 0;
+        // SAFETY: the signature is that of both headers, and `number` outlives the call.
+        let status = unsafe {
+            self.library.function::<unsafe extern "C" fn(*mut c_int) -> c_int>(name)?(&mut number)
+        };
+        self.check(status, "give its version")?;
+        Ok(format!("{number} ({})", self.library.file_of(name)?.display()))
     }
 
     fn hip_device_calls(&self) -> Result<(Select, Describe)> {
@@ -140,7 +166,8 @@ impl Api {
             Vendor::Hip => self.select_hip(ordinal)?,
             Vendor::Cuda => self.select_cuda(ordinal)?,
         };
-        let site = if name.starts_with("simulated") { Site::Simulated } else { Site::Physical };
+        let is_stand_in = ["simulated", "interpreted"].iter().any(|word| name.starts_with(word));
+        let site = if is_stand_in { Site::Simulated } else { Site::Physical };
         Ok(Device { site, name, architecture })
     }
 

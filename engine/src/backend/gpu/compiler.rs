@@ -2,6 +2,7 @@
 
 use std::ffi::{CStr, CString, c_char, c_int};
 use std::io::Write;
+use std::os::unix::fs::MetadataExt;
 use std::ptr;
 
 use proofmark_protocol::{Digest, Problem, hub};
@@ -13,6 +14,9 @@ use crate::vendor::Vendor;
 use crate::{Result, files};
 
 type Strings = *const *const c_char;
+
+/// It makes a compile five times quicker, and is new in ROCm 6.3.
+const NO_HEADER: &str = "--hiprtc-no-builtin-header";
 
 function_table!(#[cfg(false)] Functions {
     version: hiprtcVersion | nvrtcVersion(*mut c_int, *mut c_int);
@@ -27,6 +31,7 @@ function_table!(#[cfg(false)] Functions {
 
 pub struct Compiler {
     pub vendor: Vendor,
+    /// Its version and its files. hiprtc says 9.0 in every ROCm, so only the files tell two apart.
     pub version: String,
     call: Functions,
     options: Vec<CString>,
@@ -44,16 +49,14 @@ impl Compiler {
         let vendor = Vendor::of(architecture)?;
         // Only this form of the target lets a kernel declare more than 48 KiB of shared memory.
         let architecture = if architecture == "sm_90" { "sm_90a" } else { architecture };
+        let mut files = Vec::new();
         let (library, options) = match vendor {
             Vendor::Hip => {
                 let library = SharedLibrary::open(vendor, "libhiprtc", &[".7", ".6"])?;
-                require_known(architecture)?;
-                (
-                    library,
-                    format!(
-                        "--offload-arch={architecture} -O3 -std=c++17 --hiprtc-no-builtin-header"
-                    ),
-                )
+                let comgr = SharedLibrary::open(vendor, "libamd_comgr", &[".3", ".2"])?;
+                files.push(comgr.file_of("amd_comgr_get_isa_count")?);
+                require_known(comgr, architecture)?;
+                (library, format!("--offload-arch={architecture} -O3 -std=c++17 {NO_HEADER}"))
             }
             Vendor::Cuda => (
                 SharedLibrary::open(vendor, "libnvrtc", &[".13", ".12"])?,
@@ -67,8 +70,13 @@ impl Compiler {
         let mut minor = 0;
         // SAFETY: both outlive the call.
         unsafe { (call.version)(&mut major, &mut minor) };
-        let version = format!("{major}.{minor}");
-        let identity = format!("{version} {options}");
+        files.insert(0, library.file_of(vendor.choose("hiprtcVersion", "nvrtcVersion"))?);
+        let names = Vec::from_iter(files.iter().map(|file| file.display().to_string()));
+        let version = format!("{major}.{minor} ({})", names.join(", "));
+        // A patched build may keep its file's name.
+        let stamps = files.iter().filter_map(|file| file.metadata().ok());
+        let stamps = Vec::from_iter(stamps.map(|it| (it.size(), it.mtime())));
+        let identity = format!("{version} {stamps:?} {options}");
         let options = options.split(' ').filter_map(|option| CString::new(option).ok()).collect();
         Ok(Self { vendor, version, call, options, identity })
     }
@@ -120,6 +128,10 @@ impl Compiler {
             (call.destroy)(&mut program);
             (status, text(&log), code)
         };
+        if status != 0 && log.contains(NO_HEADER) {
+            let why = format!("hiprtc {} is too old: install ROCm 6.3 or later", self.version);
+            return Err(Problem::absent(why));
+        }
         if status != 0 || code.is_empty() {
             return Err(Problem::failed(format!(
                 "the kernel {kernel} does not compile (error {status}):\n{log}"
@@ -130,10 +142,9 @@ impl Compiler {
 }
 
 /// hiprtc crashes on an architecture that it does not know, so its code object manager is asked.
-fn require_known(architecture: &str) -> Result<()> {
+fn require_known(comgr: SharedLibrary, architecture: &str) -> Result<()> {
     type Count = unsafe extern "C" fn(*mut usize) -> c_int;
     type Name = unsafe extern "C" fn(usize, *mut *const c_char) -> c_int;
-    let comgr = SharedLibrary::open(Vendor::Hip, "libamd_comgr", &[".3", ".2"])?;
     let mut count = 0;
     let mut name = ptr::null();
     let wanted = format!("--{architecture}");

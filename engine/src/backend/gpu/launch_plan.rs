@@ -9,7 +9,7 @@ use proofmark_protocol::quant::Quant;
 use proofmark_protocol::{Digest, Phase, Problem, hub, input};
 use serde::{Deserialize, Serialize};
 
-use super::tiling::Tiling;
+use super::tiling::{Tiling, is_amd};
 use crate::ops::{Command, Op};
 use crate::{Result, files};
 
@@ -52,9 +52,9 @@ impl Product {
         Tiling::fallback(self.phase, self.rows, self.weights != Weights::Bf16, architecture)
     }
 
-    /// Quantised weights are unpacked in registers, so they are never staged.
-    pub fn can_take(self, tiling: Tiling) -> bool {
-        !tiling.staged || self.weights == Weights::Bf16
+    /// Only AMD's copies to shared memory pass through registers, where weights can be unpacked.
+    pub fn can_take(self, tiling: Tiling, architecture: &str) -> bool {
+        !tiling.staged || self.weights == Weights::Bf16 || is_amd(architecture)
     }
 }
 
@@ -147,9 +147,9 @@ impl LaunchPlan {
             if !product.rows.is_power_of_two() || product.rows < bucket(product.phase, 1) {
                 return Err(format!("line {number}: {} rows is no bucket", product.rows));
             }
-            if !product.can_take(tiling) {
+            if !product.can_take(tiling, &self.architecture) {
                 return Err(format!(
-                    "line {number}: the tiling is staged, which is for BF16 weights"
+                    "line {number}: the tiling is staged, which here is for BF16 weights"
                 ));
             }
             tiling

@@ -1,6 +1,8 @@
 //! Finds a vendor's libraries at run time, and the functions in them.
 
-use std::path::PathBuf;
+use std::ffi::{CStr, OsStr, c_void};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
 
 use libloading::Library;
 use proofmark_protocol::Problem;
@@ -8,16 +10,23 @@ use proofmark_protocol::Problem;
 use crate::Result;
 use crate::vendor::Vendor;
 
+/// A ROCm from which only the compiler is taken, since `ROCM_PATH` changes the runtime too.
+const HIPRTC_ROOT: &str = "PROOFMARK_HIPRTC";
+
 #[derive(Clone, Copy)]
 pub struct SharedLibrary(&'static Library);
 
 impl SharedLibrary {
     /// Looks under the toolkit's own variable, then on the loader's path, then in the usual place.
     pub fn open(vendor: Vendor, stem: &str, versions: &[&str]) -> Result<Self> {
-        let (variable, usual, lib) = vendor
+        let (toolkit_root, usual, lib) = vendor
             .choose(("ROCM_PATH", "/opt/rocm", "lib"), ("CUDA_PATH", "/usr/local/cuda", "lib64"));
-        let chosen = std::env::var_os(variable).map(|root| PathBuf::from(root).join(lib));
-        let folders = chosen.into_iter().chain([PathBuf::new(), PathBuf::from(usual).join(lib)]);
+        let is_hiprtc = matches!(stem, "libhiprtc" | "libamd_comgr");
+        let variables = if is_hiprtc { &[HIPRTC_ROOT, toolkit_root][..] } else { &[toolkit_root] };
+        let variable = variables[0];
+        let chosen = variables.iter().filter_map(std::env::var_os);
+        let chosen = chosen.map(|root| PathBuf::from(root).join(lib));
+        let folders = chosen.chain([PathBuf::new(), PathBuf::from(usual).join(lib)]);
         let mut complaint = None;
         for folder in folders {
             for version in versions.iter().chain(&[""]) {
@@ -31,7 +40,7 @@ impl SharedLibrary {
                 }
             }
         }
-        let toolkit = vendor.choose("ROCm 6 or later", "the NVIDIA driver and CUDA 12 or later");
+        let toolkit = vendor.choose("ROCm 6.3 or later", "the NVIDIA driver and CUDA 12 or later");
         let why = complaint.map(|why| format!(" ({why})")).unwrap_or_default();
         Err(Problem::absent(format!(
             "cannot load {stem}.so{why}: install {toolkit}, or set {variable}"
@@ -42,6 +51,19 @@ impl SharedLibrary {
     #[cfg(feature = "hip-sys")]
     pub fn linked() -> Self {
         Self(Box::leak(Box::new(libloading::os::unix::Library::this().into())))
+    }
+
+    /// Returns the real file that holds a symbol. Its name has the library's full version.
+    pub fn file_of(self, symbol: &str) -> Result<PathBuf> {
+        // SAFETY: the symbol is only an address here. `dladdr` fills `info`, and the name that it
+        // points to lasts as long as the library.
+        let name = unsafe {
+            let mut info: libc::Dl_info = std::mem::zeroed();
+            let found = libc::dladdr(self.function::<*const c_void>(symbol)?, &mut info) != 0;
+            if found { CStr::from_ptr(info.dli_fname) } else { c"" }
+        };
+        let path = Path::new(OsStr::from_bytes(name.to_bytes())).canonicalize();
+        path.map_err(|why| Problem::failed(format!("cannot find the library of {symbol}: {why}")))
     }
 
     /// # Safety

@@ -46,6 +46,7 @@ pub struct Gpu {
     workspace: [Option<Buffer>; 2],
     staging: Staging,
     compiler: Compiler,
+    runtime_version: String,
     queue: Rc<Queue>,
     ordinal: u16,
     kv_dtype: Dtype,
@@ -90,6 +91,7 @@ impl Gpu {
             workspace: [None; 2],
             staging: queue.staging(STAGING_BYTES)?,
             compiler,
+            runtime_version: queue.api.version()?,
             queue,
             ordinal: options.device,
         })
@@ -192,13 +194,20 @@ impl Backend for Gpu {
 
     fn settings(&self) -> Settings {
         let backend = self.compiler.vendor.choose("hip", "cuda");
-        settings([
+        let mut resolved = settings([
             ("backend", backend.into()),
+            ("compiler", self.compiler.version.clone()),
+            ("runtime", self.runtime_version.clone()),
             ("device", self.ordinal.to_string()),
             ("overlap", if self.overlap { "on" } else { "off" }.into()),
             ("plan", self.plan_choice.clone()),
             ("plan.sha256", self.plan.digest().to_string()),
-        ])
+        ]);
+        // With this, ROCm reports another architecture than the chip's own.
+        let overridden =
+            std::env::var("HSA_OVERRIDE_GFX_VERSION").ok().filter(|_| backend == "hip");
+        resolved.extend(overridden.map(|version| ("architecture.override".into(), version)));
+        resolved
     }
 
     fn tiling(&self, command: &Command) -> Option<String> {

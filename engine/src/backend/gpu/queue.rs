@@ -18,7 +18,7 @@ use crate::vendor::Vendor;
 pub const MAX_ARGUMENTS: usize = 12;
 
 pub struct Queue {
-    api: Api,
+    pub api: Api,
     stream: Handle,
     overlapped: Option<Overlapped>,
     /// Whether anything was submitted since the last wait.
