@@ -90,7 +90,7 @@ pub fn run(arguments: &Arguments, format: Format) -> Result<Status> {
 fn mutate(project: &Project, arguments: &Arguments) -> Result<Report> {
     let options = matrix::Options {
         selection: &arguments.selection,
-        placement: &arguments.targets.placement,
+        placement: &arguments.targets.placement_in(project),
         shard: arguments.shard,
         jobs: arguments.jobs,
         detector_removal: arguments.detector_removal,

@@ -78,6 +78,9 @@ pub struct Runtime {
     /// Programs that `doctor` should look for.
     #[serde(default)]
     pub needs: Vec<String>,
+    /// The suites that run on it, unless a flag says otherwise.
+    #[serde(default)]
+    pub suites: Vec<String>,
     /// Builds it.
     pub setup: Vec<String>,
     /// Makes the engine load it.
