@@ -24,6 +24,7 @@ mod conform;
 mod doctor;
 mod evidence;
 mod explain;
+mod first_run;
 mod hardware;
 mod judge;
 mod messages;

@@ -72,8 +72,12 @@ pub const ALL: &[Parser] = &[
     }),
     ("kfd-properties", |bytes| {
         let node = |name| format!("sys/class/kfd/kfd/topology/nodes/1/{name}");
-        let files =
-            [(&*node("properties"), bytes), (&node("gpu_id"), b"7"), ("dev/dri/renderD128", b"")];
+        let files = [
+            (&*node("properties"), bytes),
+            (&node("gpu_id"), b"7"),
+            ("dev/dri/renderD128", b""),
+            ("dev/kfd", b""),
+        ];
         in_folder(&files, |root| amdgpu::find(root, 0, |_| None).is_ok())
     }),
     ("process-status", |bytes| process::parse_status(1, bytes).is_some()),

@@ -37,6 +37,9 @@ pub struct Arguments {
     /// Run without a receipt. Figures are marked NOT_ACCEPTED, and there is no ratio
     #[arg(long)]
     diagnostic: bool,
+    /// Time each arm alone, for a few runs. There is no ratio
+    #[arg(long)]
+    brief: bool,
     /// How long to wait for another run's lease
     #[arg(long, value_name = "SECONDS", default_value_t = 3600)]
     wait: u64,
@@ -55,6 +58,9 @@ struct Report {
     baseline: Rates,
     candidate: Rates,
     comparison: Option<PairedRuns>,
+    /// Of a brief timing: every run of the baseline, and of the candidate.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    brief_runs: Option<[Vec<Rates>; 2]>,
 }
 
 pub fn run(arguments: &Arguments, format: Format) -> Result<Status> {
@@ -81,7 +87,7 @@ pub fn run(arguments: &Arguments, format: Format) -> Result<Status> {
         let receipt = (!arguments.diagnostic).then(|| unlock(lab)).transpose()?;
         for bench in lab.plan.benches.iter().filter(selected) {
             let started = attempts::now();
-            let report = report(lab, bench, receipt.as_ref(), &lease.unit);
+            let report = report(lab, bench, receipt.as_ref(), &lease.unit, arguments.brief);
             snapshot.require_unchanged()?;
             let report = match report.map_err(Error::downcast) {
                 Ok(report) => report,
@@ -156,8 +162,19 @@ fn require_no_failure(lab: &Lab, binding: &Binding) -> Result<()> {
     Ok(())
 }
 
-fn report(lab: &Lab, bench: &Bench, receipt: Option<&Receipt>, unit: &Unit) -> Result<Report> {
+fn report(
+    lab: &Lab,
+    bench: &Bench,
+    receipt: Option<&Receipt>,
+    unit: &Unit,
+    is_brief: bool,
+) -> Result<Report> {
+    let mut brief_runs = None;
     let (device, [baseline, candidate], comparison) = match receipt {
+        _ if is_brief => {
+            let (device, runs) = bench::briefly(lab, bench, receipt, unit)?;
+            (device, brief_runs.insert(runs).each_ref().map(|runs| Rates::medians(runs)), None)
+        }
         Some(receipt) => {
             let (rates, comparison) = bench::compare(lab, bench, receipt, unit)?;
             (receipt.statement().device.clone(), rates, Some(comparison))
@@ -174,6 +191,7 @@ fn report(lab: &Lab, bench: &Bench, receipt: Option<&Receipt>, unit: &Unit) -> R
         baseline,
         candidate,
         comparison,
+        brief_runs,
     })
 }
 

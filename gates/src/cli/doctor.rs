@@ -40,8 +40,9 @@ pub fn run(format: Format) -> Result<Status> {
 
 fn print(Report { machine, specs, next }: &Report) {
     let mut rows = Vec::new();
-    for Item { kind, name, usable, detail, supply, .. } in machine {
+    for Item { kind, name, usable, detail, supply, remedy, .. } in machine {
         let supply = supply.iter().map(|command| format!("to get it: {command}"));
+        let supply = supply.chain(remedy.iter().map(|remedy| format!("to use it: {remedy}")));
         let mut lines = Some(detail.clone()).filter(|it| !it.is_empty()).into_iter().chain(supply);
         let state = if *usable { "found" } else { "missing" };
         rows.push([kind.clone(), name.clone(), state.into(), lines.next().unwrap_or_default()]);

@@ -7,6 +7,7 @@ mod clocks;
 mod conform;
 mod doctor;
 mod explain;
+mod first_run;
 mod gate;
 mod init;
 mod mutate;
@@ -68,6 +69,8 @@ enum Verb {
     Init,
     /// Say what this machine has, which specs it can run, and how to get what is missing
     Doctor,
+    /// Tune, gate and time one spec on this machine, and pack the results into one file to send
+    FirstRun(crate::first_run::Options),
     /// Measure a same-binary A/B that a receipt has unlocked
     Bench(bench::Arguments),
     /// Qualify and time a spec's engines under a lease, and give a verdict with its evidence
@@ -120,6 +123,7 @@ fn run(Cli { verb, json }: Cli) -> u8 {
         Verb::Conform(options) => conform::run(&options, format),
         Verb::Init => init::run(format),
         Verb::Doctor => doctor::run(format),
+        Verb::FirstRun(options) => first_run::run(&options, format),
         Verb::Completions { shell } => completions(shell, format),
         Verb::Bench(arguments) => bench::run(&arguments, format),
         Verb::Oracle(arguments) => oracle::run(&arguments, format),

@@ -14,7 +14,7 @@ use crate::timing::trace::Trace;
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// What `rocprofv3 --kernel-trace --hip-trace --output-format csv` wrote. Give two to compare
+    /// The folder or .db file that `rocprofv3 --kernel-trace [--hip-trace]` wrote. Give two to compare
     #[arg(required = true, num_args = 1..=2)]
     folders: Vec<PathBuf>,
     /// The span that must be covered, in the trace's nanoseconds. One for each folder
@@ -38,7 +38,9 @@ pub fn run(Arguments { folders, window }: &Arguments, format: Format) -> Result<
     let analyse = |(at, folder): (_, &PathBuf)| Ok(Trace::read(folder)?.analyse(window.get(at)));
     let analyses = folders.iter().enumerate().map(analyse).collect::<Result<Vec<Analysis>>>()?;
     let whole: Option<Vec<_>> = analyses.iter().map(|a| a.attribution.as_ref().ok()).collect();
-    if let ([a, b], Some(_)) = (&analyses[..], &whole) {
+    if let ([a, b], Some(whole)) = (&analyses[..], &whole) {
+        let why = "only one of these has HIP calls, so their times are in different units: trace both alike";
+        ensure!(whole[0].kernels_only == whole[1].kernels_only, why);
         let differing = Vec::from_iter(a.columns.symmetric_difference(&b.columns));
         ensure!(
             differing.is_empty(),
@@ -51,6 +53,7 @@ pub fn run(Arguments { folders, window }: &Arguments, format: Format) -> Result<
             println!("\n{}: {} rows", plain(&folder.to_string_lossy()), analysis.rows);
             analysis.warnings.iter().for_each(|warning| println!("  warning: {}", plain(warning)));
             match &analysis.attribution {
+                Ok(attribution) if attribution.kernels_only => {}
                 Ok(attribution) => print_steps(attribution),
                 Err(gaps) => gaps.iter().for_each(|gap| println!("  incomplete: {}", plain(gap))),
             }
@@ -89,7 +92,7 @@ fn print_families(traces: &[&Attribution]) {
     let rows = BTreeSet::from_iter(keys).into_iter().map(|(stage, family)| {
         let cell = |at: usize| {
             let time = traces.get(at)?.stages.get(stage)?;
-            Some(format!("{:.1}", time.us_a_step(*time.family_ns.get(family)?)))
+            Some(format!("{:.1}", time.us(*time.family_ns.get(family)?)))
         };
         [
             format!("{stage:?}"),
@@ -99,6 +102,6 @@ fn print_families(traces: &[&Attribution]) {
         ]
     });
     println!("\nKernel time under the profiler. It is no throughput figure.");
-    let second = if traces.len() > 1 { "second, us a step" } else { "" };
-    terminal::print(["stage", "family", "us a step", second], rows);
+    let second = traces.get(1).map(|trace| format!("second, {}", trace.unit())).unwrap_or_default();
+    terminal::print(["stage", "family", traces[0].unit(), &second], rows);
 }

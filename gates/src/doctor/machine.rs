@@ -4,9 +4,11 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-use proofmark_protocol::{Device, hub, input};
+use proofmark_protocol::{Device, Site, hub, input};
 use serde::{Deserialize, Serialize};
 
+use crate::evidence::device::OVERRIDE_VARIABLE;
+use crate::hardware::amdgpu;
 use crate::project::Project;
 use crate::system::programs;
 use crate::system::programs::ENGINE;
@@ -20,13 +22,13 @@ const PROGRAMS: [(&str, &str, &str); 6] = [
     ("tool", "hf", "pip install huggingface_hub"),
     ("tool", "cargo-mutants", "cargo install --locked cargo-mutants"),
 ];
-/// What the engine looks for, likewise.
+/// What the engine looks for, likewise. `ROCM_PATH` would swap the HIP runtime with the compiler.
 const LIBRARIES: [(&str, &str); 4] = [
     ("hip", "sudo amdgpu-install --usecase=rocm"),
     ("cuda", "sudo apt install nvidia-driver"),
     (
         "hiprtc",
-        "micromamba create -p ~/rocm -c conda-forge hip-runtime-amd; export ROCM_PATH=~/rocm",
+        "micromamba create -p ~/hiprtc -c conda-forge 'hip-runtime-amd>=6.3'; export PROOFMARK_HIPRTC=~/hiprtc",
     ),
     (
         "nvrtc",
@@ -49,6 +51,9 @@ pub struct Item {
     /// The command that supplies it, if it is missing.
     #[serde(default)]
     pub supply: Option<String>,
+    /// What to do, if it is there but out of reach.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub remedy: Option<String>,
 }
 
 impl Item {
@@ -60,6 +65,7 @@ impl Item {
             supply: found.is_none().then(|| supply.into()),
             detail: found.unwrap_or_default(),
             devices: Vec::new(),
+            remedy: None,
         }
     }
 }
@@ -91,6 +97,7 @@ pub fn survey(project: Option<&Project>) -> Vec<Item> {
             Item { supply: supply.map(|(_, command)| (*command).into()), ..item }
         }));
     }
+    note_amd_driver(Path::new("/"), &mut items);
     for (kind, name, supply) in PROGRAMS {
         items.push(Item::new(
             kind,
@@ -103,6 +110,26 @@ pub fn survey(project: Option<&Project>) -> Vec<Item> {
     items.push(Item::new("tool", "oracle", oracle, "pip install torch transformers==5.17.0"));
     items.extend(cached_models());
     items
+}
+
+/// Adds what the driver's files show, and the HIP runtime does not tell the engine.
+fn note_amd_driver(root: &Path, items: &mut [Item]) {
+    let Some(hip) = items.iter_mut().find(|item| item.name == "hip") else { return };
+    if let Some(denial) = amdgpu::access_denial(root).filter(|_| !hip.usable) {
+        hip.detail = denial.cause;
+        hip.remedy = Some(denial.remedy);
+        hip.supply = None;
+    }
+    for (ordinal, device) in (0..).zip(&mut hip.devices) {
+        let Ok(unit) = amdgpu::find(root, ordinal, |name| std::env::var(name).ok()) else {
+            continue;
+        };
+        if unit.hardware.architecture_override.is_some() && device.site == Site::Physical {
+            device.architecture = unit.hardware.presented_architecture();
+            hip.detail +=
+                &format!("; device {ordinal} is {} by {OVERRIDE_VARIABLE}", device.architecture);
+        }
+    }
 }
 
 fn children(folder: &Path) -> BTreeSet<PathBuf> {
@@ -125,4 +152,29 @@ fn cached_models() -> Vec<Item> {
             .then(|| Item::new("model", &id, Some(format!("at {}", commits.join(", "))), ""))
     };
     children(&hub::cache().unwrap_or_default()).into_iter().filter_map(model).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::system::files;
+
+    #[test]
+    fn a_gpu_that_is_out_of_reach_gets_its_own_remedy_and_no_install() {
+        let root = amdgpu::tests::machine();
+        let mut items = [Item::new("back end", "hip", None, "install ROCm")];
+        note_amd_driver(root.path(), &mut items);
+        assert!(items[0].supply.is_some() && items[0].remedy.is_none());
+        files::remove(&root.path().join("dev/kfd")).unwrap();
+        note_amd_driver(root.path(), &mut items);
+        let [hip] = items;
+        assert!(hip.detail.ends_with("dev/kfd") && hip.supply.is_none());
+        assert!(hip.remedy.unwrap().contains("--device /dev/kfd"));
+    }
+
+    #[test]
+    fn the_advice_for_hiprtc_leaves_the_runtime_alone() {
+        let (_, advice) = LIBRARIES.iter().find(|(name, _)| *name == "hiprtc").unwrap();
+        assert!(advice.contains("export PROOFMARK_HIPRTC=") && !advice.contains("ROCM_PATH"));
+    }
 }

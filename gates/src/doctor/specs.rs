@@ -81,6 +81,10 @@ fn lacks(project: &Project, plan: Plan, machine: &[Item]) -> Result<Vec<String>>
         let supply = match item(name) {
             Some(item) if item.usable => continue,
             None if programs::find(&project.root, name).is_some() => continue,
+            Some(Item { detail, remedy: Some(remedy), .. }) => {
+                missing.push(format!("{detail}: {remedy}"));
+                continue;
+            }
             Some(item) => item.supply.as_ref(),
             None => project.supplier(name),
         };

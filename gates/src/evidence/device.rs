@@ -4,6 +4,16 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+/// With this variable, ROCm presents one chip as another.
+pub const OVERRIDE_VARIABLE: &str = "HSA_OVERRIDE_GFX_VERSION";
+/// The setting of a handshake that holds that variable's value.
+pub const OVERRIDE_SETTING: &str = "architecture.override";
+
+/// Returns the architecture of a chip that poses as another. It is equal to no real one.
+pub fn overridden(real: &str, value: &str) -> String {
+    format!("{real} overridden to {value}")
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Hardware {
     pub name: String,
@@ -11,13 +21,25 @@ pub struct Hardware {
     /// A UUID or a PCI address.
     pub id: String,
     pub driver: String,
-    /// Whether its memory figures count GTT as well as VRAM.
+    /// Whether its memory in use counts GTT as well as VRAM.
     pub integrated: bool,
+    /// The value of [`OVERRIDE_VARIABLE`] for this device, in the verifier's environment.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub architecture_override: Option<String>,
+}
+
+impl Hardware {
+    /// Returns the driver's name for the architecture, with any override.
+    pub fn presented_architecture(&self) -> String {
+        let real = &self.architecture;
+        self.architecture_override.as_ref().map_or(real.clone(), |value| overridden(real, value))
+    }
 }
 
 impl fmt::Display for Hardware {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { name, architecture, id, driver, .. } = self;
+        let Self { name, id, driver, .. } = self;
+        let architecture = self.presented_architecture();
         write!(f, "{name} ({architecture}, {id}), driver {driver}")
     }
 }

@@ -24,6 +24,16 @@ pub struct Attribution {
     pub patterns: Vec<Pattern>,
     /// For each step in order, the index of its pattern.
     pub steps: Vec<u32>,
+    /// The trace had no HIP calls. So it has no steps, and all of its time is in `Stage::Unknown`.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub kernels_only: bool,
+}
+
+impl Attribution {
+    /// Returns the unit of [`StageTime::us`].
+    pub fn unit(&self) -> &'static str {
+        if self.kernels_only { "us in all" } else { "us a step" }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -44,8 +54,9 @@ pub struct StageTime {
 }
 
 impl StageTime {
-    pub fn us_a_step(&self, ns: u64) -> f64 {
-        ns as f64 / 1e3 / self.steps as f64
+    /// Returns a time as microseconds a step, or in all if there are no steps.
+    pub fn us(&self, ns: u64) -> f64 {
+        ns as f64 / 1e3 / self.steps.max(1) as f64
     }
 }
 

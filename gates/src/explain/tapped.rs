@@ -32,7 +32,7 @@ pub fn run(lab: &Lab, id: &TrialId, subject: Subject, sink: &mut dyn Sink) -> Re
     command.env(ACTIVE_VARIABLE, subject.mutant.unwrap_or_default());
     let mut session = Session::start(&mut command, lab.timeout())?;
     let hello = session.hello().map_err(stopped)?;
-    let identity = lab.identify(&trial, hello.clone())?;
+    let identity = lab.identify(&trial, &session, hello.clone())?;
     rules::identity(&lab.plan, id, &lab.observations(subject.binary), &identity).map_err(error)?;
     let job = job(lab, &trial, &hello)?;
     let (answer, spans) = taps::run(&mut session, &hello, &job, sink).map_err(stopped)?;

@@ -2,8 +2,11 @@
 
 pub mod amdgpu;
 mod contention;
+pub mod gfx_override;
 pub mod lease;
+mod namespace_lock;
 mod nvml;
+mod permission;
 pub mod visible;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -28,6 +31,7 @@ pub struct Reading {
     pub busy_percent: Option<f64>,
     pub sclk_mhz: Option<f64>,
     pub used_bytes: Option<u64>,
+    /// In the one pool that an allocation draws on.
     pub free_bytes: Option<u64>,
     pub computing: Option<BTreeSet<u32>>,
 }
@@ -41,13 +45,17 @@ trait Probe: Send + Sync {
     fn peak_bytes(&self, _pids: &BTreeSet<u32>) -> Option<u64> {
         None
     }
+    /// Returns the name of the pool that an allocation draws on.
+    fn pool(&self) -> &'static str {
+        "VRAM"
+    }
 }
 
 pub struct Unit {
     pub hardware: Hardware,
     /// With these, it is the only device that a child can see.
     pub variables: BTreeMap<String, String>,
-    /// Its own file, which every user, job and mount namespace of the machine shares.
+    /// Its own file, which every user and job outside a container shares.
     node: PathBuf,
     /// None for the CPU.
     probe: Option<Box<dyn Probe>>,
@@ -73,6 +81,7 @@ impl Unit {
             id: "cpu".into(),
             driver: kernel_release(),
             integrated: false,
+            architecture_override: None,
         };
         let node = "/sys/devices/system/cpu".into();
         Self { hardware, variables: BTreeMap::new(), node, probe: None }
@@ -80,6 +89,10 @@ impl Unit {
 
     pub fn is_gpu(&self) -> bool {
         self.probe.is_some()
+    }
+
+    pub fn pool(&self) -> &'static str {
+        self.probe.as_ref().map_or("RAM", |probe| probe.pool())
     }
 
     pub fn used_bytes(&self) -> Option<u64> {

@@ -38,6 +38,7 @@ pub fn find(ordinal: u16, variable: impl Fn(&str) -> Option<String>) -> Result<U
                 id: uuid.clone(),
                 driver: library.sys_driver_version()?,
                 integrated: false,
+                architecture_override: None,
             },
             variables: [(name.into(), uuid.clone())].into(),
             node: format!("/dev/nvidia{}", device.minor_number()?).into(),

@@ -3,14 +3,14 @@
 use std::collections::BTreeMap;
 
 use proofmark_protocol::{Completion, Step};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::statistics::{median, percentile};
 use crate::evidence::timeline::{Event, RequestTimes, Timeline};
 use crate::plan::Metric;
 
 /// Of one run, or the medians of several.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Rates {
     /// Output tokens over the time from dispatch to the last end.
     pub aggregate_tok_s: f64,

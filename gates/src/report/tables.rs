@@ -165,10 +165,10 @@ pub fn outputs(journal: &Journal) -> Table {
 pub fn kernels(title: &str, attribution: &Attribution) -> Table {
     let rows = attribution.stages.iter().flat_map(|(stage, time)| {
         let row = move |kind: &str, (name, ns): (&String, &u64)| {
-            [format!("{stage:?}"), kind.into(), name.clone(), format!("{:.1}", time.us_a_step(*ns))]
+            [format!("{stage:?}"), kind.into(), name.clone(), format!("{:.1}", time.us(*ns))]
         };
         let families = time.family_ns.iter().map(move |entry| row("family", entry));
         families.chain(time.kernel_ns.iter().map(move |entry| row("kernel", entry)))
     });
-    table(title, ["stage", "kind", "name", "us a step"], rows)
+    table(title, ["stage", "kind", "name", attribution.unit()], rows)
 }

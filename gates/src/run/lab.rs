@@ -14,7 +14,9 @@ use proofmark_protocol::{Digest, Hello, Problem};
 use super::command::DeadEngineRuns;
 use super::comparator_files;
 use super::placement::Placement;
+use super::session::Session;
 use crate::evidence::{Binding, Identity, Observation, Observations, Oracles, Pinned, Stop};
+use crate::hardware::gfx_override;
 use crate::judge::receipt::binding;
 use crate::judge::rules::{Finding, Judge};
 use crate::plan::{Claim, Plan, Python, Rule, Trial, TrialId, Work};
@@ -23,6 +25,7 @@ use crate::project::builds::Binary;
 use crate::project::{Project, builds};
 use crate::spec::{Mutants, compile_file};
 use crate::system::files::{self, Stamp};
+use crate::system::process::{self, Member};
 use crate::system::progress::Heartbeat;
 
 /// A binary, and the mutant to switch on in it.
@@ -229,7 +232,7 @@ impl<'a> Lab<'a> {
             }
             let mut session = self.start(name, &mut command, timeout)?;
             let identity = match session.hello() {
-                Ok(hello) => self.identify(trial, hello)?,
+                Ok(hello) => self.identify(trial, &session, hello)?,
                 Err(stop) => return Ok(Some((None, Err(stop)))),
             };
             let outcome = match self.objection(name, &identity, observations) {
@@ -280,7 +283,20 @@ impl<'a> Lab<'a> {
         Ok(found)
     }
 
-    pub fn identify(&self, trial: &Trial, hello: Hello) -> Result<Identity> {
+    /// Returns the handshake, with what the verifier itself finds of the model and the chip.
+    pub fn identify(&self, trial: &Trial, session: &Session, mut hello: Hello) -> Result<Identity> {
+        if self.plan.backend == "hip" {
+            let mut given = process::own_environment();
+            for variables in
+                [self.plan.engine(trial).launch().1, &trial.environment, &self.environment]
+            {
+                given.extend(variables.clone());
+            }
+            let mut environments = vec![given];
+            environments.extend(session.group.family.members().iter().map(Member::environment));
+            let ordinal = self.device.unwrap_or(0);
+            gfx_override::expose(Path::new("/"), ordinal, &environments, &mut hello);
+        }
         let model_files = self.hash(&hello.model.folder, &hello.model.files)?;
         Ok(Identity { hello, model_files, engine: trial.engine.clone() })
     }

@@ -28,6 +28,8 @@ struct Launch<'a> {
     /// The build of the project's source to use: the shipped one, a mutant or an old one.
     binary: &'a Binary,
     extras: Extras,
+    /// It is `protocol`, or another verb of `proofmark-engine` that takes the same flags.
+    verb: &'a str,
 }
 
 impl Launch<'_> {
@@ -49,7 +51,7 @@ impl Launch<'_> {
                 adapters::relay_command(engine, words, &std::mem::take(&mut flags), &self.extras)?;
         }
         let mut command = Command::new(&words[0]);
-        command.args(&words[1..]).args(["protocol", "--backend", self.backend, "--model"]);
+        command.args(&words[1..]).args([self.verb, "--backend", self.backend, "--model"]);
         command.args(self.model_words()?);
         command.args(self.device.map(|device| format!("--device={device}")));
         command.args(trial.settings.iter().map(|(name, value)| format!("--{name}={value}")));
@@ -107,6 +109,13 @@ impl Lab<'_> {
         self.command_with(&self.plan.trials[arm], binary, extras)
     }
 
+    /// A profiler writes its trace as the engine ends, so a server gets the spec's timeout for that.
+    pub fn profiled_command(&self, arm: &TrialId, binary: &Binary) -> Result<Command> {
+        let mut extras = Extras::watching(&self.plan.witnesses(arm)).timed();
+        extras.stop_seconds = Some(self.plan.timeout_s);
+        self.command_with(&self.plan.trials[arm], binary, extras)
+    }
+
     /// Starts a trial or an arm, and counts the log lines that witness its switch.
     pub fn start(
         &self,
@@ -119,6 +128,27 @@ impl Lab<'_> {
 
     pub fn start_timed(&self, arm: &TrialId, command: &mut Command) -> Result<Session, Problem> {
         self.start(arm, command, self.timeout())
+    }
+
+    /// Returns the command that tunes a Proofmark engine for the trial's model and settings.
+    pub fn tune_command(&self, trial: &Trial, binary: &Binary) -> Result<Command> {
+        let trial = Trial { served: false, ..trial.clone() };
+        let mut command = Launch { verb: "tune", ..self.launch(&trial, binary) }.command()?;
+        command.envs(&self.environment);
+        Ok(command)
+    }
+
+    fn launch<'l>(&'l self, trial: &'l Trial, binary: &'l Binary) -> Launch<'l> {
+        Launch {
+            project: self.project,
+            engine: self.plan.engine(trial),
+            trial,
+            backend: &self.plan.backend,
+            device: self.device,
+            binary,
+            extras: Extras::default(),
+            verb: "protocol",
+        }
     }
 
     fn command_with(&self, trial: &Trial, binary: &Binary, mut extras: Extras) -> Result<Command> {
@@ -135,9 +165,7 @@ impl Lab<'_> {
                 }
                 extras.vocabulary = Some(path);
             }
-            let backend = &self.plan.backend;
-            Launch { project, engine, trial, backend, device: self.device, binary, extras }
-                .command()?
+            Launch { extras, ..self.launch(trial, binary) }.command()?
         };
         command.envs(&self.environment).current_dir(&project.root);
         Ok(command)

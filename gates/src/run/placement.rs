@@ -17,17 +17,17 @@ pub struct Placement {
 }
 
 impl Placement {
-    pub fn flags(&self) -> String {
+    /// Returns the name and the value of each flag that was given.
+    pub fn pairs(&self) -> impl Iterator<Item = (&'static str, String)> {
         let flags = [
             ("backend", self.backend.clone()),
             ("device", self.device.map(|device| device.to_string())),
             ("runtime", self.runtime.clone()),
         ];
-        flags
-            .iter()
-            .filter_map(|(name, value)| {
-                Some(format!(" --{name} {}", messages::quote(value.as_ref()?)))
-            })
-            .collect()
+        flags.into_iter().filter_map(|(name, value)| Some((name, value?)))
+    }
+
+    pub fn flags(&self) -> String {
+        self.pairs().map(|(name, value)| format!(" --{name} {}", messages::quote(&value))).collect()
     }
 }

@@ -201,7 +201,7 @@ fn greet(lab: &Lab) -> Result<Identity> {
     let _heartbeat = Heartbeat::start("starting the engine".into());
     let mut session = lab.start(id, &mut command, lab.timeout())?;
     let hello = session.hello().and_then(|hello| session.close().map(|()| hello));
-    lab.identify(trial, hello.map_err(|stop| refusal(&rules::stopped(&id.name, &stop)))?)
+    lab.identify(trial, &session, hello.map_err(|stop| refusal(&rules::stopped(&id.name, &stop)))?)
 }
 
 /// Fails if the gate would refuse this handshake, whatever the engine then answered.

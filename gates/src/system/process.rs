@@ -15,6 +15,8 @@ const GRACE: Duration = Duration::from_secs(3);
 /// this process is killed outright.
 const WATCHDOG: &str = "trap '' INT TERM HUP; read -r _; kill -s KILL 0";
 
+pub type Environment = BTreeMap<String, String>;
+
 pub struct Group {
     pub child: Child,
     watchdog: Child,
@@ -36,6 +38,14 @@ pub struct Member {
 }
 
 impl Member {
+    /// Returns the variables that it was started with.
+    pub fn environment(&self) -> Environment {
+        let bytes = fs::read(format!("/proc/{}/environ", self.pid)).unwrap_or_default();
+        let text = String::from_utf8_lossy(&bytes);
+        let pairs = text.split('\0').filter_map(|entry| entry.split_once('='));
+        pairs.map(|(name, value)| (name.into(), value.into())).collect()
+    }
+
     /// Returns the kernel's high-water mark of its resident memory, unless it has ended.
     pub fn peak_rss_bytes(&self) -> Option<u64> {
         let status = fs::read(format!("/proc/{}/status", self.pid)).ok()?;
@@ -89,6 +99,12 @@ impl Drop for Group {
         // These fail only for a process that has already been reaped.
         let _ = (self.watchdog.wait(), self.child.wait());
     }
+}
+
+/// Returns this process's variables, with whatever is not UTF-8 replaced.
+pub fn own_environment() -> Environment {
+    let text = |word: std::ffi::OsString| word.to_string_lossy().into_owned();
+    std::env::vars_os().map(|(name, value)| (text(name), text(value))).collect()
 }
 
 /// A process that has gone needs no signal.

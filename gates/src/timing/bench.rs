@@ -1,13 +1,16 @@
 //! Times the arms of an A/B run, by the verifier's clock.
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::{Duration, Instant};
 
 use anyhow::{Error, Result, bail, ensure};
 use proofmark_protocol::{Device, Hello, Job, Problem, Summary};
 use serde::Serialize;
 
 use crate::evidence::device::Contention;
+use crate::evidence::timeline::Timeline;
 use crate::evidence::{Evidence, Identity, JobAnswer, Stop};
 use crate::hardware::{SAMPLE_PERIOD, Unit, Watch};
 use crate::judge::acceptance::tokens;
@@ -15,6 +18,7 @@ use crate::judge::metrics::Rates;
 use crate::judge::rules;
 use crate::judge::rules::{Asked, Finding, switches};
 use crate::judge::statistics::{Difference, Interval, conclude, order};
+use crate::messages::list;
 use crate::plan::{Bench, Metric, TrialId};
 use crate::project::receipt::Receipt;
 use crate::run::lab::Lab;
@@ -22,6 +26,9 @@ use crate::run::session::Session;
 use crate::system::process::Family;
 
 const DIAGNOSTIC_RUNS: usize = 3;
+/// A brief timing starts no further run after this many, or after this long.
+const BRIEF_RUNS: usize = 5;
+const BRIEF_TIME: Duration = Duration::from_secs(10);
 
 #[derive(Serialize)]
 pub struct PairedRuns {
@@ -167,6 +174,28 @@ pub fn diagnose(lab: &Lab, bench: &Bench) -> Result<(Device, [Rates; 2])> {
     Ok((device, [baseline, time(&bench.candidate)?.1]))
 }
 
+/// Returns the rates of each arm, from a few runs of it alone. Those are no pairs, and give no ratio.
+pub fn briefly(
+    lab: &Lab,
+    bench: &Bench,
+    receipt: Option<&Receipt>,
+    unit: &Unit,
+) -> Result<(Device, [Vec<Rates>; 2])> {
+    let time = |name| {
+        ensure!(unit.settles(), Problem::absent("the GPU is in use: wait until it is idle"));
+        eprintln!("{}: {} times `{name}`", lab.plan.spec, bench.id);
+        let mut arm = Arm::start(lab, name, receipt)?;
+        let family = arm.session.group.family.clone();
+        let (runs, contention) = watched(unit, &[family], || arm.run_briefly());
+        let runs = runs?;
+        arm.session.close().map_err(|stop| stopped(name, &stop))?;
+        require_alone(&contention)?;
+        Ok((arm.identity.hello.device, runs))
+    };
+    let (device, baseline) = time(&bench.baseline)?;
+    Ok((device, [baseline, time(&bench.candidate)?.1]))
+}
+
 struct Arm<'a> {
     lab: &'a Lab<'a>,
     name: &'a TrialId,
@@ -196,13 +225,16 @@ impl<'a> Arm<'a> {
             Some(_) => refuse(rules::stopped(name, &stop)),
             None => stopped(name, &stop).into(),
         })?;
-        let identity = lab.identify(trial, hello)?;
+        let identity = lab.identify(trial, &session, hello)?;
         rules::identity(&lab.plan, name, &lab.observations(&engine), &identity).map_err(refuse)?;
         if let Some(receipt) = receipt {
             let statement = receipt.statement();
             let hello = &identity.hello;
             let engine = lab.plan.engine(trial);
-            let is_same = |gated| switches::changed(&engine, [gated, &hello.settings]).is_empty();
+            let changed = statement
+                .settings
+                .get(name)
+                .map(|gated| switches::changed(&engine, [gated, &hello.settings]));
             let gated = &receipt.evidence().shipped;
             let is_this_build =
                 |it: &Hello| (&it.engine, &it.build) == (&hello.engine, &hello.build);
@@ -211,11 +243,15 @@ impl<'a> Arm<'a> {
             }
             if gated.job(name).is_none()
                 || statement.device != hello.device
-                || !statement.settings.get(name).is_some_and(is_same)
+                || !changed.as_ref().is_some_and(BTreeSet::is_empty)
             {
+                let changed = changed.filter(|names| !names.is_empty());
+                let changed = changed
+                    .map(|names| format!(" (it differs in {})", list(names)))
+                    .unwrap_or_default();
                 return Err(locked(
                     lab,
-                    &format!("`{name}` was not gated on this device with these settings"),
+                    &format!("`{name}` was not gated on this device with these settings{changed}"),
                 ));
             }
         }
@@ -224,15 +260,35 @@ impl<'a> Arm<'a> {
         Ok(Self { lab, name, session, identity, job, gate: receipt.map(Receipt::evidence) })
     }
 
-    fn run(&mut self) -> Result<(JobAnswer, Rates)> {
+    /// Runs a job, and holds its tokens to the gate's.
+    fn ask(&mut self, job: &Job) -> Result<(JobAnswer, Timeline)> {
         let name = self.name;
-        let (answer, timeline) =
-            self.session.run(&self.job).map_err(|stop| stopped(name, &stop))?;
-        if let Some(Err(finding)) =
-            self.gate.map(|it| tokens(it, name, &self.job.requests, &answer))
-        {
+        let (answer, timeline) = self.session.run(job).map_err(|stop| stopped(name, &stop))?;
+        if let Some(Err(finding)) = self.gate.map(|it| tokens(it, name, &job.requests, &answer)) {
             bail!(Failure(format!("in a timed run, {}", finding.detail())));
         }
+        Ok((answer, timeline))
+    }
+
+    /// One wave warms it up.
+    fn run_briefly(&mut self) -> Result<Vec<Rates>> {
+        let mut wave = self.job.clone();
+        // A scenario's events name requests of the whole job.
+        if wave.events.is_empty() {
+            wave.requests.truncate(wave.concurrency);
+        }
+        self.ask(&wave)?;
+        let started = Instant::now();
+        let mut runs = vec![self.run()?.1];
+        while runs.len() < BRIEF_RUNS && started.elapsed() < BRIEF_TIME {
+            runs.push(self.run()?.1);
+        }
+        Ok(runs)
+    }
+
+    fn run(&mut self) -> Result<(JobAnswer, Rates)> {
+        let name = self.name;
+        let (answer, timeline) = self.ask(&self.job.clone())?;
         Asked::of(&self.lab.plan, name)
             .and_then(|asked| rules::complete(&asked, &self.identity.hello, &answer))
             .map_err(|why| problem(&why))?;

@@ -32,6 +32,7 @@ fn edit_hello(fault: &str, hello: &mut Value) {
     match fault {
         "setting" => hello["settings"]["slots"] = json!("9"),
         "quiet-setting" => hello["settings"]["precision"] = json!("fp8"),
+        "upgraded" => hello["settings"]["runtime"] = json!("7.2 at /opt/rocm"),
         "version" => hello["settings"]["version"] = json!("1.1"),
         "eager" | "eager-stepless" => hello["settings"]["graph"] = json!("off"),
         "build" => hello["build"] = json!("0".repeat(64)),

@@ -128,3 +128,44 @@ fn a_timeout_names_its_key_and_shows_the_engines_log() {
     amend(&project, "timeout_s = 300", "timeout_s = 3");
     project.proofmark(GATE).exits(1).says("`timeout_s`").says("compiling kernels");
 }
+
+#[test]
+fn an_override_that_only_an_engines_wrapper_sets_is_recorded_and_meets_no_architecture() {
+    let keys = "adapter = \"protocol\"\ncommand = [\"./posing\"]";
+    let project = with_spec(&comparator("posing", keys, 1));
+    let engine = proofmark_tests::RELEASE.join("proofmark-engine");
+    // The CPU back end, under the handshake of a gfx1100.
+    let edits = r#"s/"backend":"cpu"/"backend":"hip"/; s/"site":"cpu"/"site":"physical"/;
+        s/"architecture":"[^"]*"/"architecture":"gfx1100"/"#;
+    let script = format!(
+        "#!/bin/sh\nshift 3\n{engine:?} protocol --backend cpu \"$@\" | sed -u '{edits}'\n"
+    );
+    amend(&project, "scope.backends = [\"cpu\"]", "scope.backends = [\"hip\"]");
+    install(
+        &project,
+        "posing",
+        &script.replace("shift", "export HSA_OVERRIDE_GFX_VERSION=11.0.0; shift"),
+    );
+    project.commit();
+    project.proofmark(GATE).exits(0).says("overridden to 11.0.0");
+    assert!(project.read(&receipt(&project)).contains(r#""architecture.override": "11.0.0""#));
+    amend(&project, "scope.backends", "scope.architectures = [\"gfx1100\"]\nscope.backends");
+    project.proofmark(GATE).exits(3).says("unset HSA_OVERRIDE_GFX_VERSION, and run on gfx1100");
+}
+
+#[test]
+fn vllm_is_told_to_wait_for_a_profiler_to_write_its_trace() {
+    let project = Project::empty();
+    install(
+        &project,
+        "vllm",
+        "#!/bin/sh\necho \"$* worker=$VLLM_WORKER_SHUTDOWN_TIMEOUT_SECONDS\"",
+    );
+    let start = |flags: &str| {
+        project.proofmark(&format!(
+            "adapter --profile=vllm --server=./vllm {flags}protocol --backend=cpu --model=."
+        ))
+    };
+    start("--stop-seconds=900 ").says("--shutdown-timeout=900").says("worker=900");
+    assert!(!start("").says("worker=").stderr.contains("--shutdown-timeout"));
+}

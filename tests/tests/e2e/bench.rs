@@ -9,7 +9,8 @@ use crate::campaign::{amend, eventually, relayed, starts, with_spec};
 const GATE: &str = "gate campaign.md";
 const BENCH: &str = "bench campaign.md";
 
-fn gated() -> Project {
+/// Two arms of an installed Proofmark engine, and a bench of them.
+pub fn tables() -> String {
     let tables = relayed("subject")
         .replace("\"protocol\"", "\"proofmark\"")
         .replace("concurrency = 4", "concurrency = 4\nsettings.graph = \"on\"")
@@ -28,7 +29,11 @@ switches = ["graph"]
 counter = "graph_replays"
 pairs = 6
 "#;
-    let project = with_spec(&(tables + bench));
+    tables + bench
+}
+
+fn gated() -> Project {
+    let project = with_spec(&tables());
     project.proofmark(GATE).exits(0).says("  receipt: ");
     project
 }
@@ -86,4 +91,13 @@ fn a_review_that_no_longer_clears_the_build_locks_the_bench() {
     project.proofmark("mutate campaign.md --review second --patch target/harmless.diff").exits(1);
     project.commit();
     project.proofmark(BENCH).exits(3).says("`(review)` is now PENDING");
+}
+
+#[test]
+fn a_receipt_unlocks_nothing_once_the_engine_reports_another_runtime() {
+    let project = gated();
+    project.write("target/subject", "upgraded 1");
+    for bench in [BENCH, "bench campaign.md --brief"] {
+        project.proofmark(bench).exits(3).says("the bench is locked").says("differs in `runtime`");
+    }
 }

@@ -121,20 +121,25 @@ fn a_full_disk_loses_no_finished_leg() {
 
 /// Stands in for rocprofv3: it writes a launch for every 50 us of the engine's life.
 const PROFILER: &str = r#"#!/bin/sh
-out=$6; shift 7
+traced=$2
+while [ "$1" != -- ]; do out=$1; shift; done; shift
 now() { echo $(($(cut -d' ' -f1 /proc/uptime | tr -d . | sed 's/^0*//') * 10000000)); }
 start=$(now); "$@" || exit; end=$(($(now) + 20000000))
-columns=Correlation_Id,Start_Timestamp,End_Timestamp
-rows() { echo "$1,$columns"; seq "$start" 50000 "$end" | sed "s|.*|$2,&,&,&|"; }
-rows Function hipGraphLaunch >"$out/1_hip_api_trace.csv"
+columns=Dispatch_Id,Correlation_Id,Start_Timestamp,End_Timestamp
+rows() { echo "$1,$columns"; seq "$start" 50000 "$end" | awk "{ print \"$2,\" NR, \$1, \$1, \$1 }" OFS=,; }
+[ "$traced" != --hip-trace ] || rows Function hipGraphLaunch >"$out/1_hip_api_trace.csv"
 rows Kernel_Name '<b>gemm' >"$out/1_kernel_trace.csv"
 "#;
 
 pub fn profile(project: &Project) -> Ran {
+    profile_with(project, "--profile")
+}
+
+fn profile_with(project: &Project, flags: &str) -> Ran {
     install(project, "target/bin/rocprofv3", PROFILER);
     let path =
         format!("{}:{}", project.path("target/bin").display(), std::env::var("PATH").unwrap());
-    run(project.verifier(&format!("{ACCEPT} --profile")).env("PATH", path), "")
+    run(project.verifier(&format!("{ACCEPT} {flags}")).env("PATH", path), "")
 }
 
 #[test]
@@ -213,4 +218,14 @@ fn output_that_cannot_be_written_is_an_error_and_no_panic() {
         let ran = verifier(arguments).stderr(full()).output().unwrap();
         assert_eq!(ran.status.code(), Some(2), "{arguments}");
     }
+}
+
+#[test]
+fn a_profile_of_kernels_alone_gives_totals() {
+    let project = project();
+    profile_with(&project, "--profile --kernels-only").exits(0);
+    let traced = project.proofmark("trace target/run/trace-13").exits(0);
+    traced.says("matrix product").says("us in all").says("cannot show steps");
+    project.proofmark("report target/run").exits(0);
+    assert!(project.read("target/run/report.html").contains("us in all"));
 }

@@ -13,6 +13,7 @@ mod docs;
 mod evidence;
 mod explain;
 mod faulty;
+mod first_run;
 mod generate;
 mod generated;
 mod hub;

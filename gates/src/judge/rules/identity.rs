@@ -1,10 +1,11 @@
 //! Whether the engine that answered is the one that the plan names.
 
-use proofmark_protocol::Hello;
 use proofmark_protocol::op::BLOCK_TOKENS;
+use proofmark_protocol::{Hello, Site};
 
 use super::guards::trial;
 use super::{Checked, Finding, guard};
+use crate::evidence::device::{OVERRIDE_SETTING, OVERRIDE_VARIABLE};
 use crate::evidence::{Identity, Observations};
 use crate::plan::TrialId;
 use crate::plan::{Adapter, Comparator, Engine, Model, Origin, Plan, Safeguard};
@@ -109,6 +110,16 @@ pub fn pinned_model(engine: &Engine, found: &Identity) -> Checked<()> {
     })
 }
 
+/// Returns why a device does not meet the plan's `architectures`. An overridden one never does.
+pub fn out_of_scope(plan: &Plan, architecture: &String, is_overridden: bool) -> Option<String> {
+    let is_met = plan.architectures.contains(architecture) && !is_overridden;
+    (!plan.architectures.is_empty() && !is_met).then(|| {
+        let unset =
+            if is_overridden { format!("unset {OVERRIDE_VARIABLE}, and ") } else { String::new() };
+        format!("this device is {architecture}: {unset}run on {}", plan.architectures.join(" or "))
+    })
+}
+
 /// Engines name one device differently, so a trial is compared with those of the same engine.
 fn right_device(
     plan: &Plan,
@@ -117,12 +128,10 @@ fn right_device(
     found: &Identity,
 ) -> Checked<()> {
     let device = &found.hello.device;
-    if !plan.architectures.is_empty() && !plan.architectures.contains(&device.architecture) {
-        let wanted = plan.architectures.join(" or ");
-        return Err(Finding::Pending(format!(
-            "this device is {}: run on {wanted}",
-            device.architecture
-        )));
+    let is_overridden =
+        device.site == Site::Physical && found.hello.settings.contains_key(OVERRIDE_SETTING);
+    if let Some(why) = out_of_scope(plan, &device.architecture, is_overridden) {
+        return Err(Finding::Pending(why));
     }
     let mut identities = observations.trials.values().filter_map(|seen| seen.identity.as_ref());
     let first = identities.find(|other| other.engine == found.engine);

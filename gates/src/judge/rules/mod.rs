@@ -25,7 +25,7 @@ pub mod text;
 pub use self::free_running::first_wrong_choice;
 pub use self::guards::{Asked, complete, requests, stopped};
 use self::identity::has_graphs;
-pub use self::identity::{GRAPHS_UNCHECKED, identity, is_not_eager};
+pub use self::identity::{GRAPHS_UNCHECKED, identity, is_not_eager, out_of_scope};
 pub use self::layers::compare as compare_layers;
 pub use self::ops::{op_cases, tiling_case};
 pub use self::oracle::{PRECISE_NATS, band, pinned, usable};

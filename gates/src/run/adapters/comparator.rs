@@ -6,9 +6,9 @@ use std::process::Command;
 
 use proofmark_protocol::{Device, Digest, Hello, ModelInfo, Problem, Shape, Site, VERSION};
 
-use super::Arguments;
 use super::server::Server;
 use super::setup::{Product, Wanted};
+use super::{Arguments, ggml_build};
 use crate::hardware::Unit;
 
 type Result<T> = std::result::Result<T, Problem>;
@@ -24,6 +24,11 @@ pub fn start(product: Product, arguments: &Arguments) -> Result<(Server, Hello)>
     let mut command = Command::new(&words[0]);
     command.args(&words[1..]).args(product.flags(&model.to_string_lossy(), &wanted));
     command.args(product.memory_bound(&wanted, words.iter().chain(own_flags))).args(own_flags);
+    if let Some(seconds) = arguments.extras.stop_seconds.filter(|_| product == Product::Vllm) {
+        // vLLM kills its engine after the first of these, and that kills its workers after the second.
+        command.arg(format!("--shutdown-timeout={seconds}"));
+        command.env("VLLM_WORKER_SHUTDOWN_TIMEOUT_SECONDS", seconds.to_string());
+    }
     let server = Server::start_usual(command.envs(product.environment()).envs(&unit.variables))?;
     let hello = hello(product, &server, &wanted, &unit)?;
     Ok((server, Hello { capabilities: arguments.profile.capabilities(), ..hello }))
@@ -32,10 +37,18 @@ pub fn start(product: Product, arguments: &Arguments) -> Result<(Server, Hello)>
 fn hello(product: Product, server: &Server, wanted: &Wanted, unit: &Unit) -> Result<Hello> {
     let answers = product.fact_routes().iter().map(|route| server.json(route, None));
     let answers = answers.collect::<Result<Vec<_>>>()?;
-    let facts = product.facts(&answers, |name| std::env::var_os(name).is_some());
-    let facts = facts.ok_or_else(|| {
+    // A wrapper may have set a variable that this process lacks.
+    let processes = server.processes();
+    let is_set = |name: &str| {
+        std::env::var_os(name).is_some()
+            || processes.iter().any(|it| it.environment().contains_key(name))
+    };
+    let mut facts = product.facts(&answers, is_set).ok_or_else(|| {
         Problem::failed("the server does not give its version, model and graph mode")
     })?;
+    if product == Product::LlamaCpp && unit.is_gpu() && ggml_build::lacks_graphs(&processes) {
+        facts.graph = "off";
+    }
     let engine = format!("{} {}", product.name(), facts.version);
     let mut hello = handshake(engine, wanted, &facts.model, unit);
     hello

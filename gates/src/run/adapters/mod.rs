@@ -4,6 +4,7 @@ mod attached;
 mod cases;
 mod comparator;
 pub mod dialect;
+mod ggml_build;
 mod listing;
 mod llama_cpp;
 mod metrics;
@@ -19,6 +20,7 @@ use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::io::Write;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::Result;
 use proofmark_protocol::{Problem, ProblemKind, Reply, capability, input};
@@ -92,6 +94,9 @@ pub struct Extras {
     /// Report this metric as a counter. Repeat it for each
     #[arg(long = "metric")]
     metrics: Vec<String>,
+    /// Give the server this many seconds to stop, since a profiler writes its trace then
+    #[arg(long)]
+    pub stop_seconds: Option<u64>,
     /// The pins' tokens, for a server that knows them by their text
     #[arg(long)]
     pub vocabulary: Option<PathBuf>,
@@ -139,6 +144,7 @@ pub fn relay_command(
     }
     extras.metrics.iter().for_each(|name| add("metric", name.into()));
     extras.vocabulary.iter().for_each(|path| add("vocabulary", path.into()));
+    extras.stop_seconds.iter().for_each(|seconds| add("stop-seconds", seconds.to_string().into()));
     words.extend(extras.timed.then(|| "--timed".into()));
     Ok(words)
 }
@@ -189,7 +195,7 @@ fn converse(arguments: &Arguments) -> Result<(), Problem> {
             },
         }
     }
-    match server.stop()? {
+    match server.stop(arguments.extras.stop_seconds.map(Duration::from_secs))? {
         Some(status) if arguments.profile == Kind::Proofmark && !status.success() => {
             Err(Problem::failed(format!("the server did not drain: it ended with {status}")))
         }

@@ -10,7 +10,7 @@ use serde_json::Value;
 use ureq::ErrorKind::{ConnectionFailed, Dns};
 use url::Url;
 
-use crate::system::process::{Group, wait_until};
+use crate::system::process::{Group, Member, wait_until};
 use crate::system::programs;
 
 /// How long a server may take to stop, once it is asked.
@@ -170,14 +170,24 @@ impl Server {
         Ok(())
     }
 
-    /// Returns how it ended, unless it was attached to.
-    pub fn stop(self) -> Result<Option<ExitStatus>, Problem> {
+    pub fn processes(&self) -> Vec<Member> {
+        self.group.iter().flat_map(|group| group.family.members()).collect()
+    }
+
+    /// Returns how it ended, unless it was attached to. With `patience`, it has that long to end,
+    /// and so have its workers.
+    pub fn stop(self, patience: Option<Duration>) -> Result<Option<ExitStatus>, Problem> {
         let Some(mut group) = self.group else { return Ok(None) };
         if let Ok(Some(status)) = group.child.try_wait() {
             return Err(Problem::failed(format!("the server ended early, with {status}")));
         }
         group.terminate();
-        wait_until(SHUTDOWN, || group.has_exited());
+        match patience {
+            Some(limit) => {
+                wait_until(limit, || group.has_exited() && group.family.members().is_empty())
+            }
+            None => wait_until(SHUTDOWN, || group.has_exited()),
+        };
         match (group.survivors(), group.child.try_wait()) {
             (None, Ok(Some(status))) => Ok(Some(status)),
             (names, _) => Err(Problem::failed(format!(

@@ -7,6 +7,7 @@ use proofmark_protocol::Problem;
 use serde_json::{Value, json};
 
 use super::Arguments;
+use super::ggml_build::DISABLE_GRAPHS;
 use crate::judge::rules::GRAPHS_UNCHECKED;
 
 /// The fewest tokens that vLLM puts in a block.
@@ -153,9 +154,7 @@ impl Product {
             Self::LlamaCpp => Facts {
                 version: text(&info["build_info"])?,
                 model: text(&info["model_path"])?.into(),
-                graph: match is_set("GGML_CUDA_DISABLE_GRAPHS")
-                    || is_set("LLAMA_GRAPH_REUSE_DISABLE")
-                {
+                graph: match is_set(DISABLE_GRAPHS) || is_set("LLAMA_GRAPH_REUSE_DISABLE") {
                     true => "off",
                     false => GRAPHS_UNCHECKED,
                 },

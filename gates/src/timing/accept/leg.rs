@@ -27,10 +27,18 @@ fn profiler_now_ns() -> u64 {
     now.tv_sec as u64 * 1_000_000_000 + now.tv_nsec as u64
 }
 
-fn under_profiler(engine: &Command, out: &Path) -> Command {
+/// What the profiler records, and where.
+#[derive(Clone, Copy)]
+pub struct Profile<'a> {
+    pub folder: &'a Path,
+    pub kernels_only: bool,
+}
+
+fn under_profiler(engine: &Command, profile: Profile) -> Command {
     let mut command = Command::new(PROFILER);
-    command.args(["--kernel-trace", "--hip-trace", "--output-format", "csv", "--output-directory"]);
-    command.arg(out).arg("--").arg(engine.get_program()).args(engine.get_args());
+    command.arg("--kernel-trace").args((!profile.kernels_only).then_some("--hip-trace"));
+    command.args(["--output-format", "csv", "--output-directory"]);
+    command.arg(profile.folder).arg("--").arg(engine.get_program()).args(engine.get_args());
     command.envs(engine.get_envs().filter_map(|(name, value)| Some((name, value?))));
     command.current_dir(engine.get_current_dir().unwrap_or(Path::new(".")));
     command
@@ -39,21 +47,21 @@ fn under_profiler(engine: &Command, out: &Path) -> Command {
 /// Is shown each answer as it comes, with its requests.
 type Check<'a> = &'a dyn Fn(&[Request], &JobAnswer);
 
-/// With `traces`, the engine runs under the profiler, which writes there.
+/// With a `profile`, the engine runs under the profiler.
 pub fn run(
     lab: &Lab,
     accept: &Acceptance,
     unit: &Unit,
     turn: Turn,
     marks: &Marks,
-    traces: Option<&Path>,
+    profile: Option<Profile>,
     check: Check,
 ) -> Result<Leg> {
     let engine = lab.project.engine()?;
-    let mut command = lab.timed_command(&turn.arm, &engine)?;
-    if let Some(out) = traces {
-        command = under_profiler(&command, out);
-    }
+    let mut command = match profile {
+        Some(profile) => under_profiler(&lab.profiled_command(&turn.arm, &engine)?, profile),
+        None => lab.timed_command(&turn.arm, &engine)?,
+    };
     let mut leg = Leg {
         turn,
         boot_id: boot_id()?,
@@ -105,7 +113,7 @@ fn drive(
     let hello = session.hello()?;
     let ready_s = monitor.elapsed_s();
     let stream = hello.capabilities.contains(capability::TOKEN_STREAM);
-    let identity = lab.identify(&lab.plan.trials[&leg.turn.arm], hello);
+    let identity = lab.identify(&lab.plan.trials[&leg.turn.arm], session, hello);
     leg.identity = Some(identity.map_err(|why| Stop::Crashed(format!("{why:#}")))?);
     let workload = &lab.plan.workloads[&accept.workload];
     for &concurrency in &accept.concurrencies {

@@ -37,7 +37,10 @@ pub fn links(lab: &Lab, accept: &Acceptance, unit: Result<&Unit, &Problem>) -> R
             }
             false => Link::pending(
                 "comparator",
-                &format!("there is no `{program}`: install {name} at {pin}"),
+                &match project.supplier(program) {
+                    Some(command) => format!("there is no `{program}` at {pin}: run `{command}`"),
+                    None => format!("there is no `{program}`: install {name} at {pin}"),
+                },
             ),
         });
     }
@@ -71,14 +74,17 @@ fn device(lab: &Lab, accept: &Acceptance, unit: Result<&Unit, &Problem>) -> Link
     };
     let hardware = &unit.hardware;
     let free = unit.read().free_bytes;
-    if !wanted.is_empty() && !lab.plan.architectures.contains(&hardware.architecture) {
-        return pending(&format!("this device is {}: run on {wanted}", hardware.architecture));
+    let is_overridden = hardware.architecture_override.is_some();
+    if let Some(why) =
+        rules::out_of_scope(&lab.plan, &hardware.presented_architecture(), is_overridden)
+    {
+        return pending(&why);
     }
     match accept.needs_device_bytes.filter(|needed| unit.is_gpu() && free < Some(*needed)) {
         Some(needed) => {
-            let pools = if hardware.integrated { "VRAM and GTT" } else { "VRAM" };
+            let pool = unit.pool();
             pending(&format!(
-                "{} bytes of {pools} are free: make room for {needed}",
+                "{} bytes of {pool} are free: make room for {needed}",
                 free.unwrap_or(0)
             ))
         }

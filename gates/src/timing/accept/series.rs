@@ -14,6 +14,7 @@ use crate::evidence::acceptance::{Attempt, Entry, Leg, Link, Standing, Start, Tu
 use crate::evidence::{JobAnswer, Status};
 use crate::hardware::{Lease, Unit, boot_id};
 use crate::judge::acceptance::{Assessment, Due, Gate, tokens};
+use crate::judge::rules;
 use crate::messages;
 use crate::plan::Acceptance;
 use crate::project::attempts::{self, Attempts};
@@ -35,6 +36,9 @@ pub struct Options {
     /// After the series, run each arm once under rocprofv3. Those legs give no throughput
     #[arg(long)]
     profile: bool,
+    /// Trace no HIP calls, for a device on which a full trace does not complete
+    #[arg(long, requires = "profile")]
+    kernels_only: bool,
     /// Mutants to run at once while qualifying. Each loads the model
     #[arg(long, default_value = "1")]
     jobs: NonZeroUsize,
@@ -84,8 +88,8 @@ pub fn accept(
     let attempts = Attempts::on(lab.project, &start.binding, &lab.plan.backend)?;
     resume(&lab, start, &attempts, &mut folder)?;
     if let Ok(unit) = unit {
-        Series { lab: &lab, accept: &accept, unit, attempts: &attempts }
-            .run(options, &mut folder)?;
+        Series { lab: &lab, accept: &accept, unit, attempts: &attempts, options }
+            .run(&mut folder)?;
     }
     attempts.save_folder(lab.project, &folder)?;
     let assessment = assess(&folder)?.0;
@@ -108,7 +112,6 @@ fn resume(lab: &Lab, mut start: Start, attempts: &Attempts, folder: &mut Folder)
     }
     if !was_finished {
         let is_ready = start.links.iter().all(|link| link.status == Status::Pass);
-        let has_passed = |gate: &&Gate| gate.verdicts.iter().all(|it| it.status == Status::Pass);
         if let Some(gate) = folder.journal.gates.last().filter(|gate| is_ready && has_passed(gate))
         {
             let lapse = gather::lapse(lab, &gate.evidence)?;
@@ -139,10 +142,12 @@ struct Series<'a> {
     accept: &'a Acceptance,
     unit: &'a Unit,
     attempts: &'a Attempts,
+    options: &'a Options,
 }
 
 impl Series<'_> {
-    fn run(&self, options: &Options, folder: &mut Folder) -> Result<()> {
+    fn run(&self, folder: &mut Folder) -> Result<()> {
+        let options = self.options;
         if matches!(assess(folder)?.1, Due::Nothing) && !options.profile {
             return Ok(());
         }
@@ -168,7 +173,7 @@ impl Series<'_> {
 
     /// Says whether the leg counts. A void one ends this run, since its cause is probably still there.
     fn run_leg(&self, turn: Turn, snapshot: &Snapshot, folder: &mut Folder) -> Result<bool> {
-        let Self { lab, accept, unit, attempts } = *self;
+        let Self { lab, accept, unit, attempts, options } = *self;
         match turn.round {
             Some(round) => eprintln!("round {} of {}: {}", round + 1, accept.pairs, turn.arm.name),
             None => eprintln!("under the profiler: {}", turn.arm.name),
@@ -192,7 +197,9 @@ impl Series<'_> {
                 eprintln!("{why:#}");
             }
         };
-        let mut leg = leg::run(lab, accept, unit, turn, &marks, traces, &check)?;
+        let profile =
+            traces.map(|folder| leg::Profile { folder, kernels_only: options.kernels_only });
+        let mut leg = leg::run(lab, accept, unit, turn, &marks, profile, &check)?;
         leg.comparator_files = comparator_files::digests(lab.project, &lab.plan)?;
         leg.changed = snapshot.changed();
         // The leg is kept even if its trace cannot be read.
@@ -215,6 +222,10 @@ fn add_trace(traces: &Path, leg: &mut Leg, folder: &mut Folder) -> Result<()> {
     Ok(())
 }
 
+fn has_passed(gate: &Gate) -> bool {
+    gate.verdicts.iter().all(|verdict| verdict.status == Status::Pass)
+}
+
 fn is_finished(folder: &Folder) -> bool {
     folder.journal.conclusion.as_ref().is_some_and(|done| done.verdict != Standing::Pending)
 }
@@ -229,6 +240,39 @@ fn changed(folder: &Folder, now: &Start) -> Option<String> {
     input.or(moved.then(|| "the device or its driver".into())).or(verifier)
 }
 
+/// Returns the settings of an arm that are no longer those that passed the gate, such as its
+/// runtime's version. Every leg is checked for this too, but one that fails it ends its series.
+///
+/// Only a Proofmark engine reports its libraries, and a server can take minutes to start.
+fn changed_settings(lab: &Lab, folder: &Folder, now: &Start) -> Result<Option<String>> {
+    let will_run = !is_finished(folder) && now.links.iter().all(|it| it.status == Status::Pass);
+    let Some(gate) = folder.journal.gates.last().filter(|it| will_run && has_passed(it)) else {
+        return Ok(None);
+    };
+    for arm in lab.plan.accept.iter().flat_map(Acceptance::arms) {
+        let trial = &lab.plan.trials[arm];
+        let engine = lab.plan.engine(trial);
+        let gated = gate.evidence.shipped.hello(arm).filter(|_| engine.has_full_interface());
+        let Some(gated) = gated else { continue };
+        let mut command = lab.timed_command(arm, &lab.project.engine()?)?;
+        let mut session = lab.start_timed(arm, &mut command)?;
+        let hello = session.hello().map_err(|stop| {
+            let why = rules::stopped(&arm.name, &stop).detail();
+            Problem::absent(format!("the series cannot resume, since {why}"))
+        })?;
+        let found = lab.identify(trial, &session, hello)?.hello;
+        let changed = rules::switches::changed(&engine, [&gated.settings, &found.settings]);
+        if !changed.is_empty() {
+            return Ok(Some(format!(
+                "what `{}` reports as {}",
+                arm.name,
+                messages::list(&changed)
+            )));
+        }
+    }
+    Ok(None)
+}
+
 /// With a lock that keeps other writers out.
 fn open(lab: &Lab, start: &Start, out: Option<&Path>) -> Result<(Folder, File)> {
     let spec = lab.project.spec_name(&lab.plan.spec);
@@ -236,25 +280,29 @@ fn open(lab: &Lab, start: &Start, out: Option<&Path>) -> Result<(Folder, File)> 
         let name = format!("accept/{spec}.{}.{number}", lab.plan.backend);
         lab.project.output().join(name)
     };
-    let path = out.map_or_else(
-        || {
+    let obstacle = |folder: &Folder| match changed(folder, start) {
+        None => changed_settings(lab, folder, start),
+        what => Ok(what),
+    };
+    let path = match out {
+        Some(out) => out.into(),
+        None => {
             let unused = (1..).find(|number| !numbered(*number).exists()).unwrap_or(1);
-            let resumes = |last: Folder| !is_finished(&last) && changed(&last, start).is_none();
-            let last = numbered(unused - 1);
-            if unused > 1 && Folder::read(&last).is_ok_and(resumes) {
-                last
-            } else {
-                numbered(unused)
+            let last = (unused > 1).then(|| Folder::read(&numbered(unused - 1)).ok()).flatten();
+            match last {
+                Some(last) if !is_finished(&last) && obstacle(&last)?.is_none() => last.path,
+                _ => numbered(unused),
             }
-        },
-        Into::into,
-    );
+        }
+    };
     let lock = fs::create_dir_all(&path).and_then(|()| File::open(&path));
     let lock = lock.with_context(|| format!("cannot write to {}", path.display()))?;
     let busy = Problem::absent(format!("another run is writing {}: pass --out", path.display()));
     ensure!(lock.try_lock().is_ok(), busy);
     let folder = Folder::read(&path)?;
-    if let Some(what) = changed(&folder, start) {
+    // Without `--out`, the arms have been asked already.
+    let what = if out.is_some() { obstacle(&folder)? } else { changed(&folder, start) };
+    if let Some(what) = what {
         anyhow::bail!("{what} has changed since {} was begun: use a new folder", path.display());
     }
     Ok((folder, lock))

@@ -49,13 +49,15 @@ fn has_word(name: &str, words: &[&str]) -> bool {
 }
 
 impl Tally<'_> {
+    fn add(&mut self, stage: Stage, kernel: &Row) {
+        let total = self.kernel_ns.entry((stage, kernel.name)).or_default();
+        *total = total.saturating_add(kernel.end - kernel.start);
+    }
+
     fn close(&mut self, step: Step) {
         let told = step.kernels.iter().map(|kernel| self.tells[kernel.name as usize]);
         let Some(stage) = told.chain(step.graph.then_some(Stage::Decode)).min() else { return };
-        for kernel in step.kernels {
-            let total = self.kernel_ns.entry((stage, kernel.name)).or_default();
-            *total = total.saturating_add(kernel.end - kernel.start);
-        }
+        step.kernels.iter().for_each(|kernel| self.add(stage, kernel));
         let count = |role| {
             let mut counts = BTreeMap::new();
             for name in step.calls.iter().filter(|name| self.trace.roles[**name as usize] == role) {
@@ -83,6 +85,10 @@ pub fn attribute(trace: &Trace, window: Option<&WindowNs>) -> Attribution {
     let tells = trace.names.iter().map(tell).collect();
     let (kernel_ns, patterns, result) = <_>::default();
     let mut tally = Tally { trace, tells, kernel_ns, patterns, result };
+    tally.result.kernels_only = !trace.has_calls;
+    // With no calls there are no steps, and most kernels' names do not tell their stage.
+    let unjoined = trace.processes.iter().filter(|_| !trace.has_calls).flat_map(|it| &it.kernels);
+    unjoined.filter(|kernel| inside(window, kernel)).for_each(|it| tally.add(Stage::Unknown, it));
     for process in &trace.processes {
         let mut step = Step::default();
         for call in process.calls.iter().filter(|call| inside(window, call)) {

@@ -13,24 +13,45 @@ const MAX_SLACK_NS: u64 = 20_000_000;
 pub fn gaps(trace: &Trace, window: Option<&WindowNs>) -> Vec<String> {
     let mut gaps = trace.damage.clone();
     let all = |rows: fn(&Process) -> &Vec<Row>| trace.processes.iter().flat_map(rows);
-    for (rows, what) in [(all(|p| &p.kernels), "kernel"), (all(|p| &p.calls), "HIP API")] {
-        if !rows.into_iter().any(|row| inside(window, row)) {
-            gaps.push(format!("there are no {what} rows: trace with --kernel-trace --hip-trace"));
-        }
+    let kernels = all(|p| &p.kernels);
+    let calls = all(|p| &p.calls);
+    if !kernels.clone().any(|row| inside(window, row)) {
+        gaps.push("there are no kernel rows: trace with --kernel-trace".into());
     }
-    let first = all(|p| &p.calls).map(|call| call.start).min();
-    if let Some((window, (first, last))) =
-        window.zip(first.zip(all(|p| &p.calls).map(|c| c.end).max()))
-    {
-        let slack = ((window.end() - window.start()) / 100).min(MAX_SLACK_NS);
-        if first > window.start().saturating_add(slack)
-            || last.saturating_add(slack) < *window.end()
-        {
-            gaps.push(format!("the calls span {first}..{last}, which does not cover the window"));
-        }
+    let firsts =
+        trace.processes.iter().filter_map(|it| it.kernels.iter().map(|k| (k.start, k.end)).min());
+    if HashSet::<_>::from_iter(firsts.clone()).len() < firsts.count() {
+        gaps.push("two files hold the same kernels: keep one copy of the run".into());
     }
-    gaps.extend(trace.processes.iter().flat_map(|process| joins(trace, process, window)));
+    if trace.has_calls {
+        if !calls.clone().any(|row| inside(window, row)) {
+            let why = "there are no HIP API rows: trace again, or remove their file to read the kernels alone";
+            gaps.push(why.into());
+        }
+        gaps.extend(uncovered("calls", calls, window));
+        gaps.extend(trace.processes.iter().flat_map(|process| joins(trace, process, window)));
+    } else {
+        if kernels.clone().next().is_some() && !trace.columns.contains("dispatch_id") {
+            gaps.push(
+                "with neither HIP calls nor dispatch ids, a lost kernel would not show".into(),
+            );
+        }
+        gaps.extend(uncovered("kernels", kernels, window));
+    }
     gaps
+}
+
+fn uncovered<'t>(
+    what: &str,
+    rows: impl Iterator<Item = &'t Row> + Clone,
+    window: Option<&WindowNs>,
+) -> Option<String> {
+    let window = window?;
+    let first = rows.clone().map(|row| row.start).min()?;
+    let last = rows.map(|row| row.end).max()?;
+    let slack = ((window.end() - window.start()) / 100).min(MAX_SLACK_NS);
+    (first > window.start().saturating_add(slack) || last.saturating_add(slack) < *window.end())
+        .then(|| format!("the {what} span {first}..{last}, which does not cover the window"))
 }
 
 fn joins(trace: &Trace, process: &Process, window: Option<&WindowNs>) -> Vec<String> {

@@ -4,11 +4,15 @@
 mod attribution;
 mod completeness;
 mod read;
+mod rocpd;
 #[cfg(test)]
 mod tests;
 
 pub use self::read::{Trace, files_in};
 use crate::evidence::trace::{Analysis, WindowNs};
+
+const KERNELS_ONLY: &str = "there are no HIP calls, so the times are totals. They cannot show steps, \
+    prefill apart from decode, allocations, synchronisations, or a launch whose kernel never ran";
 
 impl Trace {
     pub fn analyse(&self, window: Option<&WindowNs>) -> Analysis {
@@ -16,6 +20,9 @@ impl Trace {
         let mut warnings = self.warnings.clone();
         if window.is_none() {
             warnings.push("with no window, files that end early together look complete".into());
+        }
+        if !self.has_calls && gaps.is_empty() {
+            warnings.push(KERNELS_ONLY.into());
         }
         Analysis {
             rows: self.processes.iter().map(|p| p.kernels.len() + p.calls.len()).sum(),

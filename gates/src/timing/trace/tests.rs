@@ -120,3 +120,95 @@ fn a_row_without_an_end_is_refused_and_not_taken_for_the_end_of_the_file() {
         assert!(format!("{:#}", read.unwrap_err()).contains("over the limit of 1 MiB"));
     }
 }
+
+fn analyse_files(files: &[(&str, &str)], window: WindowNs) -> Analysis {
+    let folder = tempfile::tempdir().unwrap();
+    for (name, text) in files {
+        write(&folder.path().join(name), text.as_bytes()).unwrap();
+    }
+    Trace::read(folder.path()).unwrap().analyse(Some(&window))
+}
+
+#[test]
+fn kernels_alone_give_totals_and_say_what_they_cannot_show() {
+    let analysis = analyse_files(&[("7_kernel_trace.csv", KERNELS)], 1100..=1355);
+    assert!(analysis.warnings[0].contains("cannot show steps"));
+    let found = analysis.attribution.unwrap();
+    assert_eq!((found.unit(), found.steps.len(), found.stages.len()), ("us in all", 0, 1));
+    let totals = serde_json::json!({"attention": 40, "matrix product": 60, "other": 10});
+    assert_eq!(serde_json::json!(found.stages[&Stage::Unknown].family_ns), totals);
+}
+
+#[test]
+fn kernels_alone_must_be_whole_too() {
+    let lost = KERNELS.replace("\"K\",4,\"mystery\",7,1250,1255\n", "");
+    let unnumbered = KERNELS.replace("Dispatch_Id", "Other");
+    let file = "7_kernel_trace.csv";
+    for (files, end, why) in [
+        (&[(file, &*lost)][..], 1355, "dispatch 3 to 5"),
+        (&[(file, &*unnumbered)], 1355, "a lost kernel would not show"),
+        (&[(file, KERNELS)], 1400, "the kernels span 1020..1355"),
+        (&[(file, KERNELS), ("out_kernel_trace.csv", KERNELS)], 1355, "the same kernels"),
+    ] {
+        let gaps = analyse_files(files, 1100..=end).attribution.unwrap_err();
+        assert!(gaps.join("\n").contains(why), "{why}: {gaps:?}");
+    }
+}
+
+#[test]
+fn converted_files_may_hold_several_processes_and_regions_that_are_not_hip_calls() {
+    let two_processes = |text: &str| {
+        let (header, rows) = text.split_once('\n').unwrap();
+        let of = |guid| rows.lines().map(move |row| format!("{guid},{row}\n"));
+        let later = of("b").map(|row| row.replace(",1020,", ",1021,"));
+        format!("Guid,{header}\n{}", String::from_iter(of("a").chain(later)))
+    };
+    let regions = two_processes(CALLS) + "a,MARKER_CORE_RANGE_API,step,7,1209,1301\n";
+    let files =
+        [("out_kernel_trace.csv", &*two_processes(KERNELS)), ("out_regions_trace.csv", &regions)];
+    let found = analyse_files(&files, 1000..=1400).attribution.unwrap();
+    assert_eq!(found.stages[&Stage::Decode].steps, 4);
+    assert_eq!(found.stages[&Stage::Prefill].family_ns["matrix product"], 199);
+}
+
+/// Makes a database with the views of rocpd, in which `correlation_id` joins nothing.
+const DATABASE: &str = r#"
+import csv, sqlite3, sys
+path, kernels, calls = sys.argv[1:]
+with sqlite3.connect(path) as db:
+    for view, first, text in ("kernels", "kind, dispatch_id", kernels), ("regions", "category", calls):
+        db.execute(f"CREATE TABLE t_{view} ({first}, name, stack_id INT, start INT, end INT)")
+        db.execute(f"CREATE VIEW {view} AS SELECT 'g' AS guid, 0 AS correlation_id, * FROM t_{view}")
+        for row in list(csv.reader(text.splitlines()))[1:]:
+            db.execute(f"INSERT INTO t_{view} VALUES ({','.join('?' * len(row))})", row)
+"#;
+
+#[test]
+fn a_database_gives_what_its_csv_files_give() {
+    let folder = tempfile::tempdir().unwrap();
+    let make = |name: &str, calls| {
+        let path = folder.path().join(name);
+        let mut python = std::process::Command::new("python3");
+        assert!(
+            python
+                .args(["-c", DATABASE])
+                .arg(&path)
+                .args([KERNELS, calls])
+                .status()
+                .unwrap()
+                .success()
+        );
+        path
+    };
+    let whole = make("7 #1_results.db", CALLS);
+    for path in [folder.path(), &whole] {
+        let found = Trace::read(path).unwrap().analyse(Some(&(1000..=1400))).attribution;
+        assert_eq!(serde_json::json!(found.unwrap()), attribution(KERNELS));
+    }
+    let alone = Trace::read(&make("8_results.db", "")).unwrap().analyse(None);
+    assert!(alone.attribution.unwrap().kernels_only);
+
+    write(&whole, &std::fs::read(&whole).unwrap()[..5000]).unwrap();
+    let error = Trace::read(&whole).err().unwrap().to_string();
+    assert!(error.contains("cannot be read as a database of rocprofv3"), "{error}");
+}

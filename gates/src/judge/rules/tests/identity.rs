@@ -1,4 +1,4 @@
-use proofmark_protocol::Digest;
+use proofmark_protocol::{Digest, Site};
 
 use crate::evidence::Evidence;
 use crate::judge::fixtures::Wanted::{Guard, Holds, Pending};
@@ -160,4 +160,18 @@ fn released_evidence_holds_only_a_built_engine_to_the_architecture() {
     };
     check(built, &[(released, Pending("run on gfx1151"))]);
     check(|| installed(Adapter::Protocol), &[(released, Holds(""))]);
+}
+
+#[test]
+fn an_overridden_chip_meets_no_architecture_whatever_it_calls_itself() {
+    for mut evidence in [built(), installed(Adapter::Protocol)] {
+        for trial in ["a", "b"] {
+            evidence.hello_mut(trial).device.site = Site::Physical;
+            evidence.hello_mut(trial).device.architecture = "gfx1100".into();
+            evidence.resolve(trial, "architecture.override", "11.0.0");
+        }
+        Holds("").assert(&evidence.finding());
+        evidence.plan.architectures = vec!["gfx1100".into()];
+        Pending("unset HSA_OVERRIDE_GFX_VERSION, and run on gfx1100").assert(&evidence.finding());
+    }
 }
