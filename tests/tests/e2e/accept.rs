@@ -187,8 +187,43 @@ fn the_amd_campaigns_list_all_that_they_lack() {
         "model: run `hf download Qwen/Qwen3-4B --revision 1cfa9a7208912126459214e8b04321603b3df60c`",
         "oracle: run `cargo xtask oracle capture specs/acceptance/strix-campaign.md`",
         "oracle: then run `cargo xtask oracle ratify specs/acceptance/strix-campaign.md`",
-        "comparator: install vllm at e126687a9a828d513c01a07cd69f025f27d63280",
+        "comparator: run `.ci/vllm-rocm && export PATH=$PWD/target/vllm/bin:$PATH`",
         &review("strix-campaign"),
     ];
     assert_eq!(lacks("strix-campaign"), strix);
+
+    let llama_cpp = "specs/acceptance/strix-llama-cpp.md";
+    project.proofmark(&format!("accept {llama_cpp}")).exits(2).says("`proofmark rehash`");
+    project.write("target/llama-rocm/model/qwen3-4b.gguf", "weights");
+    let model =
+        "target/hub/models--Qwen--Qwen3-4B/snapshots/1cfa9a7208912126459214e8b04321603b3df60c";
+    project.write(&format!("{model}/config.json"), "{}");
+    let mut rehash = project.verifier(&format!("rehash {llama_cpp}"));
+    run(rehash.env("HF_HUB_CACHE", project.path("target/hub")), "").exits(0);
+    for (spec, comparator) in [
+        ("strix-six-request", strix[4]),
+        ("strix-sglang", "comparator: install sglang at 0.5.15"),
+        ("strix-vllm-cpp", "comparator: install vllm-cpp"),
+        (llama_cpp, "comparator: run `.ci/llama-rocm`"),
+    ] {
+        let lacking = lacks(spec);
+        assert!(lacking.iter().any(|it| it == comparator), "{lacking:?}");
+    }
+}
+
+#[test]
+fn a_series_does_not_resume_once_the_engine_reports_another_runtime() {
+    let subject = relayed("subject").replace("\"protocol\"", "\"proofmark\"");
+    let project = with_spec(&(subject + &relayed("other") + ACCEPTANCE));
+    stage(&project, "slow", 2);
+    let mut first = project.verifier(ACCEPT).stderr(Stdio::null()).spawn().unwrap();
+    eventually(|| starts(&project).len() == GATE_STARTS + 2);
+    first.kill().and_then(|()| first.wait()).unwrap();
+    project.write("target/subject", "upgraded 1");
+    project
+        .proofmark(ACCEPT)
+        .exits(2)
+        .says("reports as `runtime` has changed since target/run was begun");
+    project.write("target/subject", "");
+    project.proofmark(ACCEPT).exits(0).says("6 of 6 rounds");
 }
