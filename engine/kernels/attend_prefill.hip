@@ -4,8 +4,8 @@
 // takes one slice of one KV head, for the spans that begin in its SPAN_ROWS rows of the batch. It
 // copies each cache block to shared memory, where every wave reads it for its own WAVE_ROWS rows.
 // Scores and weights stay in registers, as shares.
-// Order: cache blocks from the first to the last. Positions alone decide which rows share a wave,
-// so the masked terms that reach a sum do not depend on the batch.
+// Order: cache blocks from the first to the last. Positions alone decide which blocks are masked,
+// and every masked term is the same zero, so neither the batch nor the end of a pass moves a bit.
 // Bytes: a sequence's keys and values once for each span, mostly from the cache.
 
 static_assert(WAVES == 4, "each thread copies one part of a pair of tiles");
@@ -126,6 +126,28 @@ DEVICE Share weigh(Running& running, const Sums& scores, const int (&visible)[2]
   return weights;
 }
 
+// A masked weight is +0, and its product would have the sign of a later token's value, or none if
+// that token is in the next pass. So the negative values are taken apart, as their magnitudes, with
+// the weights negated. A masked weight stays +0 there too.
+DEVICE void add_masked(Accumulator& sum, const Fragment& weights, const Fragment& values) {
+  if (!SIGN_OF_ZERO_COUNTS) return multiply_own(sum, weights, values);
+#pragma unroll
+  for (int negative = 0; negative < 2; negative++) {
+    keep_order();
+    Fragment left, right;
+#pragma unroll
+    for (int part = 0; part < PARTS; part++)
+#pragma unroll
+      for (int word = 0; word < 4; word++) {
+        const u32 weight = opaque(weights.parts[part][word]), value = values.parts[part][word];
+        const u32 kept = ((negative ? value : ~value) & 0x80008000) >> 15;
+        left.parts[part][word] = weight | (negative ? weight + 0x7fff7fff & 0x80008000 : 0);
+        right.parts[part][word] = value & (kept << 15) - kept;
+      }
+    multiply_own(sum, left, right);
+  }
+}
+
 // With MASKED, only the first `written` keys of the block exist for this wave.
 template <bool MASKED>
 DEVICE void attend_stage(Running& running, const Share (&queries)[KEY_STEPS], const Stage& stage,
@@ -148,7 +170,7 @@ DEVICE void attend_stage(Running& running, const Share (&queries)[KEY_STEPS], co
     for (int half = 0; half < 2; half++) {
       Fragment value = load_swizzled(stage.pairs[KEY_STEPS + pair] + half * TILE_PARTS);
       if (MASKED) keep_columns(value, written);
-      multiply_own(running.mixed[pair].halves[half], weights, value);
+      (MASKED ? add_masked : multiply_own)(running.mixed[pair].halves[half], weights, value);
     }
   }
 }
@@ -205,10 +227,10 @@ DEVICE Running attend_span(Span span, const Query (&own)[2], const float* querie
     attend(stages[step % 2]);
     if (SIZE <= 128) land(step + 1);
   };
-  // First come the blocks that every row sees whole.
+  // First come the blocks that every row of the span sees whole, the absent ones too.
   u32 step = 0;
 #pragma unroll 2
-  for (; (step + 1) * BLOCK_TOKENS < span.shortest; step++)
+  for (; (step + 1) * BLOCK_TOKENS < span.shortest - span.absent; step++)
     take(step, [&](const Stage& stage) { attend_stage<false>(running, shares, stage, {0, 0}, 0); });
   const int wave_end = smaller((wave() + 1) * WAVE_ROWS, span.absent + span.rows) - span.absent;
   for (; step < steps; step++)

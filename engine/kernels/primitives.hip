@@ -118,12 +118,15 @@ DEVICE u32 shuffle_xor(u32 value, u32 mask) {
 DEVICE u32 b_row(int) { return lane() % 16; }
 
 #if defined(__GFX12__)
+constexpr bool SIGN_OF_ZERO_COUNTS = false;
 // A lane holds half of row `lane % 16`.
 constexpr int PARTS = 2;
 DEVICE u32 part_index(int part) { return lane() % 16 * 4 + lane() / 16 * 2 + part; }
 DEVICE u32 a_row(int element) { return lane() / 16 * 8 + element; }
 DEVICE u32 other_row(u32 row) { return row / 8 % 2 * 16 + row / 16 * 8 + row % 8; }
 #else
+// RDNA 3's matrix unit adds the ones' complement of a term whose sign is not the sum's, even of a zero.
+constexpr bool SIGN_OF_ZERO_COUNTS = true;
 // A lane holds all of row `lane % 16`, so both halves of the wave hold the same.
 constexpr int PARTS = 4;
 DEVICE u32 part_index(int part) { return lane() % 16 * 4 + part; }
@@ -277,6 +280,7 @@ DEVICE void close_copies() { asm volatile("cp.async.commit_group;" ::: "memory")
 template <int OPEN>
 DEVICE void await_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(OPEN) : "memory"); }
 
+constexpr bool SIGN_OF_ZERO_COUNTS = false;
 // A lane holds a quarter of rows `lane / 4` and `lane / 4 + 8`.
 constexpr int PARTS = 2;
 constexpr int NARROW_PARTS = 1;
