@@ -128,7 +128,9 @@ def main() -> None:
     build()
     card = CARDS[arguments.card]
     found = kernels(arguments.model, card, arguments.rows, arguments.context, flags)
-    print("launches  least us       MB  cycles (M)  in WMMA  ceiling GB/s  trips  registers  kernel")
+    print(
+        "launches  least us       MB  cycles (M)  in WMMA  ceiling GB/s  trips  registers  kernel"
+    )
     for it in found:
         print(
             f"{it.launches:8}  {it.least_s * 1e6:8.1f}  {it.counts['bytes'] / 1e6:7.2f}"

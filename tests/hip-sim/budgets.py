@@ -52,7 +52,9 @@ def main():
                 require(not context or ceiling >= LEAST_CEILINGS[rows], f"{name}: {ceiling} GB/s")
             costs = [kernel.cycles, kernel.counts["bytes"], kernel.counts["trips"]]
             require(is_writing or name in budgets, f"{name} has none")
-            limits = zip(["cycles", "bytes", "trips"], costs, budgets.setdefault(name, costs), strict=True)
+            limits = zip(
+                ["cycles", "bytes", "trips"], costs, budgets.setdefault(name, costs), strict=True
+            )
             for unit, cost, most in limits:
                 require(cost <= most * SLACK, f"{name} takes {cost} {unit}, and may take {most}")
     if is_writing:
