@@ -12,6 +12,7 @@ mod conform;
 mod docs;
 mod evidence;
 mod explain;
+mod fairness;
 mod faulty;
 mod first_run;
 mod generate;
