@@ -49,6 +49,8 @@ impl Engine {
             )));
         }
         let mut steps = Vec::with_capacity(queue.iter().map(|s| s.payload.max_tokens).sum());
+        // The first wave arrives as one, in the order that the job chose.
+        queue.iter_mut().take(job.concurrency).for_each(|sequence| sequence.may_overtake = false);
         let mut events = job.events.into_iter().peekable();
         if job.state {
             self.runner.resident.cache.fill(self.runner.backend.as_mut(), backend::POISON)?;

@@ -3,6 +3,9 @@
 //! A pass is all prompt rows or all generated rows, and the two kinds alternate while both have
 //! work. Prompts break at multiples of the chunk size, wherever else the batch stands. When blocks
 //! run out the youngest sequence is swapped to the host: recomputing it would change its bits.
+//!
+//! Prompts go from the oldest. After a pass that left one out, shorter prompts go first for one
+//! pass. So a short request waits for at most two passes of a long one, and nobody starves.
 
 mod block_pool;
 #[cfg(test)]
@@ -32,6 +35,8 @@ pub struct Sequence<T> {
     pub forced: Vec<u32>,
     pub sampling: Sampling,
     pub payload: T,
+    /// Whether its prompt may go before an older and longer one.
+    pub may_overtake: bool,
     /// Tokens whose keys and values are in the cache, or in the pass being run.
     cached: usize,
     blocks: Vec<u32>,
@@ -51,6 +56,7 @@ impl<T> Sequence<T> {
             forced,
             sampling: Sampling::default(),
             payload,
+            may_overtake: true,
             cached: 0,
             blocks,
             slot: NONE,
@@ -64,6 +70,10 @@ impl<T> Sequence<T> {
 
     fn phase(&self) -> Phase {
         if self.cached < self.prompt_length { Phase::Prefill } else { Phase::Decode }
+    }
+
+    fn rows_left(&self) -> usize {
+        self.tokens.len() - self.cached
     }
 
     fn missing_blocks(&self) -> usize {
@@ -86,6 +96,8 @@ pub struct Scheduler<T> {
     vacant_slots: Vec<u32>,
     /// The running sequences in the batch, with how many rows each has.
     members: Vec<(usize, usize)>,
+    /// Whether the next pass of prompts takes the shortest first.
+    shortest_first: bool,
     /// For each output of the batch, its index in `running`.
     pub producers: Vec<usize>,
     pub batch: Batch,
@@ -101,6 +113,7 @@ impl<T> Scheduler<T> {
             pool: BlockPool::new(limits.blocks),
             vacant_slots: (0..limits.slots as u32).rev().collect(),
             members: Vec::new(),
+            shortest_first: false,
             producers: Vec::new(),
             batch: Batch { phase: Phase::Decode, ..Batch::default() },
         }
@@ -192,13 +205,30 @@ impl<T> Scheduler<T> {
     fn choose_members(&mut self, phase: Phase) {
         let chunk = self.prefill_chunk;
         let mut room = if phase == Phase::Prefill { chunk } else { self.slots };
-        self.members.clear();
-        for (index, sequence) in self.running.iter().enumerate() {
-            let rows = chunk.min(sequence.tokens.len() - sequence.cached);
-            if sequence.phase() == phase && rows <= room {
-                self.members.push((index, rows));
-                room -= rows;
-            }
+        let Self { members, running, .. } = self;
+        let ready = running.iter().enumerate().filter(|(_, sequence)| sequence.phase() == phase);
+        members.clear();
+        members.extend(ready.map(|(index, sequence)| (index, chunk.min(sequence.rows_left()))));
+        let ready = members.len();
+        let shortest_first = phase == Phase::Prefill && self.shortest_first;
+        if shortest_first {
+            let oldest = running[members[0].0].rows_left();
+            members.sort_unstable_by_key(|&(index, _)| {
+                let sequence = &running[index];
+                (
+                    if sequence.may_overtake { sequence.rows_left().min(oldest) } else { oldest },
+                    index,
+                )
+            });
+        }
+        members.retain(|&(_, rows)| {
+            let fits = rows <= room;
+            room -= if fits { rows } else { 0 };
+            fits
+        });
+        members.sort_unstable();
+        if phase == Phase::Prefill {
+            self.shortest_first = !shortest_first && members.len() < ready;
         }
     }
 

@@ -176,3 +176,20 @@ proptest! {
         prop_assert!(world.unfinished.is_empty());
     }
 }
+
+#[test]
+fn short_prompts_wait_two_passes_at_most_and_a_long_one_still_gets_every_other() {
+    let mut scheduler = Scheduler::new(Limits { slots: 4, blocks: 64, prefill_chunk: CHUNK });
+    let mut cache = Cache(Vec::new(), 0);
+    scheduler.submit(Sequence::new(vec![0; 20 * CHUNK], 1, Vec::new(), ()));
+    let mut passes = String::new();
+    for _ in 0..8 {
+        if scheduler.live() == 1 {
+            scheduler.submit(Sequence::new(vec![1; 5], 1, Vec::new(), ()));
+        }
+        scheduler.prepare(&mut cache).unwrap();
+        passes.push(if scheduler.batch.rows[0].token == 0 { 'L' } else { 's' });
+        scheduler.producers.clone().into_iter().for_each(|index| _ = scheduler.retire(index));
+    }
+    assert_eq!(passes, "LsLsLsLs");
+}
