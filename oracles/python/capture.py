@@ -18,6 +18,8 @@ from huggingface_hub import snapshot_download
 from safetensors.torch import save_file
 
 TOP = 20
+# The attention scores of a longer pass would not fit in 80 GB.
+LONGEST_PASS = 4608
 FP8_MAX = 448
 BF16_STEP = 2**-8
 EXACT_UPDATE = transformers.DynamicCache.update
@@ -74,12 +76,25 @@ def logprobs(logits: torch.Tensor) -> torch.Tensor:
     return logits.double().log_softmax(-1).float()
 
 
+def last_logits(model: Any, ids: torch.Tensor, cache: Any, mask: Any = None) -> Any:
+    """Runs `ids` behind `cache`. A `mask` covers both, and its zeros are padding."""
+    for start in range(0, ids.shape[1], LONGEST_PASS):
+        piece, padding = ids[:, start : start + LONGEST_PASS], {}
+        if mask is not None:
+            seen = mask[:, : mask.shape[1] - ids.shape[1] + start + piece.shape[1]]
+            positions = (seen.cumsum(-1) - 1).clamp(min=0)[:, -piece.shape[1] :]
+            padding = {"attention_mask": seen, "position_ids": positions}
+        out = model(piece, past_key_values=cache, use_cache=True, logits_to_keep=1, **padding)
+        cache = out.past_key_values
+    return out
+
+
 def greedy(model: Any, prompt: Ids, count: int) -> torch.Tensor:
     """Log-probabilities at each output position. EOS neither stops nor is masked."""
     rows, cache = [], None
     ids = torch.tensor([prompt], device=model.device)
     for _ in range(count):
-        out = model(ids, past_key_values=cache, use_cache=True, logits_to_keep=1)
+        out = last_logits(model, ids, cache)
         rows.append(logprobs(out.logits[0, -1]))
         ids, cache = rows[-1].argmax().view(1, 1), out.past_key_values
     return torch.stack(rows)
@@ -88,7 +103,7 @@ def greedy(model: Any, prompt: Ids, count: int) -> torch.Tensor:
 def forced(model: Any, prompt: Ids, tokens: Ids, shift: int, lose: bool) -> torch.Tensor:
     """Teacher-forces `tokens`, with their positions shifted or the last prompt slot lost."""
     device, total = model.device, len(prompt) + len(tokens)
-    first = model(torch.tensor([prompt], device=device), use_cache=True, logits_to_keep=1)
+    first = last_logits(model, torch.tensor([prompt], device=device), None)
     mask = torch.ones(1, total, dtype=torch.long, device=device)
     mask[0, len(prompt) - 1] = not lose
     rest = model(
@@ -107,14 +122,7 @@ def forced_in_one_batch(model: Any, prompts: list[Ids], tokens: list[Ids]) -> li
     mask = torch.tensor([[0] * (width - len(p)) + [1] * len(p) for p in prompts], device=device)
     steps, cache = [], None
     for step in range(max(map(len, tokens))):
-        out = model(
-            ids,
-            attention_mask=mask,
-            position_ids=(mask.cumsum(-1) - 1).clamp(min=0)[:, -ids.shape[1] :],
-            past_key_values=cache,
-            use_cache=True,
-            logits_to_keep=1,
-        )
+        out = last_logits(model, ids, cache, mask)
         steps.append(logprobs(out.logits[:, -1]))
         ids = torch.tensor([[t[min(step, len(t) - 1)]] for t in tokens], device=device)
         mask, cache = torch.cat([mask, torch.ones_like(ids)], dim=1), out.past_key_values
