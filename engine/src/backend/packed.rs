@@ -26,6 +26,10 @@ impl Strip {
         Self { quant, tiles: columns / GROUP }
     }
 
+    pub fn columns(self) -> usize {
+        self.tiles * GROUP
+    }
+
     pub fn tile_words(self) -> usize {
         STRIP_ROWS * self.quant.bits() + STRIP_ROWS / 2
     }

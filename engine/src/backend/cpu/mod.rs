@@ -10,11 +10,15 @@ pub mod host;
 mod linear;
 mod panel;
 mod pick;
+#[cfg(target_arch = "x86_64")]
+mod products;
 mod rope;
 mod simd;
 mod stream;
 mod thread_pool;
 mod unpack;
+#[cfg(target_arch = "x86_64")]
+mod vectors;
 mod weights;
 
 use std::cell::RefCell;

@@ -2,46 +2,56 @@
 
 use proofmark_protocol::Problem;
 
+#[cfg(target_arch = "x86_64")]
+use super::vectors::{Avx2, Avx512, Vectors};
 use crate::Result;
 use crate::settings::CpuKernels;
 
-/// Holding an AVX2 value proves that the processor has AVX2 and FMA.
 #[derive(Clone, Copy)]
-pub struct Simd {
-    avx2: bool,
+pub enum Simd {
+    Portable,
+    #[cfg(target_arch = "x86_64")]
+    Avx2(Avx2),
+    /// Only products take the wider instructions.
+    #[cfg(target_arch = "x86_64")]
+    Avx512(Avx512, Avx2),
 }
 
 impl Simd {
     pub fn choose(choice: CpuKernels) -> Result<Self> {
-        #[cfg(target_arch = "x86_64")]
-        let present = is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma");
-        #[cfg(not(target_arch = "x86_64"))]
-        let present = false;
-        if choice == CpuKernels::Avx2 && !present {
-            return Err(Problem::absent(
-                "this processor lacks AVX2 or FMA: use --cpu-kernels auto",
-            ));
-        }
-        Ok(Self { avx2: present && choice != CpuKernels::Portable })
+        // The best comes first.
+        let present = [
+            #[cfg(target_arch = "x86_64")]
+            Avx512::detect().zip(Avx2::detect()).map(|(wide, narrow)| Self::Avx512(wide, narrow)),
+            #[cfg(target_arch = "x86_64")]
+            Avx2::detect().map(Self::Avx2),
+            Some(Self::Portable),
+        ];
+        let is_chosen = |simd: &Self| choice == CpuKernels::Auto || choice == simd.kind();
+        present.into_iter().flatten().find(is_chosen).ok_or_else(|| {
+            let needs = if choice == CpuKernels::Avx2 { "AVX2 or FMA" } else { "AVX-512" };
+            Problem::absent(format!("this processor lacks {needs}: use --cpu-kernels auto"))
+        })
     }
 
     pub fn kind(self) -> CpuKernels {
-        if self.avx2 { CpuKernels::Avx2 } else { CpuKernels::Portable }
+        match self {
+            Self::Portable => CpuKernels::Portable,
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2(_) => CpuKernels::Avx2,
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512(..) => CpuKernels::Avx512,
+        }
     }
 
     /// Compiles whatever `work` inlines for the chosen instructions. That changes no bit.
     #[inline(always)]
     pub fn run<T>(self, work: impl FnOnce() -> T) -> T {
-        #[cfg(target_arch = "x86_64")]
-        if self.avx2 {
-            #[target_feature(enable = "avx2,fma")]
-            fn wide<T>(work: impl FnOnce() -> T) -> T {
-                work()
-            }
-            // SAFETY: `choose` saw AVX2 and FMA.
-            return unsafe { wide(work) };
+        match self {
+            Self::Portable => work(),
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2(vectors) | Self::Avx512(_, vectors) => vectors.run(work),
         }
-        work()
     }
 }
 

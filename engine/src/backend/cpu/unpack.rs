@@ -8,17 +8,39 @@ use crate::backend::packed::{LOW_WORDS, Strip};
 
 pub type Tile<W> = [[W; PANEL]; GROUP];
 
+/// One tile of a strip, as it is stored.
+pub struct PackedTile<'a> {
+    quant: Quant,
+    pub planes: &'a [[u32; PANEL]],
+    own: &'a [u16],
+    shared: &'a [u32],
+}
+
+impl<'a> PackedTile<'a> {
+    #[inline(always)]
+    pub fn of(strip: Strip, words: &'a [u32], index: usize) -> Self {
+        let tile = &words[index * strip.tile_words()..][..strip.tile_words()];
+        let (planes, own) = tile.split_at(PANEL * strip.quant.bits());
+        let own = &bytemuck::cast_slice::<_, u16>(own)[..PANEL];
+        let shared = &words[strip.tiles * strip.tile_words()
+            + index / BLOCK_GROUPS * PANEL * usize::from(strip.quant.is_k())..];
+        Self { quant: strip.quant, planes: planes.as_chunks().0, own, shared }
+    }
+
+    #[inline(always)]
+    pub fn scales(&self, half: usize) -> [[f32; PANEL]; 2] {
+        let Self { quant, own, shared, .. } = *self;
+        scales(quant, own, shared, half)
+    }
+}
+
 #[inline(always)]
 pub fn tile<W: Element>(strip: Strip, words: &[u32], index: usize, out: &mut Tile<W>) {
-    let tile = &words[index * strip.tile_words()..][..strip.tile_words()];
-    let (planes, own) = tile.split_at(PANEL * strip.quant.bits());
-    let planes = planes.as_chunks().0;
-    let own = &bytemuck::cast_slice::<_, u16>(own)[..PANEL];
-    let shared = &words[strip.tiles * strip.tile_words()
-        + index / BLOCK_GROUPS * PANEL * usize::from(strip.quant.is_k())..];
+    let packed = PackedTile::of(strip, words, index);
+    let planes = packed.planes;
     for (half, out) in out.chunks_exact_mut(GROUP / 2).enumerate() {
         let first = half * GROUP / 2;
-        let scales = scales(strip.quant, own, shared, half);
+        let scales = packed.scales(half);
         match strip.quant.bits() {
             4 => columns::<W, 0>(planes, scales, first, out),
             5 => columns::<W, 1>(planes, scales, first, out),

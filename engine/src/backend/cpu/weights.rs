@@ -121,6 +121,9 @@ impl Weights {
                 return multiply(self.panels(first, count, size), out);
             };
             let packed = self.panels::<u32>(first, count, strip.words());
+            if self.dtype == Dtype::Bf16 && panel::packed(simd, strip, packed, operand, out) {
+                return;
+            }
             with_thread_buffer(UNPACKED_PANELS * size, |space| {
                 let few = packed.chunks(UNPACKED_PANELS * strip.words());
                 for (packed, out) in few.zip(out.chunks_mut(UNPACKED_PANELS * rows)) {
