@@ -1,17 +1,13 @@
 // Attention for prompt rows.
 //
-// Tiling: a sequence is cut into spans at every multiple of SPAN_ROWS positions. A thread block
-// takes one slice of one KV head, for the spans that begin in its SPAN_ROWS rows of the batch. It
-// copies each cache block to shared memory, where every wave reads it for its own WAVE_ROWS rows.
-// Scores and weights stay in registers, as shares.
+// Tiling: a thread block takes one slice of one KV head, for its spans. It copies each cache block to
+// shared memory, where every wave reads it for its own rows. Scores and weights stay in registers,
+// as shares.
 // Order: cache blocks from the first to the last. Positions alone decide which blocks are masked,
 // and every masked term is the same zero, so neither the batch nor the end of a pass moves a bit.
 // Bytes: a sequence's keys and values once for each span, mostly from the cache.
 
 static_assert(WAVES == 4, "each thread copies one part of a pair of tiles");
-// A power of two, so that all the rows of a wave end in the same cache block.
-constexpr u32 WAVE_ROWS = GROUP > 8 ? 1 : GROUP > 4 ? 2 : GROUP > 2 ? 4 : 16 / GROUP;
-constexpr u32 SPAN_ROWS = WAVES * WAVE_ROWS;
 constexpr int VALUE_PAIRS = VALUE_TILES / 2, PAIRS = KEY_STEPS + VALUE_PAIRS;
 
 // One cache block, in pairs of tiles: every key for 32 dimensions, then 32 dimensions of every value.
@@ -26,48 +22,8 @@ struct Running {
   Sums mixed[VALUE_PAIRS];
 };
 
-// Rows of one sequence that follow each other, from `first` in the batch. The span's `absent`
-// positions before them are in an earlier pass.
-struct Span { u32 first, rows, absent, shortest; };
-
-// The query that a part of this lane's shares belongs to.
-struct Query { u32 row, head, length; bool live; };
-
-DEVICE bool follows(const Row& row, const Row& earlier, u32 distance) {
-  return row.table == earlier.table && row.length == earlier.length + distance;
-}
-
-// Whole waves call this.
-DEVICE Span span_from(const Row* rows, u32 first, u32 count) {
-  const u32 absent = (rows[first].length - 1) % SPAN_ROWS;
-  u32 found = smaller(SPAN_ROWS - absent, count - first);
-  for (u32 row = lane(); row < found; row += 32)
-    if (!follows(rows[first + row], rows[first], row)) found = row;
-#pragma unroll
-  for (u32 mask = 16; mask > 0; mask /= 2) found = smaller(found, shuffle_xor(found, mask));
-  return {first, found, absent, rows[first].length};
-}
-
-// A query that is not live repeats the span's first row, and its results are dropped.
-DEVICE Query query_of(Span span, u32 kv_head, int part) {
-  const u32 query = share_index(part) / 4, row = wave() * WAVE_ROWS + query / GROUP - span.absent;
-  const bool live = query < WAVE_ROWS * GROUP && row < span.rows;
-  const u32 offset = live ? row : 0;
-  return {span.first + offset, kv_head * GROUP + query % GROUP, span.shortest + offset, live};
-}
-
-DEVICE u32 first_column(int part) { return share_index(part) % 4 * 8; }
-
 DEVICE float sum_at(const Sums& sums, int part, int column) {
   return sums.halves[share_half(part, column)][share_element(part, column)];
-}
-
-DEVICE Part narrow_part(const float* values) {
-  Part part;
-#pragma unroll
-  for (int word = 0; word < 4; word++)
-    part[word] = narrow(values[2 * word]) | u32(narrow(values[2 * word + 1])) << 16;
-  return part;
 }
 
 // Turns a block's scores into its weights, and rescales what has been summed so far. With MASKED,
@@ -126,26 +82,21 @@ DEVICE Share weigh(Running& running, const Sums& scores, const int (&visible)[2]
   return weights;
 }
 
-// A masked weight is +0, and its product would have the sign of a later token's value, or none if
-// that token is in the next pass. So the negative values are taken apart, as their magnitudes, with
-// the weights negated. A masked weight stays +0 there too.
-DEVICE void add_masked(Accumulator& sum, const Fragment& weights, const Fragment& values) {
-  if (!SIGN_OF_ZERO_COUNTS) return multiply_own(sum, weights, values);
+// A masked weight is +0, so its product has the sign of a later token's value, or none if that token
+// is in the next pass. Where that counts, a masked block takes two rounds: the positive values, and
+// then the magnitudes of the negative ones with the weights negated. A masked weight stays +0.
+DEVICE void keep_magnitudes(Fragment& values, bool of_negatives) {
 #pragma unroll
-  for (int negative = 0; negative < 2; negative++) {
-    keep_order();
-    Fragment left, right;
-#pragma unroll
-    for (int part = 0; part < PARTS; part++)
-#pragma unroll
-      for (int word = 0; word < 4; word++) {
-        const u32 weight = opaque(weights.parts[part][word]), value = values.parts[part][word];
-        const u32 kept = ((negative ? value : ~value) & 0x80008000) >> 15;
-        left.parts[part][word] = weight | (negative ? weight + 0x7fff7fff & 0x80008000 : 0);
-        right.parts[part][word] = value & (kept << 15) - kept;
-      }
-    multiply_own(sum, left, right);
+  for (int i = 0; i < PARTS * 4; i++) {
+    const u32 pair = values.parts[i / 4][i % 4], signs = (of_negatives ? pair : ~pair) & 0x80008000;
+    values.parts[i / 4][i % 4] = pair & signs - (signs >> 15);
   }
+}
+
+DEVICE void negate_all_but_zeros(Fragment& weights) {
+#pragma unroll
+  for (int i = 0; i < PARTS * 4; i++)
+    weights.parts[i / 4][i % 4] |= weights.parts[i / 4][i % 4] + 0x7fff7fff & 0x80008000;
 }
 
 // With MASKED, only the first `written` keys of the block exist for this wave.
@@ -162,15 +113,23 @@ DEVICE void attend_stage(Running& running, const Share (&queries)[KEY_STEPS], co
     for (int half = 0; half < 2; half++)
       multiply_own(scores.halves[half], query, load_swizzled(stage.pairs[step] + half * TILE_PARTS));
   }
-  const Fragment weights = fragment_of(weigh<MASKED>(running, scores, visible));
+  Fragment weights = fragment_of(weigh<MASKED>(running, scores, visible));
+  constexpr int ROUNDS = MASKED && SIGN_OF_ZERO_COUNTS ? 2 : 1;
+#pragma unroll 1
+  for (int round = 0; round < ROUNDS; round++) {
+    if (round == 1) negate_all_but_zeros(weights);
+    // Or the compiler would hold every value from one round to the next.
+    if (ROUNDS == 2) wave_sync();
 #pragma unroll
-  for (int pair = 0; pair < VALUE_PAIRS; pair++) {
-    keep_order();
+    for (int pair = 0; pair < VALUE_PAIRS; pair++) {
+      keep_order();
 #pragma unroll
-    for (int half = 0; half < 2; half++) {
-      Fragment value = load_swizzled(stage.pairs[KEY_STEPS + pair] + half * TILE_PARTS);
-      if (MASKED) keep_columns(value, written);
-      (MASKED ? add_masked : multiply_own)(running.mixed[pair].halves[half], weights, value);
+      for (int half = 0; half < 2; half++) {
+        Fragment value = load_swizzled(stage.pairs[KEY_STEPS + pair] + half * TILE_PARTS);
+        if (MASKED) keep_columns(value, written);
+        if (ROUNDS == 2) keep_magnitudes(value, round == 1);
+        multiply_own(running.mixed[pair].halves[half], weights, value);
+      }
     }
   }
 }
@@ -208,13 +167,7 @@ DEVICE Running attend_span(Span span, const Query (&own)[2], const float* querie
 #pragma unroll
   for (int step = 0; step < KEY_STEPS; step++) {
     keep_order();
-#pragma unroll
-    for (int part = 0; part < 2; part++) {
-      const float* query = queries + (u64(own[part].row) * HEADS + own[part].head) * SIZE;
-      struct alignas(16) Columns { float of[8]; };
-      const Columns columns = *(const Columns*)(query + step * 32 + first_column(part));
-      shares[step].parts[part] = narrow_part(columns.of);
-    }
+    shares[step] = load_queries(queries, own, step);
   }
 
   Running running = {{FLOOR, FLOOR}, {}, {}};
@@ -250,36 +203,19 @@ KERNEL(32 * WAVES) attend_prefill(const Row* rows, const u32* tables, u32 table_
                                   const float* queries, const float* gates, const Cached* keys,
                                   const Cached* values, u16* out, u32 count) {
   const u32 slice = block_index() % SLICES * SLICE, kv_head = block_index() / SLICES % KV_HEADS;
-  // Later rows see more keys, so they start first.
-  const u32 start = ((count - 1) / SPAN_ROWS - block_index() / SLICES / KV_HEADS) * SPAN_ROWS;
   const u64 head_page = cache_page(0, kv_head, KV_HEADS, SIZE);
   release_next();
 
-  for (u32 first = start; first < smaller(start + SPAN_ROWS, count);) {
-    const Span span = span_from(rows, first, count);
-    const bool began_earlier = span.absent > 0 && first > 0 && follows(rows[first], rows[first - 1], 1);
-    first += span.rows;
-    await_previous();
-    if (began_earlier) continue;
+  each_span(rows, count, block_index() / SLICES / KV_HEADS, [&](Span span) {
     const Query own[2] = {query_of(span, kv_head, 0), query_of(span, kv_head, 1)};
     const Running running = attend_span(span, own, queries, tables + rows[span.first].table * table_width,
                                         keys + head_page, values + head_page + slice * BLOCK_TOKENS);
 #pragma unroll
     for (int part = 0; part < 2; part++) {
       const float other = across_row(running.mass, part, 1);
-      const float factor = 1 / (share_index(part) % 2 == 1 ? running.mass[part] : other);
-      if (!own[part].live) continue;
-      const u32 column = slice + first_column(part);
-      const float* gate = head_gates(gates, own[part].row, own[part].head) + column;
-      u16* target = out + tiled(own[part].row, own[part].head * SIZE + column, HEADS * SIZE);
-#pragma unroll
-      for (int pair = 0; pair < VALUE_PAIRS; pair++) {
-        float mixed[8];
-#pragma unroll
-        for (int i = 0; i < 8; i++)
-          mixed[i] = gated(sum_at(running.mixed[pair], part, i) * factor, gate + pair * 32 + i);
-        *(Part*)(target + pair * TILE) = narrow_part(mixed);
-      }
+      const float mass = share_index(part) % 2 == 1 ? running.mass[part] : other;
+      store_mixed<VALUE_PAIRS>(out, gates, own[part], slice + first_column(part), mass,
+                               [&](int pair, int column) { return sum_at(running.mixed[pair], part, column); });
     }
-  }
+  });
 }

@@ -6,15 +6,17 @@
 // Order: a lane's rows of the state in turn, and then the eight lanes pairwise.
 // Bytes: each state is read once and written once.
 
-constexpr u32 THREADS = 2 * VALUE_SIZE;
+constexpr u32 THREADS = 2 * VALUE_SIZE, WAVES = THREADS / 32;
 constexpr u32 CHANNELS = 2 * KEY_SIZE + VALUE_SIZE;
 constexpr int OWN_CHANNELS = (CHANNELS + THREADS - 1) / THREADS;
 constexpr int OWN_KEYS = KEY_SIZE / 8;
+// In the norm of the result, a wave takes whole rows.
+constexpr int OWN_ROWS = (CHUNK + WAVES - 1) / WAVES, OWN_VALUES = (VALUE_SIZE + 31) / 32;
 constexpr u32 WINDOW = KEY_SIZE * VALUE_SIZE, STATE_SIZE = WINDOW + (TAPS - 1) * CHANNELS;
 constexpr float UNIT_EPSILON = 1e-6f;
 
-// One row: its query, key and value, of which the result replaces the last.
-struct Staged { alignas(16) float channels[CHANNELS]; float decay, strength; };
+// One row: its query, key and value, and what comes of them.
+struct Staged { alignas(16) float channels[CHANNELS], result[VALUE_SIZE]; float decay, strength; };
 
 DEVICE u32 first_row(const Row* rows, u32 count, u32 table) {
   if (CHUNK == 1) return table;
@@ -46,9 +48,18 @@ DEVICE void normalise(float* vector, float length) {
 // The row of the state that is this lane's `index`th.
 DEVICE u32 key_index(int index) { return index / 4 * 32 + lane() % 8 * 4 + index % 4; }
 
+// As `lane_sum<8>` of each value, but a lane gets only that of value `lane % 8 / 2`.
+DEVICE float scattered_sum(Quad values) {
+  const bool is_upper = lane() & 4, is_odd = lane() & 2;
+  float halves[2];
+#pragma unroll
+  for (int c = 0; c < 2; c++)
+    halves[c] = (is_upper ? values.of[2 + c] : values.of[c]) + shuffle_xor(is_upper ? values.of[c] : values.of[2 + c], 4);
+  return lane_sum<2>((is_odd ? halves[1] : halves[0]) + shuffle_xor(is_odd ? halves[0] : halves[1], 2));
+}
+
 DEVICE void advance(Quad (&state)[OWN_KEYS], Staged& row, u32 column) {
-  Quad* value = (Quad*)(row.channels + 2 * KEY_SIZE + column);
-  Quad change = *value, recalled = {}, result = {};
+  Quad change = *(const Quad*)(row.channels + 2 * KEY_SIZE + column), recalled = {}, result = {};
   const float decay = row.decay, strength = row.strength;
 #pragma unroll
   for (int k = 0; k < OWN_KEYS; k++)
@@ -64,11 +75,8 @@ DEVICE void advance(Quad (&state)[OWN_KEYS], Staged& row, u32 column) {
       state[k].of[c] = state[k].of[c] * decay + row.channels[KEY_SIZE + key_index(k)] * change.of[c];
       result.of[c] += state[k].of[c] * row.channels[key_index(k)];
     }
-#pragma unroll
-  for (int c = 0; c < 4; c++) result.of[c] = lane_sum<8>(result.of[c]);
-  // A shuffle orders no memory, and the other seven lanes have read this.
-  wave_sync();
-  if (lane() % 8 == 0) *value = result;
+  const float sum = scattered_sum(result);
+  if (lane() % 2 == 0) row.result[column + lane() % 8 / 2] = sum;
 }
 
 // `sharing` adjacent value heads have the same key head.
@@ -114,30 +122,39 @@ KERNEL(THREADS) delta(const Row* rows, u32 count, u32 key_heads, u32 heads, u32 
   }
   const float* scalars = constants + channels * TAPS;
   const float rate = scalars[head], bias = scalars[heads + head];
+  float gains[OWN_VALUES];
+#pragma unroll
+  for (int own = 0; own < OWN_VALUES; own++) gains[own] = scalars[2 * heads + smaller(own * 32 + lane(), VALUE_SIZE - 1)];
   await_previous();
+
+  // What a thread needs of a chunk loads at once, while the recurrence takes the chunk before.
+  float column_inputs[OWN_CHANNELS][CHUNK], own_time, own_strength;
+  auto row_at = [&](u32 row) { return inputs + u64(smaller(row, end - 1)) * width; };
+  auto load_chunk = [&](u32 start) {
+    const float* own = row_at(start + thread_index() % CHUNK) + channels + outputs + head;
+    own_strength = own[0], own_time = own[heads];
+#pragma unroll
+    for (u32 row = 0; row < CHUNK; row++)
+#pragma unroll
+      for (int own = 0; own < OWN_CHANNELS; own++) column_inputs[own][row] = row_at(start + row)[sources[own]];
+  };
+  load_chunk(first);
 
   for (u32 start = first; start < end; start += CHUNK) {
     const u32 length = smaller(CHUNK, end - start);
-    const float* chunk = inputs + u64(start) * width;
-    if (start > first) block_sync();
     if (thread_index() < length) {
-      const float* own = chunk + thread_index() * width + channels + outputs + head;
-      const float time = own[heads] + bias;
+      const float time = own_time + bias;
       const float softplus = time > 20 ? time : binary_log(1 + exponential(time)) * (1 / LOG2_E);
       staged[thread_index()].decay = exponential(rate * softplus);
-      staged[thread_index()].strength = sigmoid(own[0]);
+      staged[thread_index()].strength = sigmoid(own_strength);
     }
 #pragma unroll
     for (int own = 0; own < OWN_CHANNELS; own++) {
       const u32 channel = own * THREADS + thread_index();
-      float column_inputs[CHUNK];
-#pragma unroll
-      for (u32 row = 0; row < CHUNK; row++)
-        column_inputs[row] = chunk[smaller(row, length - 1) * width + sources[own]];
 #pragma unroll
       for (u32 row = 0; row < CHUNK; row++) {
         if (row >= length || channel >= CHANNELS) continue;
-        const float input = column_inputs[row];
+        const float input = column_inputs[own][row];
         float sum = input * taps[own][TAPS - 1];
 #pragma unroll
         for (int tap = 0; tap + 1 < TAPS; tap++) {
@@ -148,23 +165,32 @@ KERNEL(THREADS) delta(const Row* rows, u32 count, u32 key_heads, u32 heads, u32 
       }
     }
     block_sync();
-    for (u32 item = wave(); item < 2 * length; item += THREADS / 32)
+    for (u32 item = wave(); item < 2 * length; item += WAVES)
       normalise(staged[item / 2].channels + item % 2 * KEY_SIZE, item % 2 ? 1 : inverse_sqrt(KEY_SIZE));
     block_sync();
 
     // The recurrence.
+    if (CHUNK > 1) load_chunk(start + CHUNK);
+    float gates[OWN_ROWS][OWN_VALUES];
+#pragma unroll
+    for (int i = 0; i < OWN_ROWS * OWN_VALUES; i++)
+      gates[i / OWN_VALUES][i % OWN_VALUES] = row_at(start + i / OWN_VALUES * WAVES + wave())
+          [channels + head * VALUE_SIZE + smaller(i % OWN_VALUES * 32 + lane(), VALUE_SIZE - 1)];
 #pragma unroll 1
     for (u32 row = 0; row < length; row++) advance(state, staged[row], column);
     block_sync();
 
-    for (u32 row = wave(); row < length; row += THREADS / 32) {
-      const float* result = staged[row].channels + 2 * KEY_SIZE;
+#pragma unroll
+    for (int own_row = 0; own_row < OWN_ROWS; own_row++) {
+      const u32 row = own_row * WAVES + wave();
+      if (row >= length) continue;
+      const float* result = staged[row].result;
       const float scale = inverse_rms(lane_sum<32>(own_squares<VALUE_SIZE>(result)), VALUE_SIZE, epsilon);
 #pragma unroll
-      for (u32 base = 0; base < VALUE_SIZE; base += 32) {
-        const u32 i = base + lane(), at = head * VALUE_SIZE + i;
+      for (int own = 0; own < OWN_VALUES; own++) {
+        const u32 i = own * 32 + lane(), at = head * VALUE_SIZE + i;
         if (i >= VALUE_SIZE) continue;
-        const float gate = chunk[row * width + channels + at], gain = scalars[2 * heads + i];
+        const float gate = gates[own_row][own], gain = gains[own];
         out[tiled(start + row, at, outputs)] = narrow(result[i] * scale * gain * (gate * sigmoid(gate)));
       }
     }

@@ -102,6 +102,8 @@ DEVICE Addends load_addends(Product product, Corner at, int m) {
   return addends;
 }
 
+DEVICE float activate(float gate, float up) { return gate * sigmoid(gate) * up; }
+
 DEVICE void store(Product product, Place own, Quad sum, float scale, Addend addend) {
 #pragma unroll
   for (int c = 0; c < 4; c++) {
@@ -121,10 +123,7 @@ DEVICE void store(Product product, Place own, Quad sum, float scale, Addend adde
 #elif FINISH == GATED
   // A weight tile holds eight gate rows, then their eight up rows.
 #pragma unroll
-  for (int c = 0; c < 4; c++) {
-    const float gate = sum.of[c], up = shuffle_xor(gate, 2);
-    sum.of[c] = gate * sigmoid(gate) * up;
-  }
+  for (int c = 0; c < 4; c++) sum.of[c] = activate(sum.of[c], shuffle_xor(sum.of[c], 2));
   const u64 index = tiled(own.row, own.column / 16 * 8 + own.i * 4, product.outputs / 2);
   if (own.live && own.i < 2) store_narrowed((u16*)product.out + index, sum);
 #else
@@ -133,7 +132,11 @@ DEVICE void store(Product product, Place own, Quad sum, float scale, Addend adde
 #endif
 }
 
-// `first` holds the addends of the first row of tiles, so that they can load early.
+// The waves that share a sum meet here.
+DEVICE void sum_sync() { K_WAVES == 1 ? wave_sync() : block_sync(); }
+
+// `first` holds the addends of the first row of tiles, so that they can load early. With one K_WAVE,
+// the caller has waited for the scales.
 DEVICE void finish(Product product, Corner at, const Accumulator (&sums)[M_TILES][N_TILES],
                    Partial* partials, const float* scales, Addends first) {
   Addends next = first;
@@ -141,14 +144,14 @@ DEVICE void finish(Product product, Corner at, const Accumulator (&sums)[M_TILES
   for (int m = 0; m < M_TILES; m++) {
     const Addends addends = m == 0 || QUADS <= 4 ? next : load_addends(product, at, m);
     if (m + 1 < M_TILES && QUADS <= 4) next = load_addends(product, at, m + 1);
-    if (m > 0) block_sync();
+    if (m > 0) sum_sync();
 #pragma unroll
     for (int n = 0; n < N_TILES; n++)
 #pragma unroll
       for (int e = 0; e < 8; e++)
         partials[wave()].of[n][b_row(e)][a_row(e) / 4].of[a_row(e) % 4] =
             sums[m][n][e] / WEIGHT_UNIT;
-    block_sync();
+    sum_sync();
 
 #pragma unroll
     for (int quad = 0; quad < QUADS; quad++) {

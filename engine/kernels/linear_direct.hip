@@ -97,5 +97,6 @@ KERNEL(THREADS) linear_direct(PRODUCT_ARGUMENTS) {
   for (int turn = 0; turn < TURNS - STEADY; turn++)
     if (STEADY + turn < turns) take(STEADY, turn, STEADY + turn + RING < turns);
   release_next();
+  if (K_WAVES == 1) block_sync();
   finish(product, at, sums, partials, scales, addends);
 }

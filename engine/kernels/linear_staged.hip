@@ -84,7 +84,10 @@ KERNEL(THREADS) linear_staged(PRODUCT_ARGUMENTS) {
   if (lead > TURNS) release_next();
   await_previous();
 #pragma unroll
-  for (int turn = 0; turn < (COPIES_NEED_REGISTERS ? HELD : AHEAD); turn++) start(turn, turn % STAGES, turn % HELD);
+  for (int turn = 0; turn < (COPIES_NEED_REGISTERS ? HELD : AHEAD); turn++) {
+    start(turn, turn % STAGES, turn % HELD);
+    keep_order();
+  }
   compute_scales(scales, product, at.block_row);
   Accumulator sums[M_TILES][N_TILES] = {};
 
@@ -108,7 +111,8 @@ KERNEL(THREADS) linear_staged(PRODUCT_ARGUMENTS) {
     close_group_products();
     start(turn + AHEAD, spent);
     if (turn + lead == TURNS) release_next();
-    await_group_products(sums);
+    await_group_products();
+    pin(sums);
     spent = stage;
     stage = stage + 1 == STAGES ? 0 : stage + 1;
   }
@@ -151,10 +155,12 @@ KERNEL(THREADS) linear_staged(PRODUCT_ARGUMENTS) {
     start(smaller(turn + HELD, TURNS - 1), 0, slot);
   };
   auto take = [&](u32 turn, int slot) {
+    keep_order();
     shared_sync();
     pass_on(turn + 1, (slot + 1) % HELD);
     keep_order();
     add_products(read(turn));
+    pin(sums);
   };
   pass_on(0, 0);
 #pragma unroll 1

@@ -1,4 +1,5 @@
-// The only code that differs between architectures. Every target has waves of 32 lanes.
+// What differs between architectures, but for `group_products.hip` and `pipeline.hip`. Every target has
+// waves of 32 lanes.
 //
 // A tile is 16 rows of 32 BF16 values, contiguous. `multiply` takes two tiles A and B, and adds
 // A times the transpose of B to a 16 x 16 accumulator. A fragment is one lane's share of a tile,
@@ -53,6 +54,12 @@ DEVICE u32 opaque(u32 word) {
   asm("" : "+v"(word));
   return word;
 }
+// The compiler moves no work on the sums past this.
+template <int M, int N>
+DEVICE void pin(Accumulator (&sums)[M][N]) {
+#pragma unroll
+  for (int i = 0; i < M * N; i++) asm("" : "+v"(sums[i / N][i % N])::"memory");
+}
 DEVICE float from_half(u16 bits) { return __builtin_bit_cast(_Float16, bits); }
 // Only a multiply-add takes an F16 with no conversion.
 DEVICE float times_half(float value, u16 bits) { return __builtin_fmaf(value, from_half(bits), 0); }
@@ -94,15 +101,14 @@ DEVICE void block_sync() {
   __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
 }
 
-// A barrier for shared memory alone. The fence of `block_sync` also waits for every load in flight.
+// A barrier for shared memory alone. The compiler's own barrier also waits for every load in flight,
+// which only a debugger's watchpoints need.
 DEVICE void shared_sync() {
 #if defined(__GFX12__)
-  asm("s_wait_dscnt 0" ::: "memory");
+  asm("s_wait_dscnt 0\ns_barrier_signal -1\ns_barrier_wait -1" ::: "memory");
 #else
-  asm("s_waitcnt lgkmcnt(0)" ::: "memory");
+  asm("s_waitcnt lgkmcnt(0)\ns_barrier" ::: "memory");
 #endif
-  __builtin_amdgcn_s_barrier();
-  asm("" ::: "memory");
 }
 
 DEVICE void wave_sync() {
@@ -331,114 +337,3 @@ DEVICE Fragment load_swizzled(const Part* tile) {
   for (int part = 0; part < PARTS; part++) fragment.parts[part] = tile[swizzled(part_index(part))];
   return fragment;
 }
-
-// Hopper's group product is the quickest: four waves multiply swizzled tiles where they lie in shared
-// memory, 16 adjacent columns at a time. Which columns go together decides the last bit of a sum, so
-// `load_staged` and `load_as_staged` give `multiply` the same ones. Their order among themselves
-// does not matter there.
-#if defined(__CUDA_ARCH_FEAT_SM90_ALL)
-
-#define HAS_GROUP_PRODUCT(waves, tiles) (waves % 4 == 0 && tiles % 2 == 0 && tiles <= 8)
-
-// A swizzled tile's fragment. Each side of a product wants its registers in another order.
-template <bool IS_A>
-DEVICE Fragment load_staged(const Part* tile) {
-  Fragment fragment;
-#pragma unroll
-  for (int half = 0; half < 2; half++) {
-    const u32 index = IS_A ? lane() % 16 * 4 + half * 2 + lane() / 16
-                           : half * 32 + lane() % 8 * 4 + lane() / 8;
-    const u32 address = __cvta_generic_to_shared(tile + swizzled(index));
-    u32 words[4];
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
-                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-                 : "r"(address)
-                 : "memory");
-#pragma unroll
-    for (int i = 0; i < 4; i++)
-      fragment.parts[IS_A ? i % 2 : half][IS_A ? half * 2 + i / 2 : i] = words[i];
-  }
-  return fragment;
-}
-
-// Part `index` of a fragment, from a tile in device memory.
-template <bool ONCE>
-DEVICE Part load_as_staged(const Part* tile, u32 index) {
-  struct alignas(8) Half { u32 low, high; };
-  Part part;
-#pragma unroll
-  for (int half = 0; half < 2; half++) {
-    const Half* source = (const Half*)tile + index / 4 * 8 + index % 4 + half * 4;
-    Half found;
-    if (ONCE)
-      asm volatile("ld.global.nc.L1::no_allocate.v2.u32 {%0,%1}, [%2];"
-                   : "=r"(found.low), "=r"(found.high)
-                   : "l"(source));
-    else found = *source;
-    part[2 * half] = found.low, part[2 * half + 1] = found.high;
-  }
-  return part;
-}
-
-// Lets group products see this thread's finished copies, after the next `block_sync`.
-DEVICE void publish_copies() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
-DEVICE void open_group_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-DEVICE void close_group_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-
-// Nothing else may touch the sums between `open_group_products` and this.
-template <int M, int N>
-DEVICE void await_group_products(Accumulator (&sums)[M][N]) {
-  asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
-#pragma unroll
-  for (int i = 0; i < M * N * 8; i++)
-    asm volatile("" : "+f"(sums[i / 8 / N][i / 8 % N][i % 8])::"memory");
-}
-
-// Adjacent tiles, swizzled in rows of 64 bytes, with 512 bytes to every eight rows.
-DEVICE u64 describe_tiles(const Part* tiles) {
-  return u32(__cvta_generic_to_shared(tiles)) / 16 & 0x3fff | 1ull << 16 | 32ull << 32 | 2ull << 62;
-}
-
-#define SUM(m, e) \
-  "+f"(sums[m][n][e]), "+f"(sums[m][n][e + 1]), "+f"(sums[m][n][e + 2]), "+f"(sums[m][n][e + 3])
-#define SUMS(m) SUM(m, 0), SUM(m, 4), SUM(m + 1, 0), SUM(m + 1, 4)
-#define TILES_2 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
-#define TILES_4 TILES_2 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
-#define TILES_6 TILES_4 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
-#define TILES_8 TILES_6 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
-#define WGMMA(rows, results, operands, ...)                                                          \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n" #rows "k16.f32.bf16.bf16 {" results "}, " operands \
-               ", 1, 1, 1, 0, 0;" : __VA_ARGS__ : "l"(left), "l"(right))
-
-// Four waves from a multiple of four call this. Each adds its own of the four tiles from `a` on,
-// times tile `b + m`, to `sums[m][n]`. `tiles` is aligned to 512 bytes.
-template <int M, int N>
-DEVICE void multiply_group(Accumulator (&sums)[M][N], int n, const Part* tiles, u32 a, u32 b) {
-#pragma unroll
-  for (int half = 0; half < 2; half++) {
-    // A description counts in parts: 64 to a tile, and two to 16 columns.
-    const u64 left = describe_tiles(tiles) + a * 64 + 2 * half;
-    const u64 right = describe_tiles(tiles) + b * 64 + 2 * half;
-    if constexpr (M == 2) WGMMA(32, TILES_2, "%16, %17", SUMS(0));
-    if constexpr (M == 4) WGMMA(64, TILES_4, "%32, %33", SUMS(0), SUMS(2));
-    if constexpr (M == 6) WGMMA(96, TILES_6, "%48, %49", SUMS(0), SUMS(2), SUMS(4));
-    if constexpr (M == 8) WGMMA(128, TILES_8, "%64, %65", SUMS(0), SUMS(2), SUMS(4), SUMS(6));
-  }
-}
-
-// The index of this wave, in a register that the whole wave shares.
-DEVICE u32 uniform_wave() { return __shfl_sync(0xffffffff, thread_index() / 32, 0); }
-
-#else
-
-#define HAS_GROUP_PRODUCT(waves, tiles) 0
-
-template <bool IS_A>
-DEVICE Fragment load_staged(const Part* tile) { return load_swizzled(tile); }
-
-template <bool ONCE>
-DEVICE Part load_as_staged(const Part* tile, u32 index) {
-  return ONCE ? load_once(tile + index) : tile[index];
-}
-
-#endif

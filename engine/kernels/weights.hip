@@ -9,7 +9,7 @@ constexpr u32 TILE_BYTES = BITS == 16 ? 2 * TILE : 64 * BITS + 32;
 constexpr u32 STRIP_BYTES = STEPS * TILE_BYTES + (K_TYPE ? STEPS / 8 * 64 : 0);
 constexpr float WEIGHT_UNIT = BITS == 16 ? 1 : CODE_UNIT * STEP_UNIT;
 // A product that could be staged must sum in the same order when it is not.
-#if BITS == 16 && K_WAVES == 1
+#if K_WAVES == 1
 constexpr bool STAGEABLE = true;
 #else
 constexpr bool STAGEABLE = false;
@@ -94,6 +94,9 @@ DEVICE Share unpack_share(const Packed& packed) {
   return share;
 }
 
-DEVICE Fragment unpack(const Packed& packed) { return fragment_of(unpack_share(packed)); }
+DEVICE Fragment unpack(const Packed& packed) {
+  const Fragment fragment = fragment_of(unpack_share(packed));
+  return STAGEABLE ? as_staged(fragment) : fragment;
+}
 
 #endif

@@ -54,9 +54,9 @@ pub struct Token {
 
 impl Engine {
     pub fn start(options: &Options) -> Result<(Self, Checkpoint)> {
-        let limits = options.limits();
         let kv_dtype = options.kv_dtype()?;
         let backend = backend::open(options)?;
+        let limits = options.limits(&backend.device().architecture);
         let mut checkpoint = Checkpoint::open(&options.model, &options.revision)?;
         let tokenizer = checkpoint.tokenizer(options.tokenizer.as_deref())?;
         let use_graphs = graph_policy::uses_graphs(

@@ -54,7 +54,7 @@ pub struct Options {
     /// CPU threads [default: all cores]
     #[arg(long)]
     pub threads: Option<NonZeroUsize>,
-    /// `auto` takes AVX2 with FMA where the processor has them
+    /// `auto` takes AVX-512, or else AVX2 with FMA, where the processor has them
     #[arg(long, default_value = "auto")]
     pub cpu_kernels: CpuKernels,
     /// The most requests that can be live at once [default: 32, or the concurrency if larger]
@@ -63,9 +63,9 @@ pub struct Options {
     /// Tokens in the KV cache, shared by all requests
     #[arg(long, default_value_t = 8192, value_parser = clap::value_parser!(u32).range(1..=1 << 24))]
     pub kv_tokens: u32,
-    /// Prompts are split at multiples of this many tokens
-    #[arg(long, default_value_t = 512, value_parser = clap::value_parser!(u16).range(1..=8192))]
-    pub prefill_chunk: u16,
+    /// Prompts are split at multiples of this many tokens [default: 2048 on NVIDIA sm_90, or 512]
+    #[arg(long, value_parser = clap::value_parser!(u16).range(1..=8192))]
+    pub prefill_chunk: Option<u16>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
@@ -110,6 +110,7 @@ pub enum Sampler {
 pub enum CpuKernels {
     Auto,
     Avx2,
+    Avx512,
     Portable,
 }
 
@@ -167,12 +168,19 @@ impl Limits {
 
 pub const DEFAULT_SLOTS: u16 = 32;
 
+/// A longer pass is quicker for each row, but a running stream waits for all of it.
+pub fn default_prefill_chunk(architecture: &str) -> usize {
+    if architecture == "sm_90" { 2048 } else { 512 }
+}
+
 impl Options {
-    pub fn limits(&self) -> Limits {
+    pub fn limits(&self, architecture: &str) -> Limits {
         Limits {
             slots: self.slots.unwrap_or(DEFAULT_SLOTS).into(),
             blocks: (self.kv_tokens as usize).div_ceil(BLOCK_TOKENS),
-            prefill_chunk: self.prefill_chunk.into(),
+            prefill_chunk: self
+                .prefill_chunk
+                .map_or(default_prefill_chunk(architecture), usize::from),
         }
     }
 

@@ -1,4 +1,4 @@
-"""Prints an upper bound on a step's rate, for a model on an AMD card. It is a model, not a measurement.
+"""Prints an upper bound on a step's rate, for a model on an AMD card. Nothing is measured.
 
 The interpreter counts what each kernel of one pass does. A kernel then takes at least its vector
 and WMMA cycles, spread evenly over all SIMDs, and at least its bytes at the memory's peak rate.

@@ -1,4 +1,4 @@
-"""Holds each kernel's counts on a gfx1151 to `budgets.json`. With `--write`, it sets them to today's."""
+"""Holds each kernel's counts on a gfx1151 to `budgets.json`. `--write` sets them to today's."""
 
 import json
 import sys
@@ -14,12 +14,12 @@ SLACK = 1.02
 SMALL = {"num_hidden_layers": 2, "vocab_size": 4096}
 # The model, the rows, and the context, which is 0 for a prefill pass.
 PASSES = [
-    ("qwen3-4b-q4km", 1, 300),
-    ("qwen3-4b-q4km", 512, 0),
+    ("qwen3-4b-q4km", 1, 260),
+    ("qwen3-4b-q4km", 128, 0),
     ("qwen3-4b-q4km", 4, 1),
     ("qwen3-4b-q4km", 32, 1),
     ("qwen3-4b-shape", 1, 1),
-    ("qwen3-4b-shape", 512, 0),
+    ("qwen3-4b-shape", 128, 0),
 ]
 LEAST_WMMA_SHARE = 0.7
 # In GB/s, by rows.

@@ -22,8 +22,8 @@ extern char __stop_lds[] __attribute__((visibility("hidden")));
 #define __builtin_amdgcn_rcpf(x) (1 / (x))
 #define __builtin_amdgcn_readfirstlane(value) (value)
 #define __builtin_amdgcn_perm(high, low, selectors) simulator::permuted(high, low, selectors)
-// The kernels' assembly only waits, or hides a value from the compiler.
-#define asm(...)
+// The kernels' assembly is a barrier, or only hides a value from the compiler.
+#define asm(...) (__builtin_strstr(#__VA_ARGS__, "s_barrier") ? machine->block_barrier() : void())
 #define __builtin_nontemporal_load(pointer) (*(pointer))
 
 namespace simulator {

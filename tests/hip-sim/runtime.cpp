@@ -46,7 +46,7 @@ struct Graph { int device; std::vector<Work> nodes; };
 struct Event { bool reached = false; std::chrono::steady_clock::time_point at; };
 struct Loaded { int device; Kernel* kernel; };
 
-int current_device = 0;
+thread_local int current_device = 0;
 std::set<Stream*> streams;
 
 struct Resources : std::map<const void*, std::string> {

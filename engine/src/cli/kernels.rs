@@ -8,7 +8,7 @@ use proofmark_protocol::op::BLOCK_TOKENS;
 use super::{print_json, print_line};
 use crate::Result;
 use crate::checkpoint::Checkpoint;
-use crate::settings::Limits;
+use crate::settings::{Limits, default_prefill_chunk};
 use crate::tools::survey::survey;
 
 #[derive(clap::Args)]
@@ -27,15 +27,15 @@ pub struct Arguments {
     json: bool,
 }
 
-/// These limits are large enough that every tile shape is in use.
-const LIMITS: Limits = Limits { slots: 64, blocks: 1024 / BLOCK_TOKENS, prefill_chunk: 512 };
-
 pub fn run(arguments: &Arguments) -> Result<()> {
     let checkpoint = match &arguments.model {
         Some(model) => Checkpoint::open(model, "main")?,
         None => Checkpoint::qwen3_4b_shape(),
     };
-    let kernels = survey(&arguments.arch, &checkpoint, LIMITS)?;
+    // These limits are large enough that every tile shape is in use.
+    let prefill_chunk = default_prefill_chunk(&arguments.arch);
+    let limits = Limits { slots: 64, blocks: 1024 / BLOCK_TOKENS, prefill_chunk };
+    let kernels = survey(&arguments.arch, &checkpoint, limits)?;
     if let Some(folder) = &arguments.out {
         let write = || {
             kernels

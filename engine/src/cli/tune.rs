@@ -21,12 +21,12 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         if arguments.json {
             return print_json(tuned);
         }
-        let Tuned { phase, rows, candidates, before_us, after_us, choices, architecture } = tuned;
+        let Tuned { phase, rows, candidates, before_us, after_us, choices, .. } = tuned;
         print_line(&format!(
             "{phase:?} of {rows} rows: from {before_us:.0} to {after_us:.0} us, in {candidates} trials"
         ))?;
         choices.iter().try_for_each(|(product, tiling)| {
-            let is_fallback = product.fallback(architecture) == *tiling;
+            let is_fallback = product.fallback(&tuned.architecture, tuned.processors) == *tiling;
             let note = if is_fallback { " (the fallback)" } else { "" };
             print_line(&format!("  {product}: {tiling}{note}"))
         })

@@ -33,7 +33,7 @@ fn runner(use_graphs: bool) -> Runner {
     let mut runner = Runner::new(
         crate::backend::open(&options).unwrap(),
         &checkpoint,
-        options.limits(),
+        options.limits(""),
         use_graphs,
         options.sampler,
     )

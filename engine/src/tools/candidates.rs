@@ -77,6 +77,7 @@ pub fn neighbours(
 ) -> Vec<Tiling> {
     let shaped = |staged, (waves, tiles, depth): Shape| Tiling {
         staged,
+        pipelined: false,
         waves,
         tiles,
         depth,
@@ -86,6 +87,7 @@ pub fn neighbours(
     let mut all: Vec<Tiling> = match field {
         0 => (DIRECT.map(|shape| shaped(false, shape)).into_iter())
             .chain(STAGED.map(|shape| shaped(true, shape)))
+            .chain(Tiling::all_pipelined())
             .collect(),
         1 => [2, 3, 4, 5, 6, 8, 10, 16].map(|depth| Tiling { depth, ..tiling }).into(),
         2 if tiling.staged => Vec::new(),
@@ -111,7 +113,8 @@ mod tests {
         let lists = [(false, Phase::Decode, &DIRECT[..]), (true, Phase::Prefill, &STAGED)];
         for (staged, phase, shapes) in lists {
             for &(waves, tiles, depth) in shapes {
-                let tiling = Tiling { staged, waves, tiles, depth, ahead: 0, lead: 0 };
+                let tiling =
+                    Tiling { staged, pipelined: false, waves, tiles, depth, ahead: 0, lead: 0 };
                 assert_eq!(tiling.check(phase, "sm_90"), Ok(()), "{tiling:?}");
             }
         }

@@ -53,6 +53,8 @@ pub struct Tuned {
     pub choices: Vec<(Product, Tiling)>,
     #[serde(skip)]
     pub architecture: String,
+    #[serde(skip)]
+    pub processors: usize,
 }
 
 pub fn tune(
@@ -65,14 +67,14 @@ pub fn tune(
     // The plan's file need not exist yet.
     let gpu = &mut Gpu::open(vendor, &Options { plan: "none".into(), ..options.clone() })?;
     let device = gpu.device();
-    let limits = options.limits();
+    let limits = options.limits(&device.architecture);
     let path = LaunchPlan::path(&options.plan, &device.architecture)
         .ok_or_else(|| Problem::bad_input("there is nowhere to keep the plan: use --plan FILE"))?;
     let mut kept = LaunchPlan::empty(&device.architecture).with_file(&path, true)?;
     let buckets = search.buckets(limits.slots, limits.prefill_chunk)?;
     // An unwritable file is found before the search, not after it.
     kept.save(&path)?;
-    gpu.plan = LaunchPlan::open(&options.plan, &device.architecture)?;
+    gpu.plan.tilings = LaunchPlan::open(&options.plan, &device.architecture)?.tilings;
 
     let checkpoint = Checkpoint::open(&options.model, &options.revision)?;
     let family = checkpoint.config.family;
@@ -219,7 +221,16 @@ impl TimedPass<'_> {
         }
         let choices = products.keys().map(|&it| (it, self.gpu.plan.tiling(it))).collect();
         let architecture = self.gpu.device().architecture.clone();
-        Ok(Tuned { phase, rows, candidates, before_us, after_us: best_us, choices, architecture })
+        Ok(Tuned {
+            phase,
+            rows,
+            candidates,
+            before_us,
+            after_us: best_us,
+            choices,
+            architecture,
+            processors: self.gpu.plan.processors,
+        })
     }
 
     /// The candidates for one field, compiled side by side. One that does not compile is dropped.
@@ -235,17 +246,11 @@ impl TimedPass<'_> {
             let architecture = &self.gpu.device().architecture;
             let near =
                 candidates::neighbours(held, field, product.phase, product.rows, architecture);
-            trials.extend(
-                near.into_iter().filter(|tiling| product.can_take(*tiling, architecture)).map(
-                    |tiling| {
-                        (
-                            product,
-                            tiling,
-                            launch::linear(op, product.phase, command.rows, tiling).kernel,
-                        )
-                    },
-                ),
-            );
+            for tiling in near.into_iter().filter(|it| product.can_take(*it, architecture)) {
+                let processors = self.gpu.plan.processors;
+                let launch = launch::linear(op, product.phase, command.rows, tiling, processors);
+                trials.push((product, tiling, launch.kernel));
+            }
         }
         let failed = self.gpu.load_kernels(trials.iter().map(|trial| trial.2)).is_err();
         trials.retain(|trial| {

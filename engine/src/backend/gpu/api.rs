@@ -57,6 +57,7 @@ const HIP_ARCHITECTURE_OFFSET: usize = 1160;
 /// Every HIP program opens this, and finds no device if it may not.
 const HIP_DRIVER: &str = "/dev/kfd";
 const CUDA_LIMIT_STACK_SIZE: c_int = 0;
+const CUDA_MULTIPROCESSOR_COUNT: c_int = 16;
 const CUDA_COMPUTE_CAPABILITY: [c_int; 2] = [75, 76];
 
 type Select = unsafe extern "C" fn(c_int) -> c_int;
@@ -185,36 +186,53 @@ impl Api {
         Ok((text(bytes), target.split(':').next().unwrap_or_default().into()))
     }
 
-    fn select_cuda(&self, ordinal: c_int) -> Result<(String, String)> {
+    pub fn cuda_processors(&self, ordinal: c_int) -> Result<usize> {
+        self.cuda_attribute(ordinal, CUDA_MULTIPROCESSOR_COUNT).map(|count| count as usize)
+    }
+
+    fn cuda_device(&self, ordinal: c_int) -> Result<c_int> {
         type Get = unsafe extern "C" fn(*mut c_int, c_int) -> c_int;
+        let mut device = 0;
+        // SAFETY: the signature is the header's, and `device` outlives the call.
+        let status = unsafe { self.library.function::<Get>("cuDeviceGet")?(&mut device, ordinal) };
+        self.check(status, "select the device").map(|()| device)
+    }
+
+    fn cuda_attribute(&self, ordinal: c_int, attribute: c_int) -> Result<c_int> {
+        type Attribute = unsafe extern "C" fn(*mut c_int, c_int, c_int) -> c_int;
+        let device = self.cuda_device(ordinal)?;
+        let mut value = 0;
+        // SAFETY: the signature is the header's, and `value` outlives the call.
+        let status = unsafe {
+            self.library.function::<Attribute>("cuDeviceGetAttribute")?(
+                &mut value, attribute, device,
+            )
+        };
+        self.check(status, "describe the device").map(|()| value)
+    }
+
+    fn select_cuda(&self, ordinal: c_int) -> Result<(String, String)> {
         type Retain = unsafe extern "C" fn(*mut Handle, c_int) -> c_int;
         type Enter = unsafe extern "C" fn(Handle) -> c_int;
         type Limit = unsafe extern "C" fn(c_int, usize) -> c_int;
         type Name = unsafe extern "C" fn(*mut u8, c_int, c_int) -> c_int;
-        type Attribute = unsafe extern "C" fn(*mut c_int, c_int, c_int) -> c_int;
-        let mut device = 0;
+        let device = self.cuda_device(ordinal)?;
         let mut context = ptr::null_mut();
         let mut name = [0; 256];
-        let mut version = [0; 2];
         let library = self.library;
         let check = |status| self.check(status, "select the device");
         // SAFETY: the signatures are the header's, and every pointer is to a local of that size.
         // The primary context is kept until the process ends.
         unsafe {
-            check(library.function::<Get>("cuDeviceGet")?(&mut device, ordinal))?;
             check(library.function::<Retain>("cuDevicePrimaryCtxRetain")?(&mut context, device))?;
             check(library.function::<Enter>("cuCtxSetCurrent")?(context))?;
             // By default 1 KiB is set aside for every thread that the device can hold. A kernel
             // that does need a stack makes the driver raise this again.
             check(library.function::<Limit>("cuCtxSetLimit")?(CUDA_LIMIT_STACK_SIZE, 0))?;
             check(library.function::<Name>("cuDeviceGetName")?(name.as_mut_ptr(), 256, device))?;
-            for (part, attribute) in version.iter_mut().zip(CUDA_COMPUTE_CAPABILITY) {
-                check(library.function::<Attribute>("cuDeviceGetAttribute")?(
-                    part, attribute, device,
-                ))?;
-            }
         }
-        Ok((text(&name), format!("sm_{}{}", version[0], version[1])))
+        let [major, minor] = CUDA_COMPUTE_CAPABILITY.map(|part| self.cuda_attribute(ordinal, part));
+        Ok((text(&name), format!("sm_{}{}", major?, minor?)))
     }
 }
 

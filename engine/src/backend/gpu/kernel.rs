@@ -4,7 +4,7 @@ use std::fmt;
 
 use crate::ops::Matrix;
 
-const MAX_DEFINES: usize = 11;
+const MAX_DEFINES: usize = 12;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Entry {
@@ -12,8 +12,10 @@ pub enum Entry {
     Embed,
     LinearDirect,
     LinearStaged,
+    LinearPipelined,
     Rope,
     AttendPrefill,
+    AttendPipelined,
     AttendDecode,
     Delta,
     Gather,
@@ -52,6 +54,8 @@ impl Kernel {
         let weights = || include_str!("../../../kernels/weights.hip");
         let cache = || include_str!("../../../kernels/cache.hip");
         let attention = || include_str!("../../../kernels/attention.hip");
+        let spans = || include_str!("../../../kernels/spans.hip");
+        let pipeline = || include_str!("../../../kernels/pipeline.hip");
         match self.entry {
             Entry::Pack => ("pack", vec![include_str!("../../../kernels/pack.hip")]),
             Entry::Embed => ("embed", vec![weights(), include_str!("../../../kernels/embed.hip")]),
@@ -63,10 +67,34 @@ impl Kernel {
                 "linear_staged",
                 vec![weights(), linear(), include_str!("../../../kernels/linear_staged.hip")],
             ),
+            Entry::LinearPipelined => (
+                "linear_pipelined",
+                vec![
+                    pipeline(),
+                    weights(),
+                    linear(),
+                    include_str!("../../../kernels/linear_pipelined.hip"),
+                ],
+            ),
             Entry::Rope => ("rope", vec![cache(), include_str!("../../../kernels/rope.hip")]),
             Entry::AttendPrefill => (
                 "attend_prefill",
-                vec![cache(), attention(), include_str!("../../../kernels/attend_prefill.hip")],
+                vec![
+                    cache(),
+                    attention(),
+                    spans(),
+                    include_str!("../../../kernels/attend_prefill.hip"),
+                ],
+            ),
+            Entry::AttendPipelined => (
+                "attend_pipelined",
+                vec![
+                    pipeline(),
+                    cache(),
+                    attention(),
+                    spans(),
+                    include_str!("../../../kernels/attend_pipelined.hip"),
+                ],
             ),
             Entry::AttendDecode => (
                 "attend_decode",
@@ -89,6 +117,7 @@ impl Kernel {
             self.defines.iter().flatten().map(|(name, value)| format!("#define {name} {value}\n"));
         let common = [
             include_str!("../../../kernels/primitives.hip"),
+            include_str!("../../../kernels/group_products.hip"),
             include_str!("../../../kernels/common.hip"),
         ];
         String::from_iter(defines) + &common.concat() + &self.parts().1.concat()

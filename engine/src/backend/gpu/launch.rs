@@ -8,7 +8,7 @@ use proofmark_protocol::{Phase, Problem, Seeded};
 use super::kernel::{Entry, Kernel};
 use super::launch_plan::{LaunchPlan, Product};
 use super::queue::MAX_ARGUMENTS;
-use super::tiling::Tiling;
+use super::tiling::{Tiling, is_hopper};
 use crate::Result;
 use crate::ops::{
     Attend, Buffer, Command, Delta, Embed, Finish, Kv, Linear, Matrix, Norm, Op, Pick, Rope, Stream,
@@ -99,10 +99,10 @@ pub fn of(command: &Command, plan: &LaunchPlan) -> Launch {
         }
         Op::Linear(op) => {
             let product = Product::of(command).expect("it is a product");
-            linear(&op, command.phase, rows, plan.tiling(product))
+            linear(&op, command.phase, rows, plan.tiling(product), plan.processors)
         }
         Op::Rope(op) => rope(&op, command.phase, rows),
-        Op::Attend(op) => attend(&op, command.phase, rows),
+        Op::Attend(op) => attend(&op, command.phase, rows, &plan.architecture),
         Op::Gather(op) => {
             (Launch::new(Kernel::new(Entry::Gather, []), rows, 256).with(op.outputs).with(op.width))
                 .with(op.from.operand)
@@ -148,12 +148,12 @@ pub fn check(command: &Command) -> Result<()> {
     }
 }
 
-pub fn linear(op: &Linear, phase: Phase, rows: usize, tiling: Tiling) -> Launch {
+pub fn linear(op: &Linear, phase: Phase, rows: usize, tiling: Tiling, processors: usize) -> Launch {
+    let quantized = op.weight.quant.is_some();
     let start = |finish| {
-        let kernel = tiling.kernel(phase, rows, finish).reading(op.weight);
-        let [block_outputs, block_rows] = tiling.block();
-        let blocks = rows.div_ceil(block_rows) * op.weight.rows.div_ceil(block_outputs);
-        let launch = Launch::new(kernel, blocks, tiling.threads(phase));
+        let kernel = tiling.kernel(phase, rows, finish, quantized).reading(op.weight);
+        let threads = tiling.threads(phase) + 32 * tiling.producer_waves(quantized);
+        let launch = Launch::new(kernel, tiling.blocks(op.weight.rows, rows, processors), threads);
         launch.with(op.operand).with(op.weight).with(rows).with(op.weight.rows)
     };
     let normed = |finish, norm: Norm, out: Buffer| {
@@ -196,7 +196,7 @@ fn rope(op: &Rope, phase: Phase, rows: usize) -> Launch {
         .with(op.kv.values)
 }
 
-fn attend(op: &Attend, phase: Phase, rows: usize) -> Launch {
+fn attend(op: &Attend, phase: Phase, rows: usize, architecture: &str) -> Launch {
     let heads = op.heads;
     let group = op.heads.query / op.heads.kv;
     let start = |entry, waves, blocks| {
@@ -210,9 +210,14 @@ fn attend(op: &Attend, phase: Phase, rows: usize) -> Launch {
             .with(op.out)
     };
     if phase == Phase::Prefill {
-        // `SPAN_ROWS` in `attend_prefill.hip`.
-        let span_rows = 4 * 16 / group.next_power_of_two();
-        let blocks = rows.div_ceil(span_rows) * heads.kv * heads.size.div_ceil(SLICE);
+        // The divisor is `SPAN_ROWS` in `spans.hip`.
+        let spans = |waves: usize| rows.div_ceil(waves * 16 / group.next_power_of_two());
+        if is_hopper(architecture) && op.kv.dtype == Dtype::Bf16 && heads.size <= 2 * SLICE {
+            let launch = start(Entry::AttendPipelined, 8, spans(8) * heads.kv).with(rows);
+            // Four more waves copy.
+            return Launch { threads: launch.threads + 128, ..launch };
+        }
+        let blocks = spans(4) * heads.kv * heads.size.div_ceil(SLICE);
         return start(Entry::AttendPrefill, 4, blocks).with(rows);
     }
     // A block has as many waves as fit in 48 KiB of shared memory. This fixes the length of a
@@ -230,8 +235,12 @@ fn attend(op: &Attend, phase: Phase, rows: usize) -> Launch {
 
 fn delta(op: &Delta, phase: Phase, rows: usize) -> Launch {
     let heads = op.heads;
-    // A chunk has as many rows as fit in 24 KiB of shared memory.
-    let chunk = if phase == Phase::Decode { 1 } else { (6144 / heads.head_channels()).min(16) };
+    // A chunk has as many rows as fit in a thread's registers, beside its share of the state.
+    let own_channels = heads.head_channels().div_ceil(2 * heads.value_size);
+    // They must also fit in 40 KiB of shared memory.
+    let most = (10_240 / (heads.head_channels() + heads.value_size)).min(16);
+    let registers = if heads.key_size > 128 { 8 } else { 32 };
+    let chunk = if phase == Phase::Decode { 1 } else { (registers / own_channels).clamp(2, most) };
     let sizes =
         [("KEY_SIZE", heads.key_size), ("VALUE_SIZE", heads.value_size), ("TAPS", heads.taps)];
     let kernel = Kernel::new(Entry::Delta, sizes).with([("CHUNK", chunk)]);

@@ -9,11 +9,13 @@ use proofmark_protocol::quant::Quant;
 use proofmark_protocol::{Digest, Phase, Problem, hub, input};
 use serde::{Deserialize, Serialize};
 
-use super::tiling::{Tiling, is_amd};
+use super::tiling::{Tiling, is_amd, is_hopper};
 use crate::ops::{Command, Op};
 use crate::{Result, files};
 
 const FORMAT: u32 = 1;
+/// Those of an H100 SXM, which serve where there is no device to ask.
+const USUAL_PROCESSORS: usize = 132;
 const SHIPPED: [(&str, &str); 1] = [("sm_90", include_str!("../../../plans/sm_90.jsonl"))];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -48,13 +50,19 @@ impl Product {
         Some(Self { phase, rows: bucket(phase, rows), outputs, inputs, weights })
     }
 
-    pub fn fallback(self, architecture: &str) -> Tiling {
-        Tiling::fallback(self.phase, self.rows, self.weights != Weights::Bf16, architecture)
+    pub fn fallback(self, architecture: &str, processors: usize) -> Tiling {
+        let Self { phase, rows, outputs, .. } = self;
+        let quantized = self.weights != Weights::Bf16;
+        if phase == Phase::Prefill && rows > 64 && is_hopper(architecture) {
+            let cost = |tiling: &Tiling| tiling.cost(outputs, rows, quantized, processors);
+            return Tiling::all_pipelined().min_by_key(cost).expect("there are some");
+        }
+        Tiling::fallback(phase, rows, quantized, architecture)
     }
 
-    /// Only AMD's copies to shared memory pass through registers, where weights can be unpacked.
+    /// Weights can be unpacked by producer waves, or where copies to shared memory pass through registers.
     pub fn can_take(self, tiling: Tiling, architecture: &str) -> bool {
-        !tiling.staged || self.weights == Weights::Bf16 || is_amd(architecture)
+        !tiling.staged || tiling.pipelined || self.weights == Weights::Bf16 || is_amd(architecture)
     }
 }
 
@@ -81,13 +89,19 @@ struct Line {
 
 #[derive(Debug, PartialEq)]
 pub struct LaunchPlan {
-    architecture: String,
+    pub architecture: String,
+    /// How many thread blocks that fill a processor run at once.
+    pub processors: usize,
     pub tilings: BTreeMap<Product, Tiling>,
 }
 
 impl LaunchPlan {
     pub fn empty(architecture: &str) -> Self {
-        Self { architecture: architecture.into(), tilings: BTreeMap::new() }
+        Self {
+            architecture: architecture.into(),
+            processors: USUAL_PROCESSORS,
+            tilings: BTreeMap::new(),
+        }
     }
 
     pub fn shipped(architecture: &str) -> Self {
@@ -182,7 +196,10 @@ impl LaunchPlan {
     }
 
     pub fn tiling(&self, product: Product) -> Tiling {
-        self.tilings.get(&product).copied().unwrap_or(product.fallback(&self.architecture))
+        self.tilings
+            .get(&product)
+            .copied()
+            .unwrap_or_else(|| product.fallback(&self.architecture, self.processors))
     }
 }
 
@@ -211,6 +228,7 @@ mod tests {
             ("gfx1151", "sm_90", "it is for sm_90, not gfx1151"),
             ("\"rows\":4", "\"rows\":5", "line 2: 5 rows is no bucket"),
             ("false", "true", "line 2: the tiling is staged"),
+            ("false", "false,\"pipelined\":true", "cannot be pipelined"),
             ("[1,1]", "[0,1]", "no waves"),
             ("[1,1]", "[255,255]", "too many waves"),
             ("[2,1]", "[7,1]", "shared memory"),

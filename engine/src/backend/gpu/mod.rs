@@ -80,8 +80,12 @@ impl Gpu {
         if options.overlap == Switch::On && !queue.can_overlap() {
             return Err(Problem::absent("--overlap on needs an NVIDIA GPU of sm_90 or later"));
         }
+        let mut plan = LaunchPlan::open(&options.plan, &queue.device.architecture)?;
+        if vendor == Vendor::Cuda {
+            plan.processors = queue.api.cuda_processors(options.device.into())?;
+        }
         Ok(Self {
-            plan: LaunchPlan::open(&options.plan, &queue.device.architecture)?,
+            plan,
             kv_dtype: options.kv_dtype()?,
             plan_choice: options.plan.clone(),
             overlap: options.overlap != Switch::Off && queue.can_overlap(),

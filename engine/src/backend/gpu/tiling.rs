@@ -16,6 +16,9 @@ const MOST_TILES: usize = 16;
 pub struct Tiling {
     /// Whether tiles pass through shared memory.
     pub staged: bool,
+    /// Whether other waves copy them there, beside those that multiply. It needs Hopper.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub pipelined: bool,
     /// A block's waves, along the outputs and along the rows.
     pub waves: [u8; 2],
     /// A wave's tiles, likewise.
@@ -32,10 +35,15 @@ pub fn is_amd(architecture: &str) -> bool {
     architecture.starts_with("gfx")
 }
 
+/// Whether the architecture has the group products that pipelined kernels need.
+pub fn is_hopper(architecture: &str) -> bool {
+    architecture == "sm_90"
+}
+
 /// What a thread block may declare.
 fn most_shared_bytes(architecture: &str) -> usize {
     match architecture {
-        "sm_90" => 200 << 10,
+        "sm_90" => 227 << 10,
         amd if is_amd(amd) => 64 << 10,
         _ => 48 << 10,
     }
@@ -49,7 +57,6 @@ pub fn k_waves(phase: Phase) -> usize {
 impl Tiling {
     /// What serves where the plan is silent. It fits the target's registers.
     pub fn fallback(phase: Phase, rows: usize, quantized: bool, architecture: &str) -> Self {
-        let has_group_product = architecture == "sm_90";
         let is_amd = is_amd(architecture);
         let (staged, (waves, tiles, depth), ahead) = match (phase, rows) {
             // These three were chosen by the counts of `tests/hip-sim/bound.py`.
@@ -62,13 +69,40 @@ impl Tiling {
             (Phase::Prefill, _) if quantized => (false, ([4, 1], [1, 4], 2), 0),
             (Phase::Decode, ..=16) => (false, ([1, 1], [1, 1], 4), 0),
             (Phase::Decode, _) => (false, ([1, 1], [2, 2], 4), 0),
-            (Phase::Prefill, ..=128) if has_group_product => (true, ([4, 1], [1, 2], 16), 0),
-            (Phase::Prefill, ..=256) if has_group_product => (true, ([8, 1], [1, 4], 8), 0),
-            (Phase::Prefill, _) if has_group_product => (true, ([8, 1], [1, 8], 6), 0),
+            (Phase::Prefill, _) if is_hopper(architecture) => (true, ([4, 1], [1, 2], 16), 0),
             (Phase::Prefill, ..=32) => (false, ([1, 1], [1, 1], 6), 8),
             (Phase::Prefill, _) => (true, ([2, 2], [2, 2], 4), 0),
         };
-        Self { staged, waves, tiles, depth, ahead, lead: 0 }
+        Self { staged, pipelined: false, waves, tiles, depth, ahead, lead: 0 }
+    }
+
+    /// Lists the pipelined tilings, each as deep as shared memory allows.
+    pub fn all_pipelined() -> impl Iterator<Item = Self> {
+        let tiles = (1..=8).map(|pairs| [2 * pairs, 1]).chain((2..=5).map(|pairs| [2 * pairs, 2]));
+        tiles.map(|tiles @ [n, m]: [u8; 2]| {
+            let depth = (108 / (n + 8 * m) * 2).min(16);
+            Self { staged: true, pipelined: true, waves: [1, 8], tiles, depth, ahead: 0, lead: 1 }
+        })
+    }
+
+    /// The thread blocks of a product. Each pipelined one has a processor to itself, and takes
+    /// several blocks of outputs.
+    pub fn blocks(self, outputs: usize, rows: usize, processors: usize) -> usize {
+        let [block_outputs, block_rows] = self.block();
+        let row_blocks = rows.div_ceil(block_rows);
+        let most = if self.pipelined { (processors / row_blocks).max(1) } else { usize::MAX };
+        row_blocks * outputs.div_ceil(block_outputs).min(most)
+    }
+
+    /// Models the time of a pipelined product's step, in no unit. The weights are fitted to an H200.
+    pub fn cost(self, outputs: usize, rows: usize, quantized: bool, processors: usize) -> usize {
+        let [n, m] = self.tiles.map(usize::from);
+        let blocks = self.blocks(outputs, rows, processors);
+        let rounds = self.blocks(outputs, rows, usize::MAX).div_ceil(blocks.min(processors));
+        let multiplying = 2 * n * m + m;
+        let copying = n + 8 * m + 1;
+        let unpacking = if quantized { 3 * n + 8 * m } else { 0 };
+        rounds * multiplying.max(copying).max(unpacking)
     }
 
     /// The outputs and the rows of a thread block.
@@ -76,8 +110,19 @@ impl Tiling {
         [0, 1].map(|axis| 16 * usize::from(self.waves[axis]) * usize::from(self.tiles[axis]))
     }
 
+    /// The threads that multiply.
     pub fn threads(self, phase: Phase) -> usize {
         32 * k_waves(phase) * usize::from(self.waves[0]) * usize::from(self.waves[1])
+    }
+
+    /// The waves that only copy and unpack. Eight leave the others too few registers for the widest tiles.
+    pub fn producer_waves(self, quantized: bool) -> usize {
+        let [n, m] = self.tiles.map(usize::from);
+        match self.pipelined {
+            true if quantized && n % 4 == 0 && n < 12 && n * m <= MOST_TILES => 8,
+            true => 4,
+            false => 0,
+        }
     }
 
     pub fn check(self, phase: Phase, architecture: &str) -> Result<(), &'static str> {
@@ -85,14 +130,21 @@ impl Tiling {
         let [outputs, rows] = self.block();
         let depth = usize::from(self.depth);
         let stages = if self.staged { depth * (outputs + rows) * 64 } else { 0 };
-        let shared_bytes = stages.max(self.threads(phase) / 32 * n * 1280) + rows * 4;
+        let sums = if self.pipelined { 0 } else { self.threads(phase) / 32 * n * 1280 };
+        let shared_bytes = stages.max(sums) + rows * 4 + usize::from(self.pipelined) * 1024;
+        let is_like = |other: Self| (other.waves, other.tiles) == (self.waves, self.tiles);
+        let can_pipeline = is_hopper(architecture)
+            && self.staged
+            && depth >= 4
+            && Self::all_pipelined().any(is_like);
         let faults = [
             (outputs == 0 || rows == 0, "has no waves or no tiles"),
             (!(2..=32).contains(&depth), "has a depth outside 2 to 32"),
             (self.staged && phase == Phase::Decode, "is staged, which is for prefill"),
             (self.threads(phase) > MOST_THREADS, "has too many waves"),
+            (self.pipelined && !can_pipeline, "has a shape that cannot be pipelined here"),
             (
-                n * m > MOST_TILES || !self.staged && depth * (n + m) > 32,
+                !self.pipelined && n * m > MOST_TILES || !self.staged && depth * (n + m) > 32,
                 "needs too many registers",
             ),
             (shared_bytes > most_shared_bytes(architecture), "needs too much shared memory"),
@@ -100,7 +152,7 @@ impl Tiling {
         faults.into_iter().find(|(found, _)| *found).map_or(Ok(()), |(_, why)| Err(why))
     }
 
-    pub fn kernel(self, phase: Phase, rows: usize, finish: usize) -> Kernel {
+    pub fn kernel(self, phase: Phase, rows: usize, finish: usize, quantized: bool) -> Kernel {
         let defines = [
             ("FINISH", finish),
             ("K_WAVES", k_waves(phase)),
@@ -111,14 +163,23 @@ impl Tiling {
             ("DEPTH", self.depth.into()),
             ("NARROW", usize::from(!self.staged && rows <= 8)),
         ];
-        Kernel::new(if self.staged { Entry::LinearStaged } else { Entry::LinearDirect }, defines)
+        match (self.pipelined, self.staged) {
+            (true, _) => Kernel::new(Entry::LinearPipelined, defines)
+                .with([("PRODUCER_WAVES", self.producer_waves(quantized))]),
+            (_, true) => Kernel::new(Entry::LinearStaged, defines),
+            _ => Kernel::new(Entry::LinearDirect, defines),
+        }
     }
 }
 
 impl fmt::Display for Tiling {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { staged, waves, tiles, depth, ahead, lead } = self;
-        let kind = if *staged { "staged" } else { "direct" };
+        let Self { staged, pipelined, waves, tiles, depth, ahead, lead } = self;
+        let kind = match (pipelined, staged) {
+            (true, _) => "pipelined",
+            (_, true) => "staged",
+            _ => "direct",
+        };
         write!(
             f,
             "{kind}, waves {waves:?}, tiles {tiles:?}, depth {depth}, ahead {ahead}, lead {lead}"
@@ -129,6 +190,14 @@ impl fmt::Display for Tiling {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn pipelined_tilings_can_be_launched_on_hopper_alone() {
+        for tiling in Tiling::all_pipelined() {
+            assert_eq!(tiling.check(Phase::Prefill, "sm_90"), Ok(()), "{tiling}");
+            assert!(tiling.check(Phase::Prefill, "sm_80").is_err());
+        }
+    }
 
     #[test]
     fn every_fallback_can_be_launched() {
