@@ -17,6 +17,8 @@ from pathlib import Path
 
 VERIFIER, BACKEND, JOBS = sys.argv[1:]
 RULES = ["precise", "distributional", "layers", "ops"]
+# The runs of a layers claim choose their own tokens, so a fault that changes one moves every figure.
+STATED_PLACES = {"third-mlp-gain-misplaced": "mlp 2"}
 
 
 def read_spec(path):
@@ -54,14 +56,14 @@ def name(place):
     return place["part"] if place["layer"] is None else f"{place['part']} {place['layer']}"
 
 
-def judge(found, healthy, is_above_the_noise):
+def judge(found, healthy, is_above_the_noise, stated):
     """Whether `explain` is right, and what it did."""
     runs = {run["name"]: run["places"] for run in healthy["compared"]}
     run = found["compared"][-1 if found["fault"] else 0]
     pairs = zip(run["places"], runs[run["name"]], strict=False)
     changed = [place for place, same in pairs if place != same]
     # The choice of a token has no figures, and comes last.
-    names = [*map(name, changed), "choice"]
+    names = [stated] if stated else [*map(name, changed), "choice"]
     ratio = f" (worst row {changed[0]['worst_ratio']})" if changed else ""
     if found["fault"] is None:
         return not is_above_the_noise, f"unseen; first changes {names[0]}{ratio}"
@@ -80,7 +82,9 @@ def main():
         healthy = dict(zip(claims, healthy, strict=True))
         wrong = [claim for claim, found in healthy.items() if found["fault"]]
         for (mutant, (rank, *claim)), found in zip(mutants.items(), faulty, strict=True):
-            is_right, what = judge(found, healthy[tuple(claim)], RULES[rank] != "ops")
+            is_right, what = judge(
+                found, healthy[tuple(claim)], RULES[rank] != "ops", STATED_PLACES.get(mutant)
+            )
             print(f"{mutant:32} {RULES[rank]:15} {what}", flush=True)
             wrong += [] if is_right else [mutant]
     sys.exit(f"explain is wrong about {wrong}" if wrong else 0)

@@ -3,6 +3,7 @@
 use proofmark_tests::{Ran, engine, root, run, run_unguarded};
 
 const TARGETS: [&str; 3] = ["gfx1100", "gfx1151", "gfx1200"];
+const SIBLINGS: [&str; 5] = ["gfx1101", "gfx1102", "gfx1103", "gfx1150", "gfx1201"];
 const LDS_BYTES: u64 = 64 << 10;
 /// The upper half of the first word of V_WMMA_F32_16X16X16_BF16: the VOP3P encoding, and opcode 65.
 const WMMA: u32 = 0xcc41;
@@ -20,7 +21,9 @@ fn kernels(arguments: &[&str]) -> Ran {
 fn every_kernel_fits_every_target() {
     let small = ["llama-tiny", "gguf/llama.gguf", "gguf/qwen35.gguf"];
     for model in ["qwen3-4b-shape", "qwen35-4b-shape", "qwen3-4b-q4km"].iter().chain(&small) {
-        for target in TARGETS {
+        // Between them, these two models have every kernel.
+        let has_all = ["qwen35-4b-shape", "qwen3-4b-q4km"].contains(model);
+        for target in TARGETS.into_iter().chain(SIBLINGS.into_iter().filter(|_| has_all)) {
             let ran =
                 kernels(&["--arch", target, "--model", &format!("specs/fixtures/models/{model}")]);
             assert!(!ran.stderr.contains("takes arguments"), "an unfit kernel: {}", ran.stderr);
