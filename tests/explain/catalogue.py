@@ -17,7 +17,7 @@ from pathlib import Path
 
 VERIFIER, BACKEND, JOBS = sys.argv[1:]
 RULES = ["precise", "distributional", "layers", "ops"]
-# The runs of a layers claim choose their own tokens, so a fault that changes one moves every figure.
+# A layers claim runs freely, so a fault that changes a token moves every figure.
 STATED_PLACES = {"third-mlp-gain-misplaced": "mlp 2"}
 
 

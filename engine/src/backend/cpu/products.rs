@@ -103,13 +103,13 @@ fn multiply<V: Vectors, W: Panels>(
             match rows - pass.row {
                 12.. if const { V::SUMS >= 24 && W::IS_CHEAP } => pass.take::<2, 12>(),
                 12.. if const { V::SUMS >= 24 && !W::IS_CHEAP } => pass.take::<1, 12>(),
-                8.. if const { V::SUMS >= 24 } => pass.take::<2, 8>(),
+                8.. if const { V::SUMS >= 24 && W::IS_CHEAP } => pass.take::<2, 8>(),
                 4.. if const { V::SUMS >= 24 } => pass.take::<2, 4>(),
                 6.. if const { V::SUMS < 24 && W::IS_CHEAP } => pass.take::<1, 6>(),
                 4.. if const { V::SUMS < 24 } => pass.take::<1, 4>(),
-                3 => pass.take::<1, 3>(),
-                2 if const { V::SUMS >= 24 || W::IS_CHEAP } => pass.take::<2, 2>(),
-                2 => pass.take::<1, 2>(),
+                3 if const { W::IS_CHEAP } => pass.take::<1, 3>(),
+                2.. if const { V::SUMS >= 24 || W::IS_CHEAP } => pass.take::<2, 2>(),
+                2.. => pass.take::<1, 2>(),
                 _ if const { W::IS_CHEAP } => pass.take::<4, 1>(),
                 _ if const { V::SUMS >= 24 } => pass.take::<2, 1>(),
                 _ => pass.take::<1, 1>(),
@@ -216,50 +216,98 @@ impl<const HIGH: usize> Panels for Packed<'_, HIGH> {
         let vectors = tile.vectors;
         assert!(tile.columns == strip.columns() && HIGH + 4 == strip.quant.bits());
         let strips = panels.map(|panel| &words[panel * strip.words()..][..strip.words()]);
-        let zeros = [vectors.splat(0); P];
-        let (mut steps, mut offsets, mut codes, mut weights) = (zeros, zeros, zeros, zeros);
-        let mut planes = [&[][..]; P];
+        let mut unpacker = Unpacker::<V, P, HIGH> {
+            planes: [&[]; P],
+            steps: [vectors.splat(0); P],
+            offsets: [vectors.splat(0); P],
+        };
         for index in 0..strip.tiles {
-            for half in 0..2 {
-                for p in 0..P {
-                    let packed = PackedTile::of(strip, strips[p], index);
-                    planes[p] = &packed.planes[..LOW_WORDS + HIGH];
-                    // Only six-bit types have scales for each half.
-                    if half == 0 || HIGH == 2 {
-                        let [own_steps, minimums] = packed.scales(half);
-                        steps[p] = cast(own_steps);
-                        offsets[p] =
-                            vectors.multiply(cast(minimums), vectors.splat((-1f32).to_bits()));
-                    }
-                    if half == 0 {
-                        (0..=LOW_WORDS + HIGH).for_each(|line| {
-                            prefetch::<_, P>(planes[p].as_ptr().wrapping_add(line))
-                        });
-                    }
+            let first = index * GROUP;
+            unpacker.start_half(vectors, strip, strips, index, 0);
+            // SAFETY: the strip's tiles make up `columns`.
+            unsafe {
+                unpacker.add_word::<0, R>(tile, first);
+                unpacker.add_word::<1, R>(tile, first);
+                // Only six-bit types have scales for each half.
+                if HIGH == 2 {
+                    unpacker.start_half(vectors, strip, strips, index, 1);
                 }
-                for quad in 4 * half..4 * half + 4 {
-                    for p in 0..P {
-                        codes[p] = quad_codes::<V, HIGH>(vectors, planes[p], quad);
-                    }
-                    for byte in 0..4 {
-                        for p in 0..P {
-                            let exact = vectors.multiply_add(
-                                vectors.byte(codes[p], byte),
-                                steps[p],
-                                offsets[p],
-                            );
-                            weights[p] = to_bf16(vectors, exact);
-                        }
-                        // SAFETY: the strip's tiles make up `columns`.
-                        unsafe { tile.add(index * GROUP + 4 * quad + byte, weights) };
-                    }
-                }
+                unpacker.add_word::<2, R>(tile, first);
+                unpacker.add_word::<3, R>(tile, first);
             }
         }
     }
 
     fn lane(row: usize) -> usize {
         place(row)
+    }
+}
+
+/// One tile of each of `P` strips.
+struct Unpacker<'a, V: Vectors, const P: usize, const HIGH: usize> {
+    planes: [&'a [[u32; PANEL]]; P],
+    steps: [V::Lanes; P],
+    offsets: [V::Lanes; P],
+}
+
+impl<'a, V: Vectors, const P: usize, const HIGH: usize> Unpacker<'a, V, P, HIGH> {
+    #[inline(always)]
+    fn start_half(
+        &mut self,
+        vectors: V,
+        strip: Strip,
+        strips: [&'a [u32]; P],
+        index: usize,
+        half: usize,
+    ) {
+        for (p, words) in strips.into_iter().enumerate() {
+            let packed = PackedTile::of(strip, words, index);
+            let [steps, minimums] = packed.scales(half);
+            self.planes[p] = &packed.planes[..LOW_WORDS + HIGH];
+            self.steps[p] = cast(steps);
+            self.offsets[p] = vectors.multiply(cast(minimums), vectors.splat((-1f32).to_bits()));
+            for line in 0..(1 - half) * (LOW_WORDS + HIGH + 1) {
+                prefetch::<_, P>(packed.planes.as_ptr().wrapping_add(line));
+            }
+        }
+    }
+
+    /// Adds the eight columns whose low bits are in this word. The tile starts at column `first`.
+    ///
+    /// # Safety
+    /// The tile's columns must be among those of `tile`.
+    #[inline(always)]
+    unsafe fn add_word<const WORD: usize, const R: usize>(
+        &self,
+        tile: &mut Tile<V, P, R>,
+        first: usize,
+    ) {
+        // SAFETY: the caller vouches for the columns.
+        unsafe {
+            self.add_quad(tile, first, 2 * WORD);
+            self.add_quad(tile, first, 2 * WORD + 1);
+        }
+    }
+
+    /// # Safety
+    /// As for `add_word`.
+    #[inline(always)]
+    unsafe fn add_quad<const R: usize>(&self, tile: &mut Tile<V, P, R>, first: usize, quad: usize) {
+        let vectors = tile.vectors;
+        let mut codes = self.steps;
+        for (codes, planes) in codes.iter_mut().zip(self.planes) {
+            *codes = quad_codes::<V, HIGH>(vectors, planes, quad);
+        }
+        for byte in 0..4 {
+            let mut weights = codes;
+            for (p, weights) in weights.iter_mut().enumerate() {
+                let code = vectors.byte(codes[p], byte);
+                *weights =
+                    to_bf16(vectors, vectors.multiply_add(code, self.steps[p], self.offsets[p]));
+            }
+            // SAFETY: the caller vouches for the column.
+            unsafe { tile.add(first + 4 * quad + byte, weights) };
+        }
     }
 }
 
