@@ -53,7 +53,8 @@ impl Product {
     pub fn fallback(self, architecture: &str, processors: usize) -> Tiling {
         let Self { phase, rows, outputs, .. } = self;
         let quantized = self.weights != Weights::Bf16;
-        if phase == Phase::Prefill && rows > 64 && is_hopper(architecture) {
+        let fewest_rows = if quantized { 32 } else { 128 };
+        if phase == Phase::Prefill && rows >= fewest_rows && is_hopper(architecture) {
             let cost = |tiling: &Tiling| tiling.cost(outputs, rows, quantized, processors);
             return Tiling::all_pipelined().min_by_key(cost).expect("there are some");
         }
