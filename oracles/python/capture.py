@@ -54,17 +54,19 @@ def load(source: Path, dtype: torch.dtype, device: str) -> Any:
     return model.eval()
 
 
-def round_caches_to_fp8(nudge: float = 0) -> None:
-    """From now on, keys and values saturate and round to E4M3 on their way into any cache.
+def round_caches(to_fp8: bool, nudge: float = 0) -> None:
+    """From now on, keys and values are rounded again on their way into any cache.
 
-    Before that, each moves at random by up to `nudge` of itself.
+    Each first moves at random by up to `nudge` of itself. With `to_fp8`, it saturates, in E4M3.
     """
 
     def rounded(tensor: torch.Tensor) -> torch.Tensor:
         moved = tensor.float()
         if nudge:
             moved = moved * torch.empty_like(moved).uniform_(1 - nudge, 1 + nudge)
-        return moved.clamp(-FP8_MAX, FP8_MAX).to(torch.float8_e4m3fn).to(tensor.dtype)
+        if to_fp8:
+            moved = moved.clamp(-FP8_MAX, FP8_MAX).to(torch.float8_e4m3fn)
+        return moved.to(tensor.dtype)
 
     def rounding_update(cache: Any, keys: Any, values: Any, *rest: Any, **named: Any) -> Any:
         return EXACT_UPDATE(cache, rounded(keys), rounded(values), *rest, **named)
@@ -168,14 +170,14 @@ def capture(source: Path, job: dict[str, Any]) -> dict[str, torch.Tensor]:
     model = None  # So that its memory serves the next one.
     model = load(source, torch.bfloat16, device)
     if job["fp8_cache"]:
-        round_caches_to_fp8()
+        round_caches(to_fp8=True)
     for attention in ("eager", "sdpa"):
         model.set_attn_implementation(attention)
         record(f"bf16-{attention}", each)
     record("held-out", lambda: forced_in_one_batch(model, prompts, tokens))
     torch.manual_seed(0)
     for number in range(job["nudged_runs"]):
-        round_caches_to_fp8(BF16_STEP)
+        round_caches(job["fp8_cache"], BF16_STEP)
         record(f"nudged-{number}", each)
     return {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
 

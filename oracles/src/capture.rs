@@ -68,7 +68,7 @@ pub struct CaptureJob<'a> {
     /// Whether the BF16 runs round their cache to FP8.
     pub fp8_cache: bool,
     /// How many more BF16 runs to make, in which each key and value moves by up to one step of BF16
-    /// before the cache rounds it to FP8.
+    /// before the cache rounds it.
     pub nudged_runs: usize,
     /// Whether the pin also holds the text of its tokens.
     pub with_names: bool,

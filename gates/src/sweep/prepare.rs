@@ -21,8 +21,8 @@ use crate::system::files;
 
 /// How many sets of weights a draw gets, for the oracle to find one whose band is sound.
 const ATTEMPTS: usize = 4;
-/// With an FP8 cache, a right engine is no closer to the truth than the oracle's BF16 runs are, and the
-/// one held-out run rounds much as they do. So the band must also admit this many that round otherwise.
+/// The one held-out run rounds much as the band's own runs do, and so misses a position that turns
+/// one rounding into a large error. The band must also admit this many runs that round otherwise.
 const NUDGED_RUNS: usize = 16;
 /// This is written last, so a folder that has it is complete.
 pub const CASE: &str = "case.json";
@@ -93,15 +93,14 @@ impl Preparer<'_> {
         }
         let pinned = workload::load(root, &folder.workload("pinned"))?;
         let source = root.join(folder.model(case));
-        let fp8_cache = case.claims.settings["kv-dtype"] == "fp8";
         let capture = CaptureJob {
             device: "cpu",
             model: &Located { path: source, files: model_files(&model)? },
             revision: None,
             requests: &pinned.requests,
             workload: &pinned.digest,
-            fp8_cache,
-            nudged_runs: if fp8_cache { NUDGED_RUNS } else { 0 },
+            fp8_cache: case.claims.settings["kv-dtype"] == "fp8",
+            nudged_runs: NUDGED_RUNS,
             with_names: false,
             command: format!("proofmark oracle capture SPEC --pin {ORACLE}"),
         };
