@@ -24,6 +24,7 @@ use crate::project::attempts::Attempts;
 use crate::project::receipt::{EVIDENCE, RECEIPT, Receipt};
 use crate::run::gather::gather;
 use crate::run::lab::Lab;
+use crate::run::mutants::in_parallel;
 use crate::run::red::{Replay, replay};
 use crate::system::{files, terminal};
 
@@ -37,6 +38,9 @@ pub struct Arguments {
     /// Mutants to run at once. Each loads the model
     #[arg(long, default_value = "1")]
     jobs: NonZeroUsize,
+    /// Specs to gate at once. Each runs its own --jobs mutants
+    #[arg(long, default_value = "1", value_name = "JOBS")]
+    spec_jobs: NonZeroUsize,
 }
 
 #[derive(Serialize)]
@@ -76,8 +80,9 @@ pub fn run(arguments: &Arguments, format: Format) -> Result<Status> {
         None => Vec::new(),
     };
     let is_one_of_many = |lab: &Lab| labs.len() > 1 && project.is_listed_by_folder(&lab.plan.spec);
-    let specs = labs.iter().map(|lab| gate(lab, &replays, arguments.jobs, is_one_of_many(lab)));
-    let specs = specs.collect::<Result<Vec<_>>>()?;
+    let specs = in_parallel(&labs, arguments.spec_jobs, |lab| {
+        gate(lab, &replays, arguments.jobs, is_one_of_many(lab))
+    })?;
     let statuses =
         specs.iter().map(|spec| spec.status).chain(replays.iter().map(|replay| replay.status));
     let report =

@@ -169,6 +169,21 @@ fn a_check_that_ran_nothing_or_cannot_fail_does_not_pass() {
 }
 
 #[test]
+fn specs_that_are_gated_at_once_each_keep_their_own_verdict() {
+    let project = starter();
+    project.write("proofmark/blind.sh", "sh \"$PROOFMARK_ENGINE\" 1 && echo all answers right");
+    project.write("proofmark/blind.md", project.read(SPEC).replace(CHECK, "proofmark/blind.sh"));
+    project.commit();
+    let ran = project.proofmark(&format!("gate --json --spec-jobs 2 proofmark/blind.md {SPEC}"));
+    let report: serde_json::Value = serde_json::from_str(&ran.exits(1).stdout).unwrap();
+    for (index, spec, status) in [(0, "proofmark/blind.md", "FAIL"), (1, SPEC, "PASS")] {
+        assert_eq!(report["specs"][index]["spec"], spec);
+        assert_eq!(report["specs"][index]["status"], status);
+        assert_eq!(report["specs"][index]["receipt"].is_string(), status == "PASS");
+    }
+}
+
+#[test]
 fn a_spec_that_requires_a_review_is_pending_until_this_build_has_one() {
     let project = starter();
     project.edit(SPEC, "format = 1", "format = 1\nreview = true");
