@@ -75,7 +75,7 @@ def last_pass(model: Path, card: Card, rows: int, context: int, flags: list[str]
     """Decodes `rows` requests behind `context` tokens each, or with no context prefills `rows`."""
     requests = rows if context else 1
     # Every request must still be decoding when the last has been prefilled.
-    tokens = [2 + 2 * (requests - index) * (1 + context // 512) for index in range(requests)]
+    tokens = [4 + 2 * ((requests - index) * context // 512) for index in range(requests)]
     lines = [
         {"prompt_ids": [1] * (context or rows), "max_tokens": count if context else 1}
         for count in tokens

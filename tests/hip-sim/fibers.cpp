@@ -92,11 +92,16 @@ void exchange(State state, Fiber* lanes) {
     for (int lane = 0; lane < 32; lane++) values[lane] = lanes[lanes[lane].address / 4 & 31].value;
     for (int lane = 0; lane < 32; lane++) lanes[lane].value = values[lane];
   } else if (state == AT_WMMA) {
-    const short *a[32], *b[32];
-    float* d[32];
+    const int generation = lanes[0].generation;
+    Registers a, b, d;
+    for (int lane = 0; lane < 32; lane++) {
+      for (int word = 0; word < (generation == 12 ? 4 : 8); word++)
+        memcpy(&a[word][lane], lanes[lane].a + 2 * word, 4), memcpy(&b[word][lane], lanes[lane].b + 2 * word, 4);
+      for (int word = 0; word < 8; word++) memcpy(&d[word][lane], lanes[lane].accumulator + word, 4);
+    }
+    wmma(generation, a, b, d);
     for (int lane = 0; lane < 32; lane++)
-      a[lane] = lanes[lane].a, b[lane] = lanes[lane].b, d[lane] = lanes[lane].accumulator;
-    wmma(lanes[0].generation, a, b, d);
+      for (int word = 0; word < 8; word++) memcpy(lanes[lane].accumulator + word, &d[word][lane], 4);
   }
 }
 

@@ -12,8 +12,9 @@
 bool reversed();
 inline unsigned ordered(unsigned index, unsigned count) { return reversed() ? count - 1 - index : index; }
 
-// A wave's operands, and its accumulators: `a[lane]` points to that lane's registers.
-void wmma(int generation, const short* const a[32], const short* const b[32], float* const d[32]);
+// Adjacent registers of a wave, by register and then by lane. An operand fills only four on RDNA 4.
+using Registers = uint32_t[8][32];
+void wmma(int generation, const Registers& a, const Registers& b, Registers& d);
 
 // Each executor defines the rest.
 

@@ -37,29 +37,26 @@ constexpr Layout GFX12 = {
 };
 
 // Leaves `matrix[k][outer]`.
-void gather(const Layout& layout, const short* const lanes[32], uint16_t matrix[16][16]) {
-  for (int outer = 0; outer < 16; outer++) {
-    if (layout.repeated && memcmp(lanes[outer], lanes[outer + 16], 32) != 0)
+void gather(const Layout& layout, const Registers& registers, uint16_t matrix[16][16]) {
+  for (int k = 0; k < 16; k++) {
+    const int element = layout.operand_element[k];
+    const uint32_t* lanes = registers[element / 2] + layout.operand_lane[k];
+    if (layout.repeated && memcmp(lanes, lanes + 16, 16 * sizeof *lanes) != 0)
       violation("the two halves of a wave gave WMMA different operands");
-    for (int k = 0; k < 16; k++)
-      matrix[k][outer] = lanes[outer + layout.operand_lane[k]][layout.operand_element[k]];
+    for (int outer = 0; outer < 16; outer++) matrix[k][outer] = lanes[outer] >> element % 2 * 16;
   }
 }
 
 }  // namespace
 
-void wmma(int generation, const short* const a[32], const short* const b[32], float* const d[32]) {
+void wmma(int generation, const Registers& a, const Registers& b, Registers& d) {
   const Layout& layout = generation == 12 ? GFX12 : GFX11;
   uint16_t left[16][16], right[16][16];
   float sums[16][16];
   gather(layout, a, left);
   gather(layout, b, right);
-  const auto result = [&](int i, int j) -> float& {
-    return d[j + layout.result_lane[i]][layout.result_register[i]];
-  };
-  for (int i = 0; i < 16; i++)
-    for (int j = 0; j < 16; j++) sums[i][j] = result(i, j);
+  const auto result = [&](int i) { return d[layout.result_register[i]] + layout.result_lane[i]; };
+  for (int i = 0; i < 16; i++) memcpy(sums[i], result(i), sizeof sums[i]);
   add_products(generation, left, right, 16, sums);
-  for (int i = 0; i < 16; i++)
-    for (int j = 0; j < 16; j++) result(i, j) = sums[i][j];
+  for (int i = 0; i < 16; i++) memcpy(result(i), sums[i], sizeof sums[i]);
 }

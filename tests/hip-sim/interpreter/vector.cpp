@@ -225,19 +225,15 @@ void add_across_lanes(Opcodes& all) {
   }};
   all["v_wmma_f32_16x16x16_bf16"] = {[](Wave& wave, const Instruction& it) {
     if (wave.exec() != ~0u) wave.stop(it, "only some lanes reached a barrier, shuffle or WMMA");
-    // The two factors and the accumulators, lane by lane.
-    u32 words[3][32][8];
-    void* lanes[3][32];
+    // The two factors, and the accumulators.
+    Registers registers[3];
     for (int at = 0; at < 3; at++) {
       const Operand& operand = it.operands[1 + at];
-      for (int word = 0; word < (operand.count ? operand.count : 8); word++)
-        for (int lane = 0; lane < 32; lane++)
-          words[at][lane][word] = operand.count ? wave.vector(operand, word)[lane] : operand.constant;
-      for (int lane = 0; lane < 32; lane++) lanes[at][lane] = words[at][lane];
+      if (operand.count) memcpy(registers[at], &wave.vector(operand), operand.count * sizeof(Lanes<u32>));
+      else for (auto& lanes : registers[at]) std::fill_n(lanes, 32, operand.constant);
     }
-    wmma(wave.kernel->generation, (const short**)lanes[0], (const short**)lanes[1], (float**)lanes[2]);
-    for (int word = 0; word < 8; word++)
-      for (int lane = 0; lane < 32; lane++) wave.vector(it.operands[0], word)[lane] = words[2][lane][word];
+    wmma(wave.kernel->generation, registers[0], registers[1], registers[2]);
+    memcpy(&wave.vector(it.operands[0]), registers[2], sizeof(Registers));
   }};
 }
 
