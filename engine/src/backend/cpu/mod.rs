@@ -5,6 +5,8 @@
 
 mod arena;
 mod attention;
+#[cfg(target_arch = "x86_64")]
+mod attention_tile;
 mod delta;
 pub mod host;
 mod linear;

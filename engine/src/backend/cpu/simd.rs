@@ -12,7 +12,7 @@ pub enum Simd {
     Portable,
     #[cfg(target_arch = "x86_64")]
     Avx2(Avx2),
-    /// Only products take the wider instructions.
+    /// Only products and tiles of attention take the wider instructions.
     #[cfg(target_arch = "x86_64")]
     Avx512(Avx512, Avx2),
 }

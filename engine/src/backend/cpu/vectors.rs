@@ -18,6 +18,10 @@ pub trait Vectors: Copy {
     fn splat(self, word: u32) -> Self::Lanes;
     /// A column of a BF16 panel, in the order of its rows.
     fn widen(self, column: &[u16; PANEL]) -> Self::Lanes;
+    fn add(self, a: Self::Lanes, b: Self::Lanes) -> Self::Lanes;
+    fn subtract(self, a: Self::Lanes, b: Self::Lanes) -> Self::Lanes;
+    /// `a` where it is above `b`, and `b` elsewhere.
+    fn larger(self, a: Self::Lanes, b: Self::Lanes) -> Self::Lanes;
     fn multiply(self, a: Self::Lanes, b: Self::Lanes) -> Self::Lanes;
     /// `a * b + c`, rounded once.
     fn multiply_add(self, a: Self::Lanes, b: Self::Lanes, c: Self::Lanes) -> Self::Lanes;
@@ -77,6 +81,21 @@ impl Vectors for Avx2 {
     fn widen(self, column: &[u16; PANEL]) -> Self::Lanes {
         let raw = [cast(*column); 2];
         [self.shift(raw, -16)[0], self.and(raw, self.splat(0xffff_0000))[0]]
+    }
+
+    #[inline(always)]
+    fn add(self, a: Self::Lanes, b: Self::Lanes) -> Self::Lanes {
+        halves!(_mm256_add_ps(a, b))
+    }
+
+    #[inline(always)]
+    fn subtract(self, a: Self::Lanes, b: Self::Lanes) -> Self::Lanes {
+        halves!(_mm256_sub_ps(a, b))
+    }
+
+    #[inline(always)]
+    fn larger(self, a: Self::Lanes, b: Self::Lanes) -> Self::Lanes {
+        halves!(_mm256_max_ps(a, b))
     }
 
     #[inline(always)]
@@ -159,6 +178,21 @@ impl Vectors for Avx512 {
         const HIGH: [u32; 4] = [0x0302_8080, 0x0706_8080, 0x0b0a_8080, 0x0f0e_8080];
         let twice: Self::Lanes = whole!(_mm512_broadcast_i64x4(*column));
         whole!(_mm512_shuffle_epi8(twice, [LOW, LOW, HIGH, HIGH]))
+    }
+
+    #[inline(always)]
+    fn add(self, a: Self::Lanes, b: Self::Lanes) -> Self::Lanes {
+        whole!(_mm512_add_ps(a, b))
+    }
+
+    #[inline(always)]
+    fn subtract(self, a: Self::Lanes, b: Self::Lanes) -> Self::Lanes {
+        whole!(_mm512_sub_ps(a, b))
+    }
+
+    #[inline(always)]
+    fn larger(self, a: Self::Lanes, b: Self::Lanes) -> Self::Lanes {
+        whole!(_mm512_max_ps(a, b))
     }
 
     #[inline(always)]
