@@ -199,6 +199,8 @@ impl Recipe {
     pub fn of(draw: &Draw, shape: &Shape, longest: usize, attempt: usize) -> Self {
         let seed = draw.dice(&format!("weights {attempt}")).roll();
         let mut config = text_config(draw, shape, longest);
+        // transformers would merge a scaling that was added by hand into the newer section.
+        let is_edited = config.get("rope_scaling").is_some() && !draw.has(GGUF);
         if draw.has(SEEDED) {
             config["proofmark_seed"] = seed.into();
         } else if draw.has(("nesting", "with-vision")) {
@@ -207,7 +209,7 @@ impl Recipe {
         Self {
             storage: draw.level("storage").into(),
             config,
-            keeps_spelling: !draw.has(("spelling", "current")),
+            keeps_spelling: is_edited || !draw.has(("spelling", "current")),
             dtype: draw.level("dtype").into(),
             mixes_types: draw.has(("tensor-types", "mixed")),
             stores_tied_head: draw.has(("tied-head", "stored")),

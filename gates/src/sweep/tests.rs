@@ -32,6 +32,21 @@ fn a_seed_decides_its_case_and_an_attempt_changes_only_the_weights() {
 }
 
 #[test]
+fn a_scaling_that_was_added_by_hand_reaches_the_engine_as_it_was_written() {
+    let excluded = excluding(["storage=seeded", "storage=gguf"]);
+    let model = |seed| {
+        let case = Case::of(&draw(seed, &excluded), 0, Interface::Full { with_ops: true });
+        serde_json::json!(case.model)
+    };
+    let has_both = |model: &serde_json::Value| {
+        ["rope_scaling", "rope_parameters"].iter().all(|name| model["config"][name].is_object())
+    };
+    let edited = Vec::from_iter((0..100).map(model).filter(has_both));
+    assert!(!edited.is_empty());
+    assert!(edited.iter().all(|model| model["keeps_spelling"] == true));
+}
+
+#[test]
 fn every_choice_is_drawn_but_those_that_are_left_out() {
     let excluded = excluding(["storage=seeded", "group=odd"]);
     let mut undrawn = BTreeSet::from_iter(AXES.iter().flat_map(Axis::choices));
