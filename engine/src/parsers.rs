@@ -48,7 +48,9 @@ pub const ALL: &[Parser] = &[
     ("allowance", |bytes| String::from_utf8_lossy(bytes).parse::<Allowance>().is_ok()),
     ("compiler-report", |bytes| {
         let compiled = Compiled { code: bytes.into(), log: String::from_utf8_lossy(bytes).into() };
-        usage::amd(String::new(), &compiled).or(usage::nvidia(String::new(), &compiled)).is_some()
+        usage::amd(String::new(), &compiled.code)
+            .or(usage::nvidia(String::new(), &compiled))
+            .is_some()
     }),
 ];
 

@@ -39,10 +39,10 @@ pub fn survey(architecture: &str, checkpoint: &Checkpoint, limits: Limits) -> Re
     let launches: BTreeMap<Kernel, Launch> =
         launches.map(|launch| (launch.kernel, launch)).collect();
     let usage = |(kernel, launch): (&Kernel, &Launch)| {
-        let compiled = compiler.compile(kernel)?;
         let usage = match compiler.vendor {
-            Vendor::Hip => usage::amd(kernel.to_string(), &compiled),
-            Vendor::Cuda => usage::nvidia(kernel.to_string(), &compiled),
+            Vendor::Hip => usage::amd(kernel.to_string(), &compiler.cached(kernel)?),
+            // NVRTC gives the usage in its log, which the cache does not keep.
+            Vendor::Cuda => usage::nvidia(kernel.to_string(), &compiler.compile(kernel)?),
         };
         let usage = usage.ok_or_else(|| {
             Problem::failed(format!("the compiler did not say what {kernel} uses"))

@@ -52,11 +52,11 @@ struct ArgumentMetadata {
 }
 
 /// Reads the usage from the code object's `NT_AMDGPU_METADATA` note.
-pub fn amd(name: String, compiled: &Compiled) -> Option<Usage> {
+pub fn amd(name: String, code: &[u8]) -> Option<Usage> {
     // The note's type and name. Its content, in MessagePack, follows.
     const NOTE: &[u8] = b"\x20\0\0\0AMDGPU\0\0";
-    let start = compiled.code.windows(NOTE.len()).position(|window| window == NOTE)? + NOTE.len();
-    let metadata: Metadata = rmp_serde::from_slice(&compiled.code[start..]).ok()?;
+    let start = code.windows(NOTE.len()).position(|window| window == NOTE)? + NOTE.len();
+    let metadata: Metadata = rmp_serde::from_slice(&code[start..]).ok()?;
     let kernel = metadata.kernels.first()?;
     let explicit = kernel.arguments.iter().filter(|argument| !argument.kind.starts_with("hidden_"));
     Some(Usage {
@@ -65,7 +65,7 @@ pub fn amd(name: String, compiled: &Compiled) -> Option<Usage> {
         spills: kernel.vector_spills + kernel.scalar_spills,
         scratch_bytes: kernel.scratch_bytes,
         shared_bytes: kernel.shared_bytes,
-        code: compiled.code.clone(),
+        code: code.to_vec(),
         arguments: Some(explicit.map(|argument| (argument.offset, argument.size)).collect()),
     })
 }
