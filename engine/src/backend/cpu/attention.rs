@@ -142,10 +142,15 @@ pub fn widen<K: Element>(target: &mut [f32], source: &[K]) {
 }
 
 #[inline(always)]
+pub fn softmax_scale(size: usize) -> f32 {
+    1.0 / (size as f32).sqrt()
+}
+
+#[inline(always)]
 fn take_block(query: &[f32], keys: &[f32], values: &[f32], partial: &mut [f32]) {
     let size = query.len();
     let (mixed, [peak, mass]) = partial.split_last_chunk_mut().expect("it has both");
-    let scale = 1.0 / (size as f32).sqrt();
+    let scale = softmax_scale(size);
     let count = keys.len() / size;
     let mut lanes = [[0.0; 8]; BLOCK_TOKENS];
     for (lanes, key) in lanes.iter_mut().zip(keys.chunks_exact(size)) {
@@ -156,6 +161,7 @@ fn take_block(query: &[f32], keys: &[f32], values: &[f32], partial: &mut [f32]) 
     for (token, score) in scores.iter_mut().enumerate() {
         *score = if token < count { *score * scale } else { f32::NEG_INFINITY };
     }
+    // As `Vectors::larger` does. `f32::max` may choose either of two zeros.
     let higher = |peak: f32, score: &f32| if *score > peak { *score } else { peak };
     let new_peak = scores.iter().fold(*peak, higher);
     let decay = exp(*peak - new_peak);

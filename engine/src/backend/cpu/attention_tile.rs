@@ -6,7 +6,7 @@
 use bytemuck::{cast, cast_slice_mut};
 use proofmark_protocol::op::BLOCK_TOKENS;
 
-use super::attention::{Attention, TILE_ROWS, start_partials, widen};
+use super::attention::{Attention, TILE_ROWS, softmax_scale, start_partials, widen};
 use super::simd::{Simd, exp};
 use super::vectors::Vectors;
 use super::with_thread_buffer;
@@ -91,7 +91,7 @@ fn scores<V: Vectors, const TOKENS: usize>(
     keys: &[f32],
 ) -> [V::Lanes; BLOCK_TOKENS] {
     let zero = vectors.splat(0);
-    let scale = vectors.splat((1.0 / (query.len() as f32).sqrt()).to_bits());
+    let scale = vectors.splat(softmax_scale(query.len()).to_bits());
     let query = query.as_chunks::<16>().0;
     let keys = keys.as_chunks::<16>().0.chunks_exact(TOKENS * query.len());
     let mut scores = [zero; BLOCK_TOKENS];
