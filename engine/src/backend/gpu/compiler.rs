@@ -1,8 +1,10 @@
 //! Compiles kernels at run time, with hiprtc or NVRTC, and caches the code by hash.
 
 use std::ffi::{CStr, CString, c_char, c_int};
+use std::fmt::Display;
 use std::io::Write;
 use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 use std::ptr;
 
 use proofmark_protocol::{Digest, Problem, hub};
@@ -53,6 +55,10 @@ impl Compiler {
         let (library, options) = match vendor {
             Vendor::Hip => {
                 let library = SharedLibrary::open(vendor, "libhiprtc", &[".7", ".6"])?;
+                let file = library.file_of("hiprtcVersion")?;
+                if predates_rocm_6_3(&file) {
+                    return Err(too_old(file.display()));
+                }
                 let comgr = SharedLibrary::open(vendor, "libamd_comgr", &[".3", ".2"])?;
                 files.push(comgr.file_of("amd_comgr_get_isa_count")?);
                 require_known(comgr, architecture)?;
@@ -129,8 +135,7 @@ impl Compiler {
             (status, text(&log), code)
         };
         if status != 0 && log.contains(NO_HEADER) {
-            let why = format!("hiprtc {} is too old: install ROCm 6.3 or later", self.version);
-            return Err(Problem::absent(why));
+            return Err(too_old(&self.version));
         }
         if status != 0 || code.is_empty() {
             return Err(Problem::failed(format!(
@@ -139,6 +144,16 @@ impl Compiler {
         }
         Ok(Compiled { code, log })
     }
+}
+
+/// An older hiprtc may end the process at its first compile, and only its file's name gives its release.
+fn predates_rocm_6_3(hiprtc: &Path) -> bool {
+    let name = hiprtc.file_name().unwrap_or_default().to_string_lossy();
+    (0..3).any(|minor| name.starts_with(&format!("libhiprtc.so.6.{minor}.")))
+}
+
+fn too_old(hiprtc: impl Display) -> Problem {
+    Problem::absent(format!("hiprtc {hiprtc} is too old: install ROCm 6.3 or later"))
 }
 
 /// hiprtc crashes on an architecture that it does not know, so its code object manager is asked.
@@ -161,4 +176,17 @@ fn require_known(comgr: SharedLibrary, architecture: &str) -> Result<()> {
         "the installed hiprtc does not know the architecture {architecture}: install a newer ROCm"
     );
     if known { Ok(()) } else { Err(Problem::absent(why)) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_hiprtc_that_is_named_for_a_rocm_before_6_3_is_refused() {
+        let is_old =
+            |end| predates_rocm_6_3(Path::new(&format!("/opt/rocm/lib/libhiprtc.so{end}")));
+        assert!([".6.0.32831-577c12a", ".6.1.40091-7115f2e", ".6.2.60204"].into_iter().all(is_old));
+        assert!(![".6.3.42134-9a63ab0", ".6.10.1", ".7.0.70000", ".6", ""].into_iter().any(is_old));
+    }
 }
