@@ -64,7 +64,7 @@ pub struct Silence {
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Interruption {
     pub turn: Turn,
-    /// The answers that were whole, in the order of the concurrencies.
+    /// The answers that were whole, in the order of the levels.
     pub warm_ups: Vec<JobAnswer>,
     pub timed: Vec<JobAnswer>,
     pub stop: Option<Stop>,
@@ -104,7 +104,7 @@ pub struct Turn {
     pub round: Option<usize>,
 }
 
-/// One start of one engine: load, then a warm-up and a timed job at each concurrency, then exit.
+/// One start of one engine: load, then a warm-up and a timed job at each level, then exit.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Leg {
     #[serde(rename = "slot")]
@@ -114,7 +114,7 @@ pub struct Leg {
     pub identity: Option<Identity>,
     /// From the start of the process to the first token of the first warm-up.
     pub first_token_s: Option<f64>,
-    /// In the order of the concurrencies.
+    /// In the order of the levels.
     #[serde(default)]
     pub warm_ups: Vec<JobAnswer>,
     pub levels: Vec<Level>,

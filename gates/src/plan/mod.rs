@@ -24,7 +24,7 @@ pub use self::engine::{
 };
 pub use self::safeguard::Safeguard;
 pub use self::tie::Claims;
-pub use self::timing::{Acceptance, Bench, Metric, Obligation, Witness};
+pub use self::timing::{Acceptance, Bench, Metric, Obligation, PlannedLevel, Witness};
 pub use self::trial::{Expect, Flags, JobPlan, Python, Script, Taps, Trial, Work, differences};
 pub use self::trial_id::{Role, TrialId};
 pub use self::workload::{Chat, Workload, is_sampled, sampling};

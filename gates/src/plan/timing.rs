@@ -1,5 +1,6 @@
 //! What a plan times: benches, and an acceptance.
 
+use std::collections::BTreeSet;
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
@@ -73,8 +74,13 @@ impl Plan {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Acceptance {
+    /// Of the first level, and of the others too unless `workloads` lists them.
     pub workload: String,
+    /// One for each level.
     pub concurrencies: Vec<usize>,
+    /// One for each level, if they are not all the same.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub workloads: Vec<String>,
     pub pairs: usize,
     /// An arm is named by the trial that qualified it, and starts as that did.
     pub candidate: TrialId,
@@ -86,10 +92,18 @@ pub struct Acceptance {
     pub most_rss_bytes: Option<u64>,
 }
 
+/// One workload at one concurrency, which each leg times.
+pub struct PlannedLevel<'p> {
+    /// It is `c4`, or `long at c4` in a series of several workloads.
+    pub name: String,
+    pub workload: &'p str,
+    pub concurrency: usize,
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Obligation {
     pub arm: TrialId,
-    /// The candidate's rate over this arm's, at each concurrency.
+    /// The candidate's rate over this arm's, at each level.
     pub at_least: Vec<f64>,
     pub metrics: Vec<Metric>,
     /// As in a [`Bench`], for two arms of one binary.
@@ -106,7 +120,36 @@ pub enum Metric {
     RequestDecode,
 }
 
+impl PlannedLevel<'_> {
+    /// Returns the words for an arm at this level.
+    pub fn of(&self, arm: &TrialId) -> String {
+        let joint = if self.name.contains(' ') { "on" } else { "at" };
+        format!("{} {joint} {}", arm.name, self.name)
+    }
+}
+
 impl Acceptance {
+    /// Returns them in the order in which a leg runs them.
+    pub fn levels(&self) -> Vec<PlannedLevel<'_>> {
+        let level = |(index, &concurrency): (usize, &usize)| match self.workloads.get(index) {
+            Some(workload) => PlannedLevel {
+                name: format!("{workload} at c{concurrency}"),
+                workload,
+                concurrency,
+            },
+            None => {
+                let name = format!("c{concurrency}");
+                PlannedLevel { name, workload: &self.workload, concurrency }
+            }
+        };
+        self.concurrencies.iter().enumerate().map(level).collect()
+    }
+
+    /// Returns the name of each workload that is timed, once.
+    pub fn timed_workloads(&self) -> BTreeSet<&str> {
+        self.workloads.iter().chain([&self.workload]).map(String::as_str).collect()
+    }
+
     /// Whether some obligation's rate would rise if the candidate were late to report its first tokens.
     pub fn counts_from_a_first_token(&self) -> bool {
         self.against.iter().flat_map(|it| &it.metrics).any(|metric| *metric != Metric::Aggregate)

@@ -65,11 +65,11 @@ fn axes([x, y]: [Scale; 2], unit: &str) -> Markup {
 
 /// Each round's ratio, their median and interval, and the obligation.
 pub fn paired(comparison: &Comparison) -> Markup {
-    let Comparison { against, concurrency, metric, at_least, ratios, interval } = comparison;
+    let Comparison { against, level, metric, at_least, ratios, interval, .. } = comparison;
     let (low, high) =
         ratios.iter().fold((*at_least, *at_least), |(low, high), r| (r.min(low), r.max(high)));
     let x = Scale::across(low - 0.01, high + 0.01);
-    let caption = format!("c{concurrency}: {} over `{against}`", metric.name());
+    let caption = format!("{level}: {} over `{against}`", metric.name());
     let content = html! {
         path.axis d={ "M" (MARGIN) " 44H" (WIDTH - MARGIN) } {}
         rect.window x=(x.at(interval.low)) width=(x.at(interval.high) - x.at(interval.low)) y="22" height="22" {}
@@ -184,7 +184,7 @@ pub fn occupancy(figures: &Figures) -> Markup {
         (line("second", scales, stairs(|part| part.padded)))
         (line("first", scales, stairs(|part| Some(part.live))))
     };
-    chart(&format!("c{} {}: {what}", figures.concurrency, figures.arm), HEIGHT, content)
+    chart(&format!("{} {}: {what}", figures.level, figures.arm), HEIGHT, content)
 }
 
 /// Nothing for a leg without clock readings.

@@ -14,6 +14,7 @@ use self::tables::Table;
 use crate::evidence::{Binding, Evidence, Verifier};
 use crate::judge::acceptance::{Assessment, Journal};
 use crate::judge::verdict::Verdict;
+use crate::plan::{Acceptance, PlannedLevel};
 use crate::project::receipt::{Receipt, Unpassed};
 
 fn tone(word: &str) -> Option<&'static str> {
@@ -106,11 +107,13 @@ pub fn acceptance(journal: &Journal, assessment: &Assessment) -> String {
     let conclusion = &assessment.conclusion;
     let start = journal.start.as_ref();
     let gate = journal.gates.last();
-    let workload =
-        start.and_then(|start| start.plan.workloads.get(&start.plan.accept.as_ref()?.workload));
+    let accept = start.and_then(|start| start.plan.accept.as_ref());
+    let timed = accept.into_iter().flat_map(Acceptance::timed_workloads);
+    let workloads = timed.filter_map(|name| start?.plan.workloads.get(name));
+    let levels = accept.map(Acceptance::levels).unwrap_or_default();
     let body = html! {
         p { (conclusion.reason) ". Next: " (conclusion.next) "." }
-        @if let Some(workload) = workload {
+        @for workload in workloads {
             p {
                 "Workload: " (workload.path)
                 @if let Some(version) = workload.version { ", version " (version) }
@@ -134,17 +137,16 @@ pub fn acceptance(journal: &Journal, assessment: &Assessment) -> String {
         (gallery("Clock series, with the generate windows shaded", journal.legs.iter().filter_map(charts::clocks)))
         (section(&tables::legs(journal)))
         (section(&tables::outputs(journal)))
-        (traces(journal))
+        (traces(journal, &levels))
         @if let Some(gate) = gate { (claims::mutants(&gate.evidence, &assessment.claims)) }
     };
     page(&assessment.spec, &conclusion.verdict.to_string(), body, start.map(|start| &start.binding))
 }
 
-fn traces(journal: &Journal) -> Markup {
+fn traces(journal: &Journal, levels: &[PlannedLevel]) -> Markup {
     html! {
-        @for leg in &journal.legs { @for level in &leg.levels { @if let Some(trace) = &level.trace {
-            @let (arm, level) = (&leg.turn.arm.name, level.concurrency);
-            @let title = format!("{arm} at c{level} under the profiler, which is no throughput");
+        @for leg in &journal.legs { @for (level, planned) in leg.levels.iter().zip(levels) { @if let Some(trace) = &level.trace {
+            @let title = format!("{} under the profiler, which is no throughput", planned.of(&leg.turn.arm));
             @match &trace.attribution {
                 Ok(attribution) => (section(&tables::kernels(&title, attribution))),
                 Err(gaps) => { h2 { (title) } p { "Incomplete, so not attributed: " (gaps.join("; ")) } }

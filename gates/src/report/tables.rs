@@ -64,7 +64,7 @@ pub fn figures(assessment: &Assessment) -> Vec<Table> {
     let each = |title: &str, header: [&str; 3], cells: &dyn Fn(&Figures) -> [String; 3]| {
         let rows = assessment.figures.iter().map(|figures| {
             let [a, b, c] = cells(figures);
-            [format!("c{}", figures.concurrency), figures.arm.clone(), a, b, c]
+            [figures.level.clone(), figures.arm.clone(), a, b, c]
         });
         table(title, ["level", "arm", header[0], header[1], header[2]], rows)
     };
@@ -78,7 +78,7 @@ pub fn figures(assessment: &Assessment) -> Vec<Table> {
             ["aggregate", "output window", "request decode"],
             &|f| {
                 [f.rates.aggregate_tok_s, f.rates.output_window_tok_s, f.rates.decode_tok_s]
-                    .map(|r| format!("{r:.1}"))
+                    .map(|rate| or_dash(rate.is_finite().then(|| format!("{rate:.1}"))))
             },
         ),
         each(

@@ -1,6 +1,7 @@
 //! Checks that an acceptance times only arms that the spec's claims have qualified.
 
 use std::collections::BTreeSet;
+use std::ops::Range;
 
 use anyhow::Result;
 
@@ -23,17 +24,7 @@ impl Compiler<'_> {
             .map(|arm| self.arm(arm, span.clone(), backend, claims))
             .collect::<Result<Vec<_>>>()?;
         let require = |holds, what: &str, help: &str| self.require(holds, span.clone(), what, help);
-        let workload =
-            self.declared("workload", &accept.workload, span.clone(), &self.workloads)?;
-        require(workload.events.is_empty(), "a scenario cannot be timed", "remove its events")?;
-        let levels = &accept.concurrencies;
-        let rising = !levels.is_empty() && levels.is_sorted_by(|a, b| a < b);
-        require(rising, "the concurrencies do not rise", "list them from low to high")?;
-        for level in levels {
-            let what = format!("the workload has no requests for concurrency {level}");
-            let fits = (1..=workload.at(*level).len()).contains(level);
-            require(fits, &what, "use a cohort's size, or at most the number of requests")?;
-        }
+        let levels = self.levels(accept, span.clone())?;
         let pairs = self.pairs(accept.pairs, span.clone())?;
 
         let distinct = trials.len() > 1 && BTreeSet::from_iter(&trials).len() == trials.len();
@@ -42,9 +33,10 @@ impl Compiler<'_> {
             let gated = self.trials[arm].load().map(|load| &self.workloads[&load.workload]);
             let known = |request| gated.is_some_and(|gated| gated.covering(request).is_some());
             let what = format!("the arm `{}` is not checked on every timed prompt", arm.name);
-            require(workload.requests.iter().all(known), &what, "give its run those prompts")?;
+            let mut timed = levels.iter().flat_map(|it| &self.workloads[&it.workload].requests);
+            require(timed.all(known), &what, "give its run those prompts")?;
         }
-        let highest = levels[levels.len() - 1];
+        let highest = levels.iter().map(|level| level.concurrency).max().unwrap_or(1);
         let gated = claims.iter().flat_map(|claim| &claim.trials).map(|name| &self.trials[name]);
         let mut alike = gated.filter(|trial| trial.starts_as(&self.trials[&trials[0]]));
         let wide = alike.any(|trial| trial.load().is_some_and(|l| l.concurrency >= highest));
@@ -52,9 +44,12 @@ impl Compiler<'_> {
         require(wide, &what, "add a run of that concurrency with the same settings")?;
         let against = (accept.against.iter().zip(&trials[1..]))
             .map(|(against, trial)| self.obligation(against, [&trials[0], trial], levels.len()));
+        let workloads = Vec::from_iter(levels.iter().map(|level| level.workload.clone()));
+        let is_one_workload = workloads.iter().all(|name| *name == workloads[0]);
         Ok(Some(Acceptance {
-            workload: accept.workload.clone(),
-            concurrencies: levels.clone(),
+            workload: workloads[0].clone(),
+            concurrencies: levels.iter().map(|level| level.concurrency).collect(),
+            workloads: if is_one_workload { Vec::new() } else { workloads },
             pairs,
             against: against.collect::<Result<_>>()?,
             candidate: trials[0].clone(),
@@ -62,6 +57,38 @@ impl Compiler<'_> {
             most_device_bytes: accept.most_device_bytes,
             most_rss_bytes: accept.most_rss_bytes,
         }))
+    }
+
+    /// Returns at least one level, each of a workload that can be timed at its concurrency.
+    fn levels(
+        &self,
+        accept: &source::Accept,
+        span: Range<usize>,
+    ) -> Result<Vec<source::TimedLevel>> {
+        let require = |holds, what: &str, help: &str| self.require(holds, span.clone(), what, help);
+        let levels = match (&accept.workload, &accept.concurrencies, &accept.levels) {
+            (Some(workload), Some(concurrencies), None) => {
+                let rising = !concurrencies.is_empty() && concurrencies.is_sorted_by(|a, b| a < b);
+                require(rising, "the concurrencies do not rise", "list them from low to high")?;
+                let level =
+                    |&concurrency| source::TimedLevel { workload: workload.clone(), concurrency };
+                concurrencies.iter().map(level).collect()
+            }
+            (None, None, Some(levels)) => levels.clone(),
+            _ => Vec::new(),
+        };
+        let help = "give a `workload` and its `concurrencies`, or else `levels`";
+        require(!levels.is_empty(), "it is unclear what is timed", help)?;
+        let distinct = BTreeSet::from_iter(&levels).len() == levels.len();
+        require(distinct, "a level is listed twice", "for more runs of it, raise `pairs`")?;
+        for source::TimedLevel { workload, concurrency } in &levels {
+            let workload = self.declared("workload", workload, span.clone(), &self.workloads)?;
+            require(workload.events.is_empty(), "a scenario cannot be timed", "remove its events")?;
+            let what = format!("the workload has no requests for concurrency {concurrency}");
+            let fits = (1..=workload.at(*concurrency).len()).contains(concurrency);
+            require(fits, &what, "use a cohort's size, or at most the number of requests")?;
+        }
+        Ok(levels)
     }
 
     fn obligation(
@@ -78,8 +105,8 @@ impl Compiler<'_> {
             source::Ratios::All(ratio) => vec![*ratio; levels],
         };
         let sound = at_least.len() == levels && at_least.iter().all(|r| *r > 0.0 && r.is_finite());
-        let help = "give one, or one for each concurrency";
-        require(sound, "`at_least` is not a positive ratio for each concurrency", help)?;
+        let help = "give one, or one for each level";
+        require(sound, "`at_least` is not a positive ratio for each level", help)?;
         let metrics = metrics.clone().unwrap_or(vec![Metric::Aggregate]);
         require(!metrics.is_empty(), "the obligation has no metric", "remove `metrics`")?;
         let trials = arms.map(|arm| &self.trials[arm]);

@@ -111,8 +111,9 @@ pub struct Bench {
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Accept {
-    pub workload: String,
-    pub concurrencies: Vec<usize>,
+    pub workload: Option<String>,
+    pub concurrencies: Option<Vec<usize>>,
+    pub levels: Option<Vec<TimedLevel>>,
     pub pairs: Option<usize>,
     pub candidate: String,
     #[serde(default)]
@@ -120,6 +121,13 @@ pub struct Accept {
     pub needs_device_bytes: Option<u64>,
     pub most_device_bytes: Option<u64>,
     pub most_rss_bytes: Option<u64>,
+}
+
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct TimedLevel {
+    pub workload: String,
+    pub concurrency: usize,
 }
 
 #[derive(Deserialize)]

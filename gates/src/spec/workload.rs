@@ -42,6 +42,8 @@ struct Entry {
     prompt_ids: Option<Vec<u32>>,
     /// A prompt of this many seeded ids.
     seeded_length: Option<usize>,
+    /// What those ids are drawn from, in place of the request's index.
+    prompt_seed: Option<usize>,
     messages: Option<Vec<BTreeMap<String, String>>>,
     /// For the chat template.
     variables: Option<Map<String, Value>>,
@@ -131,6 +133,11 @@ impl File {
             let prompt_length = entry.seeded_length.or(given).unwrap_or(0);
             tokens = tokens.saturating_add(max_tokens).saturating_add(prompt_length);
             ensure!(tokens.saturating_mul(repeat) <= MAX_TOKENS, "it has over {MAX_TOKENS} tokens");
+            ensure!(
+                entry.prompt_seed.is_none() || entry.seeded_length.is_some(),
+                "request {index} has `prompt_seed` and no `seeded_length`"
+            );
+            let seed = entry.prompt_seed.unwrap_or(index);
             let forms = (entry.prompt, entry.prompt_ids, entry.seeded_length, entry.messages);
             let (prompt, prompt_ids) = match forms {
                 (Some(text), None, None, None) => (Some(text), None),
@@ -139,7 +146,7 @@ impl File {
                 (None, None, Some(length), None) => {
                     let vocab = self.vocab.filter(|vocab| *vocab > 0);
                     let vocab = vocab.context("`seeded_length` needs a positive `vocab`")?;
-                    (None, Some((0..length).map(|at| seeded_id(index, at) % vocab).collect()))
+                    (None, Some((0..length).map(|at| seeded_id(seed, at) % vocab).collect()))
                 }
                 _ => {
                     bail!(
@@ -169,7 +176,7 @@ impl File {
     }
 }
 
-fn seeded_id(request: usize, position: usize) -> u32 {
-    let digest = Digest::of(format!("{request}:{position}"));
+fn seeded_id(seed: usize, position: usize) -> u32 {
+    let digest = Digest::of(format!("{seed}:{position}"));
     u32::from_str_radix(&digest.short()[..8], 16).expect("a digest is hexadecimal")
 }

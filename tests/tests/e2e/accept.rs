@@ -62,6 +62,30 @@ fn cohorts_are_timed_each_at_its_own_concurrency() {
 }
 
 #[test]
+fn one_series_times_several_workloads_and_each_must_have_been_gated() {
+    let project = project();
+    let short = project.read("specs/fixtures/workloads/scenarios/short.toml");
+    let vocab = short.lines().find(|line| line.starts_with("vocab")).unwrap();
+    let first_token = |seed| {
+        let request = format!("{{ seeded_length = 31, prompt_seed = {seed} }}");
+        format!("format = 1\nmax_tokens = 1\nrepeat = 3\n{vocab}\nrequests = [{request}]")
+    };
+    project.write("first.toml", first_token(0));
+    amend(&project, "oracles.", "workloads.first = \"first.toml\"\noracles.");
+    let levels = r#"[accept]
+levels = [{ workload = "short", concurrency = 4 }, { workload = "first", concurrency = 1 }]"#;
+    amend(&project, "[accept]\nworkload = \"short\"\nconcurrencies = [1, 4]", levels);
+    project.proofmark(ACCEPT).exits(2).says("is not checked on every timed prompt");
+
+    project.write("first.toml", first_token(1));
+    project.commit();
+    project.proofmark(ACCEPT).exits(0).says("subject on first at c1: request 3 of 3");
+    let comparisons = verified(&project, 0)["comparisons"].as_array().unwrap().clone();
+    let levels = Vec::from_iter(comparisons.iter().map(|comparison| &comparison["level"]));
+    assert_eq!(levels, ["short at c4", "first at c1"]);
+}
+
+#[test]
 fn a_denominator_that_always_runs_eager_is_not_timed() {
     let project = project();
     project.write("target/other", "eager 1");

@@ -143,10 +143,9 @@ fn conduct(
     timed: &[&JobAnswer],
     stop: Option<&Stop>,
 ) -> Checked<()> {
-    let workload = &gate.plan.workloads[&accept.workload];
-    for (index, &concurrency) in accept.concurrencies.iter().enumerate() {
-        let requests = workload.at(concurrency);
-        let wave = &requests[..concurrency];
+    for (index, level) in accept.levels().iter().enumerate() {
+        let requests = gate.plan.workloads[level.workload].at(level.concurrency);
+        let wave = &requests[..level.concurrency];
         if let Some(answer) = timed.get(index) {
             let asked = if turn.round.is_some() { requests } else { wave };
             leg::tokens(gate, &turn.arm, asked, answer)?;

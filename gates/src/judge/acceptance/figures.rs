@@ -1,4 +1,4 @@
-//! What the trusted legs of one arm gave at one concurrency. No IO.
+//! What the trusted legs of one arm gave at one level. No IO.
 
 use proofmark_protocol::capability;
 use serde::Serialize;
@@ -9,7 +9,7 @@ use crate::evidence::timeline::RequestTimes;
 use crate::judge::clocks::Clocks;
 use crate::judge::metrics::{Latency, Occupancy, Rates, peak_kv_tokens};
 use crate::judge::statistics::Interval;
-use crate::plan::{Metric, Plan, Safeguard};
+use crate::plan::{Metric, Plan, PlannedLevel, Safeguard};
 
 /// A level that passed its checks.
 pub struct Timed<'r> {
@@ -21,6 +21,7 @@ pub struct Timed<'r> {
 #[derive(Serialize)]
 pub struct Figures {
     pub arm: String,
+    pub level: String,
     pub concurrency: usize,
     /// The medians of `rounds`.
     pub rates: Rates,
@@ -38,6 +39,7 @@ pub struct Figures {
 #[derive(Serialize)]
 pub struct Comparison {
     pub against: String,
+    pub level: String,
     pub concurrency: usize,
     pub metric: Metric,
     pub at_least: f64,
@@ -57,7 +59,7 @@ impl Timed<'_> {
         if !plan.has(Safeguard::WholeLegMemory) {
             return samples.get(before(window.0)..end).unwrap_or_default();
         }
-        let is_last = self.leg.levels.iter().all(|it| it.concurrency <= self.level.concurrency);
+        let is_last = self.leg.levels.last().is_some_and(|last| std::ptr::eq(last, self.level));
         if is_last { samples } else { &samples[..end] }
     }
 
@@ -81,13 +83,14 @@ impl Timed<'_> {
 }
 
 impl Figures {
-    pub(super) fn of(plan: &Plan, runs: &[Timed]) -> Option<Self> {
+    pub(super) fn of(plan: &Plan, planned: &PlannedLevel, runs: &[Timed]) -> Option<Self> {
         let Timed { leg, level, .. } = runs.first()?;
         let rounds = runs.iter().map(|run| Rates::of(&run.level.answer.completions, &run.times));
         let rounds = Vec::from_iter(rounds);
         let windows = Vec::from_iter(runs.iter().map(|run| run.level.window));
         Some(Self {
             arm: leg.turn.arm.name.clone(),
+            level: planned.name.clone(),
             concurrency: level.concurrency,
             rates: Rates::medians(&rounds),
             rounds,

@@ -10,7 +10,7 @@ use crate::evidence::{Evidence, Identity, JobAnswer};
 use crate::judge::rules;
 use crate::judge::rules::{Asked, Cause, Checked, Finding, Sight, guard};
 use crate::messages::list;
-use crate::plan::{Acceptance, Adapter};
+use crate::plan::{Acceptance, Adapter, PlannedLevel};
 use crate::plan::{Plan, Role, Safeguard, TrialId};
 
 impl Leg {
@@ -77,13 +77,13 @@ fn must_have_graphs(plan: &Plan, accept: &Acceptance, arm: &TrialId) -> bool {
 /// It did the whole workload, at the concurrency, and gave tokens that the gate vouches for.
 pub fn level(
     gate: &Evidence,
-    accept: &Acceptance,
+    planned: &PlannedLevel,
     arm: &TrialId,
     found: &Identity,
     level: &Level,
 ) -> Checked<Vec<RequestTimes>> {
     let name = &arm.name;
-    let workload = &gate.plan.workloads[&accept.workload];
+    let workload = &gate.plan.workloads[planned.workload];
     let Level { concurrency, answer, timeline, .. } = level;
     guard(level.workload == workload.digest, || {
         format!("`{name}` ran another version of the workload")

@@ -168,9 +168,9 @@ impl<'r> Assessor<'r> {
         }
         let (rounds, due) = self.rounds();
         self.chain.push(self.progress(rounds.len()));
-        for (index, concurrency) in self.accept.concurrencies.iter().enumerate() {
+        for (index, level) in self.accept.levels().iter().enumerate() {
             if let Err(finding) = self.level(gate, &rounds, index) {
-                self.chain.push(Link::fail(&format!("c{concurrency}"), finding.detail(), MEND));
+                self.chain.push(Link::fail(&level.name, finding.detail(), MEND));
             }
         }
         due
@@ -270,10 +270,11 @@ impl<'r> Assessor<'r> {
     /// A failure in any leg stays, even if that leg's round was later run again.
     fn level(&mut self, gate: &Evidence, rounds: &[Vec<&'r Leg>], index: usize) -> Checked<()> {
         let accept = self.accept;
+        let planned = &accept.levels()[index];
         let timed = |leg: &'r Leg| {
             let found = leg::leg(gate, accept, leg)?;
             let level = &leg.levels[index];
-            Ok(Timed { leg, level, times: leg::level(gate, accept, &leg.turn.arm, found, level)? })
+            Ok(Timed { leg, level, times: leg::level(gate, planned, &leg.turn.arm, found, level)? })
         };
         self.timed_legs().try_for_each(|leg| timed(leg).map(drop))?;
         if rounds.len() < accept.pairs {
@@ -282,7 +283,8 @@ impl<'r> Assessor<'r> {
         let arm =
             |arm: usize| rounds.iter().map(|legs| timed(legs[arm])).collect::<Checked<Vec<_>>>();
         let arms = (0..accept.arms().len()).map(arm).collect::<Checked<Vec<_>>>()?;
-        let figures = Vec::from_iter(arms.iter().filter_map(|runs| Figures::of(&gate.plan, runs)));
+        let figures = arms.iter().filter_map(|runs| Figures::of(&gate.plan, planned, runs));
+        let figures = Vec::from_iter(figures);
         if gate.plan.has(Safeguard::PromptFirstTokens) && accept.counts_from_a_first_token() {
             prompt_first_tokens(&arms[0])?;
         }
@@ -298,7 +300,7 @@ impl<'r> Assessor<'r> {
     fn obligation(&mut self, obligation: &Obligation, index: usize, [ours, theirs]: [&Figures; 2]) {
         let concurrency = ours.concurrency;
         let at_least = obligation.at_least[index];
-        let stage = format!("c{concurrency}");
+        let stage = &ours.level;
         let against = &obligation.arm.name;
         for &metric in &obligation.metrics {
             let ratios = ours.rounds.iter().zip(&theirs.rounds).map(|(a, b)| metric.ratio(a, b));
@@ -306,7 +308,7 @@ impl<'r> Assessor<'r> {
             let name = metric.name();
             let Some(interval @ Interval { median, low, high, .. }) = Interval::of(&ratios) else {
                 self.chain.push(Link::fail(
-                    &stage,
+                    stage,
                     format!("{name} is undefined"),
                     "use longer outputs",
                 ));
@@ -316,12 +318,12 @@ impl<'r> Assessor<'r> {
                 "{name} is {median:.3} times that of `{against}` ({low:.3} to {high:.3}), and must be at least {at_least}"
             );
             self.chain.push(match (interval.reaches(at_least), high < at_least) {
-                (true, _) => Link::pass(&stage, reason),
+                (true, _) => Link::pass(stage, reason),
                 (_, true) => {
-                    Link::fail(&stage, reason, "make the candidate faster, and start a new run")
+                    Link::fail(stage, reason, "make the candidate faster, and start a new run")
                 }
                 _ => Link::fail(
-                    &stage,
+                    stage,
                     reason + "; that is inconclusive",
                     "commit more `pairs`, and start a new run",
                 ),
@@ -329,6 +331,7 @@ impl<'r> Assessor<'r> {
             let against = against.into();
             self.comparisons.push(Comparison {
                 against,
+                level: stage.clone(),
                 concurrency,
                 metric,
                 at_least,
@@ -339,7 +342,7 @@ impl<'r> Assessor<'r> {
     }
 
     fn memory(&mut self, ours: &Figures) {
-        let stage = format!("c{}", ours.concurrency);
+        let stage = &ours.level;
         for (what, most, peak) in [
             ("device memory", self.accept.most_device_bytes, ours.peak_device_bytes),
             ("host RSS", self.accept.most_rss_bytes, ours.peak_rss_bytes),
@@ -348,9 +351,9 @@ impl<'r> Assessor<'r> {
             let bytes = peak.map_or("unknown".into(), |peak| format!("{peak} bytes"));
             let reason = format!("peak {what} is {bytes}, and must be at most {most}");
             self.chain.push(match peak.is_some_and(|peak| peak <= most) {
-                true => Link::pass(&stage, reason),
+                true => Link::pass(stage, reason),
                 false => {
-                    Link::fail(&stage, reason, "make the candidate smaller, and start a new run")
+                    Link::fail(stage, reason, "make the candidate smaller, and start a new run")
                 }
             });
         }

@@ -50,7 +50,9 @@ pub fn check(evidence: &Evidence) -> Option<Checked<String>> {
         }
         for accept in plan.accept.iter() {
             for arm in accept.arms() {
-                checked.push(tied(evidence, arm, &plan.workloads[&accept.workload].requests)?);
+                for workload in accept.timed_workloads() {
+                    checked.push(tied(evidence, arm, &plan.workloads[workload].requests)?);
+                }
             }
             for obligation in &accept.against {
                 let arms = [&accept.candidate, &obligation.arm];

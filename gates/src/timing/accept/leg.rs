@@ -115,8 +115,9 @@ fn drive(
     let stream = hello.capabilities.contains(capability::TOKEN_STREAM);
     let identity = lab.identify(&lab.plan.trials[&leg.turn.arm], session, hello);
     leg.identity = Some(identity.map_err(|why| Stop::Crashed(format!("{why:#}")))?);
-    let workload = &lab.plan.workloads[&accept.workload];
-    for &concurrency in &accept.concurrencies {
+    for planned in accept.levels() {
+        let workload = &lab.plan.workloads[planned.workload];
+        let concurrency = planned.concurrency;
         let requests = workload.at(concurrency).to_vec();
         let mut job = Job { requests, concurrency, ignore_eos: true, stream, ..Job::default() };
         let wave = Job { requests: job.requests[..concurrency].to_vec(), ..job.clone() };
@@ -138,11 +139,11 @@ fn drive(
         if leg.turn.round.is_none() {
             job = wave;
         }
-        let name = &leg.turn.arm.name;
+        let name = planned.of(&leg.turn.arm);
         let count = job.requests.len();
         let progress = |ended| {
             let end = if std::io::stderr().is_terminal() && ended < count { '\r' } else { '\n' };
-            eprint!("  {name} at c{concurrency}: request {ended} of {count}{end}");
+            eprint!("  {name}: request {ended} of {count}{end}");
         };
         monitor.enter(Phase::Timed);
         let started = (monitor.now(), profiler_now_ns());
