@@ -70,12 +70,11 @@ impl Resident {
         {
             for rows in (0..=most.next_power_of_two().ilog2()).map(|power| most.min(1 << power)) {
                 let outputs = rows.min(self.largest.outputs);
-                self.forward(
-                    phase,
-                    Extent { rows, outputs, samples, ..self.largest },
-                    &mut commands,
-                );
-                all.append(&mut commands);
+                for tables in [1, self.largest.tables] {
+                    let extent = Extent { rows, outputs, tables, samples, ..self.largest };
+                    self.forward(phase, extent, &mut commands);
+                    all.append(&mut commands);
+                }
             }
         }
         all

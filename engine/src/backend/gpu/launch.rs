@@ -114,7 +114,7 @@ pub fn of(command: &Command, plan: &LaunchPlan) -> Launch {
             let launch = Launch::new(Kernel::new(Entry::Tap, []), rows, 256);
             launch.with(op.residual).with(op.width).with(op.out).with(op.stride)
         }
-        Op::Delta(op) => delta(&op, command.phase, rows),
+        Op::Delta(op) => delta(&op, command.phase, rows, plan.processors),
         Op::Pick(op) => pick(&op, rows),
         Op::Sample(op) => sample(&op, rows),
     }
@@ -233,7 +233,7 @@ fn attend(op: &Attend, phase: Phase, rows: usize, architecture: &str) -> Launch 
     }
 }
 
-fn delta(op: &Delta, phase: Phase, rows: usize) -> Launch {
+fn delta(op: &Delta, phase: Phase, rows: usize, processors: usize) -> Launch {
     let heads = op.heads;
     // A chunk has as many rows as fit in a thread's registers, beside its share of the state.
     let own_channels = heads.head_channels().div_ceil(2 * heads.value_size);
@@ -243,8 +243,15 @@ fn delta(op: &Delta, phase: Phase, rows: usize) -> Launch {
     let chunk = if phase == Phase::Decode { 1 } else { (registers / own_channels).clamp(2, most) };
     let sizes =
         [("KEY_SIZE", heads.key_size), ("VALUE_SIZE", heads.value_size), ("TAPS", heads.taps)];
-    let kernel = Kernel::new(Entry::Delta, sizes).with([("CHUNK", chunk)]);
-    let launch = Launch::new(kernel, op.sequences * heads.value, 2 * heads.value_size);
+    // A prompt's rows go in turn, so a few heads would leave most of the device idle.
+    let all_heads = op.sequences * heads.value;
+    let is_shared = phase == Phase::Prefill && 2 * all_heads <= processors;
+    let shares = if is_shared { 4 } else { 1 };
+    let kernel = Kernel::new(Entry::Delta, sizes).with([("CHUNK", chunk), ("SHARES", shares)]);
+    let mut launch = Launch::new(kernel, all_heads * shares, 2 * heads.value_size);
+    if phase == Phase::Prefill {
+        launch.workspace_bytes = [rows * heads.value * heads.value_size * 4, all_heads * 4];
+    }
     (launch.with(op.rows).with(rows).with(heads.key).with(heads.value))
         .with(if heads.tiled { 1 } else { heads.value / heads.key })
         .with(op.inputs)
@@ -252,6 +259,8 @@ fn delta(op: &Delta, phase: Phase, rows: usize) -> Launch {
         .with(op.epsilon)
         .with(op.states)
         .with(op.out)
+        .with(Argument::Partials)
+        .with(Argument::Tickets)
 }
 
 fn pick(op: &Pick, rows: usize) -> Launch {

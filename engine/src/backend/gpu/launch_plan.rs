@@ -16,6 +16,8 @@ use crate::{Result, files};
 const FORMAT: u32 = 1;
 /// Those of an H100 SXM, which serve where there is no device to ask.
 const USUAL_PROCESSORS: usize = 132;
+/// The compute units of a Strix Halo, which serve for every AMD device.
+const AMD_PROCESSORS: usize = 40;
 const SHIPPED: [(&str, &str); 1] = [("sm_90", include_str!("../../../plans/sm_90.jsonl"))];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -100,7 +102,7 @@ impl LaunchPlan {
     pub fn empty(architecture: &str) -> Self {
         Self {
             architecture: architecture.into(),
-            processors: USUAL_PROCESSORS,
+            processors: if is_amd(architecture) { AMD_PROCESSORS } else { USUAL_PROCESSORS },
             tilings: BTreeMap::new(),
         }
     }
