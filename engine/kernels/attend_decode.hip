@@ -3,7 +3,7 @@
 // Tiling: a sequence is cut into splits of WAVES cache blocks, one block to a wave. `spread`
 // thread blocks share the splits of one row and KV head, and the last to finish combines them.
 // Order: waves within a split, then splits, each in order. Neither depends on `spread`.
-// Bytes: each key and value once.
+// Bytes: each key and value once. On an H100 that is slower if they are first fetched into the cache.
 
 constexpr u32 THREADS = 32 * WAVES;
 constexpr u32 SPLIT_TOKENS = WAVES * BLOCK_TOKENS;
@@ -133,11 +133,6 @@ KERNEL(THREADS) attend_decode(const Row* rows, const u32* tables, u32 table_widt
     const int left = int(row.length) - int(block * BLOCK_TOKENS);
     if (left <= 0) return left;
     page = cache_page(tables[row.table * table_width + block], kv_head, KV_HEADS, SIZE);
-#pragma unroll
-    for (u32 at = 0; at < BLOCK_TOKENS * SIZE; at += 1024 / sizeof(Cached)) {
-      prefetch_bytes<1024>(keys + page + at);
-      prefetch_bytes<1024>(values + page + at);
-    }
     return left;
   };
   int left = find(block_index() % spread);

@@ -192,7 +192,7 @@ DEVICE void consume(Shared& block, Cursors& at, Span span, u32 kv_head, const fl
     });
 }
 
-SPECIALISED_KERNEL(CONSUMERS + PRODUCERS)
+KERNEL(CONSUMERS + PRODUCERS, true)
 attend_pipelined(const Row* rows, const u32* tables, u32 table_width, const float* queries, const float* gates,
                  const Cached* keys, const Cached* values, u16* out, u32 count) {
   SHARED Shared block;

@@ -64,6 +64,12 @@ DEVICE void land_copy(Part* target, CachedPart held) {
 typedef u16 Cached;
 typedef Part CachedPart;
 DEVICE Cached to_cache(float value) { return narrow(value); }
-DEVICE Fragment load_cached(const Cached* tile) { return load(tile); }
+
+DEVICE Fragment load_cached(const Cached* tile) {
+  Fragment fragment;
+#pragma unroll
+  for (int part = 0; part < PARTS; part++) fragment.parts[part] = load_streamed((const Part*)tile + part_index(part));
+  return fragment;
+}
 
 #endif

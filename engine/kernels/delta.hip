@@ -110,9 +110,9 @@ DEVICE void write_normed(Values result, Values gates, Values gains, float epsilo
 }
 
 // `sharing` adjacent value heads have the same key head.
-KERNEL(THREADS) delta(const Row* rows, u32 count, u32 key_heads, u32 heads, u32 sharing,
-                      const float* inputs, const float* constants, float epsilon, float* states,
-                      u16* out, float* partials, u32* tickets) {
+KERNEL(THREADS, SHARES > 1) delta(const Row* rows, u32 count, u32 key_heads, u32 heads, u32 sharing,
+                                  const float* inputs, const float* constants, float epsilon,
+                                  float* states, u16* out, float* partials, u32* tickets) {
   SHARED Staged staged[CHUNK];
   const u32 head = block_index() / SHARES % heads, sequence = block_index() / SHARES / heads;
   const u32 first_value = block_index() % SHARES * BLOCK_VALUES;
@@ -184,13 +184,14 @@ KERNEL(THREADS) delta(const Row* rows, u32 count, u32 key_heads, u32 heads, u32 
       const u32 channel = own * THREADS + thread_index();
 #pragma unroll
       for (u32 row = 0; row < CHUNK; row++) {
-        if (row >= length || channel >= CHANNELS) continue;
+        // A row past the end repeats the last one. With no branch between them, the rows overlap.
+        if (channel >= CHANNELS) continue;
         const float input = column_inputs[own][row];
         float sum = rounded_product(input, taps[own][TAPS - 1]);
 #pragma unroll
         for (int tap = 0; tap + 1 < TAPS; tap++) {
           sum += window[own][tap] * taps[own][tap];
-          window[own][tap] = tap + 2 < TAPS ? window[own][tap + 1] : input;
+          if (row < length) window[own][tap] = tap + 2 < TAPS ? window[own][tap + 1] : input;
         }
         staged[row].channels[channel] = sum * sigmoid(sum);
       }

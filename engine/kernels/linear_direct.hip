@@ -11,8 +11,12 @@ constexpr int TURNS = (STEPS + K_WAVES - 1) / K_WAVES;
 // Larger fragments get a shorter ring, so that it takes the same registers.
 constexpr int RING = DEPTH * 2 / PARTS;
 constexpr int TURN = K_WAVES * TILE, TURN_BYTES = K_WAVES * TILE_BYTES;
+// Unpacking bounds a quantised decode step, so these turns are unpacked while the kernel before ends.
+// No loop is then left, which only a product of moderate width can afford.
+constexpr bool UNPACKS_EARLY = KERNELS_OVERLAP && BITS < 16 && K_WAVES > 1 && STEPS / K_WAVES >= RING && TURNS <= 64;
+constexpr int EARLY = !UNPACKS_EARLY ? 0 : RING > 4 && N_TILES == 1 ? 4 : 2;
 // So many turns come in whole rounds of the ring, with every wave's refill in range.
-constexpr int STEADY = STEPS / K_WAVES < RING ? 0 : (STEPS / K_WAVES / RING - 1) * RING;
+constexpr int STEADY = UNPACKS_EARLY || STEPS / K_WAVES < RING ? 0 : (STEPS / K_WAVES / RING - 1) * RING;
 
 KERNEL(THREADS) linear_direct(PRODUCT_ARGUMENTS) {
   SHARED Partial partials[WAVES];
@@ -65,6 +69,13 @@ KERNEL(THREADS) linear_direct(PRODUCT_ARGUMENTS) {
     if (ahead > 0 && k == 0) prefetch_bytes<STRIP_BYTES>(strips[n]);
 #endif
   if (lead > TURNS) release_next();
+  Fragment early[EARLY + 1][N_TILES];
+#pragma unroll
+  for (int turn = 0; turn < EARLY; turn++) {
+#pragma unroll
+    for (int n = 0; n < N_TILES; n++) early[turn][n] = settled(unpack(ring_a[turn][n]));
+    if (turn + RING < turns) fetch_weights(0, turn + RING);
+  }
   await_previous();
 #pragma unroll
   for (int turn = 0; turn < RING; turn++)
@@ -78,11 +89,12 @@ KERNEL(THREADS) linear_direct(PRODUCT_ARGUMENTS) {
     if (BITS == 16 && ahead > 0 && start + turn + RING + ahead < turns) prefetch(ahead, turn + RING);
 #pragma unroll
     for (int n = 0; n < N_TILES; n++) {
-      const Fragment tile = unpack(ring_a[turn % RING][n]);
+      const Fragment tile = turn < EARLY ? early[smaller(turn, EARLY)][n] : unpack(ring_a[turn % RING][n]);
 #pragma unroll
       for (int m = 0; m < M_TILES; m++) multiply<NARROW>(sums[m][n], tile, ring_b[turn % RING][m]);
     }
-    if (refill) fetch_weights(start, turn + RING), fetch_operand(turn + RING);
+    if (refill && turn >= EARLY) fetch_weights(start, turn + RING);
+    if (refill) fetch_operand(turn + RING);
   };
 #pragma unroll 1
   for (int start = 0; start < STEADY; start += RING) {

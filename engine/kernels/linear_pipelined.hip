@@ -166,7 +166,7 @@ DEVICE void consume(Shared& block, Cursor<STAGES>& cursor, Product product, Corn
   finish_own(product, at, sums, block.scales);
 }
 
-SPECIALISED_KERNEL(THREADS + PRODUCERS) linear_pipelined(PRODUCT_ARGUMENTS) {
+KERNEL(THREADS + PRODUCERS, true) linear_pipelined(PRODUCT_ARGUMENTS) {
   SHARED Shared block;
   const Product product = PRODUCT;
   const u32 leap = gridDim.x / ((rows + BLOCK_ROWS - 1) / BLOCK_ROWS) * N_TILES;

@@ -1,8 +1,6 @@
 // Warp specialisation, on Hopper: producer waves copy tiles into a ring of stages in shared memory,
 // and groups of four consumer waves multiply them there. Neither waits for the other but at the ring.
 
-#define SPECIALISED_KERNEL(threads) extern "C" __global__ void __launch_bounds__(threads, 1)
-
 DEVICE u32 shared_address(const void* place) { return __cvta_generic_to_shared(place); }
 
 // Every thread of a group of four waves gives up registers, or takes those that others gave up.

@@ -22,7 +22,7 @@ typedef unsigned long long u64;
 #if defined(__AMDGCN__)
 
 #define DEVICE static inline __attribute__((device, always_inline))
-#define KERNEL(threads) \
+#define KERNEL(threads, ...) \
   extern "C" __attribute__((global, amdgpu_flat_work_group_size(threads, threads))) void
 #define SHARED static __attribute__((shared))
 // What another block has written. Here the fence has emptied the caches, and `volatile` would make
@@ -78,12 +78,14 @@ DEVICE u32 narrow_pair(float low, float high) {
 }
 DEVICE Part load_once(const Part* part) { return __builtin_nontemporal_load(part); }
 DEVICE u32 load_once(const u32* word) { return __builtin_nontemporal_load(word); }
+DEVICE Part load_streamed(const Part* part) { return *part; }
 DEVICE u32 take_ticket(u32* counter) { return __atomic_fetch_add(counter, 1, __ATOMIC_RELAXED); }
 DEVICE void device_fence() { __builtin_amdgcn_fence(__ATOMIC_SEQ_CST, "agent"); }
 // The compiler moves no instruction past this.
 DEVICE void keep_order() { __builtin_amdgcn_sched_barrier(0); }
 
 // HIP's kernels run strictly in turn, and RDNA has no instruction that prefetches vector data.
+constexpr bool KERNELS_OVERLAP = false;
 DEVICE void release_next() {}
 DEVICE void await_previous() {}
 template <int BYTES> DEVICE void prefetch_bytes(const void*) {}
@@ -142,6 +144,7 @@ DEVICE u32 other_row(u32 row) { return row / 8 % 2 * 16 + row % 8 * 2 + row / 16
 
 constexpr int NARROW_PARTS = PARTS;
 struct Fragment { Part parts[PARTS]; };
+DEVICE Fragment settled(Fragment fragment) { return fragment; }
 
 template <bool FEW_ROWS>
 DEVICE void multiply(Accumulator& sum, const Fragment& a, const Fragment& b) {
@@ -193,7 +196,8 @@ DEVICE void multiply_own(Accumulator& sum, const Fragment& own, const Fragment& 
 #else
 
 #define DEVICE static __device__ __forceinline__
-#define KERNEL(threads) extern "C" __global__ void __launch_bounds__(threads)
+// Takes the threads of a block, and then perhaps whether that has a processor's registers to itself.
+#define KERNEL(...) extern "C" __global__ void __launch_bounds__(__VA_ARGS__)
 #define SHARED __shared__
 #define FRESH volatile
 
@@ -244,6 +248,7 @@ DEVICE void block_sync() { __syncthreads(); }
 DEVICE void wave_sync() { __syncwarp(); }
 DEVICE u32 shuffle_xor(u32 value, u32 mask) { return __shfl_xor_sync(0xffffffff, value, mask); }
 
+constexpr bool KERNELS_OVERLAP = __CUDA_ARCH__ >= 900;
 #if __CUDA_ARCH__ >= 900
 DEVICE void release_next() { asm volatile("griddepcontrol.launch_dependents;"); }
 DEVICE void await_previous() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
@@ -274,6 +279,15 @@ DEVICE u32 load_once(const u32* word) {
   return value;
 }
 
+// As `load_once`, for what the kernel before this one may have written.
+DEVICE Part load_streamed(const Part* part) {
+  Part p;
+  asm volatile("ld.global.L1::no_allocate.v4.u32 {%0,%1,%2,%3}, [%4];"
+               : "=r"(p[0]), "=r"(p[1]), "=r"(p[2]), "=r"(p[3])
+               : "l"(part));
+  return p;
+}
+
 #define COPIES_NEED_REGISTERS 0
 // Copies to shared memory are closed in groups, and `await_copies` leaves the last OPEN in flight.
 DEVICE Part start_copy(Part* target, const Part* source) {
@@ -291,6 +305,12 @@ constexpr bool SIGN_OF_ZERO_COUNTS = false;
 constexpr int PARTS = 2;
 constexpr int NARROW_PARTS = 1;
 struct Fragment { Part parts[PARTS]; };
+// The compiler puts off no work on the fragment until after `await_previous`.
+DEVICE Fragment settled(Fragment fragment) {
+#pragma unroll
+  for (int i = 0; i < 8; i++) asm volatile("" : "+r"(fragment.parts[i / 4][i % 4]));
+  return fragment;
+}
 DEVICE u32 part_index(int part) { return part * 32 + lane(); }
 DEVICE u32 a_row(int element) { return lane() / 4 + element % 4 / 2 * 8; }
 DEVICE u32 b_row(int element) { return element / 4 * 8 + lane() % 4 * 2 + element % 2; }

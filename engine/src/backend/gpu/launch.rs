@@ -8,14 +8,14 @@ use proofmark_protocol::{Phase, Problem, Seeded};
 use super::kernel::{Entry, Kernel};
 use super::launch_plan::{LaunchPlan, Product};
 use super::queue::MAX_ARGUMENTS;
-use super::tiling::{Tiling, is_hopper};
+use super::tiling::{Tiling, is_amd, is_hopper};
 use crate::Result;
 use crate::ops::{
     Attend, Buffer, Command, Delta, Embed, Finish, Kv, Linear, Matrix, Norm, Op, Pick, Rope, Stream,
 };
 use crate::settings::Dtype;
 
-/// Decode attention aims for this many thread blocks, which fills the largest device.
+/// Decode attention aims for this many thread blocks on AMD, which fills the largest device.
 const ATTENTION_BLOCKS: usize = 512;
 /// The widest head that `attention.hip` takes in one slice.
 const SLICE: usize = 128;
@@ -102,7 +102,7 @@ pub fn of(command: &Command, plan: &LaunchPlan) -> Launch {
             linear(&op, command.phase, rows, plan.tiling(product), plan.processors)
         }
         Op::Rope(op) => rope(&op, command.phase, rows),
-        Op::Attend(op) => attend(&op, command.phase, rows, &plan.architecture),
+        Op::Attend(op) => attend(&op, command.phase, rows, plan),
         Op::Gather(op) => {
             (Launch::new(Kernel::new(Entry::Gather, []), rows, 256).with(op.outputs).with(op.width))
                 .with(op.from.operand)
@@ -196,7 +196,8 @@ fn rope(op: &Rope, phase: Phase, rows: usize) -> Launch {
         .with(op.kv.values)
 }
 
-fn attend(op: &Attend, phase: Phase, rows: usize, architecture: &str) -> Launch {
+fn attend(op: &Attend, phase: Phase, rows: usize, plan: &LaunchPlan) -> Launch {
+    let architecture = &plan.architecture;
     let heads = op.heads;
     let group = op.heads.query / op.heads.kv;
     let start = |entry, waves, blocks| {
@@ -225,7 +226,13 @@ fn attend(op: &Attend, phase: Phase, rows: usize, architecture: &str) -> Launch 
     let waves = (4096 / (group * heads.size).max(4 * heads.size)).clamp(1, 8);
     let pairs = rows * heads.kv;
     let splits = op.table_width.div_ceil(waves);
-    let spread = (ATTENTION_BLOCKS / pairs).clamp(1, splits);
+    // An NVIDIA processor holds two blocks. A few rows fill them once, and many need short blocks to end together.
+    let blocks = match is_amd(architecture) {
+        true => ATTENTION_BLOCKS,
+        false if 2 * pairs <= plan.processors => 2 * plan.processors,
+        false => 16 * plan.processors,
+    };
+    let spread = (blocks / pairs).clamp(1, splits);
     let launch = start(Entry::AttendDecode, waves, pairs * spread);
     Launch {
         workspace_bytes: [pairs * splits * group * (heads.size + 2) * 4, pairs * 4],
