@@ -13,7 +13,14 @@ from typing import Any
 import names
 import torch
 import transformers
-from checkpoint import MODEL_FILES, fill_q4_k_m, fill_seeded, original_config
+from checkpoint import (
+    MODEL_FILES,
+    ROUTERS,
+    fill_q4_k_m,
+    fill_seeded,
+    original_config,
+    seeded_tensors,
+)
 from huggingface_hub import snapshot_download
 from safetensors.torch import save_file
 
@@ -46,8 +53,9 @@ def load(source: Path, dtype: torch.dtype, device: str) -> Any:
         return pretrained(transformers.AutoModelForCausalLM, source, dtype=dtype).to(device).eval()
     with torch.device(device):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
-    for name, weight in model.named_parameters():
-        if weight.dim() == 2 and getattr(config, "proofmark_quantization", None) == "q4_k_m":
+    is_quantised = getattr(config, "proofmark_quantization", None) == "q4_k_m"
+    for name, weight in seeded_tensors(model):
+        if is_quantised and weight.dim() == 2 and not name.endswith(ROUTERS):
             fill_q4_k_m(seed, name, weight, config.num_hidden_layers)
         else:
             fill_seeded(seed, name, weight, config.model_type.startswith("qwen3_5"))

@@ -2,7 +2,9 @@
 
 import hashlib
 import math
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -16,6 +18,9 @@ MODEL_FILES = [
 TABLES = ("model.embed_tokens.weight", "lm_head.weight")
 EMBEDDING_DEVIATION = 0.02
 LOGIT_DEVIATION = 2.5
+ROUTER_DEVIATION = 2.0
+BIAS_DEVIATION = 0.5
+ROUTERS = ("gate.weight", "router.weight")
 WORD = 0xFFFFFFFF
 # Hashing a whole embedding at once would take more memory than the model.
 PIECE = 1 << 24
@@ -45,6 +50,10 @@ def spread(name: str, weight: torch.Tensor, hybrid: bool) -> tuple[float, float]
     width = weight.shape[-1]
     if name in TABLES:
         return 0.0, EMBEDDING_DEVIATION * math.sqrt(3)
+    if name.endswith(ROUTERS):
+        return 0.0, ROUTER_DEVIATION / math.sqrt(width) * math.sqrt(3)
+    if name.endswith("_proj.bias"):
+        return 0.0, BIAS_DEVIATION * math.sqrt(3)
     if weight.dim() > 1:
         return 0.0, (2.0 if "conv1d" in name else 1 / math.sqrt(width)) * math.sqrt(3)
     if name.endswith("A_log"):
@@ -54,6 +63,20 @@ def spread(name: str, weight: torch.Tensor, hybrid: bool) -> tuple[float, float]
         mean = LOGIT_DEVIATION / (EMBEDDING_DEVIATION * math.sqrt(width))
     from_one = hybrid and "linear_attn" not in name
     return (2 - 2 / mean if from_one else 2.0), mean / 2
+
+
+def seeded_tensors(model: Any) -> Iterator[tuple[str, torch.Tensor]]:
+    """Yields the weights under the names that seed them. Each expert has tensors of its own."""
+    for own_name, weight in model.named_parameters():
+        name = own_name.replace("block_sparse_moe.", "mlp.").replace("mlp.router.", "mlp.gate.")
+        prefix, _, stacked = name.rpartition(".")
+        parts = {"gate_up_proj": ["gate_proj", "up_proj"], "down_proj": ["down_proj"]}.get(stacked)
+        if parts is None:
+            yield name, weight
+            continue
+        for expert, own in enumerate(weight):
+            for part, rows in zip(parts, own.chunk(len(parts)), strict=True):
+                yield f"{prefix}.{expert}.{part}.weight", rows
 
 
 def fill_seeded(seed: int, name: str, weight: torch.Tensor, hybrid: bool = False) -> None:

@@ -6,6 +6,7 @@ input, in BF16 and in F32. Nothing here decides what is a fault.
 """
 
 import base64
+import contextlib
 import functools
 import json
 import sys
@@ -14,6 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import experts
 import taps
 import torch
 import transformers
@@ -22,7 +24,10 @@ from checkpoint import MODEL_FILES
 from huggingface_hub import snapshot_download
 from taps import BadInput, Sequence
 
-FAMILIES = ("llama", "qwen3", "qwen3_5", "qwen3_5_text")
+FAMILIES = (
+    *("llama", "mistral", "qwen2", "qwen3", "qwen3_5", "qwen3_5_text"),
+    *("granitemoe", "qwen3_moe", "qwen3_5_moe", "qwen3_5_moe_text"),
+)
 CACHE_TYPES = {"f32": torch.float32, "bf16": torch.bfloat16, "fp8": torch.float8_e4m3fn}
 # A part starts with an RMS norm, so scaling its input changes nothing but the roundings. Each
 # scale thus gives another sample of the noise. One sample can be small by chance.
@@ -73,7 +78,8 @@ def angles(oracle: Oracle, rows: torch.Tensor) -> Any:
 
 def attend(oracle: Oracle, attention: Any, rows: torch.Tensor) -> torch.Tensor:
     cos, sin = angles(oracle, rows)
-    window = getattr(attention, "sliding_window", None) or len(rows)
+    owner = attention.config if attention.config.model_type == "mistral" else attention
+    window = getattr(owner, "sliding_window", None) or len(rows)
     positions = torch.arange(len(rows), device=rows.device)
     cache = Cache(oracle.cache_type)
     outputs = []
@@ -91,6 +97,18 @@ def attend(oracle: Oracle, attention: Any, rows: torch.Tensor) -> torch.Tensor:
     return torch.cat(outputs)
 
 
+def mlp_of(layer: Any) -> Any:
+    return layer.block_sparse_moe if hasattr(layer, "block_sparse_moe") else layer.mlp
+
+
+def mixture(oracle: Oracle, place: int) -> Any:
+    """The mixture of experts that leads to a place, if one does."""
+    layers = oracle.model.model.layers
+    index, is_mlp = divmod(place - 1, 2)
+    mlp = mlp_of(layers[index]) if is_mlp and index < len(layers) else None
+    return mlp if experts.router_of(mlp) is not None else None
+
+
 def part(oracle: Oracle, place: int) -> tuple[Any, Callable[[torch.Tensor], torch.Tensor]]:
     """The norm, and what follows it, that lead to a place. The head follows the last layer."""
     decoder = oracle.model.model
@@ -99,21 +117,33 @@ def part(oracle: Oracle, place: int) -> tuple[Any, Callable[[torch.Tensor], torc
         return decoder.norm, oracle.model.lm_head
     layer = decoder.layers[index]
     if is_mlp:
-        return layer.post_attention_layernorm, layer.mlp
+        return layer.post_attention_layernorm, lambda rows: mlp_of(layer)(rows[None])[0]
     if hasattr(layer, "linear_attn"):
         return layer.input_layernorm, lambda rows: layer.linear_attn(rows[None])[0]
     return layer.input_layernorm, functools.partial(attend, oracle, layer.self_attn)
 
 
-def run(oracle: Oracle, place: int, scaled: torch.Tensor, scale: float = 1.0) -> torch.Tensor:
-    """What the part adds to the stream, for an input that was multiplied by `scale`."""
-    norm, rest = part(oracle, place)
+def normed(oracle: Oracle, place: int, scaled: torch.Tensor, scale: float = 1.0) -> torch.Tensor:
+    """The part's norm of an input that was multiplied by `scale`."""
+    norm = part(oracle, place)[0]
     field = "eps" if hasattr(norm, "eps") else "variance_epsilon"
     epsilon = getattr(norm, field)
     setattr(norm, field, epsilon * scale**2)
-    normed = norm(scaled.to(oracle.model.dtype))
+    rows = norm(scaled.to(oracle.model.dtype))
     setattr(norm, field, epsilon)
-    return rest(normed).float()
+    return rows
+
+
+def run(oracle: Oracle, place: int, rows: torch.Tensor, choices: Any = None) -> torch.Tensor:
+    """What the part adds to the stream, for these normed rows. Any experts are the `choices`."""
+    config = oracle.model.config
+    multiplier = getattr(config, "residual_multiplier", 1.0)
+    if place > 2 * config.num_hidden_layers:
+        multiplier = 1 / getattr(config, "logits_scaling", 1.0)
+    with contextlib.ExitStack() as stack:
+        if choices is not None:
+            stack.enter_context(experts.choosing(mixture(oracle, place), choices))
+        return (part(oracle, place)[1](rows) * multiplier).float()
 
 
 def norms(rows: torch.Tensor) -> torch.Tensor:
@@ -148,10 +178,32 @@ class Comparison:
         device = self.exact.model.device
         given = sequence.stream[0].to(device)
         truth = self.exact.model.model.embed_tokens(sequence.ids.to(device))
+        truth = truth * getattr(self.exact.model.config, "embedding_multiplier", 1.0)
         # A quantised table has few distinct values, which may all round as badly as any can.
         bf16 = 2 * rounding(coarsest(given.dtype, torch.bfloat16), truth)
         f32 = rounding(coarsest(given.dtype), truth) + bf16 * F32_SHARE_OF_BF16
         return [norms(given.float() - truth), bf16, f32]
+
+    def choices(self, place: int, x: torch.Tensor, added: torch.Tensor) -> Any:
+        """Of each row's right choices of experts, the one nearest to what was `added`."""
+        mlp = mixture(self.exact, place)
+        if mlp is None:
+            return None
+        rows = normed(self.exact, place, x)
+        logits = experts.logits(mlp, rows)
+        inputs = (normed(self.bf16, place, x * scale, scale) for scale in BF16_SCALES)
+        errors = torch.stack(
+            [experts.logits(mixture(self.bf16, place), it) - logits for it in inputs]
+        )
+        noise = errors.square().mean((0, 2)).sqrt()
+        best = logits.topk(experts.router_of(mlp).top_k).indices
+        least = norms(added - run(self.exact, place, rows, best))
+        for tied, other in experts.near_ties(logits, noise, best.shape[1]):
+            distance = norms(added[tied] - run(self.exact, place, rows[tied], other))
+            is_nearer = distance < least[tied]
+            best[tied[is_nearer]] = other[is_nearer]
+            least[tied[is_nearer]] = distance[is_nearer]
+        return best
 
     def at(self, place: int, sequence: Sequence) -> list[torch.Tensor]:
         """Each row's error, the noise of BF16, and the noise of F32."""
@@ -170,11 +222,13 @@ class Comparison:
         held_in = coarsest(saved_in, kept_in(after))
         x = before.to(self.exact.model.device).float()
         y = after.to(x.device).float()
-        truth = run(self.exact, place, x)
+        choices = self.choices(place, x, y - x) if not is_head else None
+        truth = run(self.exact, place, normed(self.exact, place, x), choices)
         residual = torch.zeros_like(truth) if is_head else x
 
         def noise(oracle: Oracle, scales: tuple[float, ...], dtype: torch.dtype) -> torch.Tensor:
-            runs = (run(oracle, place, (x * scale).to(dtype), scale) for scale in scales)
+            inputs = (normed(oracle, place, (x * scale).to(dtype), scale) for scale in scales)
+            runs = (run(oracle, place, rows, choices) for rows in inputs)
             return torch.stack([norms(rows - truth) for rows in runs]).square().mean(0).sqrt()
 
         def with_storage(own: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -209,7 +263,7 @@ def locate(model: str, revision: str | None) -> Path:
 def text_config(source: Path) -> Any:
     config = pretrained(transformers.AutoConfig, source)
     if config.model_type not in FAMILIES:
-        raise BadInput(f"it is a `{config.model_type}`, and not a Llama, a Qwen3 or a Qwen3.5")
+        raise BadInput(f"it is a `{config.model_type}`, and not one of {', '.join(FAMILIES)}")
     return config.get_text_config()
 
 

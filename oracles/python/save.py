@@ -22,7 +22,8 @@ from checkpoint import original_config, spread
 TOKENS = 272
 TYPES = {"f16": torch.float16, "bf16": torch.bfloat16, "f32": torch.float32}
 # The converter knows pre-tokenizers by the hashes of published vocabularies, and ours is not one.
-PRE_TOKENIZERS = {"llama": "smollm", "qwen3": "qwen2"}
+PRE_TOKENIZERS = {"llama": "smollm", "mistral": "smollm", "granitemoe": "refact"}
+PRE_TOKENIZERS |= dict.fromkeys(["qwen2", "qwen3", "qwen3_moe"], "qwen2")
 
 
 def random_model(folder: Path, seed: int) -> Any:
@@ -98,11 +99,40 @@ def save_safetensors(folder: Path, recipe: dict[str, Any]) -> None:
         head[-1] = 4 * head[-1].flip(0)
         model.lm_head.weight = torch.nn.Parameter(head)
     size = sum(weight.nbytes for weight in model.parameters())
-    model.save_pretrained(folder, max_shard_size=size // 3 if recipe["sharded"] else 2 * size)
+    most = size // 3 if recipe["sharded"] else 2 * size
+    model.save_pretrained(folder, max_shard_size=most, save_original_format=not recipe.get("fused"))
     if recipe["keeps_spelling"]:
         config = {"architectures": [type(model).__name__], **recipe["config"]}
         config_file.write_text(json.dumps(config, indent=2) + "\n")
     save_tokenizer(folder)
+
+
+def flat_importance(model: Path) -> Path:
+    """Writes an importance matrix that favours no column. IQ3_XXS cannot be made without one."""
+    from gguf import GGUFReader, GGUFWriter
+
+    path = model.with_suffix(".imatrix")
+    writer = GGUFWriter(path, "imatrix")
+    writer.add_array("imatrix.datasets", ["none"])
+    writer.add_uint32("imatrix.chunk_count", 1)
+    writer.add_uint32("imatrix.chunk_size", 1)
+    for tensor in GGUFReader(model).tensors:
+        columns, _, experts, *_ = [*map(int, tensor.shape), 1, 1]
+        writer.add_tensor(f"{tensor.name}.in_sum2", torch.ones(experts, columns).numpy())
+        writer.add_tensor(f"{tensor.name}.counts", torch.ones(experts, 1).numpy())
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+def quantise(program: str, whole: Path, target: Path, mix: str, exceptions: list[str]) -> None:
+    flags = [word for rule in exceptions for word in ("--tensor-type", rule)]
+    if any(rule.endswith("iq3_xxs") for rule in exceptions):
+        flags += ["--imatrix", flat_importance(whole).name]
+    command: list[Any] = [Path(program).absolute(), *flags, whole.absolute(), target.absolute(), mix]
+    subprocess.run(command, check=True, cwd=whole.parent)
 
 
 def save_gguf(folder: Path, recipe: dict[str, Any], tools: dict[str, str]) -> None:
@@ -112,8 +142,7 @@ def save_gguf(folder: Path, recipe: dict[str, Any], tools: dict[str, str]) -> No
     target = folder / whole.name
     convert(source, whole, recipe, Path(tools["source"]))
     if quantisation := recipe["quantisation"]:
-        flags = [word for rule in quantisation["exceptions"] for word in ("--tensor-type", rule)]
-        subprocess.run([tools["quantise"], *flags, whole, target, quantisation["mix"]], check=True)
+        quantise(tools["quantise"], whole, target, **quantisation)
     else:
         whole.rename(target)
     (source / "config.json").rename(original_config(target))

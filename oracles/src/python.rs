@@ -11,6 +11,7 @@ const FILES: &[(&str, &str)] = &[
     ("capture.py", include_str!("../python/capture.py")),
     ("checkpoint.py", include_str!("../python/checkpoint.py")),
     ("decoder.py", include_str!("../python/decoder.py")),
+    ("experts.py", include_str!("../python/experts.py")),
     ("layers.py", include_str!("../python/layers.py")),
     ("names.py", include_str!("../python/names.py")),
     ("taps.py", include_str!("../python/taps.py")),

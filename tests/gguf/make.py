@@ -6,7 +6,6 @@ the digest of each quantised tensor's F32 values, as the `gguf` package unpacks 
 
 import hashlib
 import json
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -18,11 +17,11 @@ sys.path[:0] = map(str, [SOURCE, SOURCE / "gguf-py", ROOT / "oracles/python"])
 
 import convert_hf_to_gguf  # noqa: E402
 import gguf  # noqa: E402
-import tokenizers  # noqa: E402
 import torch  # noqa: E402
-import transformers  # noqa: E402
 from capture import load  # noqa: E402
+from checkpoint import original_config  # noqa: E402
 from conversion.base import TextModel  # noqa: E402
+from save import quantise, save_tokenizer  # noqa: E402
 
 COMMON = {
     "hidden_size": 256,
@@ -60,16 +59,18 @@ MODELS: dict[str, tuple[dict[str, Any], str, list[str]]] = {
         "qwen35",
         ["attn_qkv=q5_k", "ssm_alpha=q8_0"],
     ),
+    "qwen3-moe": (
+        {"model_type": "qwen3_moe", "num_hidden_layers": 2, "head_dim": 32}
+        | {"num_attention_heads": 2, "num_key_value_heads": 1, "norm_topk_prob": True}
+        | {"num_experts": 6, "num_experts_per_tok": 4, "moe_intermediate_size": 32},
+        "qwen2",
+        [f"blk.0.{rule}" for rule in ("attn_q.w=iq3_s", "attn_k.w=iq3_xxs", "attn_v=q3_k")]
+        + [f"blk.1.{rule}" for rule in ("attn_q.w=q4_0", "attn_k.w=q4_0", "attn_v=q4_0")]
+        + ["blk.0.attn_output=q4_1", "blk.1.attn_output=q5_1"]
+        + ["blk.0.ffn_(gate|up)_exps=q2_k", "blk.1.ffn_(gate|up)_exps=iq4_xs"]
+        + ["blk.0.ffn_down=mxfp4", "blk.1.ffn_down=iq4_nl"],
+    ),
 }
-
-
-def save_tokenizer(folder: Path) -> None:
-    tokenizer = tokenizers.ByteLevelBPETokenizer()
-    text = ["the rate of the other gate is then the rate that the gates state"] * 2
-    tokenizer.train_from_iterator(text, vocab_size=272, special_tokens=["<|endoftext|>"])
-    tokenizer.save(str(folder / "tokenizer.json"))
-    fast = transformers.PreTrainedTokenizerFast(tokenizer_file=str(folder / "tokenizer.json"))
-    fast.save_pretrained(folder)
 
 
 def make(name: str, folder: Path) -> Path:
@@ -86,9 +87,9 @@ def make(name: str, folder: Path) -> Path:
     sys.argv = ["", str(folder), "--outtype=bf16", f"--outfile={whole}", f"--model-name={name}"]
     sys.argv += ["--no-mtp"] * (name == "qwen35")
     convert_hf_to_gguf.main()
-    flags = [word for rule in types for word in ("--tensor-type", rule)]
-    program = ROOT / "target/engines/bin/llama-quantize"
-    subprocess.run([program, *flags, whole, quantised, "Q4_K_M"], check=True)
+    quantise(str(ROOT / "target/engines/bin/llama-quantize"), whole, quantised, "Q4_K_M", types)
+    if name == "qwen3-moe":
+        original_config(quantised).write_text((folder / "config.json").read_text())
     return quantised
 
 
@@ -99,7 +100,7 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             path = make(name, Path(folder))
         for tensor in gguf.GGUFReader(path).tensors:
-            if len(tensor.shape) == 2:
+            if len(tensor.shape) >= 2:
                 values = gguf.dequantize(tensor.data, tensor.tensor_type).astype("<f4")
                 key = f"{path.name} {tensor.name} {tensor.tensor_type.name}"
                 digests[key] = hashlib.sha256(values.tobytes()).hexdigest()

@@ -18,7 +18,26 @@ MODELS = Path("target/engines/source/models")
 KEPT = MODELS / hashlib.sha256(Path(__file__).read_bytes()).hexdigest()
 WIDTH = 16
 SIZES = {"block_count": 1, "context_length": 1024, "attention.head_count": 1}
-MATRICES = ["attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down"]
+NARROWING = ["attn_q", "attn_k", "attn_v", "ffn_gate", "ffn_up"]
+
+
+def write_zero_model(writer: gguf.GGUFWriter, width: int, tokens: int) -> None:
+    """Adds whatever a Llama of one layer still lacks, and writes the file."""
+    inner = min(width, 32)
+    sizes = {"embedding_length": width, "feed_forward_length": inner, "attention.key_length": inner}
+    for key, size in (SIZES | sizes).items():
+        writer.add_uint32(f"llama.{key}", size)
+    writer.add_layer_norm_rms_eps(1e-5)
+    shapes: dict[str, tuple[int, ...]] = {f"blk.0.{name}": (inner, width) for name in NARROWING}
+    shapes |= {f"blk.0.{name}": (width, inner) for name in ("attn_output", "ffn_down")}
+    shapes |= {name: (width,) for name in ("output_norm", "blk.0.attn_norm", "blk.0.ffn_norm")}
+    shapes["output" if writer.tensors[0] else "token_embd"] = (tokens, width)
+    for name, shape in shapes.items():
+        writer.add_tensor(f"{name}.weight", np.zeros(shape, np.float32))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
 
 
 def write_model(vocabulary: Path, path: Path) -> None:
@@ -26,18 +45,7 @@ def write_model(vocabulary: Path, path: Path) -> None:
     for key, field in fields.items():
         if key.startswith("tokenizer.ggml."):
             writer.add_key_value(key, field.contents(), *field.types)
-    for key, size in (SIZES | {"embedding_length": WIDTH, "feed_forward_length": WIDTH}).items():
-        writer.add_uint32(f"llama.{key}", size)
-    writer.add_layer_norm_rms_eps(1e-5)
-    shapes: dict[str, tuple[int, ...]] = {f"blk.0.{name}": (WIDTH, WIDTH) for name in MATRICES}
-    shapes |= {name: (WIDTH,) for name in ("output_norm", "blk.0.attn_norm", "blk.0.ffn_norm")}
-    shapes["token_embd"] = (len(fields["tokenizer.ggml.tokens"].data), WIDTH)
-    for name, shape in shapes.items():
-        writer.add_tensor(f"{name}.weight", np.zeros(shape, np.float32))
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    write_zero_model(writer, WIDTH, len(fields["tokenizer.ggml.tokens"].data))
 
 
 def check(name: str, first: list[int], folder: Path) -> int:
@@ -62,6 +70,7 @@ def check(name: str, first: list[int], folder: Path) -> int:
 
 def main() -> None:
     firsts = {"llama-spm": [1], "llama-bpe": [128000], "gpt-2": [], "qwen2": [], "qwen35": []}
+    firsts["refact"] = []
     with tempfile.TemporaryDirectory() as folder:
         counts = [check(name, first, Path(folder)) for name, first in firsts.items()]
     assert min(counts) > 40
