@@ -8,6 +8,8 @@ constexpr float LOG2_E = 1.4426950408889634f;
 struct Row { u32 token, position, length, cache_row, table, slot; };
 struct Draw { float inverse_temperature; u32 top_k, top_p, uniform; };
 struct Output { u32 row, forced; Draw draw; };
+struct Choice { u32 expert, place; float weight; };
+struct Segment { u32 expert, rows; };
 struct Picked { u32 top; float top_logit, mass, forced_logit; };
 
 DEVICE u32 wave() { return same_in_wave(thread_index() / 32); }

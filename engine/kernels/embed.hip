@@ -1,7 +1,7 @@
 // Starts the residual stream from the embedding table. One block to a row.
 
 KERNEL(256) embed(const Row* rows, const char* table, float* residual, u16* operand, float* squares,
-                  const float* gain) {
+                  const float* gain, float multiplier) {
   SHARED Part values[INPUTS / 8];
   const u32 row = block_index(), token = rows[row].token;
   const char* strip = table + u64(token / 16) * STRIP_BYTES;
@@ -20,7 +20,7 @@ KERNEL(256) embed(const Row* rows, const char* table, float* residual, u16* oper
     const u32 own = start + lane() * 4, column = smaller(own, INPUTS - 4);
     Quad value;
 #pragma unroll
-    for (int i = 0; i < 4; i++) value.of[i] = widen(((const u16*)values)[column + i]) / WEIGHT_UNIT;
+    for (int i = 0; i < 4; i++) value.of[i] = widen(((const u16*)values)[column + i]) / WEIGHT_UNIT * multiplier;
     write_stream({residual, operand, squares}, own < INPUTS, row, column, INPUTS, value,
                  load_gain(gain, column));
   }

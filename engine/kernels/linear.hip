@@ -9,6 +9,8 @@
 #define PROJECT 0
 #define GATED 1
 #define RESIDUAL 2
+#define PLAIN 3
+constexpr bool IS_NORMED = FINISH == PROJECT || FINISH == GATED;
 
 constexpr int WAVES = K_WAVES * N_WAVES * M_WAVES;
 constexpr int THREADS = 32 * WAVES;
@@ -16,11 +18,28 @@ constexpr int BLOCK_ROWS = 16 * M_TILES * M_WAVES;
 // Of one row of tiles, for each of the threads that share it.
 constexpr int QUADS = (N_TILES * 2 + K_WAVES - 1) / K_WAVES;
 
-// With PROJECT, rows of `out` lie `stride` apart. With RESIDUAL, `out` is the residual stream and
+// The rows of experts come in segments of BLOCK_ROWS, and `outputs` are those of one expert. A block
+// learns its weights from the kernels before it, so it can load none early.
+#ifdef ROUTED
+#define SEGMENTS , const Segment* segments
+#define TAKE_SEGMENT(at)                                          \
+  release_next();                                                 \
+  await_previous();                                               \
+  const Segment segment = segments[at.block_row / BLOCK_ROWS];    \
+  if (segment.rows == 0) return;                                  \
+  weights += u64(segment.expert) * (outputs / 16) * STRIP_BYTES;  \
+  rows = at.block_row + segment.rows
+#else
+#define ROUTED 0
+#define SEGMENTS
+#define TAKE_SEGMENT(at)
+#endif
+
+// With PROJECT or PLAIN, rows of `out` lie `stride` apart. With RESIDUAL, `out` is the residual stream and
 // `squares` is written. `ahead` and `lead` change only when memory is read.
 #define PRODUCT_ARGUMENTS                                                                       \
   const u16 *operand, const char *weights, u32 rows, u32 outputs, void *out, u16 *next_operand, \
-      float *squares, const float *gain, float epsilon, u32 stride, u32 ahead, u32 lead
+      float *squares, const float *gain, float epsilon, u32 stride, u32 ahead, u32 lead SEGMENTS
 #define PRODUCT {rows, outputs, out, next_operand, squares, gain, epsilon, stride}
 
 // One wave's sums for one row of tiles. Passing through this hides the accumulator's layout.
@@ -54,7 +73,7 @@ DEVICE const u16* operand_strip(const u16* operand, u32 tile, u32 rows) {
 
 // Eight lanes to a row.
 DEVICE void compute_scales(float* scales, Product product, u32 first) {
-  if (FINISH == RESIDUAL) return;
+  if (!IS_NORMED) return;
   // So many load before any is added, or each would wait for the one before.
   constexpr u32 GROUPS = INPUTS / 16, AT_ONCE = GROUPS < 160 ? (GROUPS + 7) / 8 : 20;
   for (u32 row = thread_index() / 8; row < BLOCK_ROWS; row += THREADS / 8) {
@@ -110,7 +129,7 @@ DEVICE void store(Product product, Place own, Quad sum, float scale, Addend adde
     if (FINISH == RESIDUAL) sum.of[c] += addend.residual.of[c];
     else sum.of[c] *= scale;
   }
-#if FINISH == PROJECT
+#if FINISH == PROJECT || FINISH == PLAIN
   float* target = (float*)product.out + u64(own.row) * product.stride + own.column;
   if (!own.live) return;
   if ((product.outputs | product.stride | u64(product.out) / 4) % 4 == 0) {
@@ -164,7 +183,7 @@ DEVICE void finish(Product product, Corner at, const Accumulator (&sums)[M_TILES
 #pragma unroll
         for (int c = 0; c < 4; c++) sum.of[c] += part.of[c];
       }
-      const float scale = FINISH == RESIDUAL ? 1 : scales[own.row - at.block_row];
+      const float scale = IS_NORMED ? scales[own.row - at.block_row] : 1;
       store(product, own, sum, scale, addends.of[quad]);
     }
   }

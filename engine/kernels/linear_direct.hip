@@ -13,7 +13,7 @@ constexpr int RING = DEPTH * 2 / PARTS;
 constexpr int TURN = K_WAVES * TILE, TURN_BYTES = K_WAVES * TILE_BYTES;
 // Unpacking bounds a quantised decode step, so these turns are unpacked while the kernel before ends.
 // No loop is then left, which only a product of moderate width can afford.
-constexpr bool UNPACKS_EARLY = KERNELS_OVERLAP && BITS < 16 && K_WAVES > 1 && STEPS / K_WAVES >= RING && TURNS <= 64;
+constexpr bool UNPACKS_EARLY = KERNELS_OVERLAP && !ROUTED && BITS < 16 && K_WAVES > 1 && STEPS / K_WAVES >= RING && TURNS <= 64;
 constexpr int EARLY = !UNPACKS_EARLY ? 0 : RING > 4 && N_TILES == 1 ? 4 : 2;
 // So many turns come in whole rounds of the ring, with every wave's refill in range.
 constexpr int STEADY = UNPACKS_EARLY || STEPS / K_WAVES < RING ? 0 : (STEPS / K_WAVES / RING - 1) * RING;
@@ -21,8 +21,9 @@ constexpr int STEADY = UNPACKS_EARLY || STEPS / K_WAVES < RING ? 0 : (STEPS / K_
 KERNEL(THREADS) linear_direct(PRODUCT_ARGUMENTS) {
   SHARED Partial partials[WAVES];
   SHARED float scales[BLOCK_ROWS];
-  const Product product = PRODUCT;
   const Corner at = corner(rows);
+  TAKE_SEGMENT(at);
+  const Product product = PRODUCT;
   const u32 k = wave() % K_WAVES, first_row = at.block_row + at.row;
   const u32 turns = STEPS % K_WAVES == 0 ? TURNS : (STEPS + K_WAVES - 1 - k) / K_WAVES;
   const char *strips[N_TILES], *a[N_TILES];
@@ -48,7 +49,7 @@ KERNEL(THREADS) linear_direct(PRODUCT_ARGUMENTS) {
   auto fetch_operand = [&](int turn) {
 #pragma unroll
     for (int m = 0; m < M_TILES; m++)
-      ring_b[turn % RING][m] = load<NARROW, STAGEABLE>(b[m] + turn * TURN, NARROW ? rows : 16);
+      ring_b[turn % RING][m] = load<NARROW, STAGEABLE>(b[m] + turn * TURN, NARROW ? rows - (ROUTED ? at.block_row : 0) : 16);
   };
   auto prefetch = [&](int first, int turn) {
 #pragma unroll

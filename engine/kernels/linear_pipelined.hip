@@ -107,7 +107,7 @@ DEVICE void finish_own(Product product, Corner at, const Accumulator (&sums)[N_T
   };
   float own_scales[ROWS];
 #pragma unroll
-  for (int row = 0; row < ROWS; row++) own_scales[row] = FINISH == RESIDUAL ? 1 : scales[at.row + row * 8 + lane() / 4];
+  for (int row = 0; row < ROWS; row++) own_scales[row] = IS_NORMED ? scales[at.row + row * 8 + lane() / 4] : 1;
 #pragma unroll
   for (int first = 0; first < N_TILES; first += BATCH) {
     // So many load at once, since no load may pass a store.

@@ -76,6 +76,8 @@ DEVICE u32 narrow_pair(float low, float high) {
   const auto rounded = [](float x) { return bits_of(__builtin_fmaf(x, 65536, rounded_product(x, -65535))); };
   return __builtin_amdgcn_perm(rounded(high), rounded(low), 0x07060302);
 }
+// Replaces each byte of `indices`, which is below 8, with that byte of the two words.
+DEVICE u32 pick_bytes(u32 low, u32 high, u32 indices) { return __builtin_amdgcn_perm(high, low, indices); }
 DEVICE Part load_once(const Part* part) { return __builtin_nontemporal_load(part); }
 DEVICE u32 load_once(const u32* word) { return __builtin_nontemporal_load(word); }
 DEVICE Part load_streamed(const Part* part) { return *part; }
@@ -240,6 +242,9 @@ DEVICE u32 narrow_pair(float low, float high) {
   u32 pair;
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   return pair;
+}
+DEVICE u32 pick_bytes(u32 low, u32 high, u32 indices) {
+  return __byte_perm(low, high, __byte_perm(indices | indices >> 4, 0, 0x4420));
 }
 DEVICE u32 take_ticket(u32* counter) { return atomicAdd(counter, 1); }
 DEVICE void device_fence() { __threadfence(); }

@@ -12,7 +12,8 @@ DEVICE u32 first_of(u32 pair) { return turns(pair) ? pair : pair + TURNED; }
 DEVICE u32 second_of(u32 pair) { return turns(pair) ? pair + TURNED : pair + HALF; }
 
 KERNEL(128) rope(const Row* rows, u32 count, const float* qkv, const float* gains, float epsilon,
-                 const float* angles, float* queries, Cached* keys, Cached* values) {
+                 const float* angles, float* queries, Cached* keys, Cached* values,
+                 const float* biases, float query_multiplier) {
   const u32 index = block_index() * 4 + wave(), head = index % ALL_HEADS;
   release_next();
   if (index >= count * ALL_HEADS) return;
@@ -40,6 +41,7 @@ KERNEL(128) rope(const Row* rows, u32 count, const float* qkv, const float* gain
     const u32 i = pair * 32 + lane();
     low[pair] = i < HALF ? source[first_of(i)] : 0;
     high[pair] = i < HALF ? source[second_of(i)] : 0;
+    if (BIASED && i < HALF) low[pair] += biases[place * SIZE + first_of(i)], high[pair] += biases[place * SIZE + second_of(i)];
     squares += low[pair] * low[pair] + high[pair] * high[pair];
   }
   const float scale = inverse_rms(lane_sum<32>(squares), SIZE, epsilon);
@@ -60,8 +62,8 @@ KERNEL(128) rope(const Row* rows, u32 count, const float* qkv, const float* gain
     const float first = a * cos[pair] - b * sin[pair], second = b * cos[pair] + a * sin[pair];
     if (is_query) {
       float* query = queries + (u64(index / ALL_HEADS) * HEADS + head) * SIZE;
-      query[i] = first;
-      query[j] = second;
+      query[i] = first * query_multiplier;
+      query[j] = second * query_multiplier;
     } else {
       keys[page + tiled(token, i, SIZE)] = to_cache(first);
       keys[page + tiled(token, j, SIZE)] = to_cache(second);

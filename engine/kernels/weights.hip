@@ -4,8 +4,15 @@
 // a row goes row by row, and in the others each word of row `r` lies beside that of row `r + 8`.
 // Unpacking gives each weight's exact value in WEIGHT_UNITs, and rounds that to the nearest BF16.
 
+// The kinds of SCALES, as `quant/mod.rs` describes them.
+enum { STEP, WIDE_STEP, STEP_AND_MINIMUM, FACTORS, NARROW_FACTORS, SIGNED_FACTORS };
+
 constexpr int STEPS = INPUTS / 32;
-constexpr u32 TILE_BYTES = BITS == 16 ? 2 * TILE : 64 * BITS + 32;
+#if BITS == 16
+constexpr u32 TILE_BYTES = 2 * TILE;
+#else
+constexpr u32 TILE_BYTES = 64 * BITS + (SCALES == STEP_AND_MINIMUM ? 64 : 32);
+#endif
 constexpr u32 STRIP_BYTES = STEPS * TILE_BYTES + (K_TYPE ? STEPS / 8 * 64 : 0);
 constexpr float WEIGHT_UNIT = BITS == 16 ? 1 : CODE_UNIT * STEP_UNIT;
 // A product that could be staged must sum in the same order when it is not.
@@ -37,29 +44,65 @@ DEVICE Fragment unpack(const Packed& packed) { return packed; }
 
 #else
 
-constexpr int HIGH = BITS - 4;
-constexpr bool HAS_MINIMUM = K_TYPE && BITS < 6;
+constexpr int LOW = BITS < 4 ? 2 : 4, HIGH = BITS - LOW;
+constexpr bool HAS_MINIMUM = SCALES == STEP_AND_MINIMUM || SCALES == FACTORS || SCALES == NARROW_FACTORS;
 // A lane unpacks only its share, so that no weight is unpacked twice in a wave.
 struct Packed { u32 low[2], high[2], own[2], scales[2]; };
 struct alignas(8) Twins { u32 of[2]; };
 
+#ifdef LEVELS_0
+constexpr float ZERO = 128, UNIT = 1.f / DIVISOR;
+
+// The level of the code in each byte.
+DEVICE u32 levels(u32 codes) {
+  const u32 within = codes & 0x07070707, upper = (codes >> 3 & 0x01010101) * 255;
+  return pick_bytes(LEVELS_0, LEVELS_4, within) & ~upper | pick_bytes(LEVELS_8, LEVELS_12, within) & upper;
+}
+#else
+constexpr float ZERO = 1 << (BITS - 1), UNIT = 1;
+DEVICE u32 levels(u32 codes) { return codes; }
+#endif
+
+// The word that holds part `index` of a plane with fewer than four WORDS a row.
+template <int WORDS>
+DEVICE u32 narrow_word(const u32* plane, u32 index) {
+  return ((const Twins*)plane)[index / 4 % 8 * WORDS + index % 4 * WORDS / 4].of[index / 32];
+}
+
 // The tile lies in this block of 256 columns of its strip.
 DEVICE Packed fetch(const char* strip, const char* tile, u32 block) {
-  const u32 *low = (const u32*)tile, *high = low + 64, *own = high + 16 * HIGH;
+  const u32 *low = (const u32*)tile, *high = low + 16 * LOW, *own = high + 16 * HIGH;
   const Twins* blocks = (const Twins*)(strip + STEPS * TILE_BYTES) + block * 8;
   Packed packed = {};
 #pragma unroll
   for (int part = 0; part < 2; part++) {
     const u32 index = share_index(part), row = index / 4 % 8, twin = index / 32;
     if (HIGH == 4) packed.high[part] = high[index];
-    else if (HIGH > 0) packed.high[part] = ((const Twins*)high)[row * HIGH + index % 4 * HIGH / 4].of[twin];
-    packed.own[part] = own[row];
+    else if (HIGH > 0) packed.high[part] = narrow_word<HIGH>(high, index);
+    if (SCALES == STEP_AND_MINIMUM) packed.scales[part] = narrow_word<1>(own, index);
+    else packed.own[part] = own[row];
     if (K_TYPE) packed.scales[part] = blocks[row].of[twin];
   }
   // Apart from the loads above, so that the compiler can merge those.
 #pragma unroll
-  for (int part = 0; part < 2; part++) packed.low[part] = load_once(low + share_index(part));
+  for (int part = 0; part < 2; part++)
+    packed.low[part] = LOW == 4 ? load_once(low + share_index(part)) : narrow_word<LOW>(low, share_index(part));
   return packed;
+}
+
+// A step in STEP_UNITs, and a minimum in WEIGHT_UNITs.
+struct Scale { float step, least; };
+
+DEVICE Scale scale_of(u32 own, u32 both, u32 quarter) {
+  if (SCALES == STEP_AND_MINIMUM) return {from_half(both) * STEP_UNIT, from_half(both >> 16) * WEIGHT_UNIT};
+  const u32 of_half = own >> quarter / 2 * 8;
+  if (SCALES == NARROW_FACTORS) own = of_half & 15 | of_half << 4 & 0x0f00;
+  if (HAS_MINIMUM)
+    return {times_half(byte_times(own, 0, STEP_UNIT), both), times_half(byte_times(own, 1, WEIGHT_UNIT), both >> 16)};
+  constexpr float FACTOR = UNIT * STEP_UNIT;
+  float step = SCALES == WIDE_STEP ? widen(own) : from_half(K_TYPE ? both : own);
+  step *= K_TYPE ? byte_times(own ^ 0x8080, quarter / 2, FACTOR) - 128 * FACTOR : FACTOR;
+  return {step, step * (ZERO * CODE_UNIT)};
 }
 
 DEVICE Share unpack_share(const Packed& packed) {
@@ -67,18 +110,13 @@ DEVICE Share unpack_share(const Packed& packed) {
 #pragma unroll
   for (int part = 0; part < 2; part++) {
     const u32 quarter = share_index(part) % 4, first = share_index(part) / 32 * 2;
-    const u32 own = opaque(packed.own[part] >> first * 8), both = packed.scales[part];
-    float step = from_half(K_TYPE ? both : own);
-    if (HAS_MINIMUM) step = times_half(byte_times(own, 0, STEP_UNIT), both);
-    else if (K_TYPE) step *= byte_times(own ^ 0x8080, quarter / 2, STEP_UNIT) - 128 * STEP_UNIT;
-    else step *= STEP_UNIT;
-    const float least = HAS_MINIMUM ? times_half(byte_times(own, 1, WEIGHT_UNIT), both >> 16)
-                                    : step * ((1 << (BITS - 1)) * CODE_UNIT);
+    const auto [step, least] = scale_of(opaque(packed.own[part] >> first * 8), packed.scales[part], quarter);
 #pragma unroll
     for (int odd = 0; odd < 2; odd++) {
+      const u32 low = packed.low[part] >> (LOW == 4 ? 4 * odd : quarter % 2 * 4 + 2 * odd);
       const u32 high = packed.high[part] >> (quarter * 2 + odd) * HIGH % 8;
       const u32 codes =
-          packed.low[part] >> 4 * odd & 0x0f0f0f0f | high << 4 & ((1 << HIGH) - 1) * 0x10101010u;
+          levels(low & ((1 << LOW) - 1) * 0x01010101u | high << LOW & ((1 << HIGH) - 1) * (0x01010101u << LOW));
 #pragma unroll
       for (int pair = 0; pair < 2; pair++) {
         float values[2];

@@ -27,7 +27,11 @@ const CAPABILITIES: &[&str] = &[
     capability::SAMPLING,
     capability::FP8_KV,
     capability::QWEN35,
+    capability::QWEN2,
+    capability::MISTRAL,
+    capability::EXPERTS,
     capability::GGUF,
+    capability::GGUF_TYPES,
     capability::SERVE,
 ];
 

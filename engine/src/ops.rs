@@ -1,13 +1,13 @@
 //! The fused operations that a model is written in, and that every back end implements.
 //!
-//! `proofmark_protocol::op` defines what each computes. Commands hold only handles and sizes:
+//! `proofmark_protocol::op` defines what those of a dense model compute. Commands hold only handles and sizes:
 //! whatever changes from step to step is read from device buffers, so a list can be replayed.
 
 use bytemuck::{Pod, Zeroable};
 use proofmark_protocol::Phase;
 use proofmark_protocol::op::{DeltaHeads, Heads};
-use proofmark_protocol::quant::Quant;
 
+use crate::checkpoint::quant::BlockType;
 use crate::settings::Dtype;
 
 /// A place in one of the back end's allocations.
@@ -29,7 +29,7 @@ pub struct Matrix {
     pub id: usize,
     pub rows: usize,
     pub columns: usize,
-    pub quant: Option<Quant>,
+    pub quant: Option<&'static BlockType>,
 }
 
 /// The residual stream with the first half of its norm applied.
@@ -71,12 +71,17 @@ pub enum Finish {
         gain: Buffer,
         stream: Stream,
     },
+    /// The product alone, row by row.
+    Plain {
+        out: Buffer,
+    },
 }
 
 #[derive(Clone, Copy, Debug)]
 pub struct Embed {
     pub rows: Buffer,
     pub table: Matrix,
+    pub multiplier: f32,
     pub gain: Buffer,
     pub stream: Stream,
 }
@@ -86,6 +91,99 @@ pub struct Linear {
     pub operand: Buffer,
     pub weight: Matrix,
     pub finish: Finish,
+    /// With this, the rows are in segments, and each of those takes its own expert's part of `weight`.
+    pub routing: Option<Routing>,
+}
+
+impl Linear {
+    /// The rows of `weight` that each row of the operand meets.
+    pub fn outputs(&self) -> usize {
+        self.weight.rows / self.routing.map_or(1, |routing| routing.experts)
+    }
+}
+
+/// Where the rows of a pass go in one mixture of experts. The rows that chose an expert are copied
+/// side by side, into segments of one length. No row's result depends on its place there.
+#[derive(Clone, Copy, Debug)]
+pub struct Routing {
+    pub experts: usize,
+    pub chosen: usize,
+    pub segment_rows: usize,
+    /// This has `chosen` of [`Choice`] for each row, from its highest logit down.
+    pub choices: Buffer,
+    /// This has a [`Segment`] for each of [`Self::segments`].
+    pub segments: Buffer,
+}
+
+impl Routing {
+    pub const MOST_SEGMENT_ROWS: usize = 64;
+
+    /// The most that so many rows can fill.
+    pub fn segments(self, rows: usize) -> usize {
+        most_segments(rows * self.chosen, self.experts, self.segment_rows)
+    }
+}
+
+pub fn most_segments(choices: usize, experts: usize, segment_rows: usize) -> usize {
+    choices.min(experts + choices.saturating_sub(experts) / segment_rows)
+}
+
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct Choice {
+    /// A padding row has none.
+    pub expert: u32,
+    /// The row of the segments that holds the copy.
+    pub place: u32,
+    pub weight: f32,
+}
+
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct Segment {
+    pub expert: u32,
+    /// A segment that is not needed has none.
+    pub rows: u32,
+}
+
+/// A router's logits: one for each expert, and then the gate of any shared expert.
+#[derive(Clone, Copy, Debug)]
+pub struct Logits {
+    pub buffer: Buffer,
+    pub width: usize,
+}
+
+/// Chooses each row's experts, and weighs them by a softmax.
+#[derive(Clone, Copy, Debug)]
+pub struct Route {
+    pub rows: Buffer,
+    pub logits: Logits,
+    /// Whether the softmax is over the chosen experts, and not over all.
+    pub renormalises: bool,
+    pub routing: Routing,
+}
+
+/// Gives each choice its place, lists the segments, and copies the rows into them.
+#[derive(Clone, Copy, Debug)]
+pub struct Dispatch {
+    pub routing: Routing,
+    pub width: usize,
+    pub from: Stream,
+    pub operand: Buffer,
+    pub squares: Buffer,
+}
+
+/// Adds each row's weighted `results` to the stream, in the order of its choices.
+#[derive(Clone, Copy, Debug)]
+pub struct Combine {
+    pub routing: Routing,
+    pub width: usize,
+    pub results: Buffer,
+    /// The shared expert's result, which comes last, times the sigmoid of its gate.
+    pub shared: Option<Buffer>,
+    pub logits: Logits,
+    pub gain: Buffer,
+    pub stream: Stream,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -97,6 +195,9 @@ pub struct Rope {
     pub gated: bool,
     /// The query gains, then the key gains.
     pub gains: Option<Buffer>,
+    /// These are added to each row of `qkv` first.
+    pub biases: Option<Buffer>,
+    pub query_multiplier: f32,
     pub epsilon: f32,
     /// Each position has its cosines and then its sines.
     pub angles: Buffer,
@@ -147,10 +248,11 @@ pub struct Gather {
     pub squares: Buffer,
 }
 
-/// Copies the residual stream aside for the verifier. It computes nothing, and no pass reads `out`.
+/// Copies the residual stream aside for the verifier. No pass reads `out`.
 #[derive(Clone, Copy, Debug)]
 pub struct Tap {
     pub residual: Buffer,
+    pub multiplier: f32,
     pub width: usize,
     /// Its rows lie `stride` values apart.
     pub out: Buffer,
@@ -172,6 +274,9 @@ pub enum Op {
     Rope(Rope),
     Attend(Attend),
     Delta(Delta),
+    Route(Route),
+    Dispatch(Dispatch),
+    Combine(Combine),
     Gather(Gather),
     Tap(Tap),
     Pick(Pick),
@@ -188,6 +293,7 @@ impl Op {
                     Finish::Project { .. } => "project",
                     Finish::Gated { .. } => "gated",
                     Finish::Residual { .. } => "residual",
+                    Finish::Plain { .. } => "plain",
                 };
                 let quant = weight.quant.map(|quant| format!(" {quant:?}")).unwrap_or_default();
                 format!("{finish} {}x{}{quant}", weight.rows, weight.columns)
@@ -196,6 +302,9 @@ impl Op {
             Self::Rope(_) => "rope".into(),
             Self::Attend(_) => "attend".into(),
             Self::Delta(_) => "delta".into(),
+            Self::Route(_) => "route".into(),
+            Self::Dispatch(_) => "dispatch".into(),
+            Self::Combine(_) => "combine".into(),
             Self::Gather(_) => "gather".into(),
             Self::Tap(_) => "tap".into(),
             Self::Pick(_) => "pick".into(),

@@ -27,6 +27,11 @@ pub mod capability {
     pub const SAMPLING: &str = "sampling";
     pub const FP8_KV: &str = "fp8-kv";
     pub const QWEN35: &str = "qwen3.5";
+    pub const QWEN2: &str = "qwen2";
+    pub const MISTRAL: &str = "mistral";
+    pub const EXPERTS: &str = "experts";
+    /// It reads the ten types that `docs/engine.md` lists beyond those of an `op`.
+    pub const GGUF_TYPES: &str = "gguf-types";
     pub const GGUF: &str = "gguf";
     pub const SERVE: &str = "serve";
 }

@@ -54,16 +54,14 @@ impl Layout {
 pub enum Parts<'a> {
     /// The tensors lie one above the other.
     Stacked(&'a [Tensor]),
-    /// The gate and up projections of a gated product.
-    Gated(&'a [Tensor; 2]),
+    /// The gate and up projections of a gated product, or those of each expert in turn.
+    Gated(&'a [Tensor]),
 }
 
 impl Parts<'_> {
     fn tensors(&self) -> &[Tensor] {
-        match self {
-            Self::Stacked(tensors) => tensors,
-            Self::Gated(tensors) => *tensors,
-        }
+        let (Self::Stacked(tensors) | Self::Gated(tensors)) = self;
+        tensors
     }
 
     pub fn matrix(&self, id: usize) -> Matrix {

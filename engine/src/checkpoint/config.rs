@@ -7,7 +7,9 @@ use proofmark_protocol::op::{DeltaHeads, Heads, Hybrid};
 use serde::Deserialize;
 use serde_json::Value;
 
+use super::architecture::{ARCHITECTURES, Architecture, Experts};
 use super::family::Family;
+use super::mixture::{Mixture, Multipliers};
 use super::rotary::Rotary;
 use super::variants;
 
@@ -19,10 +21,15 @@ pub const MAX_DIMENSION: usize = 1 << 20;
 #[derive(Clone, Debug)]
 pub struct Config {
     pub family: Family,
+    /// With experts, `mlp` is the width of the dense MLP or the shared expert, if there is one.
     pub shape: Shape,
+    pub mixture: Option<Mixture>,
+    pub multipliers: Multipliers,
+    pub has_biases: bool,
     /// For each layer, its heads if it is a Gated DeltaNet and not attention.
     pub deltas: Vec<Option<DeltaHeads>>,
     pub context: usize,
+    /// This is for the stream as the engine keeps it, which [`Multipliers`] describes.
     pub epsilon: f32,
     pub rotary: Rotary,
     pub tied: bool,
@@ -34,7 +41,7 @@ pub struct Config {
 struct Fields {
     num_hidden_layers: usize,
     hidden_size: usize,
-    intermediate_size: usize,
+    intermediate_size: Option<usize>,
     num_attention_heads: usize,
     num_key_value_heads: Option<usize>,
     head_dim: Option<usize>,
@@ -60,32 +67,37 @@ struct DeltaFields {
 
 impl Config {
     pub fn parse(json: Value) -> Result<Self, String> {
-        let family = match json["model_type"].as_str() {
-            Some("llama") => Family::Llama,
-            Some("qwen3") => Family::Qwen3,
-            Some("qwen3_5_text") => Family::Qwen35,
-            Some("qwen3_5") => return Self::parse_nested(json),
-            _ => {
-                let found = &json["model_type"];
-                return Err(format!(
-                    "unknown architecture {found}: `model_type` must be llama, qwen3, qwen3_5 or qwen3_5_text"
-                ));
-            }
-        };
-        variants::refuse(&json, family)?;
+        let found = &json["model_type"];
+        if found == "qwen3_5" || found == "qwen3_5_moe" {
+            return Self::parse_nested(json);
+        }
+        let architecture = ARCHITECTURES.iter().find(|it| found == it.model_type).ok_or_else(|| {
+            let known = Vec::from_iter(ARCHITECTURES.iter().map(|it| it.model_type)).join(", ");
+            format!("unknown architecture {found}: `model_type` must be one of {known}, qwen3_5 and qwen3_5_moe")
+        })?;
+        let Architecture { family, has_biases, experts, .. } = *architecture;
+        variants::refuse(&json, architecture)?;
         let fields = fields::<Fields>(&json)?;
         let heads = fields.num_attention_heads;
-        let (usual_size, usual_share) = match family {
-            Family::Llama => (fields.hidden_size / heads.max(1), 1.0),
-            Family::Qwen3 => (128, 1.0),
-            Family::Qwen35 => (256, 0.25),
-        };
+        let layers = fields.num_hidden_layers;
+        check_sizes([("num_hidden_layers", layers, 1, 4096)])?;
+        let mixture = experts.map(|kind| Mixture::parse(&json, kind, layers)).transpose()?;
+        let mixture = mixture.filter(|it| it.dense_layers.len() < layers);
+        let without_dense = mixture.as_ref().filter(|it| it.dense_layers.is_empty());
+        let mlp = without_dense
+            .map(|it| it.shared_width.unwrap_or(it.width))
+            .or(fields.intermediate_size);
+        // A field that is null asks for a KV head to each head.
+        let usual_kv_heads =
+            architecture.kv_heads.filter(|_| json.get("num_key_value_heads").is_none());
+        let usual_size = architecture.head_size.unwrap_or(fields.hidden_size / heads.max(1));
+        let usual_share = if family == Family::Qwen35 { 0.25 } else { 1.0 };
         let mut shape = Shape {
-            layers: fields.num_hidden_layers,
+            layers,
             hidden: fields.hidden_size,
-            mlp: fields.intermediate_size,
+            mlp: mlp.ok_or("missing field `intermediate_size`")?,
             heads,
-            kv_heads: fields.num_key_value_heads.unwrap_or(heads),
+            kv_heads: fields.num_key_value_heads.or(usual_kv_heads).unwrap_or(heads),
             head_size: fields.head_dim.unwrap_or(usual_size),
             vocab: fields.vocab_size,
             hybrid: None,
@@ -95,16 +107,23 @@ impl Config {
         let rotary = Rotary::parse(&json, shape.head_size, usual_share)?;
         let delta = (family == Family::Qwen35).then(|| delta_heads(&json)).transpose()?;
         shape.hybrid = delta.map(|delta| Hybrid { delta, rotated: rotary.dimensions() });
+        let multipliers = match experts {
+            Some(Experts::Granite) => Multipliers::parse(&json, shape.head_size)?,
+            _ => Multipliers::NONE,
+        };
         let mut config = Self {
             family,
             shape,
+            mixture,
+            multipliers,
+            has_biases,
             deltas: deltas(&fields, delta)?,
             context: variants::narrow_context(
                 &json,
-                family,
+                architecture.window,
                 fields.max_position_embeddings.max(rotary.reach),
             ),
-            epsilon: fields.rms_norm_eps,
+            epsilon: fields.rms_norm_eps / multipliers.residual.powi(2),
             rotary,
             tied: fields.tie_word_embeddings,
             stop_tokens: Vec::new(),
@@ -118,10 +137,12 @@ impl Config {
 
     /// A published Qwen3.5 has its text model's config inside that of a model that also sees.
     fn parse_nested(mut json: Value) -> Result<Self, String> {
-        variants::refuse(&json, Family::Qwen35)?;
+        let model_type = format!("{}_text", json["model_type"].as_str().unwrap_or_default());
+        let architecture = ARCHITECTURES.iter().find(|it| it.model_type == model_type);
+        variants::refuse(&json, architecture.expect("both have a text model"))?;
         let mut text = json["text_config"].take();
         let fields = text.as_object_mut().ok_or("`text_config` is missing")?;
-        fields.insert("model_type".into(), "qwen3_5_text".into());
+        fields.insert("model_type".into(), model_type.into());
         let mut config = Self::parse(text)?;
         config.tied = json["tie_word_embeddings"].as_bool().unwrap_or(config.tied);
         config.add_stop_tokens(&json).map(|()| config)
@@ -145,7 +166,7 @@ impl Config {
 }
 
 /// An error names its field.
-fn fields<'a, T: Deserialize<'a>>(json: &'a Value) -> Result<T, String> {
+pub(super) fn fields<'a, T: Deserialize<'a>>(json: &'a Value) -> Result<T, String> {
     serde_path_to_error::deserialize(json).map_err(|error| error.to_string())
 }
 
@@ -190,7 +211,6 @@ fn deltas(fields: &Fields, heads: Option<DeltaHeads>) -> Result<Vec<Option<Delta
 
 fn check_shape(shape: &Shape) -> Result<(), String> {
     check_sizes([
-        ("num_hidden_layers", shape.layers, 1, 4096),
         ("hidden_size", shape.hidden, 16, MAX_DIMENSION),
         ("intermediate_size", shape.mlp, 16, MAX_DIMENSION),
         ("num_key_value_heads", shape.kv_heads, 1, MAX_HEADS),
@@ -200,7 +220,9 @@ fn check_shape(shape: &Shape) -> Result<(), String> {
     ])
 }
 
-fn check_sizes<const N: usize>(sizes: [(&str, usize, usize, usize); N]) -> Result<(), String> {
+pub(super) fn check_sizes<const N: usize>(
+    sizes: [(&str, usize, usize, usize); N],
+) -> Result<(), String> {
     for (name, value, step, most) in sizes {
         if value == 0 || value > most || !value.is_multiple_of(step) {
             return Err(format!(

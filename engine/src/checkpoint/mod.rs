@@ -1,12 +1,14 @@
 //! A model's files: its configuration, tensors and tokenizer.
 
-mod blocks;
+mod architecture;
 mod chat;
 mod config;
 mod family;
 mod folder;
 mod gguf;
 mod hub;
+mod mixture;
+pub mod quant;
 mod rotary;
 mod seeded;
 mod shards;
@@ -24,6 +26,7 @@ pub use self::chat::ChatFiles;
 pub use self::config::{Config, MAX_DIMENSION, MAX_HEAD_SIZE, MAX_HEADS};
 pub use self::family::Family;
 use self::folder::Folder;
+pub use self::mixture::Mixture;
 pub use self::rotary::Rotary;
 pub use self::tensor::Tensor;
 use self::tensor_index::TensorIndex;
@@ -59,8 +62,7 @@ impl Checkpoint {
         } else if path.is_file() || model.ends_with(".gguf") {
             let mut folder = Folder::at(path.parent().unwrap_or(path));
             let name = path.file_name().unwrap_or_default().to_string_lossy();
-            let (config, tensors, metadata) =
-                gguf::open(folder.map(&name)?, path).map_err(|why| folder.bad(&name, why))?;
+            let (config, tensors, metadata) = gguf::open(&mut folder, &name)?;
             Ok(Self::new(config, Source::Gguf(tensors, metadata), folder, None))
         } else if hub::is_id(model) {
             let snapshot = hub::fetch(model, revision)?;

@@ -15,6 +15,9 @@ const LOGIT_DEVIATION: f64 = 2.5;
 const HYBRID_QUERY_GAIN: f64 = 4.0;
 const DELTA_GAIN: f64 = 0.25;
 const TAP_DEVIATION: f64 = 2.0;
+/// As in a trained model, the last expert that is chosen then has little weight.
+const ROUTER_DEVIATION: f64 = 2.0;
+const BIAS_DEVIATION: f64 = 0.5;
 
 pub fn tensor(config: &Config, seed: u64, name: &str, shape: &[usize]) -> Result<Tensor> {
     let &[rows, columns] = shape else {
@@ -23,6 +26,7 @@ pub fn tensor(config: &Config, seed: u64, name: &str, shape: &[usize]) -> Result
     let (deviation, quant) = match name {
         EMBEDDING | HEAD => (EMBEDDING_DEVIATION, Some(Quant::Q6K)),
         _ if name.contains("conv1d") => (TAP_DEVIATION, None),
+        _ if name.ends_with("gate.weight") => (ROUTER_DEVIATION / (columns as f64).sqrt(), None),
         _ => (1.0 / (columns as f64).sqrt(), Some(q4_k_m(name, config.shape.layers))),
     };
     let quant = quant.filter(|_| config.shape.quantized);
@@ -42,6 +46,7 @@ fn vector(config: &Config, seed: u64, name: &str, width: usize) -> Seeded {
         // States then last from under one token to over a hundred.
         _ if name.ends_with("A_log") => return Seeded { offset: -0.75, ..positive(6.0) },
         _ if name.contains("linear_attn") => return positive(DELTA_GAIN),
+        _ if name.ends_with(".bias") => return Seeded::centred(seed, name, BIAS_DEVIATION),
         FINAL_NORM => LOGIT_DEVIATION / (EMBEDDING_DEVIATION * (width as f64).sqrt()),
         _ if hybrid && name.contains("q_norm") => HYBRID_QUERY_GAIN,
         _ => 1.0,

@@ -13,6 +13,15 @@ use crate::Result;
 
 pub const SINGLE: &str = "model.safetensors";
 pub const INDEX: &str = "model.safetensors.index.json";
+/// A model that also sees keeps its text model one level down, and Granite has names of its own.
+const RENAMED: [(&str, &str); 6] = [
+    ("model.language_model.", "model."),
+    ("block_sparse_moe.", "mlp."),
+    ("mlp.input_linear.weight", "mlp.experts.gate_up_proj"),
+    ("mlp.output_linear.weight", "mlp.experts.down_proj"),
+    ("mlp.router.layer.", "mlp.gate."),
+    ("mlp.router.", "mlp.gate."),
+];
 
 #[derive(Deserialize)]
 pub struct ShardIndex {
@@ -56,8 +65,8 @@ pub(super) fn open(folder: &mut Folder) -> Result<TensorIndex> {
             let start = size_of::<u64>() + header_bytes + info.data_offsets.0;
             let tensor =
                 stored.map(|stored| Tensor::mapped(map.clone(), start, stored, &info.shape));
-            // A model that also sees keeps its text model one level down.
-            let key = name.replacen("model.language_model.", "model.", 1);
+            let key =
+                RENAMED.iter().fold(name.clone(), |key, (old, new)| key.replacen(old, new, 1));
             let entry = Entry {
                 file: folder.path.join(&file),
                 name,

@@ -5,10 +5,10 @@ use std::sync::Arc;
 use half::{bf16, f16};
 use memmap2::{Mmap, UncheckedAdvice};
 use proofmark_protocol::Seeded;
-use proofmark_protocol::quant::{GROUP, Group, Quant};
+use proofmark_protocol::quant::Quant;
 use rayon::prelude::*;
 
-use super::blocks;
+use super::quant::{BlockType, GROUP, Group};
 
 #[derive(Clone)]
 pub struct Tensor {
@@ -25,13 +25,13 @@ pub enum Stored {
     Bf16,
     F16,
     F32,
-    Quantized(Quant),
+    Quantized(&'static BlockType),
 }
 
 #[derive(Clone)]
 enum Data {
     Mapped { map: Arc<Mmap>, start: usize },
-    Seeded(Seeded),
+    Seeded(Seeded, Option<Quant>),
 }
 
 impl Stored {
@@ -39,15 +39,15 @@ impl Stored {
         match self {
             Self::Bf16 | Self::F16 => 2 * columns,
             Self::F32 => 4 * columns,
-            Self::Quantized(quant) => columns / quant.block() * blocks::bytes(quant),
+            Self::Quantized(quant) => columns / quant.block() * quant.bytes,
         }
     }
 }
 
 impl Tensor {
     pub fn seeded(seeded: Seeded, quant: Option<Quant>, rows: usize, columns: usize) -> Self {
-        let stored = quant.map_or(Stored::Bf16, Stored::Quantized);
-        Self { rows, columns, stored, data: Data::Seeded(seeded), interleaved: None }
+        let stored = quant.map(BlockType::of).map_or(Stored::Bf16, Stored::Quantized);
+        Self { rows, columns, stored, data: Data::Seeded(seeded, quant), interleaved: None }
     }
 
     pub(super) fn mapped(map: Arc<Mmap>, start: usize, stored: Stored, shape: &[usize]) -> Self {
@@ -60,7 +60,16 @@ impl Tensor {
         Self { interleaved: Some(head_size), ..self }
     }
 
-    pub fn quant(&self) -> Option<Quant> {
+    /// Cuts a mapped tensor into so many parts of equal height.
+    pub(super) fn split(&self, parts: usize) -> Vec<Self> {
+        let Data::Mapped { map, start } = &self.data else { unreachable!("it is from a file") };
+        let rows = self.rows / parts;
+        let bytes = rows * self.stored.row_bytes(self.columns);
+        let data = |part| Data::Mapped { map: map.clone(), start: start + part * bytes };
+        (0..parts).map(|part| Self { rows, data: data(part), ..self.clone() }).collect()
+    }
+
+    pub fn quant(&self) -> Option<&'static BlockType> {
         if let Stored::Quantized(quant) = self.stored { Some(quant) } else { None }
     }
 
@@ -71,12 +80,12 @@ impl Tensor {
     }
 
     /// Returns one group of a row. The tensor must have the type `quant`.
-    pub fn group(&self, quant: Quant, row: usize, index: usize) -> Group {
+    pub fn group(&self, quant: &BlockType, row: usize, index: usize) -> Group {
         match &self.data {
-            Data::Seeded(seeded) => quant.seeded(*seeded, row * self.columns / GROUP + index),
-            Data::Mapped { map, start } => {
-                blocks::group(quant, self.bytes(&map[*start..], row), index)
+            Data::Seeded(seeded, own) => {
+                own.expect("it is quantised").seeded(*seeded, row * self.columns / GROUP + index)
             }
+            Data::Mapped { map, start } => quant.group(self.bytes(&map[*start..], row), index),
         }
     }
 
@@ -90,7 +99,7 @@ impl Tensor {
                     *out = quant.values(&self.group(quant, row, index));
                 }
             }
-            (Data::Seeded(seeded), _) => {
+            (Data::Seeded(seeded, _), _) => {
                 (row * self.columns..).zip(out).for_each(|(index, out)| *out = seeded.value(index))
             }
             (Data::Mapped { map, start }, stored) => {
@@ -124,18 +133,19 @@ impl Tensor {
         same
     }
 
-    /// Takes the file's pages out of this process's memory. They come back if they are read again.
+    /// Takes its pages out of this process's memory. They come back if they are read again.
     pub fn release(&self) {
-        if let Data::Mapped { map, .. } = &self.data {
+        if let Data::Mapped { map, start } = &self.data {
+            let bytes = self.rows * self.stored.row_bytes(self.columns);
             // SAFETY: the mapping is a read-only one of a file, so no byte of it changes.
-            _ = unsafe { map.unchecked_advise(UncheckedAdvice::DontNeed) };
+            _ = unsafe { map.unchecked_advise_range(UncheckedAdvice::DontNeed, *start, bytes) };
         }
     }
 
     /// Returns the seed, if a device can compute the values from it.
     pub fn seed(&self) -> Option<Seeded> {
         match self.data {
-            Data::Seeded(seeded) if self.fits_bf16() => Some(seeded),
+            Data::Seeded(seeded, None) => Some(seeded),
             _ => None,
         }
     }

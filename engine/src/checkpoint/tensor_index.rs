@@ -65,7 +65,7 @@ impl TensorIndex {
         if !found.iter().filter(counts).eq(shape.iter().filter(counts))
             || found.last() != shape.last()
         {
-            let config = if entry.file == self.path { "the metadata" } else { super::CONFIG };
+            let config = if self.path.is_file() { "the metadata" } else { super::CONFIG };
             return Err(bad(format!("has shape {found:?}, but {config} implies {shape:?}")));
         }
         entry.tensor.clone().map_err(bad)

@@ -41,7 +41,7 @@ fn converse(options: &Options) -> Result<()> {
                 Reply::Done(engine.run_tapped(job, &mut |reply| print_json(&reply))?)
             }
             Command::Op(call) => Reply::Op(probe::run(engine.runner.backend.as_mut(), &call)?),
-            Command::Tilings => Reply::Tilings(probe::tilings(&engine.runner)),
+            Command::Tilings => Reply::Tilings(probe::tilings(&engine.runner)?),
             Command::Excerpt(excerpt) => {
                 Reply::Excerpt(probe::excerpt(engine.runner.backend.as_mut(), &excerpt)?)
             }

@@ -4,8 +4,8 @@ use proofmark_protocol::op::SQUARE_GROUP;
 
 use crate::Result;
 use crate::backend::{Layout, Memory};
-use crate::checkpoint::Config;
-use crate::ops::{Buffer, Picked, Stream, qkv_width};
+use crate::checkpoint::{Config, Mixture};
+use crate::ops::{Buffer, Choice, Picked, Routing, Segment, Stream, most_segments, qkv_width};
 
 /// These are the activations of the layers.
 #[derive(Clone, Copy)]
@@ -16,6 +16,20 @@ pub struct Scratch {
     pub(super) queries: Buffer,
     pub(super) mixed: Buffer,
     pub(super) activated: Buffer,
+    pub experts: Option<ExpertScratch>,
+}
+
+#[derive(Clone, Copy)]
+pub struct ExpertScratch {
+    pub(super) logits: Buffer,
+    pub choices: Buffer,
+    pub(super) segments: Buffer,
+    pub(super) shared: Buffer,
+    /// These four have the rows of the segments.
+    pub(super) operand: Buffer,
+    pub(super) squares: Buffer,
+    pub(super) activated: Buffer,
+    pub(super) results: Buffer,
 }
 
 /// These are the activations behind the last layer. They have a row for each output.
@@ -34,6 +48,8 @@ impl Scratch {
         let queries = shape.heads * shape.head_size;
         let qkv = qkv_width(config.heads(), delta.is_some());
         let (inputs, outputs) = delta.map_or((0, 0), |heads| (heads.inputs(), heads.outputs()));
+        let experts =
+            config.mixture.as_ref().map(|it| ExpertScratch::new(memory, it, shape.hidden, rows));
         let mut buffer = |layout| memory.allocate_rows(layout, rows);
         Ok(Self {
             rows,
@@ -46,12 +62,39 @@ impl Scratch {
             queries: buffer(Layout::Plain(queries))?,
             mixed: buffer(Layout::Operand(queries.max(outputs)))?,
             activated: buffer(Layout::Operand(shape.mlp))?,
+            experts: experts.transpose()?,
         })
     }
 
-    pub fn buffers(self) -> [Buffer; 7] {
+    pub fn buffers(self) -> impl Iterator<Item = Buffer> {
         let Stream { residual, operand, squares } = self.stream;
-        [residual, operand, squares, self.projected, self.queries, self.mixed, self.activated]
+        let own =
+            [residual, operand, squares, self.projected, self.queries, self.mixed, self.activated];
+        own.into_iter().chain(self.experts.into_iter().flat_map(ExpertScratch::buffers))
+    }
+}
+
+impl ExpertScratch {
+    fn new(memory: &mut dyn Memory, mixture: &Mixture, hidden: usize, rows: usize) -> Result<Self> {
+        let choices = rows * mixture.chosen;
+        let longest = Routing::MOST_SEGMENT_ROWS;
+        let placed = most_segments(choices, mixture.experts, longest) * longest;
+        Ok(Self {
+            logits: memory.allocate_rows(Layout::Plain(mixture.logits()), rows)?,
+            choices: memory.allocate(choices * size_of::<Choice>())?,
+            segments: memory.allocate(choices * size_of::<Segment>())?,
+            shared: memory
+                .allocate_rows(Layout::Plain(hidden), mixture.shared_width.map_or(1, |_| rows))?,
+            operand: memory.allocate_rows(Layout::Operand(hidden), placed)?,
+            squares: memory.allocate_rows(Layout::Plain(hidden / SQUARE_GROUP), placed)?,
+            activated: memory.allocate_rows(Layout::Operand(mixture.width), placed)?,
+            results: memory.allocate_rows(Layout::Plain(hidden), placed)?,
+        })
+    }
+
+    fn buffers(self) -> [Buffer; 8] {
+        let Self { logits, choices, segments, shared, operand, squares, activated, results } = self;
+        [logits, choices, segments, shared, operand, squares, activated, results]
     }
 }
 

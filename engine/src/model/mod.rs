@@ -1,6 +1,7 @@
-//! Llama, Qwen3 and Qwen3.5, written once as a list of fused operations.
+//! Every model, written once as a list of fused operations.
 
 mod buffers;
+mod mlp;
 mod weights;
 
 use proofmark_protocol::Phase;
@@ -31,15 +32,23 @@ pub struct Pass<'a> {
 impl Model {
     /// Replaces `commands` with those of one forward pass.
     pub fn forward(&self, pass: &Pass, commands: &mut Vec<Command>) {
-        let Scratch { stream, projected, mixed, activated, .. } = pass.scratch;
+        let Scratch { stream, projected, mixed, .. } = pass.scratch;
         let norm = Norm { squares: stream.squares, epsilon: self.config.epsilon };
-        let linear = |operand, weight, finish| Op::Linear(Linear { operand, weight, finish });
+        let linear =
+            |operand, weight, finish| Op::Linear(Linear { operand, weight, finish, routing: None });
 
         commands.clear();
         let mut push =
             |op| commands.push(Command { phase: pass.phase, rows: pass.extent.rows, op });
         let rows = pass.inputs.rows;
-        push(Op::Embed(Embed { rows, table: self.embedding, gain: self.first_gain, stream }));
+        let multiplier = self.config.multipliers.embedding / self.config.multipliers.residual;
+        push(Op::Embed(Embed {
+            rows,
+            table: self.embedding,
+            multiplier,
+            gain: self.first_gain,
+            stream,
+        }));
         self.tap(0, pass, &mut push);
         for (index, layer) in self.layers.iter().enumerate() {
             let stride = layer.input.iter().map(|weight| weight.rows).sum();
@@ -52,8 +61,7 @@ impl Model {
             self.mix(layer.mixer, pass, &mut push);
             push(linear(mixed, layer.output, Finish::Residual { gain: layer.mlp_gain, stream }));
             self.tap(2 * index + 1, pass, &mut push);
-            push(linear(stream.operand, layer.gate_up, Finish::Gated { norm, out: activated }));
-            push(linear(activated, layer.down, Finish::Residual { gain: layer.next_gain, stream }));
+            layer.mlp.push(&self.config, layer.next_gain, pass, &mut push);
             self.tap(2 * index + 2, pass, &mut push);
         }
         if pass.extent.outputs > 0 {
@@ -70,6 +78,7 @@ impl Model {
         let width = self.config.shape.hidden;
         push(Op::Tap(Tap {
             residual: pass.scratch.stream.residual,
+            multiplier: self.config.multipliers.residual,
             width,
             out: taps.at(place * width * size_of::<f32>()),
             stride: proofmark_protocol::Tap::length(&self.config.shape),
@@ -83,7 +92,7 @@ impl Model {
         let InputBuffers { rows, tables, .. } = pass.inputs;
         let epsilon = self.config.epsilon;
         match mixer {
-            Mixer::Attention { index, gains } => {
+            Mixer::Attention { index, gains, biases } => {
                 let heads = self.config.heads();
                 let kv = pass.kv[index];
                 let angles = self.angles;
@@ -97,6 +106,8 @@ impl Model {
                     qkv,
                     gated,
                     gains,
+                    biases,
+                    query_multiplier: self.config.multipliers.queries,
                     epsilon,
                     angles,
                     rotated,
@@ -148,7 +159,7 @@ impl Model {
         };
         let norm = Norm { squares, epsilon: self.config.epsilon };
         let finish = Finish::Project { norm, out: logits, stride: shape.vocab };
-        push(Op::Linear(Linear { operand, weight: self.head, finish }));
+        push(Op::Linear(Linear { operand, weight: self.head, finish, routing: None }));
         let pick = Pick { outputs, vocab: shape.vocab, logits, picks };
         push(Op::Pick(pick));
         if pass.extent.samples {

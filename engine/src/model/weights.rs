@@ -1,8 +1,9 @@
 //! A model's weights, from its checkpoint to a back end's memory.
 
-use proofmark_protocol::Problem;
 use proofmark_protocol::op::DeltaHeads;
+use proofmark_protocol::{Problem, Shape};
 
+use super::mlp::{Mlp, Projections};
 use crate::backend::{Memory, Parts};
 use crate::checkpoint::{Checkpoint, Config, EMBEDDING, FINAL_NORM, Family, HEAD, Tensor};
 use crate::ops::{Buffer, Matrix};
@@ -23,8 +24,7 @@ pub(super) struct Layer {
     pub mixer: Mixer,
     pub output: Matrix,
     pub mlp_gain: Buffer,
-    pub gate_up: Matrix,
-    pub down: Matrix,
+    pub mlp: Mlp,
     /// The weights of the norm that follows this layer, which its last product applies.
     pub next_gain: Buffer,
 }
@@ -32,7 +32,7 @@ pub(super) struct Layer {
 /// `index` counts the layers of the same kind.
 #[derive(Clone, Copy)]
 pub(super) enum Mixer {
-    Attention { index: usize, gains: Option<Buffer> },
+    Attention { index: usize, gains: Option<Buffer>, biases: Option<Buffer> },
     Delta { index: usize, heads: DeltaHeads, constants: Buffer },
 }
 
@@ -92,20 +92,21 @@ impl Loader<'_> {
     }
 
     fn layer(&self, memory: &mut dyn Memory) -> Result<Layer> {
-        let Config { shape, deltas, .. } = &self.checkpoint.config;
+        let Config { shape, deltas, multipliers, .. } = &self.checkpoint.config;
         let hidden = shape.hidden;
-        let mlp = shape.mlp;
         let own = deltas[self.layer];
         let index = deltas[..self.layer].iter().filter(|other| **other == own).count();
         let (input, mixer, output) = match own {
             Some(heads) => self.delta(memory, index, heads)?,
             None => self.attention(memory, index)?,
         };
-        let gate_up =
-            [self.matrix("mlp.gate_proj", mlp, hidden)?, self.matrix("mlp.up_proj", mlp, hidden)?];
-        let down = self.matrix("mlp.down_proj", hidden, mlp)?;
         let next = self.layer + 1;
-        let next_norm = if next == shape.layers { FINAL_NORM.into() } else { input_norm(next) };
+        let next_gains = if next == shape.layers {
+            let gains = self.checkpoint.gains(FINAL_NORM, hidden)?;
+            gains.iter().map(|gain| gain * multipliers.logits).collect()
+        } else {
+            self.checkpoint.gains(&input_norm(next), hidden)?
+        };
         let runs = input.chunk_by(|a, b| a.quant() == b.quant());
         Ok(Layer {
             input: runs
@@ -114,14 +115,43 @@ impl Loader<'_> {
             mixer,
             output: memory.load_matrix(Parts::Stacked(&[output]))?,
             mlp_gain: memory.constant(&self.gains("post_attention_layernorm", hidden)?)?,
+            mlp: self.mlp(memory)?,
+            next_gain: memory.constant(&next_gains)?,
+        })
+    }
+
+    fn mlp(&self, memory: &mut dyn Memory) -> Result<Mlp> {
+        let Config { shape, mixture, .. } = &self.checkpoint.config;
+        let Some(mixture) = mixture.as_ref().filter(|it| !it.dense_layers.contains(&self.layer))
+        else {
+            return self.dense(memory, "mlp").map(Mlp::Dense);
+        };
+        let mut router = vec![self.matrix("mlp.gate", mixture.experts, shape.hidden)?];
+        let mut shared = None;
+        if mixture.shared_width.is_some() {
+            router.push(self.matrix("mlp.shared_expert_gate", 1, shape.hidden)?);
+            shared = Some(self.dense(memory, "mlp.shared_expert")?);
+        }
+        let [gate_up, down] = self.checkpoint.experts(&self.name("mlp.experts"), mixture)?;
+        let experts = Projections {
             gate_up: memory.load_matrix(Parts::Gated(&gate_up))?,
-            down: memory.load_matrix(Parts::Stacked(&[down]))?,
-            next_gain: memory.constant(&self.checkpoint.gains(&next_norm, hidden)?)?,
+            down: memory.load_matrix(Parts::Stacked(&down))?,
+        };
+        Ok(Mlp::Sparse { router: memory.load_matrix(Parts::Stacked(&router))?, experts, shared })
+    }
+
+    fn dense(&self, memory: &mut dyn Memory, name: &str) -> Result<Projections> {
+        let Shape { hidden, mlp, .. } = self.checkpoint.config.shape;
+        let part = |part, rows, columns| self.matrix(&format!("{name}.{part}"), rows, columns);
+        let gate_up = [part("gate_proj", mlp, hidden)?, part("up_proj", mlp, hidden)?];
+        Ok(Projections {
+            gate_up: memory.load_matrix(Parts::Gated(&gate_up))?,
+            down: memory.load_matrix(Parts::Stacked(&[part("down_proj", hidden, mlp)?]))?,
         })
     }
 
     fn attention(&self, memory: &mut dyn Memory, index: usize) -> Result<Projected> {
-        let Config { shape, family, .. } = self.checkpoint.config;
+        let Config { shape, family, has_biases, .. } = self.checkpoint.config;
         let size = shape.head_size;
         let gains = match family {
             Family::Llama => None,
@@ -133,13 +163,18 @@ impl Loader<'_> {
         };
         let queries = shape.heads * size;
         let keys = shape.kv_heads * size;
-        let input = self.projections(&[
+        let parts = [
             ("self_attn.q_proj", if shape.hybrid.is_some() { 2 * queries } else { queries }),
             ("self_attn.k_proj", keys),
             ("self_attn.v_proj", keys),
-        ])?;
+        ];
+        let mut biases = Vec::new();
+        for (part, rows) in parts.into_iter().filter(|_| has_biases) {
+            biases.extend(self.checkpoint.tensor(&(self.name(part) + ".bias"), &[rows])?.values());
+        }
+        let biases = has_biases.then(|| memory.constant(&biases)).transpose()?;
         let output = self.matrix("self_attn.o_proj", shape.hidden, queries)?;
-        Ok((input, Mixer::Attention { index, gains }, output))
+        Ok((self.projections(&parts)?, Mixer::Attention { index, gains, biases }, output))
     }
 
     fn delta(&self, memory: &mut dyn Memory, index: usize, heads: DeltaHeads) -> Result<Projected> {

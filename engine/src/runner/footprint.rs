@@ -39,7 +39,7 @@ impl<F: Fn(Layout) -> Dtype> Memory for DryRun<F> {
     fn load_matrix(&mut self, parts: Parts) -> Result<Matrix> {
         let matrix = parts.matrix(0);
         self.matrices.push(matrix);
-        let bits = matrix.quant.map_or(16, |quant| quant.bits());
+        let bits = matrix.quant.map_or(16, |quant| quant.bits);
         self.allocate(matrix.rows * matrix.columns / 8 * bits).map(|_| matrix)
     }
 

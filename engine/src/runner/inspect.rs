@@ -5,7 +5,8 @@ use proofmark_protocol::{Digest, StepState};
 
 use super::Runner;
 use crate::Result;
-use crate::batch::{Inputs, Row};
+use crate::batch::{Inputs, NONE, Row};
+use crate::ops::Choice;
 
 pub fn digest(bytes: &[u8]) -> String {
     Digest::of(bytes).short().into()
@@ -28,7 +29,20 @@ impl Runner {
         Ok(StepState {
             cache: digest(&self.resident.cache.contents(self.backend.as_mut())?),
             metadata: digest(bytemuck::cast_slice(&words)),
-            dirty_padding: padding.iter().filter(|row| **row != Row::PADDING).count(),
+            dirty_padding: padding.iter().filter(|row| **row != Row::PADDING).count()
+                + self.routed_padding()?,
         })
+    }
+
+    /// Counts the padding rows that the last mixture of experts gave an expert.
+    fn routed_padding(&mut self) -> Result<usize> {
+        let mixture = self.resident.model.config.mixture.as_ref();
+        let Some((mixture, scratch)) = mixture.zip(self.resident.scratch.experts) else {
+            return Ok(0);
+        };
+        let mut choices = vec![Choice::default(); self.extent.rows * mixture.chosen];
+        self.backend.download(scratch.choices, bytemuck::cast_slice_mut(&mut choices))?;
+        let padding = choices.chunks(mixture.chosen).skip(self.live_rows);
+        Ok(padding.filter(|row| row[0].expert != NONE).count())
     }
 }

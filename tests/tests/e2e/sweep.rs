@@ -8,8 +8,11 @@ use proofmark_tests::{engine, root, run};
 use serde_json::Value;
 
 /// The files in which the engine reads a config. `variants.rs` holds only what it refuses.
-const CONFIG_READERS: [&str; 2] =
-    ["engine/src/checkpoint/config.rs", "engine/src/checkpoint/rotary.rs"];
+const CONFIG_READERS: [&str; 3] = [
+    "engine/src/checkpoint/config.rs",
+    "engine/src/checkpoint/mixture.rs",
+    "engine/src/checkpoint/rotary.rs",
+];
 /// Fields that need no draw, each with the reason.
 const UNDRAWN_FIELDS: [(&str, &str); 2] = [
     ("proofmark_seed", "only the covering set has seeded models"),
@@ -28,7 +31,7 @@ const UNDRAWN_FLAGS: [(&str, &str); 8] = [
 ];
 
 fn cases() -> Vec<Value> {
-    let listed = Project::workspace().proofmark("sweep --list --cases 300 --json").exits(0);
+    let listed = Project::workspace().proofmark("sweep --list --cases 1500 --json").exits(0);
     serde_json::from_str(&listed.stdout).unwrap()
 }
 
@@ -47,7 +50,8 @@ fn shipped_source(path: &str) -> String {
 fn fields_read(source: &str) -> BTreeSet<String> {
     let structs = source.split("Deserialize)]").skip(1).map(|it| it.split("\n}").next().unwrap());
     let fields = structs.flat_map(str::lines).filter_map(|line| line.trim().split_once(": "));
-    let lookups = ["[\"", "get(\"", "number(\"", "field(\""].map(|it| source.split(it).skip(1));
+    let lookups =
+        ["[\"", "get(\"", "number(\"", "field(\"", "read(\""].map(|it| source.split(it).skip(1));
     let lookups = lookups.into_iter().flatten().map(|rest| rest.split('"').next().unwrap());
     fields.map(|(name, _)| name).chain(lookups).map(String::from).collect()
 }
@@ -64,7 +68,10 @@ fn every_config_field_that_the_engine_reads_is_drawn() {
     let others = list_files(root(), &["engine/src/checkpoint", "engine/src/model"]).unwrap();
     let reads_config = |path: &&String| shipped_source(path).contains("json: &Value");
     let readers = Vec::from_iter(others.iter().filter(reads_config).map(String::as_str));
-    assert_eq!(readers, [CONFIG_READERS[0], "engine/src/checkpoint/variants.rs"]);
+    assert_eq!(
+        readers,
+        [CONFIG_READERS[0], CONFIG_READERS[1], "engine/src/checkpoint/variants.rs"]
+    );
 }
 
 #[test]
@@ -75,12 +82,18 @@ fn every_tensor_type_that_the_engine_reads_is_drawn() {
         ("engine/src/checkpoint/shards.rs", "safetensors", "Dtype::"),
     ] {
         let source = shipped_source(path);
-        let arms = source.lines().filter(|line| line.contains("=>") && line.contains("Stored::"));
+        let arms = source.lines().filter(|line| {
+            line.contains("=>") && line.contains("Stored::") && !line.contains("Quantized")
+        });
         let name = |line: &str| {
             let rest = line.split_once(opening).unwrap().1;
             rest.split(['"', ' ']).next().unwrap().to_lowercase()
         };
-        let read = BTreeSet::from_iter(arms.map(name));
+        let mut read = BTreeSet::from_iter(arms.map(name));
+        if storage == "gguf" {
+            let table = shipped_source("engine/src/checkpoint/quant/types.rs");
+            read.extend(table.split('"').skip(1).step_by(2).map(str::to_lowercase));
+        }
         let mut drawn = BTreeSet::new();
         for model in cases.iter().map(|case| &case["model"]).filter(|it| it["storage"] == storage) {
             let exceptions = model["quantisation"]["exceptions"].as_array().into_iter().flatten();

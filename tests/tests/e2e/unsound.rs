@@ -124,7 +124,7 @@ fn a_gguf_file_is_refused_only_for_metadata_that_matters() {
     harmless.extend([("split.count", U16, &[1, 0][..]), ("qwen3.expert_count", U32, &[0; 4])]);
     assert!(with_metadata(&harmless).stdout == plain, "a sound file was taken amiss");
 
-    assert_refused(with_metadata(&[("split.count", U16, &[2, 0])]), "one of several parts");
+    assert_refused(with_metadata(&[("split.count", U16, &[2, 0])]), "one of 2 parts");
     assert_refused(with_metadata(&[("qwen3.expert_count", U32, &[8, 0, 0, 0])]), "expert_count");
     let renamed = |from: &'static str, to: &'static str| {
         with_edit(|file| {

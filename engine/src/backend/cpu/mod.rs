@@ -8,6 +8,7 @@ mod attention;
 #[cfg(target_arch = "x86_64")]
 mod attention_tile;
 mod delta;
+mod experts;
 pub mod host;
 mod linear;
 mod panel;
@@ -91,6 +92,9 @@ impl State {
             (Op::Rope(op), Dtype::Fp8) => rope::rope::<u8>(self, op, command),
             (Op::Attend(op), Dtype::Fp8) => attention::attend::<u8>(self, op, command.rows),
             (Op::Delta(op), _) => delta::delta(self, op, command.rows),
+            (Op::Route(op), _) => experts::route(self, op, command.rows),
+            (Op::Dispatch(op), _) => experts::dispatch(self, op, command.rows),
+            (Op::Combine(op), _) => experts::combine(self, op, command.rows),
             (Op::Sample(op), _) => pick::sample(self, op, command.rows),
             (Op::Gather(op), _) => stream::gather(self, op, command.rows),
             (Op::Tap(op), _) => stream::tap(self, op, command.rows),

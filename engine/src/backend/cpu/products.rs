@@ -8,12 +8,12 @@ use std::array::from_fn;
 use std::hint::black_box;
 
 use bytemuck::cast;
-use proofmark_protocol::quant::GROUP;
 
 use super::panel::{Outputs, PANEL, place};
 use super::unpack::PackedTile;
 use super::vectors::Vectors;
-use crate::backend::packed::{LOW_WORDS, Strip};
+use crate::backend::packed::Strip;
+use crate::checkpoint::quant::GROUP;
 
 /// How far ahead of the loads to prefetch, over all the panels of a tile.
 const AHEAD_BYTES: usize = 2048;
@@ -40,11 +40,13 @@ pub fn packed<V: Vectors>(
     out: &mut [Outputs],
 ) {
     let columns = strip.columns();
-    match strip.quant.bits() {
-        4 => multiply(vectors, Packed::<0>(strip, words), operand, columns, out),
-        5 => multiply(vectors, Packed::<1>(strip, words), operand, columns, out),
-        6 => multiply(vectors, Packed::<2>(strip, words), operand, columns, out),
-        _ => multiply(vectors, Packed::<4>(strip, words), operand, columns, out),
+    match strip.quant.bits {
+        2 => multiply(vectors, Packed::<2, 0>(strip, words), operand, columns, out),
+        3 => multiply(vectors, Packed::<2, 1>(strip, words), operand, columns, out),
+        4 => multiply(vectors, Packed::<4, 0>(strip, words), operand, columns, out),
+        5 => multiply(vectors, Packed::<4, 1>(strip, words), operand, columns, out),
+        6 => multiply(vectors, Packed::<4, 2>(strip, words), operand, columns, out),
+        _ => multiply(vectors, Packed::<4, 4>(strip, words), operand, columns, out),
     }
 }
 
@@ -199,11 +201,11 @@ impl Panels for Bf16<'_> {
     }
 }
 
-/// Strips whose codes have `HIGH` bits beyond the low four.
+/// Strips whose codes have so many bits in each plane.
 #[derive(Clone, Copy)]
-struct Packed<'a, const HIGH: usize>(Strip, &'a [u32]);
+struct Packed<'a, const LOW: usize, const HIGH: usize>(Strip, &'a [u32]);
 
-impl<const HIGH: usize> Panels for Packed<'_, HIGH> {
+impl<const LOW: usize, const HIGH: usize> Panels for Packed<'_, LOW, HIGH> {
     const IS_CHEAP: bool = false;
 
     #[inline(always)]
@@ -214,12 +216,13 @@ impl<const HIGH: usize> Panels for Packed<'_, HIGH> {
     ) {
         let Self(strip, words) = self;
         let vectors = tile.vectors;
-        assert!(tile.columns == strip.columns() && HIGH + 4 == strip.quant.bits());
+        assert!(tile.columns == strip.columns() && [LOW, HIGH] == strip.plane_bits());
         let strips = panels.map(|panel| &words[panel * strip.words()..][..strip.words()]);
-        let mut unpacker = Unpacker::<V, P, HIGH> {
+        let mut unpacker = Unpacker::<V, P, LOW, HIGH> {
             planes: [&[]; P],
             steps: [vectors.splat(0); P],
             offsets: [vectors.splat(0); P],
+            levels: strip.quant.level_bytes().map(|levels| cast([levels; 4])),
         };
         for index in 0..strip.tiles {
             let first = index * GROUP;
@@ -228,8 +231,7 @@ impl<const HIGH: usize> Panels for Packed<'_, HIGH> {
             unsafe {
                 unpacker.add_word::<0, R>(tile, first);
                 unpacker.add_word::<1, R>(tile, first);
-                // Only six-bit types have scales for each half.
-                if HIGH == 2 {
+                if strip.quant.has_halves() {
                     unpacker.start_half(vectors, strip, strips, index, 1);
                 }
                 unpacker.add_word::<2, R>(tile, first);
@@ -244,13 +246,16 @@ impl<const HIGH: usize> Panels for Packed<'_, HIGH> {
 }
 
 /// One tile of each of `P` strips.
-struct Unpacker<'a, V: Vectors, const P: usize, const HIGH: usize> {
+struct Unpacker<'a, V: Vectors, const P: usize, const LOW: usize, const HIGH: usize> {
     planes: [&'a [[u32; PANEL]]; P],
     steps: [V::Lanes; P],
     offsets: [V::Lanes; P],
+    levels: Option<V::Lanes>,
 }
 
-impl<'a, V: Vectors, const P: usize, const HIGH: usize> Unpacker<'a, V, P, HIGH> {
+impl<'a, V: Vectors, const P: usize, const LOW: usize, const HIGH: usize>
+    Unpacker<'a, V, P, LOW, HIGH>
+{
     #[inline(always)]
     fn start_half(
         &mut self,
@@ -263,16 +268,16 @@ impl<'a, V: Vectors, const P: usize, const HIGH: usize> Unpacker<'a, V, P, HIGH>
         for (p, words) in strips.into_iter().enumerate() {
             let packed = PackedTile::of(strip, words, index);
             let [steps, minimums] = packed.scales(half);
-            self.planes[p] = &packed.planes[..LOW_WORDS + HIGH];
+            self.planes[p] = &packed.planes[..LOW + HIGH];
             self.steps[p] = cast(steps);
             self.offsets[p] = vectors.multiply(cast(minimums), vectors.splat((-1f32).to_bits()));
-            for line in 0..(1 - half) * (LOW_WORDS + HIGH + 1) {
+            for line in 0..(1 - half) * (LOW + HIGH + 1) {
                 prefetch::<_, P>(packed.planes.as_ptr().wrapping_add(line));
             }
         }
     }
 
-    /// Adds the eight columns whose low bits are in this word. The tile starts at column `first`.
+    /// Adds the tile's `WORD`th eight columns. The tile starts at column `first`.
     ///
     /// # Safety
     /// The tile's columns must be among those of `tile`.
@@ -296,7 +301,10 @@ impl<'a, V: Vectors, const P: usize, const HIGH: usize> Unpacker<'a, V, P, HIGH>
         let vectors = tile.vectors;
         let mut codes = self.steps;
         for (codes, planes) in codes.iter_mut().zip(self.planes) {
-            *codes = quad_codes::<V, HIGH>(vectors, planes, quad);
+            *codes = quad_codes::<V, LOW, HIGH>(vectors, planes, quad);
+            if let (4, 0, Some(levels)) = (LOW, HIGH, self.levels) {
+                *codes = vectors.look_up(levels, *codes);
+            }
         }
         for byte in 0..4 {
             let mut weights = codes;
@@ -313,19 +321,20 @@ impl<'a, V: Vectors, const P: usize, const HIGH: usize> Unpacker<'a, V, P, HIGH>
 
 /// The codes of four adjacent columns, a byte each.
 #[inline(always)]
-fn quad_codes<V: Vectors, const HIGH: usize>(
+fn quad_codes<V: Vectors, const LOW: usize, const HIGH: usize>(
     vectors: V,
     planes: &[[u32; PANEL]],
     quad: usize,
 ) -> V::Lanes {
-    let low = vectors.shift(cast(planes[quad / 2]), quad as i32 % 2 * 4);
-    let low = vectors.and(low, vectors.splat(0x0f0f_0f0f));
+    let bit = quad * LOW;
+    let low = vectors.shift(cast(planes[bit / 8]), bit as i32 % 8);
+    let low = vectors.and(low, vectors.splat(((1 << LOW) - 1) * 0x0101_0101));
     if HIGH == 0 {
         return low;
     }
     let bit = quad * HIGH;
-    let high = vectors.shift(cast(planes[LOW_WORDS + bit / 8]), bit as i32 % 8 - 4);
-    vectors.or(low, vectors.and(high, vectors.splat(((1 << HIGH) - 1) * 0x1010_1010)))
+    let high = vectors.shift(cast(planes[LOW + bit / 8]), bit as i32 % 8 - LOW as i32);
+    vectors.or(low, vectors.and(high, vectors.splat(((1 << HIGH) - 1) * (0x0101_0101 << LOW))))
 }
 
 /// To the nearest BF16, ties to even. The product with 65,535 has room for only eight bits of the
@@ -339,12 +348,12 @@ fn to_bf16<V: Vectors>(vectors: V, value: V::Lanes) -> V::Lanes {
 #[cfg(test)]
 mod tests {
     use proofmark_protocol::Seeded;
-    use proofmark_protocol::quant::Quant;
 
     use super::super::unpack::{self, Tile};
     use super::super::vectors::{Avx2, Avx512};
     use super::*;
     use crate::backend::Element;
+    use crate::checkpoint::quant::TYPES;
 
     const COLUMNS: usize = 512;
     const PANELS: usize = 7;
@@ -352,11 +361,12 @@ mod tests {
     fn check(vectors: impl Vectors) {
         let seeded = Seeded::centred(1, "dot", 1.0);
         let operand = Vec::from_iter((0..25 * COLUMNS).map(|at| seeded.value(at)));
-        for quant in [Quant::Q4K, Quant::Q5K, Quant::Q6K, Quant::Q5_0, Quant::Q8_0] {
+        for quant in &TYPES {
             let strip = Strip::new(quant, COLUMNS);
-            // Every F16 among these words is finite.
+            // Every F16 among these words is finite, and no BF16 is near the subnormal ones.
+            let floor = if quant.name == "MXFP4" { 0x2000_2000 } else { 0 };
             let word = |at: usize| {
-                (at as u32).wrapping_mul(0x9e37_79b9).rotate_left(at as u32) & 0xbfff_bfff
+                (at as u32).wrapping_mul(0x9e37_79b9).rotate_left(at as u32) & 0xbfff_bfff | floor
             };
             let words = Vec::from_iter((0..PANELS * strip.words()).map(word));
             let mut tiles: Vec<Tile<u16>> = vec![[[0; PANEL]; GROUP]; PANELS * strip.tiles];

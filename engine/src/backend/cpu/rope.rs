@@ -12,7 +12,12 @@ pub fn rope<K: Element>(state: &State, op: &Rope, command: &Command) {
     let size = op.heads.size;
     let spacing = 1 + usize::from(op.gated);
     let rows = state.arena.read::<Row>(op.rows);
-    let qkv = state.arena.read::<f32>(op.qkv);
+    let mut qkv = state.arena.write::<f32>(op.qkv);
+    if let Some(biases) = op.biases.map(|biases| state.arena.read::<f32>(biases)) {
+        for row in qkv.chunks_mut(qkv_width(heads, op.gated)).take(command.rows) {
+            row.iter_mut().zip(&*biases).for_each(|(value, bias)| *value += bias);
+        }
+    }
     let angles = state.arena.read::<f32>(op.angles);
     let gains = op.gains.map(|gains| state.arena.read::<f32>(gains));
     let gain = |which: usize| gains.as_ref().map(|gains| &gains[which * size..][..size]);
@@ -37,6 +42,7 @@ pub fn rope<K: Element>(state: &State, op: &Rope, command: &Command) {
                 for head in 0..heads.query {
                     let out = &mut queries[(index * heads.query + head) * size..][..size];
                     rotate(source(spacing * head), gain(0), op.epsilon, angles, out);
+                    out.iter_mut().for_each(|value| *value *= op.query_multiplier);
                 }
                 if row.cache_row == NONE {
                     continue;

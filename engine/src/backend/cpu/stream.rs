@@ -63,7 +63,7 @@ pub fn embed(state: &State, op: &Embed, rows: usize) {
     let table = &state.matrices[op.table.id];
     let tokens: &[Row] = &state.arena.read(op.rows);
     finish_rows(state, op.stream, op.gain, op.table.columns, 0..rows, |row, panel, _| {
-        table.values(tokens[row].token as usize, panel)
+        table.values(tokens[row].token as usize, panel).map(|value| value * op.multiplier)
     });
 }
 
@@ -86,6 +86,9 @@ pub fn tap(state: &State, op: &Tap, rows: usize) {
     let mut out = state.arena.write::<f32>(op.out);
     for row in 0..rows {
         let from = op.residual.at(row * op.width * size_of::<f32>());
-        out[row * op.stride..][..op.width].copy_from_slice(&state.arena.read(from)[..op.width]);
+        let out = &mut out[row * op.stride..][..op.width];
+        out.iter_mut()
+            .zip(&*state.arena.read::<f32>(from))
+            .for_each(|(out, value)| *out = value * op.multiplier);
     }
 }

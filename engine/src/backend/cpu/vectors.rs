@@ -31,6 +31,8 @@ pub trait Vectors: Copy {
     fn shift(self, words: Self::Lanes, bits: i32) -> Self::Lanes;
     /// One byte of each word, as a float.
     fn byte(self, words: Self::Lanes, byte: usize) -> Self::Lanes;
+    /// Replaces each byte, which is below 16, with that entry of a table that stands four times over.
+    fn look_up(self, table: Self::Lanes, bytes: Self::Lanes) -> Self::Lanes;
 }
 
 /// The selectors of a byte shuffle that leaves only that byte of each of four words.
@@ -133,6 +135,11 @@ impl Vectors for Avx2 {
         let bytes: Self::Lanes = halves!(_mm256_shuffle_epi8(words, selectors));
         halves!(_mm256_cvtepi32_ps(bytes))
     }
+
+    #[inline(always)]
+    fn look_up(self, table: Self::Lanes, bytes: Self::Lanes) -> Self::Lanes {
+        halves!(_mm256_shuffle_epi8(table, bytes))
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -228,5 +235,10 @@ impl Vectors for Avx512 {
     fn byte(self, words: Self::Lanes, byte: usize) -> Self::Lanes {
         let bytes: Self::Lanes = whole!(_mm512_shuffle_epi8(words, [byte_selectors(byte); 4]));
         whole!(_mm512_cvtepi32_ps(bytes))
+    }
+
+    #[inline(always)]
+    fn look_up(self, table: Self::Lanes, bytes: Self::Lanes) -> Self::Lanes {
+        whole!(_mm512_shuffle_epi8(table, bytes))
     }
 }

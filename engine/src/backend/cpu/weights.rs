@@ -55,7 +55,7 @@ impl Weights {
             map.chunks_mut(LOAD_PANELS * size).zip(rows.chunks(LOAD_PANELS * PANEL))
         {
             panels.par_chunks_mut(size).zip(rows.par_chunks(PANEL)).for_each(pack);
-            tensors.iter().for_each(Tensor::release);
+            rows.chunk_by(|a, b| std::ptr::eq(a.0, b.0)).for_each(|own| own[0].0.release());
         }
         Ok(Self { map, dtype, strip, columns })
     }
@@ -86,14 +86,14 @@ impl Weights {
         std::array::from_fn(|i| columns[i][place(row % PANEL)].to_f32())
     }
 
-    /// `out[p * rows + r]` becomes panel `p` times operand row `r`.
-    pub fn multiply(&self, simd: Simd, operand: &[f32], out: &mut [Outputs]) {
+    /// `out[p * rows + r]` becomes panel `first + p` times operand row `r`.
+    pub fn multiply(&self, simd: Simd, first: usize, operand: &[f32], out: &mut [Outputs]) {
         let columns = self.columns;
         match self.dtype {
-            Dtype::Bf16 => self.share(simd, operand, out, |panels, out| {
+            Dtype::Bf16 => self.share(simd, first, operand, out, |panels, out| {
                 panel::bf16(simd, panels, operand, columns, out)
             }),
-            _ => self.share(simd, operand, out, |panels, out| {
+            _ => self.share(simd, first, operand, out, |panels, out| {
                 panel::portable::<f32>(panels, operand, columns, out)
             }),
         }
@@ -103,6 +103,7 @@ impl Weights {
     fn share<W: Element>(
         &self,
         simd: Simd,
+        first: usize,
         operand: &[f32],
         out: &mut [Outputs],
         multiply: impl Fn(&[W], &mut [Outputs]) + Sync,
@@ -115,7 +116,7 @@ impl Weights {
             panels.div_ceil(MOST_TASK_PANELS).next_multiple_of(rayon::current_num_threads());
         let each = panels.div_ceil(tasks);
         out.par_chunks_mut(each * rows).enumerate().for_each(|(task, out)| {
-            let first = task * each;
+            let first = first + task * each;
             let count = out.len() / rows;
             let Some(strip) = self.strip else {
                 return multiply(self.panels(first, count, size), out);

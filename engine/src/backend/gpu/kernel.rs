@@ -4,7 +4,7 @@ use std::fmt;
 
 use crate::ops::Matrix;
 
-const MAX_DEFINES: usize = 12;
+const MAX_DEFINES: usize = 18;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Entry {
@@ -18,6 +18,9 @@ pub enum Entry {
     AttendPipelined,
     AttendDecode,
     Delta,
+    Route,
+    Dispatch,
+    Combine,
     Gather,
     Tap,
     Pick,
@@ -44,8 +47,15 @@ impl Kernel {
 
     /// Adds the constants that `weights.hip` needs to read this matrix.
     pub fn reading(self, matrix: Matrix) -> Self {
-        let (bits, is_k) = matrix.quant.map_or((16, false), |quant| (quant.bits(), quant.is_k()));
-        self.with([("INPUTS", matrix.columns), ("BITS", bits), ("K_TYPE", is_k.into())])
+        let (bits, is_k) = matrix.quant.map_or((16, false), |quant| (quant.bits, quant.is_k()));
+        let kernel =
+            self.with([("INPUTS", matrix.columns), ("BITS", bits), ("K_TYPE", is_k.into())]);
+        let Some(quant) = matrix.quant else { return kernel };
+        let kernel = kernel.with([("SCALES", quant.scales as usize)]);
+        let Some(levels) = quant.level_bytes() else { return kernel };
+        let [a, b, c, d] = bytemuck::cast::<_, [u32; 4]>(levels).map(|word| word as usize);
+        let words = [("LEVELS_0", a), ("LEVELS_4", b), ("LEVELS_8", c), ("LEVELS_12", d)];
+        kernel.with(words).with([("DIVISOR", quant.divisor.into())])
     }
 
     /// The function's name, and the files that follow the common ones.
@@ -101,6 +111,9 @@ impl Kernel {
                 vec![cache(), attention(), include_str!("../../../kernels/attend_decode.hip")],
             ),
             Entry::Delta => ("delta", vec![include_str!("../../../kernels/delta.hip")]),
+            Entry::Route => ("route", vec![include_str!("../../../kernels/route.hip")]),
+            Entry::Dispatch => ("dispatch", vec![include_str!("../../../kernels/dispatch.hip")]),
+            Entry::Combine => ("combine", vec![include_str!("../../../kernels/combine.hip")]),
             Entry::Gather => ("gather", vec![include_str!("../../../kernels/gather.hip")]),
             Entry::Tap => ("tap", vec![include_str!("../../../kernels/tap.hip")]),
             Entry::Pick => ("pick", vec![include_str!("../../../kernels/pick.hip")]),

@@ -5,6 +5,7 @@
 use proofmark_protocol::op::Heads;
 use proofmark_protocol::{Phase, Problem, Seeded};
 
+use super::experts;
 use super::kernel::{Entry, Kernel};
 use super::launch_plan::{LaunchPlan, Product};
 use super::queue::MAX_ARGUMENTS;
@@ -75,17 +76,17 @@ pub struct Launch {
 }
 
 impl Launch {
-    fn new(kernel: Kernel, blocks: usize, threads: usize) -> Self {
+    pub fn new(kernel: Kernel, blocks: usize, threads: usize) -> Self {
         Self { kernel, blocks, threads, arguments: [None; MAX_ARGUMENTS], workspace_bytes: [0; 2] }
     }
 
-    fn with(mut self, argument: impl Into<Argument>) -> Self {
+    pub fn with(mut self, argument: impl Into<Argument>) -> Self {
         let vacant = self.arguments.iter_mut().find(|argument| argument.is_none());
         *vacant.expect("no kernel has more arguments") = Some(argument.into());
         self
     }
 
-    fn with_stream(self, stream: Stream, gain: Buffer) -> Self {
+    pub fn with_stream(self, stream: Stream, gain: Buffer) -> Self {
         self.with(stream.residual).with(stream.operand).with(stream.squares).with(gain)
     }
 }
@@ -95,7 +96,13 @@ pub fn of(command: &Command, plan: &LaunchPlan) -> Launch {
     match command.op {
         Op::Embed(op) => {
             let launch = Launch::new(Kernel::new(Entry::Embed, []).reading(op.table), rows, 256);
-            launch.with(op.rows).with(op.table).with_stream(op.stream, op.gain)
+            launch.with(op.rows).with(op.table).with_stream(op.stream, op.gain).with(op.multiplier)
+        }
+        Op::Linear(op @ Linear { routing: Some(routing), .. }) => {
+            let quantized = op.weight.quant.is_some();
+            let tiling =
+                Tiling::routed(command.phase, routing.segment_rows, quantized, &plan.architecture);
+            linear(&op, command.phase, rows, tiling, plan.processors).with(routing.segments)
         }
         Op::Linear(op) => {
             let product = Product::of(command).expect("it is a product");
@@ -112,9 +119,12 @@ pub fn of(command: &Command, plan: &LaunchPlan) -> Launch {
         }
         Op::Tap(op) => {
             let launch = Launch::new(Kernel::new(Entry::Tap, []), rows, 256);
-            launch.with(op.residual).with(op.width).with(op.out).with(op.stride)
+            launch.with(op.residual).with(op.width).with(op.out).with(op.stride).with(op.multiplier)
         }
         Op::Delta(op) => delta(&op, command.phase, rows, plan.processors),
+        Op::Route(op) => experts::route(&op, rows),
+        Op::Dispatch(op) => experts::dispatch(&op, rows),
+        Op::Combine(op) => experts::combine(&op, rows),
         Op::Pick(op) => pick(&op, rows),
         Op::Sample(op) => sample(&op, rows),
     }
@@ -150,11 +160,14 @@ pub fn check(command: &Command) -> Result<()> {
 
 pub fn linear(op: &Linear, phase: Phase, rows: usize, tiling: Tiling, processors: usize) -> Launch {
     let quantized = op.weight.quant.is_some();
+    let outputs = op.outputs();
+    let all_rows = op.routing.map_or(rows, |routing| routing.segments(rows) * routing.segment_rows);
     let start = |finish| {
         let kernel = tiling.kernel(phase, rows, finish, quantized).reading(op.weight);
+        let kernel = op.routing.map_or(kernel, |_| kernel.with([("ROUTED", 1)]));
         let threads = tiling.threads(phase) + 32 * tiling.producer_waves(quantized);
-        let launch = Launch::new(kernel, tiling.blocks(op.weight.rows, rows, processors), threads);
-        launch.with(op.operand).with(op.weight).with(rows).with(op.weight.rows)
+        let launch = Launch::new(kernel, tiling.blocks(outputs, all_rows, processors), threads);
+        launch.with(op.operand).with(op.weight).with(all_rows).with(outputs)
     };
     let normed = |finish, norm: Norm, out: Buffer| {
         let launch = start(finish).with(out).with(Argument::Null).with(norm.squares);
@@ -164,6 +177,7 @@ pub fn linear(op: &Linear, phase: Phase, rows: usize, tiling: Tiling, processors
         Finish::Project { norm, out, stride } => (normed(0, norm, out), stride),
         Finish::Gated { norm, out } => (normed(1, norm, out), 0),
         Finish::Residual { gain, stream } => (start(2).with_stream(stream, gain).with(0.0), 0),
+        Finish::Plain { out } => (normed(3, Norm { squares: out, epsilon: 0.0 }, out), outputs),
     };
     launch.with(stride).with(usize::from(tiling.ahead)).with(usize::from(tiling.lead))
 }
@@ -185,7 +199,8 @@ fn head_kernel(entry: Entry, phase: Phase, heads: Heads, kv: Kv, gated: bool) ->
 
 fn rope(op: &Rope, phase: Phase, rows: usize) -> Launch {
     let kernel = head_kernel(Entry::Rope, phase, op.heads, op.kv, op.gated)
-        .with([("NORMED", op.gains.is_some().into()), ("ROTATED", op.rotated)]);
+        .with([("NORMED", op.gains.is_some().into()), ("ROTATED", op.rotated)])
+        .with([("BIASED", op.biases.is_some().into())]);
     let blocks = (rows * (op.heads.query + 2 * op.heads.kv)).div_ceil(4);
     (Launch::new(kernel, blocks, 128).with(op.rows).with(rows).with(op.qkv))
         .with(op.gains.map_or(Argument::Null, Argument::Buffer))
@@ -194,6 +209,8 @@ fn rope(op: &Rope, phase: Phase, rows: usize) -> Launch {
         .with(op.queries)
         .with(op.kv.keys)
         .with(op.kv.values)
+        .with(op.biases.map_or(Argument::Null, Argument::Buffer))
+        .with(op.query_multiplier)
 }
 
 fn attend(op: &Attend, phase: Phase, rows: usize, plan: &LaunchPlan) -> Launch {

@@ -5,12 +5,12 @@ use std::fmt;
 use std::io::{ErrorKind, Write};
 use std::path::{Path, PathBuf};
 
-use proofmark_protocol::quant::Quant;
 use proofmark_protocol::{Digest, Phase, Problem, hub, input};
 use serde::{Deserialize, Serialize};
 
 use super::tiling::{Tiling, is_amd, is_hopper};
-use crate::ops::{Command, Op};
+use crate::checkpoint::quant::BlockType;
+use crate::ops::{Command, Linear, Op};
 use crate::{Result, files};
 
 const FORMAT: u32 = 1;
@@ -21,11 +21,30 @@ const AMD_PROCESSORS: usize = 40;
 const SHIPPED: [(&str, &str); 1] = [("sm_90", include_str!("../../../plans/sm_90.jsonl"))];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
+#[serde(try_from = "String", into = "String")]
 enum Weights {
     Bf16,
-    #[serde(untagged)]
-    Quantized(Quant),
+    Quantized(&'static BlockType),
+}
+
+impl TryFrom<String> for Weights {
+    type Error = String;
+
+    fn try_from(name: String) -> std::result::Result<Self, String> {
+        let quantized = BlockType::named(&name).map(Self::Quantized);
+        quantized
+            .or((name == "bf16").then_some(Self::Bf16))
+            .ok_or(format!("`{name}` is no type of weights"))
+    }
+}
+
+impl From<Weights> for String {
+    fn from(weights: Weights) -> Self {
+        match weights {
+            Weights::Bf16 => "bf16".into(),
+            Weights::Quantized(quant) => quant.name.to_lowercase(),
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -44,8 +63,9 @@ pub fn bucket(phase: Phase, rows: usize) -> usize {
 }
 
 impl Product {
+    /// The products of experts are in no plan.
     pub fn of(&Command { phase, rows, op }: &Command) -> Option<Self> {
-        let Op::Linear(op) = op else { return None };
+        let Op::Linear(op @ Linear { routing: None, .. }) = op else { return None };
         let outputs = op.weight.rows;
         let inputs = op.weight.columns;
         let weights = op.weight.quant.map_or(Weights::Bf16, Weights::Quantized);

@@ -2,6 +2,7 @@
 
 mod api;
 pub mod compiler;
+mod experts;
 pub mod kernel;
 pub mod launch;
 pub mod launch_plan;

@@ -21,8 +21,12 @@ pub fn run(gpu: &mut Gpu, with_graph: bool) -> Result<()> {
     // These squares make the norm's scale 1.
     let norm = Norm { squares: gpu.constant(&[16.0; ROWS * 2])?, epsilon: 0.0 };
     let out = gpu.allocate(ROWS * ROWS * size_of::<f32>())?;
-    let op =
-        Op::Linear(Linear { operand, weight, finish: Finish::Project { norm, out, stride: ROWS } });
+    let op = Op::Linear(Linear {
+        operand,
+        weight,
+        finish: Finish::Project { norm, out, stride: ROWS },
+        routing: None,
+    });
     let commands = [Command { phase: Phase::Prefill, rows: ROWS, op }];
     gpu.prepare(&commands)?;
 

@@ -76,6 +76,21 @@ impl Tiling {
         Self { staged, pipelined: false, waves, tiles, depth, ahead, lead: 0 }
     }
 
+    /// For the products of experts. A thread block takes one segment of rows.
+    pub fn routed(phase: Phase, segment_rows: usize, quantized: bool, architecture: &str) -> Self {
+        let row_tiles = (segment_rows / 16) as u8;
+        let is_staged =
+            phase == Phase::Prefill && row_tiles == 4 && (is_amd(architecture) || !quantized);
+        let (waves, tiles, depth) = match phase {
+            Phase::Decode => ([1, 1], [2, row_tiles], 3),
+            Phase::Prefill if is_staged => {
+                ([4, 1], [1, 4], if is_hopper(architecture) { 8 } else { 3 })
+            }
+            Phase::Prefill => ([4, 1], [1, row_tiles], 8 / row_tiles.max(2)),
+        };
+        Self { staged: is_staged, pipelined: false, waves, tiles, depth, ahead: 0, lead: 0 }
+    }
+
     /// Lists the pipelined tilings, each as deep as shared memory allows.
     pub fn all_pipelined() -> impl Iterator<Item = Self> {
         let tiles = (1..=8).map(|pairs| [2 * pairs, 1]).chain((2..=5).map(|pairs| [2 * pairs, 2]));

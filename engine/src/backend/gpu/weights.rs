@@ -5,10 +5,10 @@ use rayon::prelude::*;
 use super::launch::{self, PackSource};
 use super::{Gpu, STAGING_BYTES};
 use crate::Result;
-use crate::backend::packed::{LOW_WORDS, STRIP_ROWS, Strip};
+use crate::backend::packed::{STRIP_ROWS, Strip};
 use crate::backend::{Backend, Element, Memory, Parts};
 use crate::checkpoint::Tensor;
-use crate::ops::Matrix;
+use crate::ops::{Buffer, Matrix};
 
 /// A gated product's strip holds so many gate rows, and then their up rows.
 const RUN: usize = STRIP_ROWS / 2;
@@ -21,25 +21,30 @@ pub fn load(gpu: &mut Gpu, parts: Parts) -> Result<Matrix> {
     }
     let bytes = shape.rows.next_multiple_of(STRIP_ROWS) * shape.columns * 2;
     let matrix = parts.matrix(gpu.allocate(bytes)?.id);
-    let mut target = 0;
-    for tensor in parts.tensors() {
-        let (stride, advance) =
-            if matches!(parts, Parts::Gated(_)) { (STRIP_ROWS, RUN) } else { (RUN, tensor.rows) };
-        tile(gpu, matrix, tensor, target, stride)?;
-        target += advance;
+    let staging = gpu.allocate(STAGING_BYTES)?;
+    let mut first = 0;
+    for (index, tensor) in parts.tensors().iter().enumerate() {
+        let (target, stride) = match parts {
+            Parts::Stacked(_) => (first, RUN),
+            Parts::Gated(_) if index % 2 == 0 => (first, STRIP_ROWS),
+            Parts::Gated(_) => (first - tensor.rows + RUN, STRIP_ROWS),
+        };
+        tile(gpu, matrix, tensor, [target, stride], staging)?;
+        first += tensor.rows;
     }
+    gpu.free(staging)?;
     Ok(matrix)
 }
 
 /// Every architecture then loads a lane's share of a plane in few, wide parts.
 fn place(row: usize, word: usize, words: usize) -> usize {
-    if words == LOW_WORDS { row * words + word } else { (row % 8 * words + word) * 2 + row / 8 }
+    if words == 4 { row * words + word } else { (row % 8 * words + word) * 2 + row / 8 }
 }
 
 fn load_packed(gpu: &mut Gpu, parts: Parts, strip: Strip) -> Result<Matrix> {
     let mut rows = parts.rows();
-    if matches!(parts, Parts::Gated(_)) {
-        rows.sort_by_key(|(_, row)| row / RUN);
+    if let Parts::Gated([gate, ..]) = parts {
+        rows.chunks_mut(2 * gate.rows).for_each(|pair| pair.sort_by_key(|(_, row)| row / RUN));
     }
     let strip_bytes = 4 * strip.words();
     let buffer = gpu.allocate(rows.len().div_ceil(STRIP_ROWS) * strip_bytes)?;
@@ -55,13 +60,13 @@ fn load_packed(gpu: &mut Gpu, parts: Parts, strip: Strip) -> Result<Matrix> {
     Ok(parts.matrix(buffer.id))
 }
 
-/// Has the device write a tensor as BF16 tiles.
+/// Has the device write a tensor as BF16 tiles. Its rows pass through the `buffer`.
 fn tile(
     gpu: &mut Gpu,
     matrix: Matrix,
     tensor: &Tensor,
-    target: usize,
-    stride: usize,
+    [target, stride]: [usize; 2],
+    buffer: Buffer,
 ) -> Result<()> {
     let run = |gpu: &mut Gpu, rows, source| {
         let launch = launch::pack(matrix, rows, target, stride, source);
@@ -76,7 +81,6 @@ fn tile(
         tensor.read_row(row, &mut values);
         values.into_iter().map(u16::from_f32)
     };
-    let buffer = gpu.allocate(STAGING_BYTES)?;
     let row_bytes = 2 * tensor.columns;
     for first in (0..tensor.rows).step_by(STAGING_BYTES / row_bytes) {
         let rows = first..tensor.rows.min(first + STAGING_BYTES / row_bytes);
@@ -93,5 +97,5 @@ fn tile(
         run(gpu, rows, PackSource::Rows(buffer))?;
     }
     tensor.release();
-    gpu.free(buffer)
+    Ok(())
 }

@@ -3,15 +3,20 @@
 use serde_json::{Value, json};
 
 use super::Metadata;
-use super::header::Header;
+use super::header::Listed;
 use crate::checkpoint::Config;
+use crate::checkpoint::architecture::{ARCHITECTURES, Architecture, Experts};
 
 /// A field of `config.json`, its key below the architecture's name, and whether all files have it.
-const FIELDS: [(&str, &str, bool); 15] = [
+const FIELDS: [(&str, &str, bool); 19] = [
     ("num_hidden_layers", "block_count", true),
     ("max_position_embeddings", "context_length", true),
     ("hidden_size", "embedding_length", true),
-    ("intermediate_size", "feed_forward_length", true),
+    ("intermediate_size", "feed_forward_length", false),
+    ("num_experts", "expert_count", false),
+    ("num_experts_per_tok", "expert_used_count", false),
+    ("moe_intermediate_size", "expert_feed_forward_length", false),
+    ("shared_expert_intermediate_size", "expert_shared_feed_forward_length", false),
     ("num_attention_heads", "attention.head_count", true),
     ("rms_norm_eps", "attention.layer_norm_rms_epsilon", true),
     ("num_key_value_heads", "attention.head_count_kv", false),
@@ -24,11 +29,18 @@ const FIELDS: [(&str, &str, bool); 15] = [
     ("linear_num_value_heads", "ssm.time_step_rank", false),
     ("layer_types", "attention.recurrent_layers", false),
 ];
+/// A Granite's multipliers, likewise.
+const MULTIPLIERS: [(&str, &str); 4] = [
+    ("attention_multiplier", "attention.scale"),
+    ("embedding_multiplier", "embedding_scale"),
+    ("residual_multiplier", "residual_scale"),
+    ("logits_scaling", "logit_scale"),
+];
 /// Keys that would change the arithmetic.
 const REFUSED: [&str; 7] = [
-    "expert_count",
+    "expert_weights_scale",
+    "expert_gating_func",
     "attention.sliding_window",
-    "attention.scale",
     "rope.scale_linear",
     "rope.scaling.attn_factor",
     "rope.scaling.yarn_ext_factor",
@@ -37,21 +49,29 @@ const REFUSED: [&str; 7] = [
 /// The file names one end of text, and these models may have been trained to use another.
 const ENDS: [&str; 4] = ["<|endoftext|>", "<|im_end|>", "<|end_of_text|>", "<|eot_id|>"];
 
-pub fn read(Header { metadata, tensors }: &Header) -> Result<Config, String> {
-    let architecture =
-        metadata.get("general.architecture").and_then(Value::as_str).unwrap_or_default();
-    let model_type = match architecture {
-        "llama" | "qwen3" => architecture,
-        "qwen35" => "qwen3_5_text",
-        _ => {
-            return Err(format!(
-                "its architecture is `{architecture}`, not llama, qwen3 or qwen35"
-            ));
-        }
-    };
+pub fn architecture(metadata: &Metadata) -> Result<&'static Architecture, String> {
+    let name = metadata.get("general.architecture").and_then(Value::as_str).unwrap_or_default();
+    ARCHITECTURES.iter().find(|it| it.in_gguf == name).ok_or_else(|| {
+        let mut known = Vec::from_iter(ARCHITECTURES.iter().map(|it| it.in_gguf));
+        known.dedup();
+        format!("its architecture is `{name}`, not {}", known.join(", "))
+    })
+}
+
+/// `tensors` are those of every part.
+pub fn read(metadata: &Metadata, tensors: &[&Listed]) -> Result<Config, String> {
+    let Architecture { model_type, in_gguf: architecture, experts, .. } = *architecture(metadata)?;
     let own = |key: &str| metadata.get(&format!("{architecture}.{key}"));
     let count = |key: &str| own(key).and_then(Value::as_u64);
-    if let Some(key) = REFUSED.iter().find(|key| own(key).is_some_and(|value| value != 0)) {
+    let dense = experts.is_none().then_some("expert_count");
+    let unscaled =
+        MULTIPLIERS.map(|(_, key)| key).into_iter().filter(|_| experts != Some(Experts::Granite));
+    if let Some(key) = REFUSED
+        .into_iter()
+        .chain(dense)
+        .chain(unscaled)
+        .find(|key| own(key).is_some_and(|value| value != 0))
+    {
         return Err(format!(
             "it sets `{architecture}.{key}`, which this engine does not implement"
         ));
@@ -68,6 +88,8 @@ pub fn read(Header { metadata, tensors }: &Header) -> Result<Config, String> {
         "model_type": model_type,
         "vocab_size": vocab.ok_or("the tensor `token_embd.weight` is missing")?,
         "tie_word_embeddings": shape("output.weight").is_none(),
+        // llama.cpp takes this of every Qwen3 with experts, and its converter does not record it.
+        "norm_topk_prob": true,
         "eos_token_id": stop_tokens(metadata),
         "linear_value_head_dim": count("ssm.inner_size").zip(count("ssm.time_step_rank"))
             .and_then(|(all, heads)| all.checked_div(heads)),
@@ -85,6 +107,12 @@ pub fn read(Header { metadata, tensors }: &Header) -> Result<Config, String> {
             None if required => return Err(format!("`{architecture}.{key}` is missing")),
             None => {}
         }
+    }
+    for (field, key) in MULTIPLIERS.into_iter().filter(|_| experts == Some(Experts::Granite)) {
+        json[field] = own(key).cloned().unwrap_or_default();
+    }
+    if json.get("num_key_value_heads").is_none() {
+        json["num_key_value_heads"] = Value::Null;
     }
     let usual_size = || count("embedding_length")?.checked_div(count("attention.head_count")?);
     let head_size = count("attention.key_length").or_else(usual_size);

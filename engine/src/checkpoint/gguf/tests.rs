@@ -1,12 +1,18 @@
 //! The reader, on the files that `tests/gguf/make.py` wrote with llama.cpp's own tools.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
 
 use memmap2::MmapMut;
 use proofmark_protocol::Digest;
 use proptest::prelude::*;
 
+use super::header::Header;
 use super::*;
+
+fn open(map: Arc<Mmap>, path: &Path) -> Result<(Config, TensorIndex, Metadata), String> {
+    index(vec![Part { path: path.into(), header: Header::read(&map)?, map }])
+}
 
 fn read(name: &str) -> Vec<u8> {
     std::fs::read(
@@ -41,10 +47,7 @@ fn every_type_unpacks_to_the_bits_that_the_gguf_package_gives() {
         assert_eq!(&Digest::of(bytemuck::cast_slice::<f32, u8>(&values)), digest, "{key}");
         types.insert(kind);
     }
-    assert_eq!(
-        Vec::from_iter(types),
-        ["BF16", "F16", "F32", "Q4_K", "Q5_0", "Q5_K", "Q6_K", "Q8_0"]
-    );
+    assert_eq!(types, TYPES.iter().map(|it| it.name).chain(["BF16", "F16", "F32"]).collect());
 }
 
 #[test]
@@ -52,8 +55,7 @@ fn what_cannot_be_read_is_refused_by_name() {
     assert_eq!(patched("GGUF", 0, &[]).unwrap().stop_tokens[0], 0);
     let embedding = "token_embd.weight";
     for (anchor, skip, bytes, why) in [
-        (embedding, 20, &[2][..], "`token_embd.weight` has type Q4_0"),
-        (embedding, 20, &[23], "has type IQ4_XS"),
+        (embedding, 20, &[16][..], "`token_embd.weight` has type IQ2_XXS"),
         (embedding, 20, &[42], "has type Q2_0"),
         (embedding, 20, &[99], "has type 99"),
         (embedding, 4, &[32], "not whole blocks"),
@@ -91,7 +93,7 @@ proptest! {
         if let Ok((_, tensors, metadata)) = open(map(&file), Path::new("")) {
             _ = tokenizer(&metadata);
             for tensor in tensors.entries.values().flat_map(|entry| &entry.tensor) {
-                prop_assert!(tensor.rows * tensor.columns <= 2 * file.len());
+                prop_assert!(tensor.rows * tensor.columns <= 4 * file.len());
             }
         }
     }

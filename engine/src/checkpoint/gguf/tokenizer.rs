@@ -65,7 +65,9 @@ fn byte_level(fields: &Fields) -> Result<(Value, bool), String> {
     let is_llama = ["llama-bpe", "llama3", "llama-v3"].contains(&name);
     let steps = match name {
         "gpt-2" => json!([bytes(true)]),
-        "smollm" => json!([{ "type": "Digits", "individual_digits": true }, bytes(true)]),
+        "smollm" | "refact" | "starcoder" => {
+            json!([{ "type": "Digits", "individual_digits": true }, bytes(true)])
+        }
         "qwen2" | "deepseek-r1-qwen" => words("", ""),
         "qwen35" => words(r"\p{M}", ""),
         _ if is_llama => words("", "{1,3}"),

@@ -66,6 +66,7 @@ impl Harness<'_> {
                 Op::Embed(Embed {
                     rows,
                     table: self.matrix(table, None, quant, vocab, width)?,
+                    multiplier: 1.0,
                     gain: self.input(Layout::Plain(width), 1, gain)?,
                     stream: self.stream(width, None)?,
                 })
@@ -248,7 +249,7 @@ impl Harness<'_> {
         let Product { inputs, outputs, operand, weight, quant } = product;
         let weight = self.matrix(weight, up, quant, outputs, inputs)?;
         let operand = self.input(Layout::Operand(inputs), self.call.rows.len(), operand)?;
-        Ok(Op::Linear(Linear { operand, weight, finish }))
+        Ok(Op::Linear(Linear { operand, weight, finish, routing: None }))
     }
 
     fn rope(
@@ -272,6 +273,8 @@ impl Harness<'_> {
             qkv: self.input(Layout::Plain(qkv_width(heads, gated)), count, qkv)?,
             gated,
             gains: gains.transpose()?,
+            biases: None,
+            query_multiplier: 1.0,
             epsilon,
             angles: self.upload(bytemuck::cast_slice(&rotary.table(positions)))?,
             rotated: rotary.dimensions(),

@@ -2,9 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use proofmark_protocol::Floats;
 use proofmark_protocol::op::{Call, Operation, Output, Row};
 use proofmark_protocol::tiling::{self, Excerpt, Excerpted, Tiled};
+use proofmark_protocol::{Floats, Problem};
 
 use super::check;
 use crate::Result;
@@ -13,7 +13,10 @@ use crate::ops::{Command, Finish, Linear, Op};
 use crate::runner::Runner;
 
 /// Asks the back end about every row count, so that no rule of its choice is repeated here.
-pub fn tilings(runner: &Runner) -> Vec<Tiled> {
+pub fn tilings(runner: &Runner) -> Result<Vec<Tiled>> {
+    let beyond = |what: &str| {
+        Problem::absent(format!("no `op` can express {what}: claim the layers rule for this model"))
+    };
     let mut largest = BTreeMap::new();
     for command in runner.resident.commands_to_prepare(false) {
         let Op::Linear(Linear { weight, finish, .. }) = command.op else { continue };
@@ -21,8 +24,10 @@ pub fn tilings(runner: &Runner) -> Vec<Tiled> {
             Finish::Project { .. } => (tiling::Finish::Project, weight.rows),
             Finish::Gated { .. } => (tiling::Finish::Gated, weight.rows / 2),
             Finish::Residual { .. } => (tiling::Finish::Residual, weight.rows),
+            Finish::Plain { .. } => return Err(beyond("experts")),
         };
-        let product = (command.phase, finish, weight.columns, outputs, weight.quant);
+        let quant = weight.quant.map(|quant| quant.in_protocol().ok_or_else(|| beyond(quant.name)));
+        let product = (command.phase, finish, weight.columns, outputs, quant.transpose()?);
         let known = largest.entry(product).or_insert(command);
         known.rows = known.rows.max(command.rows);
     }
@@ -41,7 +46,7 @@ pub fn tilings(runner: &Runner) -> Vec<Tiled> {
             tiling: alike[0].1.clone(),
         }));
     }
-    all
+    Ok(all)
 }
 
 pub fn excerpt(backend: &mut dyn Backend, excerpt: &Excerpt) -> Result<Excerpted> {
