@@ -42,15 +42,22 @@ pub const SEEDED: Choice = ("storage", "seeded");
 pub const SAFETENSORS: Choice = ("storage", "safetensors");
 pub const GGUF: Choice = ("storage", "gguf");
 pub const HYBRID: Choice = ("family", "qwen3.5");
+pub const EXPERTS: Choice = ("mlp-kind", "experts");
+pub const ALL_BLOCK_TYPES: Choice = ("block-types", "all");
 
 pub const AXES: &[Axis] = &[
     axis("storage", &["seeded", "safetensors", "gguf"]),
     axis("family", &["llama", "qwen3", "qwen3.5"]),
+    axis("relative", &["llama", "mistral", "qwen2"]).beside(&[LLAMA]).unpaired(),
+    axis("mlp-kind", &["dense", "experts"]).unpaired(),
     axis("dtype", &["bf16", "f16", "f32"]).beside(&[SAFETENSORS, GGUF]).unpaired(),
     axis("tensor-types", &["alike", "mixed"]).beside(&[SAFETENSORS]).unpaired(),
     axis("tied-head", &["omitted", "stored"]).beside(&[SAFETENSORS]).unpaired(),
     axis("shards", &["one", "several"]).beside(&[SAFETENSORS]).unpaired(),
     axis("quantisation", &["none", "blocks-of-32", "k-quants"]).beside(&[GGUF]).unpaired(),
+    axis("block-types", &["usual", "all"])
+        .beside(&[("quantisation", "blocks-of-32"), ("quantisation", "k-quants")])
+        .unpaired(),
     axis("header-padding", &["usual", "other"]).beside(&[SAFETENSORS]).unpaired(),
     axis("tensor-padding", &["usual", "other"]).beside(&[GGUF]).unpaired(),
     axis("nesting", &["text", "with-vision"]).beside(&[HYBRID]).unpaired(),
@@ -88,8 +95,11 @@ pub const AXES: &[Axis] = &[
 
 /// Choices that no case has together.
 const CONFLICTS: &[[Choice; 2]] = &[
-    // llama.cpp's converter writes this scaling only for a Llama.
-    [GGUF, ("rope-scaling", "llama3")],
+    // The relative of Llama that has experts is Granite.
+    [EXPERTS, ("relative", "mistral")],
+    [EXPERTS, ("relative", "qwen2")],
+    // transformers reads few types in a Qwen3.5.
+    [HYBRID, ALL_BLOCK_TYPES],
     // `llama-quantize` needs rows of whole blocks.
     [("quantisation", "blocks-of-32"), ("alignment", "16")],
     [("quantisation", "k-quants"), ("alignment", "16")],
@@ -101,7 +111,6 @@ const CONFLICTS: &[[Choice; 2]] = &[
     [GGUF, ("nesting", "with-vision")],
     [("tied-head", "stored"), ("head", "own")],
 ];
-/// With this, the first of those conflicts does not arise.
 const LLAMA: Choice = ("family", "llama");
 
 /// Reads `AXIS=LEVEL`.
@@ -180,8 +189,14 @@ impl Choices {
     }
 
     pub fn can_meet(&self) -> bool {
-        let mut conflicts = CONFLICTS.iter().skip(self.has(LLAMA).into());
-        !conflicts.any(|pair| pair.iter().all(|choice| self.has(*choice)))
+        let has_all = |choices: &[Choice]| choices.iter().all(|choice| self.has(*choice));
+        // llama.cpp's converter writes this scaling only for a Llama.
+        let loses_scaling =
+            self.has(("rope-scaling", "llama3")) && !self.has(("relative", "llama"));
+        // transformers reads the experts of no other family from a GGUF file.
+        let lacks_oracle = self.has(EXPERTS) && !self.has(("family", "qwen3"));
+        let is_unsavable = self.has(GGUF) && (loses_scaling || lacks_oracle);
+        !is_unsavable && !CONFLICTS.iter().any(|pair| has_all(pair))
     }
 
     /// Returns those that are not the simplest of their axis, as `AXIS=LEVEL`.

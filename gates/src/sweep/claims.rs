@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use super::choices::{ALL_BLOCK_TYPES, EXPERTS};
 use super::draw::Draw;
 use super::workloads::{PINNED_CONCURRENCY, SAMPLED_CONCURRENCY, Workloads};
 use crate::plan::Rule;
@@ -48,7 +49,8 @@ impl Claims {
             let says = "Each sampled token is the reference sampler's, with its log-probability.";
             claims.claim("sampled", says, json!({ "rule": "free-running", "runs": ["sampled"] }));
         }
-        if with_ops {
+        // No `op` can express these.
+        if with_ops && !draw.has(EXPERTS) && !draw.has(ALL_BLOCK_TYPES) {
             let says = "Each fused operation is within the rounding error of its FP64 reference.";
             claims.claim("ops", says, json!({ "rule": "ops" }));
         }

@@ -6,7 +6,7 @@
 use std::collections::BTreeSet;
 
 use super::case::{cost, within};
-use super::choices::{AXES, Axis, Choice, Choices, Excluded, HYBRID, SEEDED};
+use super::choices::{AXES, Axis, Choice, Choices, Excluded, HYBRID, SEEDED, parse};
 use super::dice::Dice;
 use super::draw::{Draw, Scale};
 use super::model::Shape;
@@ -24,7 +24,7 @@ const CASE_BYTES: usize = 28_000;
 /// Two choices that must meet. An unpaired choice stands twice, and need only occur.
 pub type Pair = [Choice; 2];
 
-pub fn pairs(choices: &Choices) -> Vec<Pair> {
+fn pairs(choices: &Choices) -> Vec<Pair> {
     let made = Vec::from_iter(choices.made());
     let mut pairs = Vec::new();
     for (index, (axis, first)) in made.iter().enumerate() {
@@ -60,7 +60,7 @@ pub fn simplest_with(pair: Pair) -> Option<Choices> {
 }
 
 /// Returns every pair that some case within the limits has.
-pub fn possible_pairs() -> BTreeSet<Pair> {
+fn possible_pairs() -> BTreeSet<Pair> {
     let mut all = BTreeSet::new();
     for (index, axis) in AXES.iter().enumerate() {
         let later = AXES[index + 1..].iter().filter(|other| axis.is_paired && other.is_paired);
@@ -73,10 +73,23 @@ pub fn possible_pairs() -> BTreeSet<Pair> {
     all
 }
 
-pub fn draws(seed: u64) -> Vec<Draw> {
+/// Returns the pairs that meet in none of these specs, each of which lists its choices.
+pub fn open_pairs(specs: &[String]) -> Result<BTreeSet<Pair>, String> {
+    let mut open = possible_pairs();
+    for text in specs {
+        let mut listed = text.lines().filter_map(|line| line.strip_prefix("- "));
+        let simplest = Choices::simplest(&Excluded::new())?;
+        let choices =
+            listed.try_fold(simplest, |all, it| parse(it).map(|choice| all.with(choice)))?;
+        pairs(&choices).iter().for_each(|pair| _ = open.remove(pair));
+    }
+    Ok(open)
+}
+
+pub fn draws(seed: u64, open: &BTreeSet<Pair>) -> Vec<Draw> {
     let mut dice = Dice::new(seed, "covering");
     let bytes = |draw: &Draw| CASE_BYTES + Shape::of(draw).saved_bytes(draw);
-    let sets = (0..SETS).map(|_| cover(possible_pairs(), &mut dice));
+    let sets = (0..SETS).map(|_| cover(open.clone(), &mut dice));
     sets.min_by_key(|set| set.iter().map(bytes).sum::<usize>()).expect("there is a set")
 }
 

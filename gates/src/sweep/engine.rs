@@ -5,7 +5,7 @@ use proofmark_protocol::{Hello, Site, capability};
 use serde_json::{Value, json};
 
 use super::case::Interface;
-use super::choices::{Choice, Excluded, GGUF, HYBRID, SAFETENSORS};
+use super::choices::{ALL_BLOCK_TYPES, Choice, EXPERTS, Excluded, GGUF, HYBRID, SAFETENSORS};
 use crate::messages::suggest;
 use crate::plan::{Adapter, Comparator, strongest_forced_rule};
 use crate::project::Project;
@@ -14,7 +14,11 @@ use crate::spec;
 /// The choices that need a capability.
 const NEEDS: &[(Choice, &str)] = &[
     (HYBRID, capability::QWEN35),
+    (("relative", "mistral"), capability::MISTRAL),
+    (("relative", "qwen2"), capability::QWEN2),
+    (EXPERTS, capability::EXPERTS),
     (GGUF, capability::GGUF),
+    (ALL_BLOCK_TYPES, capability::GGUF_TYPES),
     (("kv-dtype", "fp8"), capability::FP8_KV),
     (("sampling", "temperature"), capability::SAMPLING),
     (("sampling", "filtered"), capability::SAMPLING),

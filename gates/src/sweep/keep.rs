@@ -29,13 +29,18 @@ pub fn keep(engine: &Swept, spec: &Path, target: &Path) -> Result<String> {
     Ok(target.spec())
 }
 
-/// Writes the covering set into a folder that is new or empty. Returns the paths of its specs.
+/// Adds cases to the covering set in a folder, until every pair meets. Returns the paths of their specs.
 pub fn write_covering(sweep: &Sweep, target: &Path) -> Result<Vec<String>> {
     let project = sweep.engine.project;
     let parent = inside(project, target)?;
-    let is_free = target.read_dir().map_or(!target.exists(), |mut all| all.next().is_none());
-    ensure!(is_free, "{parent} is not empty: remove the old set first");
-    let cases = in_parallel(&covering::draws(sweep.seed), sweep.jobs, |draw| {
+    let folder_of = |number: usize| Folder(format!("{parent}/covering-{number:02}"));
+    let paths = (1..).map(|number| project.root.join(folder_of(number).spec()));
+    let specs = paths.take_while(|path| path.exists()).map(|path| files::read_text(&path));
+    let specs = specs.collect::<Result<Vec<_>>>()?;
+    let entries = target.read_dir().map_or(usize::from(target.exists()), Iterator::count);
+    ensure!(entries == 2 * specs.len(), "{parent} holds something other than a covering set");
+    let open = covering::open_pairs(&specs).map_err(anyhow::Error::msg)?;
+    let cases = in_parallel(&covering::draws(sweep.seed, &open), sweep.jobs, |draw| {
         // Another seed draws other values for the same choices.
         let redraw = |count| Ok(Draw { seed: draw.seed + count as u64, ..draw.clone() });
         let prepared = sweep.first_sound(redraw)?.1;
@@ -43,10 +48,10 @@ pub fn write_covering(sweep: &Sweep, target: &Path) -> Result<Vec<String>> {
         Ok(prepared)
     })?;
     let keep = |(prepared, number): (&Prepared, usize)| {
-        let folder = Folder(format!("{parent}/covering-{number:02}"));
+        let folder = folder_of(number);
         prepared.keep(&folder, sweep.engine).map(|()| folder.spec())
     };
-    cases.iter().zip(1..).map(keep).collect()
+    cases.iter().zip(specs.len() + 1..).map(keep).collect()
 }
 
 /// Returns the folder that goes with a spec's path.

@@ -11,6 +11,7 @@ mod dice;
 mod draw;
 pub mod driver;
 pub mod engine;
+mod experts;
 pub mod explainer;
 mod journal;
 pub mod keep;

@@ -3,12 +3,17 @@
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::choices::{GGUF, HYBRID, SEEDED};
+use super::choices::{ALL_BLOCK_TYPES, EXPERTS, GGUF, HYBRID, SEEDED};
 use super::draw::Draw;
+use super::experts::Experts;
 use super::rope;
 
 /// The row length of llama.cpp's K-quants.
 const K_BLOCK: usize = 256;
+/// The types with such rows. The first three are the usual ones.
+const K_TYPES: [&str; 8] = ["q4_k", "q5_k", "q6_k", "q2_k", "q3_k", "iq4_xs", "iq3_s", "iq3_xxs"];
+/// The less usual types with blocks of 32.
+const OTHER_TYPES: [&str; 5] = ["q4_0", "q4_1", "q5_1", "iq4_nl", "mxfp4"];
 
 /// What `oracles/python/save.py` needs in order to save a model.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -23,6 +28,9 @@ pub struct Recipe {
     /// Whether a head is stored, although the config ties it. Its last row has been trained apart.
     stores_tied_head: bool,
     sharded: bool,
+    /// Whether all the experts of a layer are stored in two tensors, as transformers holds them.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    fused: bool,
     /// Whether tensors start at other offsets than the usual tools give them.
     repadded: bool,
     quantisation: Option<Quantisation>,
@@ -46,6 +54,7 @@ pub struct Shape {
     head_size: usize,
     pub vocab: usize,
     delta: Delta,
+    experts: Option<Experts>,
 }
 
 struct Delta {
@@ -109,7 +118,9 @@ impl Shape {
         };
         let recurrent = recurrent_layers(draw);
         let delta = Delta::of(draw);
-        Self { recurrent, hidden, mlp, heads, kv_heads, head_size, vocab, delta }
+        let block = if draw.has(("quantisation", "k-quants")) { K_BLOCK } else { 32 };
+        let experts = draw.has(EXPERTS).then(|| Experts::of(draw, block, is_ragged));
+        Self { recurrent, hidden, mlp, heads, kv_heads, head_size, vocab, delta, experts }
     }
 
     /// How many weights the layers have, near enough.
@@ -122,7 +133,8 @@ impl Shape {
                 ((2 + gates) * self.heads + 2 * self.kv_heads) * self.head_size
             }
         };
-        self.recurrent.iter().map(|layer| (mixer(layer) + 3 * self.mlp) * self.hidden).sum()
+        let mlp = self.mlp + self.experts.as_ref().map_or(0, |it| it.count * it.width);
+        self.recurrent.iter().map(|layer| (mixer(layer) + 3 * mlp) * self.hidden).sum()
     }
 
     pub fn table_weights(&self) -> usize {
@@ -214,6 +226,7 @@ impl Recipe {
             mixes_types: draw.has(("tensor-types", "mixed")),
             stores_tied_head: draw.has(("tied-head", "stored")),
             sharded: draw.has(("shards", "several")),
+            fused: draw.has(EXPERTS) && !draw.has(GGUF) && draw.dice("expert layout").flip(),
             repadded: draw.has(("header-padding", "other"))
                 || draw.has(("tensor-padding", "other")),
             quantisation: quantisation(draw, shape),
@@ -223,10 +236,14 @@ impl Recipe {
 }
 
 fn text_config(draw: &Draw, shape: &Shape, longest: usize) -> Value {
-    let (model_type, usual_head_size) = match draw.level("family") {
-        "llama" => ("llama", shape.hidden / shape.heads),
-        "qwen3" => ("qwen3", 128),
-        _ => ("qwen3_5_text", 256),
+    let shared_out = shape.hidden / shape.heads;
+    let (model_type, usual_head_size) = match (draw.level("family"), shape.experts.is_some()) {
+        ("llama", false) => (draw.level("relative"), shared_out),
+        ("llama", true) => ("granitemoe", shared_out),
+        ("qwen3", false) => ("qwen3", 128),
+        ("qwen3", true) => ("qwen3_moe", shared_out),
+        (_, false) => ("qwen3_5_text", 256),
+        (_, true) => ("qwen3_5_moe_text", 256),
     };
     // The norms of a head see values near 1, and only a large epsilon changes those.
     let epsilons: &[f64] = match draw.level("epsilon") {
@@ -252,13 +269,17 @@ fn text_config(draw: &Draw, shape: &Shape, longest: usize) -> Value {
         "eos_token_id": 0,
     });
     rope::add(draw, &mut config);
+    shape.experts.iter().for_each(|experts| experts.add_to(draw, &mut config));
+    if model_type == "mistral" {
+        config["sliding_window"] = draw.dice("window").flip().then_some(longest).into();
+    }
     let mut defaults =
         json!({ "head_dim": usual_head_size, "tie_word_embeddings": false, "rope_theta": 1e4 });
     if draw.has(HYBRID) {
         add_delta(draw, shape, &mut config);
         defaults["full_attention_interval"] = 4.into();
         defaults["partial_rotary_factor"] = 0.25.into();
-    } else if draw.has(("family", "llama")) {
+    } else if ["llama", "granitemoe"].contains(&model_type) {
         defaults["num_key_value_heads"] = shape.heads.into();
     }
     if draw.has(("spelling", "terse")) {
@@ -286,7 +307,7 @@ fn add_delta(draw: &Draw, shape: &Shape, config: &mut Value) {
 /// As a published Qwen3.5 is, with the smallest vision model that transformers will build.
 fn with_vision(text: Value) -> Value {
     json!({
-        "model_type": "qwen3_5",
+        "model_type": text["model_type"].as_str().map(|name| name.trim_end_matches("_text")),
         "tie_word_embeddings": text["tie_word_embeddings"] == true,
         "vision_config": {
             "depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "patch_size": 2,
@@ -302,6 +323,7 @@ fn quantisation(draw: &Draw, shape: &Shape) -> Option<Quantisation> {
     // transformers reads no Q5_0 in a Qwen3.5, and that is also the type to which Q4_K falls back.
     let (five_bits, four_bits) =
         if draw.has(HYBRID) { ("Q8_0", "Q6_K") } else { ("Q5_0", "Q4_K_M") };
+    let has_all = draw.has(ALL_BLOCK_TYPES);
     let mix = if draw.has(("quantisation", "blocks-of-32")) {
         dice.pick(&["Q8_0", five_bits])
     } else if draw.has(("quantisation", "k-quants")) {
@@ -309,7 +331,8 @@ fn quantisation(draw: &Draw, shape: &Shape) -> Option<Quantisation> {
         let mut kinds = ["ffn_down"].to_vec();
         kinds
             .extend(shape.hidden.is_multiple_of(K_BLOCK).then(|| dice.pick(&["ffn_up", "attn_k"])));
-        let mut types = ["q4_k", "q5_k", "q6_k"].iter().cycle().skip(dice.between(0, 2));
+        let known = &K_TYPES[..if has_all { K_TYPES.len() } else { 3 }];
+        let mut types = known.iter().cycle().skip(dice.between(0, known.len() - 1));
         for layer in 0..shape.recurrent.len() {
             let rules = kinds.iter().zip(&mut types);
             exceptions.extend(rules.map(|(kind, it)| format!("blk.{layer}.{kind}={it}")));
@@ -322,5 +345,10 @@ fn quantisation(draw: &Draw, shape: &Shape) -> Option<Quantisation> {
     let kind = dice.pick(&["attn_q.weight", "attn_v", "ffn_gate", "attn_output"]);
     let its_type = dice.pick(&["q8_0", five_bits, "f16", "bf16"]).to_lowercase();
     exceptions.push(format!("{kind}={its_type}"));
+    for kind in
+        ["attn_k", "attn_v", "ffn_up", "ffn_gate", "ffn_down"].into_iter().filter(|_| has_all)
+    {
+        exceptions.push(format!("{kind}={}", dice.pick(&OTHER_TYPES)));
+    }
     Some(Quantisation { mix: mix.into(), exceptions })
 }

@@ -5,7 +5,7 @@ use proofmark_protocol::list_files;
 
 use super::case::{Case, Interface};
 use super::choices::{AXES, Axis, Choices, Excluded, GGUF, HYBRID, SAFETENSORS, SEEDED, parse};
-use super::covering::{pairs, possible_pairs, simplest_with};
+use super::covering::{open_pairs, simplest_with};
 use super::draw::{Draw, Scale};
 use super::shrink::shrink;
 
@@ -81,20 +81,14 @@ fn shrinking_keeps_only_the_choices_that_the_failure_needs() {
 #[test]
 fn every_pair_of_choices_meets_in_the_committed_covering_set() {
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../specs/covering");
-    let mut open = possible_pairs();
+    let mut specs = Vec::new();
     let mut bytes = 0;
     for name in list_files(&folder, &["."]).unwrap() {
         let content = std::fs::read(folder.join(&name)).unwrap();
         bytes += content.len();
-        if name.ends_with(".md") {
-            let text = String::from_utf8(content).unwrap();
-            let listed = text.lines().filter_map(|line| line.strip_prefix("- "));
-            let simplest = Choices::simplest(&Excluded::new()).unwrap();
-            let choices = listed.fold(simplest, |all, it| all.with(parse(it).unwrap()));
-            pairs(&choices).iter().for_each(|pair| _ = open.remove(pair));
-        }
+        specs.extend(name.ends_with(".md").then(|| String::from_utf8(content).unwrap()));
     }
-    assert_eq!(open, BTreeSet::new(), "write the set again, as docs/sweep.md says");
+    assert_eq!(open_pairs(&specs), Ok(BTreeSet::new()), "add cases, as docs/sweep.md says");
     assert!(bytes < 3_000_000, "it takes {bytes} bytes");
 }
 
