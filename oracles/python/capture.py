@@ -10,6 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import experts
 import names
 import torch
 import transformers
@@ -175,6 +176,7 @@ def capture(source: Path, job: dict[str, Any]) -> dict[str, torch.Tensor]:
 
     record("control-position", lambda: each(shift=1))
     record("control-slot", lambda: each(lose=True))
+    routed = experts.router_logits(model, each) if experts.mixtures(model) else []
     model = None  # So that its memory serves the next one.
     model = load(source, torch.bfloat16, device)
     if job["fp8_cache"]:
@@ -182,6 +184,10 @@ def capture(source: Path, job: dict[str, Any]) -> dict[str, torch.Tensor]:
     for attention in ("eager", "sdpa"):
         model.set_attn_implementation(attention)
         record(f"bf16-{attention}", each)
+    if routed:
+        rounded = experts.router_logits(model, each)
+        with experts.breaking_ties(model, [a - b for a, b in zip(rounded, routed, strict=True)]):
+            record("bf16-near-ties", each)
     record("held-out", lambda: forced_in_one_batch(model, prompts, tokens))
     torch.manual_seed(0)
     for number in range(job["nudged_runs"]):

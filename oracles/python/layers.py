@@ -97,15 +97,11 @@ def attend(oracle: Oracle, attention: Any, rows: torch.Tensor) -> torch.Tensor:
     return torch.cat(outputs)
 
 
-def mlp_of(layer: Any) -> Any:
-    return layer.block_sparse_moe if hasattr(layer, "block_sparse_moe") else layer.mlp
-
-
 def mixture(oracle: Oracle, place: int) -> Any:
     """The mixture of experts that leads to a place, if one does."""
     layers = oracle.model.model.layers
     index, is_mlp = divmod(place - 1, 2)
-    mlp = mlp_of(layers[index]) if is_mlp and index < len(layers) else None
+    mlp = experts.mlp_of(layers[index]) if is_mlp and index < len(layers) else None
     return mlp if experts.router_of(mlp) is not None else None
 
 
@@ -117,7 +113,7 @@ def part(oracle: Oracle, place: int) -> tuple[Any, Callable[[torch.Tensor], torc
         return decoder.norm, oracle.model.lm_head
     layer = decoder.layers[index]
     if is_mlp:
-        return layer.post_attention_layernorm, lambda rows: mlp_of(layer)(rows[None])[0]
+        return layer.post_attention_layernorm, lambda rows: experts.mlp_of(layer)(rows[None])[0]
     if hasattr(layer, "linear_attn"):
         return layer.input_layernorm, lambda rows: layer.linear_attn(rows[None])[0]
     return layer.input_layernorm, functools.partial(attend, oracle, layer.self_attn)
@@ -142,7 +138,7 @@ def run(oracle: Oracle, place: int, rows: torch.Tensor, choices: Any = None) -> 
         multiplier = 1 / getattr(config, "logits_scaling", 1.0)
     with contextlib.ExitStack() as stack:
         if choices is not None:
-            stack.enter_context(experts.choosing(mixture(oracle, place), choices))
+            stack.enter_context(experts.choosing(mixture(oracle, place), lambda _: choices))
         return (part(oracle, place)[1](rows) * multiplier).float()
 
 

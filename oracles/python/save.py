@@ -131,7 +131,13 @@ def quantise(program: str, whole: Path, target: Path, mix: str, exceptions: list
     flags = [word for rule in exceptions for word in ("--tensor-type", rule)]
     if any(rule.endswith("iq3_xxs") for rule in exceptions):
         flags += ["--imatrix", flat_importance(whole).name]
-    command: list[Any] = [Path(program).absolute(), *flags, whole.absolute(), target.absolute(), mix]
+    command: list[Any] = [
+        Path(program).absolute(),
+        *flags,
+        whole.absolute(),
+        target.absolute(),
+        mix,
+    ]
     subprocess.run(command, check=True, cwd=whole.parent)
 
 

@@ -12,6 +12,9 @@ use crate::pin::{Pin, Rerun, TOP, Truth};
 
 const MARGIN: f64 = 1.5;
 const CALIBRATION_RUNS: [&str; 2] = ["bf16-sdpa", "bf16-eager"];
+/// Only a model with experts has this run, whose routers break their near-ties the other way. A broken
+/// tie is rare and large, so two runs may have none. This one counts towards the tail alone.
+const NEAR_TIES_RUN: &str = "bf16-near-ties";
 const HELD_OUT_RUN: &str = "held-out";
 const CONTROL_RUNS: [&str; 2] = ["control-position", "control-slot"];
 const FORMAT: u32 = 1;
@@ -163,10 +166,14 @@ impl Pin {
                 deviation.with_context(|| format!("the pin has no whole `{name}` run"))?,
             );
         }
-        let bound = |statistic: fn(&Deviation) -> f64| {
-            MARGIN * CALIBRATION_RUNS.iter().map(|name| statistic(&runs[name])).fold(0.0, f64::max)
+        let usual = CALIBRATION_RUNS.map(|name| runs[name]);
+        let near_ties =
+            self.reruns.get(NEAR_TIES_RUN).and_then(|run| self.truth.deviation_for(run, view));
+        let tail = |statistic: fn(&Deviation) -> f64| {
+            MARGIN * usual.iter().chain(&near_ties).map(statistic).fold(0.0, f64::max)
         };
-        let band = Band { mean: bound(|d| d.mean), p99: bound(|d| d.p99), max: bound(|d| d.max) };
+        let mean = MARGIN * usual.iter().map(|run| run.mean).fold(0.0, f64::max);
+        let band = Band { mean, p99: tail(|run| run.p99), max: tail(|run| run.max) };
         let mut objections = Vec::new();
         for (name, deviation) in &runs {
             match (CONTROL_RUNS.contains(name), band.admits(deviation)) {
@@ -177,6 +184,7 @@ impl Pin {
                 _ => {}
             }
         }
+        runs.extend(near_ties.map(|run| (NEAR_TIES_RUN, run)));
         Ok(Calibration { band, runs, objections })
     }
 }
@@ -281,6 +289,17 @@ mod tests {
         run.choices[7] = 3;
         let expected = Deviation { mean: 0.07, p99: 2.0, max: 8.0, gap: 3.0, worst_position: 2 };
         assert_eq!(truth().deviation(&run), Some(expected));
+    }
+
+    #[test]
+    fn broken_near_ties_widen_the_tail_alone_and_the_controls_must_still_fail() {
+        let with_ties = |control| {
+            let mut pin = pin(0.25, control);
+            pin.reruns.insert(NEAR_TIES_RUN.into(), shifted(1.0));
+            pin.calibrate().unwrap()
+        };
+        assert_eq!(with_ties(0.5).band, Band { mean: 0.375, p99: 1.5, max: 1.5 });
+        assert_eq!([0.5, 0.375].map(|control| with_ties(control).objections.len()), [0, 1]);
     }
 
     #[test]
