@@ -15,9 +15,13 @@ pub fn user_cache() -> Option<PathBuf> {
     folder_in("XDG_CACHE_HOME").or_else(|| Some(std::env::home_dir()?.join(".cache")))
 }
 
+/// Where the hub's own clients keep their token and their cache. `None` without a home folder.
+pub fn home() -> Option<PathBuf> {
+    folder_in("HF_HOME").or_else(|| Some(user_cache()?.join("huggingface")))
+}
+
 /// The cache that the hub's own clients use. `None` without a home folder.
 pub fn cache() -> Option<PathBuf> {
-    let home = || folder_in("HF_HOME").or_else(|| Some(user_cache()?.join("huggingface")));
     folder_in("HF_HUB_CACHE").or_else(|| Some(home()?.join("hub")))
 }
 

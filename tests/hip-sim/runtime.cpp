@@ -138,6 +138,11 @@ int hipGetDevicePropertiesR0600(char* properties, int device) {
   return SUCCESS;
 }
 
+int hipMemGetInfo(size_t* free, size_t* total) {
+  const char* given = getenv("PROOFMARK_SIM_MEMORY");
+  return *free = *total = given ? strtoull(given, nullptr, 10) : size_t(1) << 40, SUCCESS;
+}
+
 int hipMalloc(char** out, size_t bytes) {
   forbid_capture(__func__);
   MAY_FAIL;

@@ -4,7 +4,7 @@ mod captured;
 mod cpu;
 mod element;
 pub mod gpu;
-mod packed;
+pub mod packed;
 
 use std::time::{Duration, Instant};
 
@@ -118,10 +118,8 @@ pub trait Backend: Memory {
     fn switch_use(&self, _commands: &[Command]) -> SwitchUse {
         [(counter::PLANNED_PASSES, false), (counter::OVERLAPPED_PASSES, false)]
     }
-    /// How many bytes are free, if an allocation that is too large would not say so itself.
-    fn room(&self) -> Option<usize> {
-        None
-    }
+    /// How many bytes are free, if that is known.
+    fn room(&self) -> Option<usize>;
     /// Refuses a layout that this back end has no order for.
     fn check_layout(&self, _layout: Layout) -> Result<()> {
         Ok(())

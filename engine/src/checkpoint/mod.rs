@@ -59,18 +59,16 @@ impl Checkpoint {
         let path = Path::new(model);
         if path.is_dir() {
             Self::open_folder(Folder::at(path), None)
+        } else if !path.is_file() && hub::is_id(model) {
+            let hub::Fetched { id, commit, snapshot, gguf } = hub::fetch(model, revision)?;
+            let checkpoint = match gguf {
+                Some(name) => Self::open_gguf(Folder::at(&snapshot), &name, Some(commit))?,
+                None => Self::open_folder(Folder::at(&snapshot), Some(commit))?,
+            };
+            Ok(Self { hub_id: Some(id), ..checkpoint })
         } else if path.is_file() || model.ends_with(".gguf") {
-            let mut folder = Folder::at(path.parent().unwrap_or(path));
             let name = path.file_name().unwrap_or_default().to_string_lossy();
-            let (config, tensors, metadata) = gguf::open(&mut folder, &name)?;
-            Ok(Self::new(config, Source::Gguf(tensors, metadata), folder, None))
-        } else if hub::is_id(model) {
-            let snapshot = hub::fetch(model, revision)?;
-            let commit = snapshot.file_name().map(|name| name.to_string_lossy().into_owned());
-            Ok(Self {
-                hub_id: Some(model.into()),
-                ..Self::open_folder(Folder::at(&snapshot), commit)?
-            })
+            Self::open_gguf(Folder::at(path.parent().unwrap_or(path)), &name, None)
         } else {
             let hidden = model
                 .split_once('/')
@@ -98,6 +96,11 @@ impl Checkpoint {
             "tie_word_embeddings": true,
         }));
         Self::new(config.expect("it is valid"), Source::Seed(0), Folder::at(Path::new("")), None)
+    }
+
+    fn open_gguf(mut folder: Folder, name: &str, revision: Option<String>) -> Result<Self> {
+        let (config, tensors, metadata) = gguf::open(&mut folder, name)?;
+        Ok(Self::new(config, Source::Gguf(tensors, metadata), folder, revision))
     }
 
     fn open_folder(mut folder: Folder, revision: Option<String>) -> Result<Self> {

@@ -1,9 +1,10 @@
 //! Goes through loading a model without keeping anything, to find what would stop the real load.
 
-use proofmark_protocol::Problem;
+use proofmark_protocol::{Problem, Site};
 
 use super::cache::Cache;
 use crate::Result;
+use crate::backend::packed::{STRIP_ROWS, Strip};
 use crate::backend::{Backend, Layout, Memory, Parts};
 use crate::checkpoint::Checkpoint;
 use crate::model::Model;
@@ -39,8 +40,11 @@ impl<F: Fn(Layout) -> Dtype> Memory for DryRun<F> {
     fn load_matrix(&mut self, parts: Parts) -> Result<Matrix> {
         let matrix = parts.matrix(0);
         self.matrices.push(matrix);
-        let bits = matrix.quant.map_or(16, |quant| quant.bits);
-        self.allocate(matrix.rows * matrix.columns / 8 * bits).map(|_| matrix)
+        let strip_bytes = match matrix.quant {
+            Some(quant) => 4 * Strip::new(quant, matrix.columns).words(),
+            None => 2 * STRIP_ROWS * matrix.columns,
+        };
+        self.allocate(matrix.rows.div_ceil(STRIP_ROWS) * strip_bytes).map(|_| matrix)
     }
 
     fn element(&self, layout: Layout) -> Dtype {
@@ -48,7 +52,8 @@ impl<F: Fn(Layout) -> Dtype> Memory for DryRun<F> {
     }
 }
 
-/// A host grants memory that it does not have, and kills the process that then uses it.
+/// A host grants memory that it does not have, and kills the process that then uses it. A GPU would
+/// refuse only once most of the model had been read.
 pub fn check(backend: &dyn Backend, checkpoint: &Checkpoint, limits: Limits) -> Result<()> {
     let mut dry_run = DryRun::new(|layout| backend.element(layout));
     Model::load(&mut dry_run, checkpoint, 0)?;
@@ -69,8 +74,15 @@ pub fn check(backend: &dyn Backend, checkpoint: &Checkpoint, limits: Limits) -> 
     } else if cache > room {
         return Err(Problem::absent(short("the cache", cache, shrink)));
     } else if weights.saturating_add(cache) > room {
-        // Only the part of the cache that is in use takes memory.
-        eprintln!("warning: {}", short("a full cache beside the weights", weights + cache, shrink));
+        let why = short("a full cache beside the weights", weights + cache, shrink);
+        // On a host, only the part of the cache that is in use takes memory.
+        if backend.device().site != Site::Cpu {
+            return Err(Problem::absent(format!(
+                "{why}. The weights alone take {} MB",
+                weights / 1_000_000
+            )));
+        }
+        eprintln!("warning: {why}");
     }
     Ok(())
 }

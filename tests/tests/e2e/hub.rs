@@ -6,27 +6,46 @@ use std::path::{Path, PathBuf};
 
 use proofmark_protocol::Digest;
 use proofmark_tests::checkpoint::Checkpoint;
-use proofmark_tests::{Ran, engine, run};
+use proofmark_tests::{Ran, engine, root, run};
 use safetensors::Dtype;
+use serde_json::json;
 
 const COMMIT: &str = "0123456789012345678901234567890123456789";
 
-/// Serves a folder until the process ends. `damage` changes each weight file on its way out.
+/// Serves a folder as `owner/tiny`, until the process ends. `damage` changes each weight file on its way
+/// out. `owner/old` is its former name, under which the first two requests find the hub busy.
 pub fn serve(folder: PathBuf, damage: fn(&mut Vec<u8>)) -> String {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let endpoint = format!("http://{}", listener.local_addr().unwrap());
     std::thread::spawn(move || {
+        let mut refusals =
+            ["429 -\r\nRetry-After: 0", "503 -\r\nRateLimit: \"api\";r=0;t=0"].into_iter();
         for mut stream in listener.incoming().flatten() {
             let head: Vec<String> = BufReader::new(&stream)
                 .lines()
                 .map_while(Result::ok)
                 .take_while(|line| !line.is_empty())
                 .collect();
-            let name = head[0].split(' ').nth(1).unwrap().rsplit('/').next().unwrap();
+            let route = head[0].split(' ').nth(1).unwrap();
+            if route.contains("/owner/old/") {
+                let moved = format!("307 -\r\nLocation: {}", route.replace("/old/", "/tiny/"));
+                let answer = refusals.next().unwrap_or(&moved);
+                write!(
+                    stream,
+                    "HTTP/1.1 {answer}\r\nContent-Length: 0\r\nConnection: close\r\n\r\n"
+                )
+                .unwrap();
+                continue;
+            }
+            let name = route.rsplit('/').next().unwrap();
+            let content = match route.starts_with("/api/models/") {
+                true => Ok(listing(&folder)),
+                false => std::fs::read(folder.join(name)),
+            };
             let authorised = head.iter().any(|line| line.ends_with("Bearer secret"));
             let from =
                 head.iter().find_map(|line| line.strip_prefix("Range: bytes=")?.strip_suffix('-'));
-            let (status, mut body) = match std::fs::read(folder.join(name)) {
+            let (status, mut body) = match content {
                 _ if !authorised => (401, Vec::new()),
                 Ok(body) => (if from.is_some() { 206 } else { 200 }, body),
                 Err(_) => (404, Vec::new()),
@@ -48,11 +67,21 @@ pub fn serve(folder: PathBuf, damage: fn(&mut Vec<u8>)) -> String {
     endpoint
 }
 
+fn listing(folder: &Path) -> Vec<u8> {
+    let names = folder.read_dir().unwrap().map(|entry| entry.unwrap().file_name());
+    let siblings = Vec::from_iter(names.map(|name| json!({"rfilename": name.to_str()})));
+    json!({"sha": COMMIT, "siblings": siblings}).to_string().into()
+}
+
 fn fetch(endpoint: &str, home: &Path, token: &str) -> Ran {
     fetch_with(endpoint, home, token, "0")
 }
 
 fn fetch_with(endpoint: &str, home: &Path, token: &str, offline: &str) -> Ran {
+    fetch_model("owner/tiny", endpoint, home, token, offline)
+}
+
+fn fetch_model(model: &str, endpoint: &str, home: &Path, token: &str, offline: &str) -> Ran {
     let mut engine = engine();
     engine
         .env_clear()
@@ -65,7 +94,7 @@ fn fetch_with(endpoint: &str, home: &Path, token: &str, offline: &str) -> Ran {
         .env("HF_HOME", home)
         .env("HF_TOKEN", token);
     let arguments =
-        "generate --backend=cpu --model=owner/tiny --requests=/dev/stdin --max-tokens=2";
+        format!("generate --backend=cpu --model={model} --requests=/dev/stdin --max-tokens=2");
     run(engine.args(arguments.split(' ')), r#"{"prompt_ids": [1]}"#)
 }
 
@@ -95,4 +124,28 @@ fn an_interrupted_download_goes_on_where_it_stopped() {
     let resumed = fetch(&hub(|body| body[0] ^= 1), home.path(), "secret");
     assert!(!resumed.stderr.contains("SHA-256"), "the download started again");
     resumed.exits(0);
+}
+
+#[test]
+fn a_stored_token_opens_a_renamed_repository_on_a_busy_hub() {
+    let model = Checkpoint::llama().save(Dtype::BF16, 1);
+    let home = tempfile::tempdir().unwrap();
+    std::fs::write(home.path().join("token"), "secret\n").unwrap();
+    let hub = serve(model.path().into(), |_| {});
+    fetch_model("owner/old", &hub, home.path(), "", "0").exits(0).says("the hub is busy");
+}
+
+#[test]
+fn a_tag_picks_one_gguf_file_which_then_serves_offline() {
+    let [repository, home] = [(); 2].map(|()| tempfile::tempdir().unwrap());
+    let sound = root().join("specs/fixtures/models/gguf/llama.gguf");
+    std::fs::copy(sound, repository.path().join("tiny-Q4_K_M.gguf")).unwrap();
+    std::fs::write(repository.path().join("tiny-Q8_0.gguf"), "no model").unwrap();
+    let hub = serve(repository.path().into(), |_| {});
+    let fetch = |model, offline| fetch_model(model, &hub, home.path(), "secret", offline);
+    fetch("owner/tiny", "0").exits(3).says("several GGUF models").says("tiny-Q8_0.gguf");
+    let online = fetch("owner/tiny:q4_k_m", "0").exits(0);
+    assert!(!online.stderr.contains("Q8_0"), "another file was downloaded");
+    assert_eq!(fetch("owner/tiny:Q4_K_M", "1").exits(0).stdout, online.stdout);
+    fetch("owner/tiny:Q8_0", "1").exits(3).says("unset HF_HUB_OFFLINE");
 }

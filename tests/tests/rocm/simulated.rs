@@ -49,6 +49,22 @@ fn every_call_can_fail_cleanly() {
     }
 }
 
+#[test]
+fn a_model_that_cannot_fit_the_device_is_refused_with_its_sizes_before_it_loads() {
+    run(&mut command(root().join("tests/hip-sim/build.sh")), "").exits(0);
+    let mut engine = engine();
+    engine
+        .args("protocol --backend=hip --model=specs/fixtures/models/qwen3-30b-a3b-q4km".split(' '));
+    engine
+        .env("ROCM_PATH", "target/hip-sim")
+        .env("PROOFMARK_SIM_MEMORY", "16000000000")
+        .current_dir(root());
+    run(&mut engine, "")
+        .exits(3)
+        .says("too little memory for the weights: 18")
+        .says("16000 are free");
+}
+
 /// The CPU runs these shapes, and a GPU's tiles cannot hold them.
 const ON_A_GPU: &[Case] = &[
     ("decode embed", "width", "48", "multiples of 32"),

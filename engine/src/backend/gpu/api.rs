@@ -126,6 +126,16 @@ impl Api {
         Ok(format!("{number} ({})", self.library.file_of(name)?.display()))
     }
 
+    /// Returns how many bytes of the selected device are free.
+    pub fn free_bytes(&self) -> Result<usize> {
+        type Ask = unsafe extern "C" fn(*mut usize, *mut usize) -> c_int;
+        let name = self.vendor.choose("hipMemGetInfo", "cuMemGetInfo_v2");
+        let [mut free, mut total] = [0; 2];
+        // SAFETY: the signature is that of both headers, and both numbers outlive the call.
+        let status = unsafe { self.library.function::<Ask>(name)?(&mut free, &mut total) };
+        self.check(status, "give its free memory").map(|()| free)
+    }
+
     fn hip_device_calls(&self) -> Result<(Select, Describe)> {
         // SAFETY: the signatures are the header's.
         unsafe {

@@ -193,6 +193,10 @@ impl Memory for Gpu {
 }
 
 impl Backend for Gpu {
+    fn room(&self) -> Option<usize> {
+        self.queue.api.free_bytes().ok()
+    }
+
     fn device(&self) -> Device {
         self.queue.device.clone()
     }

@@ -1,73 +1,49 @@
-//! Downloads from the Hugging Face hub, into the cache that its own clients use.
+//! The hub's HTTP interface, and the cache that its own clients use.
 //!
-//! The `hf-hub` crate's small blocking client reads metadata from a ranged GET, which mirrors do
-//! not answer with a commit. This asks with HEAD, as the hub's Python client does.
+//! The `hf-hub` crate cannot be built without its Xet and async HTTP clients, which would add minutes
+//! to a first build. This asks as the hub's Python client does.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use proofmark_protocol::hub::{is_commit, model_cache};
-use proofmark_protocol::{Digest, Problem};
+use proofmark_protocol::hub::{home, is_commit, model_cache};
+use proofmark_protocol::{Digest, Problem, input};
+use serde::Deserialize;
 
-use super::shards::{INDEX, SINGLE, ShardIndex};
-use super::{CONFIG, Folder, GENERATION_CONFIG, TOKENIZER};
 use crate::{Result, files, progress};
 
-fn is_word(part: &str) -> bool {
-    part.starts_with(|c: char| c.is_ascii_alphanumeric())
-        && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+const MOST_REDIRECTS: u32 = 8;
+/// A hub that is busy is asked again so many times.
+const MOST_RETRIES: u32 = 5;
+const BUSY: [u16; 5] = [429, 500, 502, 503, 504];
+/// The hub counts requests in windows of this length.
+const LONGEST_WAIT_S: u64 = 300;
+
+/// A repository at one commit.
+#[derive(Deserialize)]
+pub struct Listing {
+    pub sha: String,
+    siblings: Vec<Sibling>,
 }
 
-/// `OWNER/NAME`, unless `OWNER` is a folder here: then it is a mistyped path.
-pub fn is_id(model: &str) -> bool {
-    model
-        .split_once('/')
-        .is_some_and(|(owner, name)| is_word(owner) && is_word(name) && !Path::new(owner).is_dir())
+#[derive(Deserialize)]
+struct Sibling {
+    rfilename: String,
 }
 
-/// The snapshot folder of `id` at `revision`. It is named after the commit.
-pub fn fetch(id: &str, revision: &str) -> Result<PathBuf> {
-    if !revision.split('/').all(is_word) {
-        return Err(Problem::bad_input(format!("`{revision}` is not a branch, tag or commit")));
+impl Listing {
+    pub fn files(self) -> Vec<String> {
+        self.siblings.into_iter().map(|file| file.rfilename).collect()
     }
-    let hub = Hub::new(id)?;
-    let commit = hub.commit(revision)?;
-    let snapshot = hub.cache.join("snapshots").join(&commit);
-    let require = |name: &str| match hub.get(&commit, name)? {
-        true => Ok(()),
-        false => Err(Problem::absent(format!("the hub has no {name} for {id} at {revision}"))),
-    };
-    require(CONFIG)?;
-    hub.get(&commit, TOKENIZER)?;
-    hub.get(&commit, GENERATION_CONFIG)?;
-    if !snapshot.join(INDEX).exists() && hub.get(&commit, SINGLE)? {
-        return Ok(snapshot);
-    }
-    require(INDEX)?;
-    let mut folder = Folder::at(&snapshot);
-    for shard in folder.json::<ShardIndex>(INDEX)?.files().map_err(|why| folder.bad(INDEX, why))? {
-        require(&shard)?;
-    }
-    Ok(folder.path)
-}
-
-/// Adds to the snapshot those of these files that the model has.
-pub fn fetch_also(
-    id: &str,
-    commit: &str,
-    names: impl IntoIterator<Item = impl AsRef<str>>,
-) -> Result<()> {
-    let hub = Hub::new(id)?;
-    names.into_iter().try_for_each(|name| hub.get(commit, name.as_ref()).map(drop))
 }
 
 #[derive(Clone)]
-struct Hub {
+pub struct Hub {
     id: String,
     endpoint: String,
-    cache: PathBuf,
+    pub cache: PathBuf,
     /// The longest silence.
     patience: Duration,
 }
@@ -76,8 +52,34 @@ fn variable(name: &str) -> Option<String> {
     std::env::var(name).ok().filter(|value| !value.is_empty())
 }
 
+fn is_set(name: &str) -> bool {
+    variable(name).is_some_and(|it| !["0", "false", "no", "off"].contains(&&*it.to_lowercase()))
+}
+
+/// Returns the token that is given, or else the one that `hf auth login` has stored.
+fn token() -> Option<String> {
+    let stored = || {
+        let path =
+            variable("HF_TOKEN_PATH").map(PathBuf::from).or_else(|| Some(home()?.join("token")))?;
+        input::text(&path, input::DOCUMENT_BYTES)
+            .ok()
+            .filter(|_| !is_set("HF_HUB_DISABLE_IMPLICIT_TOKEN"))
+    };
+    variable("HF_TOKEN")
+        .or_else(stored)
+        .map(|token| token.trim().into())
+        .filter(|it: &String| !it.is_empty())
+}
+
+/// Returns how long a busy hub asks to be left alone, in either of its headers.
+fn asked_wait_s(response: &ureq::Response) -> Option<u64> {
+    let window =
+        || response.header("ratelimit")?.split(';').find_map(|it| it.trim().strip_prefix("t="));
+    response.header("retry-after").or_else(window)?.parse().ok()
+}
+
 impl Hub {
-    fn new(id: &str) -> Result<Self> {
+    pub fn new(id: &str) -> Result<Self> {
         let cache = model_cache(id)
             .ok_or_else(|| Problem::absent("there is no home folder: set HF_HOME"))?;
         let endpoint = variable("HF_ENDPOINT").unwrap_or("https://huggingface.co".into());
@@ -85,73 +87,125 @@ impl Hub {
             id: id.into(),
             endpoint: endpoint.trim_end_matches('/').into(),
             cache,
-            patience: Duration::from_secs(300),
+            patience: Duration::from_secs(LONGEST_WAIT_S),
         })
     }
 
     /// A GET `from` that byte on, or else a HEAD. `None` if the hub says that there is no such
     /// file.
     fn ask(&self, revision: &str, name: &str, from: Option<u64>) -> Result<Option<ureq::Response>> {
-        if variable("HF_HUB_OFFLINE")
-            .is_some_and(|it| !["0", "false", "no", "off"].contains(&&*it.to_lowercase()))
-        {
-            let why = format!("{name} of {} is not in the cache: unset HF_HUB_OFFLINE", self.id);
-            return Err(Problem::absent(why));
+        let revision = revision.replace('/', "%2F");
+        self.request(&format!("/{}/resolve/{revision}/{name}", self.id), name, from)
+    }
+
+    /// As `ask`, for any route. `what` is for messages.
+    fn request(
+        &self,
+        route: &str,
+        what: &str,
+        from: Option<u64>,
+    ) -> Result<Option<ureq::Response>> {
+        let id = &self.id;
+        if is_set("HF_HUB_OFFLINE") {
+            return Err(Problem::absent(format!(
+                "{what} of {id} is not in the cache: unset HF_HUB_OFFLINE"
+            )));
         }
-        let (method, redirects) = if from.is_some() { ("GET", 8) } else { ("HEAD", 0) };
-        // The hub puts its headers on the redirect, so HEAD does not follow one.
+        let (method, redirects) =
+            if from.is_some() { ("GET", MOST_REDIRECTS) } else { ("HEAD", 0) };
+        // The hub puts a file's headers on the redirect to its store, so HEAD does not follow that.
         let agent = ureq::builder()
             .redirects(redirects)
             .redirect_auth_headers(ureq::RedirectAuthHeaders::SameHost)
             .timeout_connect(self.patience.min(Duration::from_secs(30)))
             .timeout_read(self.patience)
             .build();
-        let id = &self.id;
-        let revision = revision.replace('/', "%2F");
-        let url = format!("{}/{id}/resolve/{revision}/{name}", self.endpoint);
-        let mut request = agent.request(method, &url);
-        if let Some(token) = variable("HF_TOKEN") {
-            request = request.set("Authorization", &format!("Bearer {token}"));
-        }
-        if let Some(from) = from.filter(|from| *from > 0) {
-            request = request.set("Range", &format!("bytes={from}-"));
-        }
-        match request.call() {
-            Ok(response) => Ok(Some(response)),
-            Err(ureq::Error::Status(404, _)) => Ok(None),
-            Err(error) => Err(Problem::absent(format!(
-                "`{id}` is no folder here, and the hub did not give its {name}: {error}. Check \
-                 the id, the network and HF_TOKEN"
-            ))),
+        let mut url = format!("{}{route}", self.endpoint);
+        let mut retries = 0..MOST_RETRIES;
+        let mut moves = 0..MOST_REDIRECTS;
+        loop {
+            let mut request = agent.request(method, &url);
+            if let Some(token) = token() {
+                request = request.set("Authorization", &format!("Bearer {token}"));
+            }
+            if let Some(from) = from.filter(|from| *from > 0) {
+                request = request.set("Range", &format!("bytes={from}-"));
+            }
+            let error = match request.call() {
+                Ok(response) => match self.new_name(&response).filter(|_| moves.next().is_some()) {
+                    Some(moved) => {
+                        url = moved;
+                        continue;
+                    }
+                    None => return Ok(Some(response)),
+                },
+                Err(ureq::Error::Status(404, _)) => return Ok(None),
+                Err(error) => error,
+            };
+            let wait_s = match &error {
+                ureq::Error::Status(status, response) if BUSY.contains(status) => {
+                    retries.next().map(|retry| asked_wait_s(response).unwrap_or(1 << retry))
+                }
+                _ => None,
+            };
+            let Some(wait_s) = wait_s.filter(|it| *it <= self.patience.as_secs()) else {
+                return Err(Problem::absent(format!(
+                    "`{id}` is no folder here, and the hub did not give its {what}: {error}. Check \
+                     the id, the network and HF_TOKEN"
+                )));
+            };
+            eprintln!("the hub is busy: asking again in {wait_s} s");
+            std::thread::sleep(Duration::from_secs(wait_s));
         }
     }
 
-    /// Without a network, a branch means what it meant last time.
-    fn commit(&self, revision: &str) -> Result<String> {
+    /// Returns where a renamed repository has gone, which is on the same hub.
+    fn new_name(&self, response: &ureq::Response) -> Option<String> {
+        let location =
+            response.header("location").filter(|_| response.header("x-repo-commit").is_none())?;
+        let route = location.strip_prefix(&self.endpoint).unwrap_or(location);
+        (route.starts_with('/') && !route.starts_with("//"))
+            .then(|| format!("{}{route}", self.endpoint))
+    }
+
+    pub fn list(&self, revision: &str) -> Result<Option<Listing>> {
+        let route = format!("/api/models/{}/revision/{}", self.id, revision.replace('/', "%2F"));
+        let response = self.request(&route, "list of files", Some(0))?;
+        let unreadable =
+            |why| Problem::absent(format!("the hub's list of {} is unreadable: {why}", self.id));
+        response.map(|it| serde_json::from_reader(it.into_reader()).map_err(unreadable)).transpose()
+    }
+
+    /// Without a network, a branch means what it meant last time. A repository that has the `usual`
+    /// file is not listed, which not every mirror allows.
+    pub fn commit(&self, revision: &str, usual: &str) -> Result<String> {
         if is_commit(revision) {
             return Ok(revision.into());
         }
         let reference = self.cache.join("refs").join(revision);
         let known = fs::read_to_string(&reference).ok().filter(|commit| is_commit(commit));
         let patience = if known.is_some() { Duration::from_secs(10) } else { self.patience };
-        let response = match (Self { patience, ..self.clone() }.ask(revision, CONFIG, None), &known)
-        {
+        let hub = Self { patience, ..self.clone() };
+        let found = hub.ask(revision, usual, None).and_then(|response| match response {
+            Some(response) => Ok(response.header("x-repo-commit").map(String::from)),
+            None => Ok(hub.list(revision)?.map(|listing| listing.sha)),
+        });
+        let commit = match (found, &known) {
             (Err(_), Some(commit)) => return Ok(commit.clone()),
-            (response, _) => response?,
+            (found, _) => found?,
         };
-        let commit = response.as_ref().and_then(|response| response.header("x-repo-commit"));
         let commit = commit.filter(|commit| is_commit(commit)).ok_or_else(|| {
             Problem::absent(format!("the hub has no model {} at {revision}", self.id))
         })?;
         // A cache that is read-only and up to date still serves.
-        if known.as_deref() != Some(commit) {
-            store(&reference, commit)?;
+        if known.as_ref() != Some(&commit) {
+            store(&reference, &commit)?;
         }
-        Ok(commit.into())
+        Ok(commit)
     }
 
     /// Whether the file exists. If so, it is then in the snapshot.
-    fn get(&self, commit: &str, name: &str) -> Result<bool> {
+    pub fn get(&self, commit: &str, name: &str) -> Result<bool> {
         let [path, tombstone] =
             ["snapshots", ".no_exist"].map(|kind| self.cache.join(kind).join(commit).join(name));
         if path.exists() || tombstone.exists() {
