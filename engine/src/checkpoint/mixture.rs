@@ -85,9 +85,10 @@ impl Mixture {
         let shared_name = "shared_expert_intermediate_size";
         let shared_width = require(fields.shared_expert_intermediate_size, shared_name);
         let shared_width = (kind == Experts::Qwen35).then_some(shared_width).transpose()?;
+        let chosen = fields.num_experts_per_tok;
         check_sizes([
             ("num_experts", experts, 1, MOST_EXPERTS),
-            ("num_experts_per_tok", fields.num_experts_per_tok, 1, experts.min(MOST_CHOSEN)),
+            ("num_experts_per_tok", chosen, 1, experts.min(MOST_CHOSEN)),
             (width_name, width, 16, MAX_DIMENSION),
             (shared_name, shared_width.unwrap_or(16), 16, MAX_DIMENSION),
         ])?;
@@ -96,7 +97,7 @@ impl Mixture {
         let is_dense = |layer: &usize| listed.contains(layer) || !(layer + 1).is_multiple_of(step);
         Ok(Self {
             experts,
-            chosen: fields.num_experts_per_tok,
+            chosen,
             width,
             renormalises: kind != Experts::Qwen3 || fields.norm_topk_prob == Some(true),
             shared_width,
