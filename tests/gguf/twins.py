@@ -35,6 +35,9 @@ def save_twins(name, folder):
     torch.set_grad_enabled(False)
     config = json.loads((ROOT / "specs/fixtures/models" / name / "config.json").read_text())
     del config["proofmark_seed"]
+    if config["model_type"] == "granitemoe":
+        # The converter ignores any other size.
+        config["head_dim"] = config["hidden_size"] // config["num_attention_heads"]
     recipe = dict.fromkeys(
         ["mixes_types", "stores_tied_head", "sharded", "keeps_spelling", "repadded"]
     )
