@@ -173,7 +173,7 @@ impl Choices {
     }
 
     fn applies(&self, axis: &Axis) -> bool {
-        axis.needs.is_empty() || axis.needs.iter().any(|(name, level)| self.0[name] == *level)
+        axis.needs.is_empty() || axis.needs.iter().any(|need| self.has(*need))
     }
 
     /// Whether the choice is made, on an axis that means something here.
