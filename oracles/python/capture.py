@@ -3,6 +3,7 @@
 A capture writes `outputs.safetensors` and `capture.json` into its folder. No engine is involved.
 """
 
+import contextlib
 import hashlib
 import json
 import sys
@@ -14,14 +15,8 @@ import experts
 import names
 import torch
 import transformers
-from checkpoint import (
-    MODEL_FILES,
-    ROUTERS,
-    fill_q4_k_m,
-    fill_seeded,
-    original_config,
-    seeded_tensors,
-)
+import widening
+from checkpoint import MODEL_FILES, compact, fill, original_config
 from huggingface_hub import snapshot_download
 from safetensors.torch import save_file
 
@@ -52,14 +47,22 @@ def load(source: Path, dtype: torch.dtype, device: str) -> Any:
     seed = getattr(config, "proofmark_seed", None)
     if seed is None:
         return pretrained(transformers.AutoModelForCausalLM, source, dtype=dtype).to(device).eval()
-    with torch.device(device):
+    return load_seeded(config, dtype, device)
+
+
+def load_seeded(config: Any, dtype: torch.dtype, device: str, in_turn: bool = False) -> Any:
+    """With `in_turn`, or if they would not fit, the experts are widened one layer at a time."""
+    with torch.device("meta"):
+        shapes = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
+    in_turn = in_turn or widening.is_too_large(shapes, dtype, device)
+    with torch.device(device), widening.without_experts() if in_turn else contextlib.nullcontext():
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
-    is_quantised = getattr(config, "proofmark_quantization", None) == "q4_k_m"
-    for name, weight in seeded_tensors(model):
-        if is_quantised and weight.dim() == 2 and not name.endswith(ROUTERS):
-            fill_q4_k_m(seed, name, weight, config.num_hidden_layers)
-        else:
-            fill_seeded(seed, name, weight, config.model_type.startswith("qwen3_5"))
+    for prefix, module in widening.expert_modules(model).items() if in_turn else ():
+        sizes = {name: widening.take_out(module, name).shape for name in widening.NAMES}
+        weights = {name: compact(config, f"{prefix}.{name}", sizes[name], device) for name in sizes}
+        widening.widen_in_turn(module, weights, dtype)
+    for name, weight in model.named_parameters():
+        fill(config, name, weight)
     return model.eval()
 
 

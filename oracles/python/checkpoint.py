@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,9 @@ ROUTERS = ("gate.weight", "router.weight")
 WORD = 0xFFFFFFFF
 # Hashing a whole embedding at once would take more memory than the model.
 PIECE = 1 << 24
+
+# Groups of two halves of 16 codes, with the steps and minimums of the groups or their halves.
+Coded = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
 
 
 def original_config(gguf: Path) -> Path:
@@ -65,18 +68,31 @@ def spread(name: str, weight: torch.Tensor, hybrid: bool) -> tuple[float, float]
     return (2 - 2 / mean if from_one else 2.0), mean / 2
 
 
-def seeded_tensors(model: Any) -> Iterator[tuple[str, torch.Tensor]]:
-    """Yields the weights under the names that seed them. Each expert has tensors of its own."""
-    for own_name, weight in model.named_parameters():
-        name = own_name.replace("block_sparse_moe.", "mlp.").replace("mlp.router.", "mlp.gate.")
-        prefix, _, stacked = name.rpartition(".")
-        parts = {"gate_up_proj": ["gate_proj", "up_proj"], "down_proj": ["down_proj"]}.get(stacked)
-        if parts is None:
-            yield name, weight
-            continue
-        for expert, own in enumerate(weight):
-            for part, rows in zip(parts, own.chunk(len(parts)), strict=True):
-                yield f"{prefix}.{expert}.{part}.weight", rows
+def expert_tensors(name: str, weight: torch.Tensor) -> Iterator[tuple[str, torch.Tensor]]:
+    """Yields a weight under the name that seeds it. Each expert has tensors of its own."""
+    name = name.replace("block_sparse_moe.", "mlp.").replace("mlp.router.", "mlp.gate.")
+    prefix, _, stacked = name.rpartition(".")
+    parts = {"gate_up_proj": ["gate_proj", "up_proj"], "down_proj": ["down_proj"]}.get(stacked)
+    if parts is None:
+        yield name, weight
+        return
+    for expert, own in enumerate(weight):
+        for part, rows in zip(parts, own.chunk(len(parts)), strict=True):
+            yield f"{prefix}.{expert}.{part}.weight", rows
+
+
+def is_quantised(config: Any) -> bool:
+    return getattr(config, "proofmark_quantization", None) == "q4_k_m"
+
+
+def fill(config: Any, whole_name: str, whole: torch.Tensor) -> None:
+    """Gives one of a seeded model's weights its values."""
+    seed = config.proofmark_seed
+    for name, weight in expert_tensors(whole_name, whole):
+        if is_quantised(config) and weight.dim() == 2 and not name.endswith(ROUTERS):
+            fill_q4_k_m(seed, name, weight, config.num_hidden_layers)
+        else:
+            fill_seeded(seed, name, weight, config.model_type.startswith("qwen3_5"))
 
 
 def fill_seeded(seed: int, name: str, weight: torch.Tensor, hybrid: bool = False) -> None:
@@ -97,21 +113,46 @@ def has_six_bits(name: str, layers: int) -> bool:
     return not layers // 8 <= layer < 7 * layers // 8 or (layer - layers // 8) % 3 == 2
 
 
-def fill_q4_k_m(seed: int, name: str, weight: torch.Tensor, layers: int) -> None:
-    """The values of `Quant::seeded` in the protocol crate."""
-    scale = torch.tensor(spread(name, weight, False)[1], dtype=torch.float32, device=weight.device)
-    column = torch.arange(32, device=weight.device)
-    for number, piece in enumerate(weight.view(-1, 32).split(PIECE // 32)):
-        group = torch.arange(len(piece), device=weight.device)[:, None] + number * PIECE // 32
+def q4_k_m(seed: int, name: str, weight: torch.Tensor, layers: int) -> Iterator[Coded]:
+    """Yields the pieces of `Quant::seeded` in the protocol crate. `weight` gives only the shape."""
+    device, groups = weight.device, weight.numel() // 32
+    scale = torch.tensor(spread(name, weight, False)[1], dtype=torch.float32, device=device)
+    column = torch.arange(32, device=device)
+    for first in range(0, groups, PIECE // 32):
+        group = torch.arange(first, min(first + PIECE // 32, groups), device=device)[:, None]
         words = hashes(seed, name, group * 16 + column[:8])
-        codes = words.repeat_interleave(4, 1) >> column % 4 * 8
+        codes = (words.repeat_interleave(4, 1) >> column % 4 * 8).view(-1, 2, 16)
         own = hashes(seed, name, group * 16 + 8)
         unit = scale * (78 + (hashes(seed, name, group // 8 * 128 + 9) & 15)).float()
         if has_six_bits(name, layers):
-            own = own >> column // 16 * 8
-            steps = (64 + (own & 63)) * (1 - (own >> 5 & 2))
-            piece.copy_((unit * 2.0**-18).half().float() * steps * ((codes & 63) - 32))
+            own = own >> column[:2] * 8
+            steps = (unit * 2.0**-18).half().float() * (64 + (own & 63)) * (1 - (own >> 5 & 2))
+            yield (codes & 63).byte(), steps[..., None], 32 * steps[..., None]
         else:
-            unit, steps = unit * 2.0**-15, 32 + (own & 31)
-            least = (unit * 7.5).half().float() * (steps ^ (own >> 8 & 3))
-            piece.copy_(unit.half().float() * steps * (codes & 15) - least)
+            unit, factor = unit * 2.0**-15, 32 + (own & 31)
+            least = (unit * 7.5).half().float() * (factor ^ (own >> 8 & 3))
+            yield (codes & 15).byte(), (unit.half().float() * factor)[..., None], least[..., None]
+
+
+def decoded(coded: Coded) -> torch.Tensor:
+    codes, steps, least = coded
+    return (steps * codes).sub_(least)
+
+
+def fill_q4_k_m(seed: int, name: str, weight: torch.Tensor, layers: int) -> None:
+    pieces = weight.view(-1, 2, 16).split(PIECE // 32)
+    for piece, coded in zip(pieces, q4_k_m(seed, name, weight, layers), strict=True):
+        piece.copy_(decoded(coded))
+
+
+def compact(config: Any, name: str, shape: torch.Size, device: str) -> Callable[[], torch.Tensor]:
+    """Makes a layer's seeded experts in their smallest exact form. The result gives them."""
+    weight = torch.empty(shape, dtype=torch.bfloat16, device=device)
+    if not is_quantised(config):
+        fill(config, name, weight)
+        return lambda: weight
+    parts = expert_tensors(name, weight)
+    seed, layers = config.proofmark_seed, config.num_hidden_layers
+    pieces = [piece for own, rows in parts for piece in q4_k_m(seed, own, rows, layers)]
+    codes, steps, least = map(torch.cat, zip(*pieces, strict=True))
+    return lambda: decoded((codes, steps, least)).view(shape)

@@ -17,6 +17,7 @@ const FILES: &[(&str, &str)] = &[
     ("taps.py", include_str!("../python/taps.py")),
     ("save.py", include_str!("../python/save.py")),
     ("text.py", include_str!("../python/text.py")),
+    ("widening.py", include_str!("../python/widening.py")),
     ("worker.py", include_str!("../python/worker.py")),
 ];
 

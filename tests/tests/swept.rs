@@ -2,7 +2,7 @@
 
 use proofmark_oracles::{Capture, Pin, Sequence};
 use proofmark_tests::project::Project;
-use proofmark_tests::root;
+use proofmark_tests::{command, root, run};
 
 #[test]
 fn a_fault_is_found_and_shrunk_and_its_case_becomes_a_spec_that_kills_it() {
@@ -45,6 +45,27 @@ sed -i 1d target/deaths
     project.write("target/deaths", "the simplest case\ncase 1\n");
     project.proofmark(&format!("{sweep} --seed 1")).exits(1).says("case 1: FAIL");
     project.proofmark(&format!("{sweep} --seed 1")).exits(1).says("in an earlier run");
+}
+
+/// It exits 0 if widening the experts a layer at a time changes no bit, in BF16 or in Q4_K_M.
+const WIDEN_IN_TURN: &str = "
+import capture, torch, transformers
+torch.set_grad_enabled(False)
+for quantisation in (None, 'q4_k_m'):
+    config = transformers.Qwen3MoeConfig(
+        vocab_size=64, hidden_size=256, moe_intermediate_size=256, num_hidden_layers=2, num_experts=5,
+        num_experts_per_tok=2, num_attention_heads=4, proofmark_seed=1, proofmark_quantization=quantisation)
+    whole, widened = (capture.load_seeded(config, torch.float32, 'cpu', it) for it in (False, True))
+    assert widened.num_parameters() < whole.num_parameters() / 2
+    ids = torch.arange(9)[None]
+    assert all(whole(ids).logits.equal(widened(ids).logits) for _ in range(2))
+";
+
+#[test]
+fn experts_that_are_widened_a_layer_at_a_time_give_the_same_bits() {
+    let mut python = command(root().join("target/engines/bin/python"));
+    run(python.args(["-B", "-c", WIDEN_IN_TURN]).current_dir(root().join("oracles/python")), "")
+        .exits(0);
 }
 
 #[test]

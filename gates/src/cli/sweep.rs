@@ -69,7 +69,7 @@ pub struct Arguments {
     /// Run nothing, and copy a case into the project as a spec with its pin
     #[arg(long, num_args = 2, value_names = ["CASE", "SPEC"], group = "instead")]
     keep: Vec<PathBuf>,
-    /// Run nothing, and write a set of specs in which every pair of choices meets
+    /// Run nothing, and add to a set of specs until every pair of choices meets in one
     #[arg(long, value_name = "FOLDER", group = "instead", conflicts_with_all = ["engine", "without"])]
     covering: Option<PathBuf>,
 }
