@@ -41,6 +41,10 @@ def load(source: Path, dtype: torch.dtype, device: str) -> Any:
     """Loads in `dtype`: casting a loaded model would also round its RoPE frequencies."""
     if source.is_file() and original_config(source).exists():
         config = transformers.AutoConfig.from_pretrained(original_config(source)).get_text_config()
+        if config.model_type == "mistral":
+            # llama.cpp stores a Mistral as a Llama, and transformers reads it only as that.
+            fields = {key: it for key, it in config.to_dict().items() if key != "model_type"}
+            config = transformers.LlamaConfig(**fields)
         model = pretrained(transformers.AutoModelForCausalLM, source, config=config, dtype=dtype)
         return model.to(device).eval()
     config = pretrained(transformers.AutoConfig, source)

@@ -2,11 +2,12 @@
 
 import hashlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
+from widening import Widen
 
 MODEL_FILES = [
     "config.json",
@@ -145,14 +146,18 @@ def fill_q4_k_m(seed: int, name: str, weight: torch.Tensor, layers: int) -> None
         piece.copy_(decoded(coded))
 
 
-def compact(config: Any, name: str, shape: torch.Size, device: str) -> Callable[[], torch.Tensor]:
-    """Makes a layer's seeded experts in their smallest exact form. The result gives them."""
+def compact(config: Any, name: str, shape: torch.Size, device: str) -> Widen:
+    """Makes a layer's seeded experts in their smallest exact form."""
     weight = torch.empty(shape, dtype=torch.bfloat16, device=device)
     if not is_quantised(config):
         fill(config, name, weight)
-        return lambda: weight
+        return lambda chosen: weight[chosen]
     parts = expert_tensors(name, weight)
     seed, layers = config.proofmark_seed, config.num_hidden_layers
     pieces = [piece for own, rows in parts for piece in q4_k_m(seed, own, rows, layers)]
-    codes, steps, least = map(torch.cat, zip(*pieces, strict=True))
-    return lambda: decoded((codes, steps, least)).view(shape)
+    codes, steps, least = (
+        torch.cat(part).unflatten(0, (shape[0], -1)) for part in zip(*pieces, strict=True)
+    )
+    return lambda chosen: decoded((codes[chosen], steps[chosen], least[chosen])).view(
+        -1, *shape[1:]
+    )

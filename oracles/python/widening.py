@@ -1,7 +1,7 @@
 """Runs a seeded mixture of experts that is too large to hold, by widening a layer at a time.
 
-The experts are nearly all of such a model. They stay in a compact form that loses nothing, and each
-layer's take their full type only while that layer runs.
+The experts are nearly all of such a model. They stay in a compact form that loses nothing, and
+those that a layer's router chose take their full type only while that layer runs.
 """
 
 import contextlib
@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 NAMES = ("gate_up_proj", "down_proj")
-# Gives the weights in full.
-Widen = Callable[[], torch.Tensor]
+# Gives in full the weights of the experts with these numbers.
+Widen = Callable[[torch.Tensor], torch.Tensor]
 
 
 def expert_modules(model: Any) -> dict[str, Any]:
@@ -20,11 +20,11 @@ def expert_modules(model: Any) -> dict[str, Any]:
 
 
 def is_too_large(model: Any, dtype: torch.dtype, device: str) -> bool:
-    """A fifth of a GPU is left for the activations."""
+    """Most of a GPU is left free, for activations and for whatever else runs there."""
     if device == "cpu" or not expert_modules(model):
         return False
     needed = dtype.itemsize * sum(weight.numel() for weight in model.parameters())
-    return bool(needed > 0.8 * torch.cuda.get_device_properties(device).total_memory)
+    return bool(needed > 0.4 * torch.cuda.get_device_properties(device).total_memory)
 
 
 @contextlib.contextmanager
@@ -45,9 +45,14 @@ def take_out(module: Any, name: str) -> torch.Tensor:
 
 
 def widen_in_turn(module: Any, weights: dict[str, Widen], dtype: torch.dtype) -> None:
-    def widen(*_: Any) -> None:
-        for name, whole in weights.items():
-            setattr(module, name, whole().to(dtype))
+    """The experts that no row chose are NaN, so a use of one cannot go unseen."""
+
+    def widen(_module: Any, inputs: tuple[torch.Tensor, ...]) -> None:
+        chosen = inputs[1].unique()
+        for name, of_experts in weights.items():
+            own = of_experts(chosen).to(dtype)
+            whole = own.new_full((module.num_experts, *own.shape[1:]), torch.nan)
+            setattr(module, name, whole.index_copy_(0, chosen, own))
 
     def release(*_: Any) -> None:
         for name in weights:
