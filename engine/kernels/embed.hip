@@ -20,7 +20,10 @@ KERNEL(256) embed(const Row* rows, const char* table, float* residual, u16* oper
     const u32 own = start + lane() * 4, column = smaller(own, INPUTS - 4);
     Quad value;
 #pragma unroll
-    for (int i = 0; i < 4; i++) value.of[i] = widen(((const u16*)values)[column + i]) / WEIGHT_UNIT * multiplier;
+    for (int i = 0; i < 4; i++) {
+      value.of[i] = widen(((const u16*)values)[column + i]) / WEIGHT_UNIT;
+      if (MULTIPLIED) value.of[i] *= multiplier;
+    }
     write_stream({residual, operand, squares}, own < INPUTS, row, column, INPUTS, value,
                  load_gain(gain, column));
   }

@@ -62,8 +62,8 @@ KERNEL(128) rope(const Row* rows, u32 count, const float* qkv, const float* gain
     const float first = a * cos[pair] - b * sin[pair], second = b * cos[pair] + a * sin[pair];
     if (is_query) {
       float* query = queries + (u64(index / ALL_HEADS) * HEADS + head) * SIZE;
-      query[i] = first * query_multiplier;
-      query[j] = second * query_multiplier;
+      query[i] = MULTIPLIED ? first * query_multiplier : first;
+      query[j] = MULTIPLIED ? second * query_multiplier : second;
     } else {
       keys[page + tiled(token, i, SIZE)] = to_cache(first);
       keys[page + tiled(token, j, SIZE)] = to_cache(second);

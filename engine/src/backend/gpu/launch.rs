@@ -95,7 +95,8 @@ pub fn of(command: &Command, plan: &LaunchPlan) -> Launch {
     let rows = command.rows;
     match command.op {
         Op::Embed(op) => {
-            let launch = Launch::new(Kernel::new(Entry::Embed, []).reading(op.table), rows, 256);
+            let kernel = Kernel::new(Entry::Embed, [("MULTIPLIED", (op.multiplier != 1.0).into())]);
+            let launch = Launch::new(kernel.reading(op.table), rows, 256);
             launch.with(op.rows).with(op.table).with_stream(op.stream, op.gain).with(op.multiplier)
         }
         Op::Linear(op @ Linear { routing: Some(routing), .. }) => {
@@ -200,7 +201,8 @@ fn head_kernel(entry: Entry, phase: Phase, heads: Heads, kv: Kv, gated: bool) ->
 fn rope(op: &Rope, phase: Phase, rows: usize) -> Launch {
     let kernel = head_kernel(Entry::Rope, phase, op.heads, op.kv, op.gated)
         .with([("NORMED", op.gains.is_some().into()), ("ROTATED", op.rotated)])
-        .with([("BIASED", op.biases.is_some().into())]);
+        .with([("BIASED", op.biases.is_some().into())])
+        .with([("MULTIPLIED", (op.query_multiplier != 1.0).into())]);
     let blocks = (rows * (op.heads.query + 2 * op.heads.kv)).div_ceil(4);
     (Launch::new(kernel, blocks, 128).with(op.rows).with(rows).with(op.qkv))
         .with(op.gains.map_or(Argument::Null, Argument::Buffer))
