@@ -59,7 +59,7 @@ impl Timed<'_> {
         if !plan.has(Safeguard::WholeLegMemory) {
             return samples.get(before(window.0)..end).unwrap_or_default();
         }
-        let is_last = self.leg.levels.last().is_some_and(|last| std::ptr::eq(last, self.level));
+        let is_last = self.leg.levels.last().is_some_and(|last| last.window == window);
         if is_last { samples } else { &samples[..end] }
     }
 
