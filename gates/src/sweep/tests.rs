@@ -107,6 +107,9 @@ fn the_covering_set_leaves_out_only_what_cannot_meet_or_is_too_large_to_commit()
     }
     let large = [("hidden", "wide"), ("mlp", "wide"), ("vocabulary", "large")];
     let expected = [SAFETENSORS, GGUF].map(|storage| large.map(|size| [storage, size]));
-    assert_eq!(BTreeSet::from_iter(left_out), BTreeSet::from_iter(expected.concat()));
+    let mut expected = BTreeSet::from_iter(expected.concat());
+    // The least of the wide MLPs fits once it is quantised.
+    expected.remove(&[GGUF, ("mlp", "wide")]);
+    assert_eq!(BTreeSet::from_iter(left_out), expected);
     assert!(large.iter().all(|size| simplest_with([SEEDED, *size]).is_some()));
 }
