@@ -133,19 +133,24 @@ def forced(model: Any, prompt: Ids, tokens: Ids, shift: int, lose: bool) -> torc
     return logprobs(torch.cat([first.logits[0], rest.logits[0, :-1]]))
 
 
-def forced_in_one_batch(model: Any, prompts: list[Ids], tokens: list[Ids]) -> list[torch.Tensor]:
-    """Teacher-forces all requests together, left-padded, one step at a time."""
+def in_one_batch(
+    model: Any, prompts: list[Ids], counts: list[int], tokens: list[Ids] | None = None
+) -> list[torch.Tensor]:
+    """Runs all requests together, left-padded, step by step: greedily, or forced on `tokens`."""
     device, width = model.device, max(map(len, prompts))
     ids = torch.tensor([[0] * (width - len(p)) + p for p in prompts], device=device)
     mask = torch.tensor([[0] * (width - len(p)) + [1] * len(p) for p in prompts], device=device)
     steps, cache = [], None
-    for step in range(max(map(len, tokens))):
+    for step in range(max(counts)):
         out = last_logits(model, ids, cache, mask)
         steps.append(logprobs(out.logits[:, -1]))
-        ids = torch.tensor([[t[min(step, len(t) - 1)]] for t in tokens], device=device)
+        if tokens is None:
+            ids = steps[-1].argmax(-1, keepdim=True)
+        else:
+            ids = torch.tensor([[t[min(step, len(t) - 1)]] for t in tokens], device=device)
         mask, cache = torch.cat([mask, torch.ones_like(ids)], dim=1), out.past_key_values
     rows = torch.stack(steps, dim=1)
-    return [rows[index, : len(t)] for index, t in enumerate(tokens)]
+    return [rows[index, :count] for index, count in enumerate(counts)]
 
 
 def prompt_ids(source: Path, requests: list[dict[str, Any]]) -> list[Ids]:
@@ -160,7 +165,12 @@ def capture(source: Path, job: dict[str, Any]) -> dict[str, torch.Tensor]:
     prompts = prompt_ids(source, requests)
     model = load(source, torch.float32, device)
     print("running FP32", file=sys.stderr)
-    truth = [greedy(model, p, r["max_tokens"]) for p, r in zip(prompts, requests, strict=True)]
+    counts = [request["max_tokens"] for request in requests]
+    if widening.is_widened_in_turn(model):
+        # Each pass then costs far more than its rows do.
+        truth = in_one_batch(model, prompts, counts)
+    else:
+        truth = [greedy(model, p, count) for p, count in zip(prompts, counts, strict=True)]
     tokens = [rows.argmax(-1).tolist() for rows in truth]
     top = torch.cat(truth).topk(TOP)
     tensors = {
@@ -195,7 +205,7 @@ def capture(source: Path, job: dict[str, Any]) -> dict[str, torch.Tensor]:
         rounded = experts.router_logits(model, each)
         with experts.breaking_ties(model, [a - b for a, b in zip(rounded, routed, strict=True)]):
             record("bf16-near-ties", each)
-    record("held-out", lambda: forced_in_one_batch(model, prompts, tokens))
+    record("held-out", lambda: in_one_batch(model, prompts, counts, tokens))
     torch.manual_seed(0)
     for number in range(job["nudged_runs"]):
         round_caches(job["fp8_cache"], BF16_STEP)

@@ -27,6 +27,10 @@ def is_too_large(model: Any, dtype: torch.dtype, device: str) -> bool:
     return bool(needed > 0.4 * torch.cuda.get_device_properties(device).total_memory)
 
 
+def is_widened_in_turn(model: Any) -> bool:
+    return any(not hasattr(module, NAMES[0]) for module in expert_modules(model).values())
+
+
 @contextlib.contextmanager
 def without_experts() -> Iterator[None]:
     """In a model that is built meanwhile, the experts' weights take no memory."""
