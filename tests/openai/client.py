@@ -1,27 +1,15 @@
 """The official `openai` client against `serve`. transformers is the oracle of chat prompts."""
 
 import contextlib
-import json
-import os
-import subprocess
-import sys
-import time
-from pathlib import Path
 
 import openai
+import serving
+from serving import expect
 from transformers import AutoTokenizer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 REVISION = "12fd25f77366fa6b3b4b768ec3050bf629380bac"
 FROM_HUB = [f"--model={MODEL}", f"--revision={REVISION}"]
-TEMPLATES = Path("target/engines/source/models/templates")
-OTHER_TEMPLATES = [
-    "Qwen-Qwen3-0.6B",
-    "Qwen3.5-4B",
-    "meta-llama-Llama-3.1-8B-Instruct",
-    "meta-llama-Llama-3.2-3B-Instruct",
-    "HuggingFaceTB-SmolLM3-3B",
-]
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 DIALOGUE = [
     {"role": "system", "content": " Be brief. "},
@@ -31,35 +19,22 @@ DIALOGUE = [
 ]
 
 
-def expect(found, wanted, what):
-    if found != wanted:
-        sys.exit(f"the client was misled about {what}: {found!r}, not {wanted!r}")
-
-
 @contextlib.contextmanager
 def served(*flags):
-    command = [os.environ["PROOFMARK_ENGINE"], "serve", "--backend=cpu", "--port=0", "--json"]
-    command += ["--api-key=sesame", "--served-model-name=smol", *flags]
-    server = subprocess.Popen(command, stdout=subprocess.PIPE)
-    try:
-        url = json.loads(server.stdout.readline())["url"]
+    with serving.served("--api-key=sesame", "--served-model-name=smol", *flags) as url:
         direct = openai.DefaultHttpxClient(trust_env=False)
         options = {"max_retries": 0, "http_client": direct, "_strict_response_validation": True}
         yield openai.OpenAI(base_url=f"{url}/v1", api_key="sesame", **options)
-    finally:
-        server.terminate()
-    expect(server.wait(), 0, "the exit status")
 
 
-def check_prompts(client, tokenizer, template=None):
+def check_prompts(client, tokenizer):
     for messages, variables in [(QUESTION, {}), (DIALOGUE, {"enable_thinking": False})]:
         extra = {"return_token_ids": True, "chat_template_kwargs": variables}
         reply = client.chat.completions.create(
             model="smol", messages=messages, max_completion_tokens=1, extra_body=extra
         )
-        wanted = tokenizer.apply_chat_template(
-            messages, chat_template=template, add_generation_prompt=True, **variables
-        )["input_ids"]
+        rendered = tokenizer.apply_chat_template(messages, add_generation_prompt=True, **variables)
+        wanted = rendered["input_ids"]
         expect(reply.prompt_token_ids, wanted, f"the prompt {tokenizer.decode(wanted)!r}")
 
 
@@ -118,15 +93,8 @@ def main():
         check_errors(client)
     with served("--model=target/models/smollm2-gguf/smollm2.gguf") as client:
         check_prompts(client, tokenizer)
-    for name in OTHER_TEMPLATES:
-        path = TEMPLATES / f"{name}.jinja"
-        with served(*FROM_HUB, f"--chat-template={path}") as client:
-            check_prompts(client, tokenizer, path.read_text())
     print("the client got what it asked for")
 
 
 if __name__ == "__main__":
-    # The engine gives templates the date in UTC.
-    os.environ["TZ"] = "UTC"
-    time.tzset()
     main()

@@ -4,6 +4,7 @@ pub mod checkpoint;
 mod dead_engine;
 pub mod malformed_ops;
 pub mod project;
+pub mod scripted;
 pub mod server;
 
 use std::ffi::OsStr;

@@ -11,6 +11,7 @@ use tempfile::TempDir;
 use crate::{command, engine, run};
 
 pub const COMPLETE: &str = "/v1/completions";
+pub const RESPONSES: &str = "/v1/responses";
 pub const CHAT: &str = "/v1/chat/completions";
 /// A request for this many tokens runs for far longer than any test.
 pub const ENDLESS: usize = 500_000;
@@ -24,18 +25,25 @@ const TEMPLATE: &str = "{{ bos_token }}{% for m in messages %}
 {% endfor %}
 {% if add_generation_prompt %}{{ cue | default('>') }}{% endif %}";
 
+/// A byte that is not printable is spelled as one of the characters from U+0100 on.
+pub fn spell(byte: u8) -> char {
+    let mut unprintable = (0..=32).chain(127..=160).chain([173]);
+    let rank = unprintable.position(|it| it == byte);
+    rank.map_or(byte.into(), |rank| char::from_u32(0x100 + rank as u32).unwrap())
+}
+
+/// Returns `body` with more fields.
+pub fn with(mut body: Value, more: Value) -> Value {
+    body.as_object_mut().unwrap().extend(more.as_object().unwrap().clone());
+    body
+}
+
 pub fn byte_model() -> TempDir {
     let config = json!({
         "model_type": "llama", "num_hidden_layers": 2, "hidden_size": 64, "intermediate_size": 128,
         "num_attention_heads": 2, "vocab_size": 258, "max_position_embeddings": 1 << 20,
         "rms_norm_eps": 1e-5, "proofmark_seed": 5,
     });
-    // A byte that is not printable is spelled as one of the characters from U+0100 on.
-    let mut spare = '\u{100}'..;
-    let mut spell = |byte: u8| match byte {
-        33..=126 | 161..=172 | 174.. => char::from(byte),
-        _ => spare.next().unwrap(),
-    };
     let vocab = Map::from_iter((0..=255).map(|byte| (spell(byte).into(), byte.into())));
     let bytes = json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false});
     let special = |id: u64, content: &str| {
@@ -105,6 +113,14 @@ impl Server {
         let response = self.send(route, body);
         assert_eq!(response.status(), 200, "{}", json_of(response));
         json_of(response)
+    }
+
+    /// Returns the message of a refusal with status 400.
+    #[track_caller]
+    pub fn refusal(&self, route: &str, body: &Value) -> String {
+        let response = self.send(route, body);
+        assert_eq!(response.status(), 400, "{body}");
+        json_of(response)["error"]["message"].as_str().unwrap().into()
     }
 
     pub fn stream(&self, route: &str, mut body: Value) -> impl Iterator<Item = Value> + use<> {

@@ -4,16 +4,22 @@ use std::collections::BTreeSet;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use proofmark_tests::server::{COMPLETE, Server, token_ids};
+use proofmark_tests::server::{COMPLETE, Server, answered, token_ids};
 use serde_json::{Value, json};
 
 const CLIENTS: u64 = 256;
 const QUARTER: Duration = Duration::from_secs(15);
 
+/// Most prompts start with one of a few prefixes. A third of the answers have a schema.
 fn body(client: u64) -> Value {
+    let prefix = (0..client % 5 * 24).map(|at| (client % 7 + at * 3) % 256);
+    let own = (0..1 + client % 40).map(|at| (client + at * 7) % 256);
+    let schema = json!({"type": "array", "items": {"type": "integer"}, "minItems": 8});
+    let format = json!({"type": "json_schema", "json_schema": {"schema": schema}});
     json!({
-        "prompt": Vec::from_iter((0..1 + client % 40).map(|at| (client + at * 7) % 256)),
-        "max_tokens": 16 + client % 49, "temperature": 2, "seed": client, "return_token_ids": true,
+        "prompt": Vec::from_iter(prefix.chain(own)), "max_tokens": 16 + client % 49,
+        "temperature": 2, "seed": client, "return_token_ids": true,
+        "response_format": client.is_multiple_of(3).then_some(format),
     })
 }
 
@@ -41,9 +47,12 @@ fn resident_kb_after(pause: Duration, server: &Server) -> u64 {
 #[test]
 fn no_answer_is_lost_or_crossed_and_memory_is_flat() {
     let flags = std::env::var("PROOFMARK_SOAK_FLAGS").unwrap_or_default();
-    let server = &Server::start(&format!("--kv-tokens=8192 {flags}"));
+    let cold = Server::start(&format!("--kv-tokens=8192 --prefix-cache=off {flags}"));
     let alone =
-        &Vec::from_iter((0..CLIENTS).map(|at| token_ids(&[server.post(COMPLETE, &body(at))])));
+        &Vec::from_iter((0..CLIENTS).map(|at| token_ids(&[cold.post(COMPLETE, &body(at))])));
+    drop(cold);
+    // This cache is too small for all the slots, so it both evicts and preempts.
+    let server = &Server::start(&format!("--kv-tokens=2560 {flags}"));
     assert_eq!(BTreeSet::from_iter(alone).len() as u64, CLIENTS);
     let end = Instant::now() + 4 * QUARTER;
     let (answers, resident) = thread::scope(|scope| {
@@ -57,6 +66,11 @@ fn no_answer_is_lost_or_crossed_and_memory_is_flat() {
         answers.iter().sum::<usize>()
     );
     assert!(answers.iter().all(|count| *count > 0) && server.reaches(0, 0));
+    let metrics = answered(server.request("GET", "/metrics").call()).into_string().unwrap();
+    for name in ["cached_tokens", "evictions", "preemptions"] {
+        let line = metrics.lines().find(|it| it.starts_with(&format!("proofmark_{name}_total ")));
+        assert!(line.is_some_and(|line| !line.ends_with(" 0")), "there were no {name}");
+    }
     // The allocator takes the first half to come near its high-water mark.
     assert!(resident[3] <= resident[1] + resident[1] / 10, "memory grew: {resident:?}");
 }

@@ -3,14 +3,9 @@
 use std::fs;
 
 use proofmark_tests::server::{
-    CHAT, COMPLETE, END, START, Server, answered, byte_model, json_of, token_ids,
+    CHAT, COMPLETE, END, START, Server, answered, byte_model, json_of, token_ids, with,
 };
 use serde_json::{Value, json};
-
-fn with(mut body: Value, more: Value) -> Value {
-    body.as_object_mut().unwrap().extend(more.as_object().unwrap().clone());
-    body
-}
 
 /// Nearly random bytes.
 fn noisy(more: Value) -> Value {
@@ -19,6 +14,13 @@ fn noisy(more: Value) -> Value {
         "return_token_ids": true,
     });
     with(body, more)
+}
+
+fn usage(prompt: usize, made: usize) -> Value {
+    json!({
+        "prompt_tokens": prompt, "completion_tokens": made, "total_tokens": prompt + made,
+        "prompt_tokens_details": {"cached_tokens": 0},
+    })
 }
 
 fn text(chunks: &[Value]) -> String {
@@ -53,7 +55,7 @@ fn a_stop_string_ends_the_text_before_any_of_it_is_sent() {
     assert_eq!(text(&chunks), spelled(&ids[..at]), "a wrong stop");
     assert_eq!(whole["choices"][0]["text"], spelled(&ids[..at]), "a wrong stop");
     assert_eq!(whole["choices"][0]["finish_reason"], "stop");
-    let usage = json!({"prompt_tokens": 4, "completion_tokens": at + 3, "total_tokens": at + 7});
+    let usage = usage(4, at + 3);
     assert_eq!([&whole["usage"], &chunks.last().unwrap()["usage"]], [&usage; 2]);
 
     // What only began a stop string is text after all.
@@ -112,7 +114,7 @@ fn each_prompt_and_repeat_is_a_choice_with_its_own_log_probabilities() {
     }
     assert_eq!(
         all["usage"],
-        json!({"prompt_tokens": 3, "completion_tokens": 36, "total_tokens": 39})
+        usage(3, 36)
     );
 
     let messages = json!([{"role": "user", "content": "hi"}]);
@@ -168,7 +170,14 @@ fn a_bad_request_is_told_why_and_harms_no_other() {
         (CHAT, json!({"messages": vec![json!({"role": "u"}); 200_000]}), 400, "strings"),
         (CHAT, json!({"messages": [{"role": "u", "tool_calls": [{}]}]}), 400, "`tool_calls`"),
         ("/tokenize", json!({"prompt": "a", "more": 1}), 400, "unknown field `more`"),
-        (COMPLETE, noisy(json!({"presence_penalty": 0.5})), 400, "`presence_penalty` is not"),
+        (COMPLETE, noisy(json!({"repeat_penalty": 1.1})), 400, "`repeat_penalty` is not"),
+        (COMPLETE, noisy(json!({"presence_penalty": 2.5})), 400, "`presence_penalty`"),
+        (COMPLETE, noisy(json!({"frequency_penalty": -3})), 400, "`frequency_penalty`"),
+        (COMPLETE, noisy(json!({"repetition_penalty": 0})), 400, "`repetition_penalty`"),
+        (COMPLETE, noisy(json!({"min_p": 1.5})), 400, "`min_p`"),
+        (COMPLETE, noisy(json!({"logit_bias": {"258": 1}})), 400, "outside the vocabulary"),
+        (COMPLETE, noisy(json!({"logit_bias": {"a": 1}})), 400, "`logit_bias"),
+        (COMPLETE, noisy(json!({"logit_bias": {"1": 101}})), 400, "`logit_bias`"),
         (COMPLETE, noisy(json!({"max_token": 1})), 400, "unknown field `max_token`"),
         (COMPLETE, noisy(json!({"model": "other"})), 404, "serves `tiny`"),
         (CHAT, json!({"messages": []}), 400, "`messages`"),
@@ -191,9 +200,10 @@ fn a_bad_request_is_told_why_and_harms_no_other() {
         let response = answered(server.request("POST", COMPLETE).send_string(&body));
         assert!(response.status() == status && json_of(response)["error"]["message"].is_string());
     }
-    server.post(
-        COMPLETE,
-        &noisy(json!({"presence_penalty": 0, "logit_bias": {}, "user": "u", "stop": "", "tool_choice": "auto", "seed": null})),
-    );
+    let harmless = json!({
+        "presence_penalty": 0, "logit_bias": {}, "user": "u", "stop": "", "tool_choice": "auto",
+        "tools": [], "cache_prompt": true, "keep_alive": "5m", "repeat_penalty": 1.0, "n": null,
+    });
+    assert_eq!(token_ids(&[server.post(COMPLETE, &noisy(harmless))]), expected[..600]);
     assert_eq!(token_ids(&Vec::from_iter(beside)), expected);
 }

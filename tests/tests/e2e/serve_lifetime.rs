@@ -1,8 +1,9 @@
 //! Whom `proofmark-engine serve` lets in, and how its requests and its process end.
 
-use std::io::{BufRead, BufReader, Write};
+use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
 use std::process::Stdio;
+use std::time::Duration;
 
 use proofmark_tests::checkpoint::Checkpoint;
 use proofmark_tests::server::{
@@ -106,6 +107,52 @@ fn it_listens_on_loopback_and_a_key_guards_all_but_its_health() {
     let taken = format!("--port={}", open.address.rsplit(':').next().unwrap());
     run(engine().args(["serve", "--model=.", &taken]), "").exits(2).says("another --port");
     run(engine().args(["serve", "--model=.", "--api-key="]), "").exits(2).says("--api-key");
+}
+
+#[test]
+fn only_a_listed_origin_passes_the_preflight() {
+    let page = "http://page.invalid:3000";
+    for (key, status) in [("", 200), ("--api-key sesame", 401)] {
+        let server = Server::start(&format!("--allow-origin {page} {key}"));
+        let preflight = |origin| {
+            let request = server.request("OPTIONS", CHAT).set("Origin", origin);
+            let request = request.set("Access-Control-Request-Method", "POST");
+            answered(request.set("Access-Control-Request-Headers", "authorization").call())
+        };
+        let allowed = preflight(page);
+        assert_eq!(allowed.status(), 200);
+        assert_eq!(allowed.header("access-control-allow-origin"), Some(page));
+        assert_eq!(allowed.header("access-control-allow-headers"), Some("authorization"));
+        let models = answered(server.request("GET", "/v1/models").set("Origin", page).call());
+        assert_eq!(models.status(), status);
+        assert_eq!(models.header("access-control-allow-origin"), Some(page));
+        for other in ["http://page.invalid", "http://page.invalid:30001", "null"] {
+            let refused = preflight(other);
+            assert_eq!(refused.status(), 403, "it let a strange page in");
+            assert!(json_of(refused)["error"]["message"].to_string().contains("--allow-origin"));
+        }
+    }
+    let flags = ["serve", "--model=.", "--allow-origin=page.invalid/chat"];
+    run(engine().args(flags), "").exits(2).says("SCHEME://HOST");
+}
+
+#[test]
+fn a_slow_sender_is_cut_off_and_a_long_answer_is_not() {
+    let server = Server::start("--request-timeout 1");
+    let _running = occupy(&server, false);
+    let head = format!("POST {COMPLETE} HTTP/1.1\r\nContent-Length: 99\r\n");
+    let stalled = [(head.clone(), ""), (head + "\r\n{", "HTTP/1.1 408")].map(|(sent, expected)| {
+        let mut client = TcpStream::connect(&server.address).unwrap();
+        client.write_all(sent.as_bytes()).unwrap();
+        client.set_read_timeout(Some(Duration::from_secs(8))).unwrap();
+        (client, expected)
+    });
+    for (mut client, expected) in stalled {
+        let mut said = String::new();
+        let has_closed = client.read_to_string(&mut said).is_ok();
+        assert!(has_closed && said.starts_with(expected), "a slow sender is kept: {said}");
+    }
+    assert!(server.reaches(1, 0));
 }
 
 #[test]

@@ -1,0 +1,139 @@
+//! Tool calls and thinking, in the format of each family, from models that follow a script.
+
+use proofmark_tests::scripted::scripted_model;
+use proofmark_tests::server::{CHAT, Server, with};
+use serde_json::{Value, json};
+
+/// Each has the marks by which its format is known.
+pub const QWEN3: &str = "{# <tool_call> <think> #}{{ tools | tojson }}>";
+const QWEN35: &str = "{# <tool_call> <function= <parameter= #}{{ tools | tojson }}<think>\n\n";
+const LLAMA3: &str = "{# <|start_header_id|>ipython #}{{ tools | tojson }}>";
+const GRANITE: &str = "{# <|tool_call|> #}{{ tools | tojson }}>";
+
+fn asking(more: Value) -> Value {
+    let properties = json!({"code": {"type": "string"}, "count": {"type": "integer"}});
+    let find = json!({"name": "find", "parameters": {"type": "object", "properties": properties}});
+    let tools = [find, json!({"name": "wait"})].map(|it| json!({"type": "function", "function": it}));
+    let messages = json!([{"role": "user", "content": "hi"}]);
+    with(json!({"messages": messages, "tools": tools, "temperature": 0}), more)
+}
+
+/// Joins a message, or the deltas of one.
+fn joined(choices: &[Value], field: &str) -> Value {
+    let parts = || choices.iter().map(|choice| &choice[field]);
+    let text = |name| String::from_iter(parts().filter_map(|part| part[name].as_str()));
+    let calls = parts().filter_map(|part| part["tool_calls"].as_array()).flatten();
+    let calls = calls.enumerate().map(|(index, call)| {
+        assert!(call["id"].is_string() && call["type"] == "function");
+        assert!(field == "message" || call["index"] == index);
+        let arguments = call["function"]["arguments"].as_str().unwrap();
+        json!([call["function"]["name"], serde_json::from_str::<Value>(arguments).unwrap()])
+    });
+    let finish = &choices.last().unwrap()["finish_reason"];
+    json!([text("reasoning_content"), text("content"), Vec::from_iter(calls), finish])
+}
+
+/// `expected` has the thinking, the content, the calls and the reason of the end.
+#[track_caller]
+fn check(template: &str, pieces: &[&str], more: Value, expected: Value) {
+    let server = Server::on(scripted_model(template, pieces), "--kv-tokens=4096");
+    let body = asking(more);
+    let whole = server.post(CHAT, &body)["choices"][0].take();
+    assert_eq!(joined(&[whole], "message"), expected, "a wrong message");
+    let chunks = Vec::from_iter(server.stream(CHAT, body).map(|mut it| it["choices"][0].take()));
+    assert_eq!(joined(&chunks, "delta"), expected, "a wrong message");
+}
+
+pub const QWEN3_SCRIPT: &[&str] = &[
+    "<thi",
+    "nk>\nNo <tool_call> yet.\n</th",
+    "ink>\n\n",
+    "I will look.\n<tool",
+    "_call>\n{\"name\": \"find\", \"arguments\": {\"code\": \"</tool_call>\"",
+    ", \"count\": 2}}\n</tool_call>\n",
+    "<tool_call>\n{\"name\": \"wait\", \"arguments\": {}}\n</tool_call>",
+];
+
+#[test]
+fn each_familys_calls_and_thinking_come_apart_streamed_or_not() {
+    let find = |code| json!(["find", {"code": code, "count": 2}]);
+    let wait = json!(["wait", {}]);
+    let both = json!([find("</tool_call>"), wait]);
+    let thought = "No <tool_call> yet.";
+    check(QWEN3, QWEN3_SCRIPT, json!({}), json!([thought, "I will look.", both, "tool_calls"]));
+    let first = json!([thought, "I will look.", [both[0]], "tool_calls"]);
+    check(QWEN3, QWEN3_SCRIPT, json!({"parallel_tool_calls": false}), first);
+
+    let pieces = [
+        "Hm.\n</think>",
+        "\n\n<tool_call>\n<function=find>\n<parameter=code>\n",
+        "007\n 1\n</parameter>\n<parameter=count>\n2\n</parameter>\n</function>\n</tool_call>",
+        "\n<tool_call>\n<function=find>\n<parameter=code>\n7\n</parameter>\n</function>\n</tool_call>",
+    ];
+    let calls = json!([find("007\n 1"), ["find", {"code": "7"}]]);
+    check(QWEN35, &pieces, json!({}), json!(["Hm.", "", calls, "tool_calls"]));
+
+    let call = "{\"name\": \"find\", \"parameters\": {\"code\": \";\", \"count\": 2}}";
+    for pieces in [&[call][..], &["<|python_tag|>", call]] {
+        check(LLAMA3, pieces, json!({}), json!(["", "", [find(";")], "tool_calls"]));
+    }
+    let list = "[{\"name\": \"find\", \"arguments\": {\"code\": \"]\", \"count\": 2}}, {\"name\": \"wait\"}]";
+    for pieces in [&[list][..], &["<|tool_call|>", list]] {
+        check(GRANITE, pieces, json!({}), json!(["", "", [find("]"), wait], "tool_calls"]));
+    }
+}
+
+#[test]
+fn what_is_no_whole_call_of_a_given_tool_stays_text() {
+    for (template, text) in [
+        (QWEN3, "  Less <tool than <think> this \n"),
+        (QWEN3, "So: <tool_call>\n{\"name\": \"find\", \"arguments\": {\"co"),
+        (QWEN3, "<tool_call>\n{\"name\": \"other\", \"arguments\": {}}\n</tool_call>"),
+        (LLAMA3, "{\"name\": \"Ada\", \"parameters\": {}}"),
+        (GRANITE, "[1, 2]"),
+    ] {
+        check(template, &[text], json!({}), json!(["", text, [], "stop"]));
+    }
+    let all = QWEN3_SCRIPT.concat();
+    let unparted = json!({"tool_choice": "none", "separate_reasoning": false});
+    check(QWEN3, QWEN3_SCRIPT, unparted, json!(["", all, [], "stop"]));
+    let cut = json!(["No <tool_call> yet.\n</th", "", [], "length"]);
+    check(QWEN3, QWEN3_SCRIPT, json!({"max_tokens": 2}), cut);
+}
+
+#[test]
+fn a_forced_call_and_a_schema_leave_the_thinking_free() {
+    let named = json!({"tool_choice": {"type": "function", "function": {"name": "wait"}}});
+    let script = ["Hm {.\n</think>", "I would rather talk."];
+    check(QWEN35, &script, named, json!(["Hm {.", "", [["wait", {}]], "tool_calls"]));
+    let format = json!({"type": "json_schema", "json_schema": {"schema": {"const": "<tool_call>"}}});
+    let script = ["<think>Hm {.</think>", "\"<tool_call>\""];
+    let expected = json!(["Hm {.", "\"<tool_call>\"", [], "stop"]);
+    check(QWEN3, &script, json!({"response_format": format}), expected);
+}
+
+#[test]
+fn tools_and_schemas_that_cannot_be_honoured_are_refused_by_name() {
+    let server = Server::start("");
+    let format = |schema: Value| {
+        let format = json!({"type": "json_schema", "json_schema": {"schema": schema}});
+        json!({"tools": null, "response_format": format})
+    };
+    let lenient = json!({"type": "array", "uniqueItems": true, "x-guidance": {"lenient": true}});
+    let named = json!({"type": "function", "function": {"name": "other"}});
+    for (more, cause) in [
+        (json!({}), "chat template has no use for `tools`"),
+        (json!({"tools": [{"type": "web_search"}]}), "`tools[0]"),
+        (json!({"tool_choice": named}), "`other`"),
+        (json!({"tool_choice": "required", "tools": []}), "`tool_choice`"),
+        (json!({"tool_choice": "required", "stop": "}"}), "`stop`"),
+        (format(lenient), "uniqueItems"),
+        (format(json!({"$ref": "https://page.invalid/schema"})), "page.invalid"),
+        (format(json!({"type": "integer", "minimum": 2, "maximum": 1})), "minimum"),
+        (format(json!({"enum": Vec::from_iter(0..100_000)})), "too large"),
+        (json!({"tools": null, "response_format": {"type": "regex"}}), "`response_format`"),
+    ] {
+        let why = server.refusal(CHAT, &asking(more));
+        assert!(why.contains(cause), "`{cause}` is not in: {why}");
+    }
+}
