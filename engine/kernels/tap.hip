@@ -1,4 +1,4 @@
-// Copies the residual stream aside, for the verifier. One block to a row.
+// Copies rows aside: the residual stream, or the heads of a recurrent state. One block to a row.
 //
 // The next kernel may start at once, but writes nothing until this one has ended.
 

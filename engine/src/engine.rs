@@ -5,10 +5,12 @@ use std::sync::Arc;
 use proofmark_protocol::{
     Completion, FinishReason, Floats, Hello, Problem, Reply, Tap, VERSION, capability,
 };
+use rayon::prelude::*;
 
+use crate::batch::Output;
 use crate::checkpoint::Checkpoint;
 use crate::request::{Accepted, InputProcessor, RequestState};
-use crate::runner::{Runner, graph_policy, inspect};
+use crate::runner::{Runner, footprint, graph_policy, inspect};
 use crate::scheduler::Scheduler;
 use crate::settings::{Options, Switch, settings, spelling};
 use crate::{Result, backend, sampler};
@@ -33,6 +35,8 @@ const CAPABILITIES: &[&str] = &[
     capability::GGUF,
     capability::GGUF_TYPES,
     capability::SERVE,
+    capability::PREFIX_CACHE,
+    capability::REASONING,
 ];
 
 pub struct Engine {
@@ -49,20 +53,46 @@ pub struct Engine {
 
 pub type Emit<'a> = &'a mut dyn FnMut(Reply) -> Result<()>;
 
+#[derive(Default)]
 pub struct Token {
     pub id: u32,
     pub logprob: f32,
     /// The request says how many of the likeliest tokens are listed, with their log-probabilities.
     pub likeliest: Vec<(u32, f32)>,
+    /// Where it stands in its sequence, whose prompt counts too.
+    pub position: usize,
+    /// How many of its prompt's tokens the prefix cache gave.
+    pub cached_tokens: usize,
+}
+
+impl Token {
+    /// Describes the token `id` by an output of the last pass.
+    fn of(runner: &Runner, output: usize, sequence: &Accepted, id: u32, position: usize) -> Self {
+        let picked = runner.picks[output];
+        let count = sequence.payload.output_options.likeliest;
+        let listed = (count > 0).then(|| sampler::largest(runner.logits(output), count));
+        let likeliest = listed.into_iter().flatten().map(|(id, logit)| (id, picked.logprob(logit)));
+        Self {
+            id,
+            logprob: picked.logprob(picked.forced_logit),
+            likeliest: likeliest.collect(),
+            position,
+            cached_tokens: sequence.prefix.cached_tokens,
+        }
+    }
 }
 
 impl Engine {
     pub fn start(options: &Options) -> Result<(Self, Checkpoint)> {
         let kv_dtype = options.kv_dtype()?;
         let backend = backend::open(options)?;
-        let limits = options.limits(&backend.device().architecture);
+        let mut limits = options.limits(&backend.device().architecture);
         let mut checkpoint = Checkpoint::open(&options.model, &options.revision)?;
         let tokenizer = checkpoint.tokenizer(options.tokenizer.as_deref())?;
+        if options.kv_tokens.is_none() {
+            limits.blocks =
+                footprint::roomy_blocks(&*backend, &checkpoint, limits, options.contexts)?;
+        }
         let use_graphs = graph_policy::uses_graphs(
             options.graph,
             &options.graph_allow,
@@ -83,6 +113,7 @@ impl Engine {
             ("version", env!("CARGO_PKG_VERSION").into()),
             ("slots", limits.slots.to_string()),
             ("kv-tokens", limits.kv_tokens().to_string()),
+            ("prefix-cache", spelling(if limits.prefix_cache { Switch::On } else { Switch::Off })),
             ("prefill-chunk", limits.prefill_chunk.to_string()),
         ]));
         let processor = Arc::new(InputProcessor {
@@ -102,7 +133,7 @@ impl Engine {
             device: runner.backend.device(),
             model: checkpoint.info.clone(),
         };
-        let scheduler = Scheduler::new(limits);
+        let scheduler = Scheduler::new(limits, runner.resident.cache.has_states());
         let slots = limits.slots;
         let new_tokens = Vec::new();
         Ok((
@@ -120,9 +151,11 @@ impl Engine {
     pub fn step(&mut self, stream: bool, emit: Emit) -> Result<()> {
         self.scheduler.prepare(&mut self.runner)?;
         self.runner.run(&self.scheduler.batch)?;
-        self.read_wanted_logits()?;
-        self.send_taps(emit)?;
         self.new_tokens.clear();
+        self.score_prompts()?;
+        self.read_wanted_logits()?;
+        self.process_logits();
+        self.send_taps(emit)?;
         if stream {
             let producers = self.scheduler.producers.iter().map(|at| &self.scheduler.running[*at]);
             let later = producers.filter(|sequence| sequence.generated() > 0);
@@ -150,6 +183,57 @@ impl Engine {
             }
         }
         Ok(())
+    }
+
+    /// Reports the prompt tokens that follow this pass's rows, for the requests that ask. The head
+    /// takes those rows a few at a time, and then the pass's own outputs again.
+    fn score_prompts(&mut self) -> Result<()> {
+        let Self { scheduler, runner, new_tokens, .. } = self;
+        let scored = scheduler.rows().zip(0..).filter_map(|((sequence, position), row)| {
+            let next = position + 1;
+            let is_scored = sequence.payload.output_options.scores_prompt;
+            (is_scored && next < sequence.prompt_length).then(|| {
+                (Output { forced: sequence.tokens[next], ..Output::greedy(row) }, sequence, next)
+            })
+        });
+        let scored = Vec::from_iter(scored);
+        for group in scored.chunks(runner.most_outputs()) {
+            runner.run_head(&Vec::from_iter(group.iter().map(|(output, ..)| *output)))?;
+            runner.read_logits(0..group.len())?;
+            for (index, (output, sequence, position)) in group.iter().enumerate() {
+                let token = Token::of(runner, index, sequence, output.forced, *position);
+                new_tokens.push((sequence.payload.completion.index, token));
+            }
+        }
+        if scored.is_empty() { Ok(()) } else { runner.run_head(&scheduler.batch.outputs) }
+    }
+
+    /// Replaces the pick of each request that has a logits processor. Its log-probability stays the model's own.
+    fn process_logits(&mut self) {
+        let Scheduler { producers, running, .. } = &mut self.scheduler;
+        if producers.iter().all(|at| running[*at].payload.logits_processor.is_none()) {
+            return;
+        }
+        let sequences = running.iter_mut().enumerate().filter(|(at, _)| producers.contains(at));
+        let rows = Vec::from_iter(sequences.zip(self.runner.picks_with_logits()));
+        rows.into_par_iter().for_each(|((_, sequence), (picked, logits))| {
+            let RequestState { logits_processor, finish, completion, .. } = &mut sequence.payload;
+            let Some(processor) = logits_processor.as_mut().filter(|_| picked.mass.is_finite())
+            else {
+                return;
+            };
+            match processor.choose(logits, &sequence.tokens, sequence.prompt_length) {
+                Ok(chosen) => {
+                    picked.top = chosen.token;
+                    picked.forced_logit = logits[chosen.token as usize];
+                    *finish = chosen.ends_grammar.then_some(FinishReason::Stop);
+                }
+                Err(why) => {
+                    completion.error = Some(why);
+                    *finish = Some(FinishReason::Error);
+                }
+            }
+        });
     }
 
     /// Reads logits back in one copy, however many requests want theirs.
@@ -191,11 +275,15 @@ fn accept_token(
 ) -> Option<FinishReason> {
     let picked = runner.picks[output];
     let position = sequence.generated();
-    let RequestState { max_tokens, probe_ids, output_options, completion } = &mut sequence.payload;
     let forced = sequence.forced.get(position);
     let token = *forced.unwrap_or(&picked.top);
-    let logprob = picked.logprob(picked.forced_logit);
-    if !logprob.is_finite() {
+    let described = Token::of(runner, output, sequence, token, sequence.tokens.len());
+    let logprob = described.logprob;
+    let RequestState { max_tokens, probe_ids, output_options, completion, finish, .. } =
+        &mut sequence.payload;
+    if *finish == Some(FinishReason::Error) {
+        return *finish;
+    } else if !logprob.is_finite() {
         completion.error = Some(format!(
             "the logits of output position {position} are not finite: check the weights for NaN"
         ));
@@ -213,15 +301,11 @@ fn accept_token(
         completion.digests.push(inspect::digest(bytemuck::cast_slice(logits())));
         completion.batches.push([runner.live_rows, runner.extent.rows]);
     }
-    let listed = (output_options.likeliest > 0)
-        .then(|| sampler::largest(logits(), output_options.likeliest));
-    let likeliest = listed.into_iter().flatten().map(|(id, logit)| (id, picked.logprob(logit)));
-    new_tokens
-        .push((completion.index, Token { id: token, logprob, likeliest: likeliest.collect() }));
+    new_tokens.push((completion.index, described));
 
     let may_stop = !output_options.ignore_eos && forced.is_none();
     if may_stop && runner.resident.model.config.stop_tokens.contains(&token) {
         return Some(FinishReason::Stop);
     }
-    (position + 1 == *max_tokens).then_some(FinishReason::Length)
+    finish.or((position + 1 == *max_tokens).then_some(FinishReason::Length))
 }

@@ -15,7 +15,7 @@ impl Engine {
             ignore_eos: job.ignore_eos,
             digests: job.digests,
             logits,
-            likeliest: 0,
+            ..OutputOptions::default()
         };
         let accept = |(index, request)| {
             (self.processor.accept(index, request, output_options))
@@ -51,6 +51,11 @@ impl Engine {
         let mut steps = Vec::with_capacity(queue.iter().map(|s| s.payload.max_tokens).sum());
         // The first wave arrives as one, in the order that the job chose.
         queue.iter_mut().take(job.concurrency).for_each(|sequence| sequence.may_overtake = false);
+        // So a warm-up or a repeat gains nothing from the jobs before it.
+        self.scheduler.forget_prefixes();
+        if self.tapped_passes.is_some() {
+            queue.iter_mut().for_each(|sequence| sequence.prefix.is_never_reused = true);
+        }
         let mut events = job.events.into_iter().peekable();
         if job.state {
             self.runner.resident.cache.fill(self.runner.backend.as_mut(), backend::POISON)?;
@@ -62,7 +67,9 @@ impl Engine {
                 continue;
             }
             if finished {
-                return Ok(Summary { counters: self.runner.take_counters(), steps });
+                let mut counters = self.runner.take_counters();
+                counters.extend(self.scheduler.take_counters().map(|(name, it)| (name.into(), it)));
+                return Ok(Summary { counters, steps });
             }
             let vacant = queue.len().min(job.concurrency - self.scheduler.live());
             queue.drain(..vacant).for_each(|sequence| self.scheduler.submit(sequence));

@@ -6,7 +6,8 @@
 //! 1. The `scheduler` gives each sequence a slot and cache blocks, and fills a `batch` with rows.
 //! 2. The `runner` uploads the batch. It asks the `model` for its list of `ops`, and has a
 //!    `backend` run that list or replay its graph. The last operations pick a token for each
-//!    sequence, greedily or as the `sampler` defines.
+//!    sequence, greedily or as the `sampler` defines. A `logits_processor` chooses again for a
+//!    request that has penalties or a `grammar`.
 //! 3. `engine` appends each token to its sequence, and hands back the sequences that have ended.
 //!
 //! Before any of that, `settings` resolves the flags and `checkpoint` opens the model's files.
@@ -25,7 +26,9 @@ mod checkpoint;
 mod cli;
 mod engine;
 mod files;
+mod grammar;
 mod job;
+mod logits_processor;
 mod model;
 mod ops;
 #[cfg(feature = "parsers")]

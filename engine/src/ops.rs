@@ -248,7 +248,7 @@ pub struct Gather {
     pub squares: Buffer,
 }
 
-/// Copies the residual stream aside for the verifier. No pass reads `out`.
+/// Copies rows aside: the residual stream for the verifier, or a recurrent state for the prefix cache.
 #[derive(Clone, Copy, Debug)]
 pub struct Tap {
     pub residual: Buffer,

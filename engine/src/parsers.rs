@@ -8,7 +8,8 @@ use crate::checkpoint::{Checkpoint, Config};
 use crate::model::Model;
 use crate::request::{InputProcessor, OutputOptions};
 use crate::runner::footprint::DryRun;
-use crate::serve::{body, chat};
+use crate::serve::jinja::Jinja;
+use crate::serve::{body, fields, responses};
 use crate::settings::{Allowance, Dtype};
 
 pub type Parser = (&'static str, fn(&[u8]) -> bool);
@@ -34,7 +35,7 @@ pub const ALL: &[Parser] = &[
         let index = ("model.safetensors.index.json", bytes);
         open(&[("config.json", CONFIG), index, ("1.safetensors", empty)], ".").is_some()
     }),
-    ("chat-template", |bytes| chat::compile(&String::from_utf8_lossy(bytes)).is_ok()),
+    ("chat-template", |bytes| Jinja::compile(&String::from_utf8_lossy(bytes)).is_ok()),
     ("meminfo", |bytes| host::figure(&String::from_utf8_lossy(bytes), "MemAvailable:").is_some()),
     ("plan", |bytes| LaunchPlan::empty("sm_90").add(&String::from_utf8_lossy(bytes)).is_ok()),
     ("request", |bytes| {
@@ -43,8 +44,14 @@ pub const ALL: &[Parser] = &[
         serde_json::from_slice(bytes)
             .is_ok_and(|it| processor.accept(0, it, OutputOptions::default()).is_ok())
     }),
-    ("completion-body", |bytes| body::parse(bytes, false).is_ok()),
-    ("chat-body", |bytes| body::parse(bytes, true).is_ok()),
+    ("completion-body", |bytes| fields::read(bytes).and_then(|it| body::parse(it, false)).is_ok()),
+    ("chat-body", |bytes| fields::read(bytes).and_then(|it| body::parse(it, true)).is_ok()),
+    ("response-body", |bytes| {
+        fields::read(bytes)
+            .and_then(responses::as_chat)
+            .and_then(|it| body::parse(it, true))
+            .is_ok()
+    }),
     ("allowance", |bytes| String::from_utf8_lossy(bytes).parse::<Allowance>().is_ok()),
     ("compiler-report", |bytes| {
         let compiled = Compiled { code: bytes.into(), log: String::from_utf8_lossy(bytes).into() };

@@ -1,9 +1,10 @@
 //! Turns a request into a sequence, or says what is wrong with it.
 
-use proofmark_protocol::{Completion, Problem, Request};
+use proofmark_protocol::{Completion, FinishReason, Problem, Request};
 use tokenizers::Tokenizer;
 
 use crate::Result;
+use crate::logits_processor::LogitsProcessor;
 use crate::sampler::Sampling;
 use crate::scheduler::Sequence;
 
@@ -24,6 +25,8 @@ pub struct OutputOptions {
     pub logits: bool,
     /// How many of the likeliest tokens to list.
     pub likeliest: usize,
+    /// Whether the prompt's tokens after its first are reported too, ahead of the output's.
+    pub scores_prompt: bool,
 }
 
 /// What the engine keeps beside a sequence's tokens.
@@ -32,12 +35,16 @@ pub struct RequestState {
     pub probe_ids: Vec<Vec<u32>>,
     pub output_options: OutputOptions,
     pub completion: Completion,
+    pub logits_processor: Option<LogitsProcessor>,
+    /// The logits processor sets this if its token is the last, or if it has failed.
+    pub finish: Option<FinishReason>,
 }
 
 impl RequestState {
     pub fn wants_logits(&self) -> bool {
         let OutputOptions { digests, logits, likeliest, .. } = self.output_options;
-        digests || logits || likeliest > 0 || !self.probe_ids.is_empty()
+        let is_processed = self.logits_processor.is_some();
+        digests || logits || likeliest > 0 || !self.probe_ids.is_empty() || is_processed
     }
 }
 
@@ -71,17 +78,21 @@ impl InputProcessor {
             return Err("it asks for no tokens: `max_tokens` is 0 or `forced_ids` is empty".into());
         }
         let forced = request.forced_ids.unwrap_or_default();
-        let mut ids = prompt.iter().chain(&forced).chain(request.probe_ids.iter().flatten());
-        if let Some(id) = ids.find(|id| **id as usize >= self.vocab) {
-            return Err(format!("the token id {id} is outside the vocabulary of {}", self.vocab));
-        }
+        self.check_ids(prompt.iter().chain(&forced).chain(request.probe_ids.iter().flatten()))?;
         self.check_length(prompt.len(), max_tokens)?;
         let completion =
             Completion { index, logprobs: Vec::with_capacity(max_tokens), ..Completion::default() };
-        let state =
-            RequestState { max_tokens, probe_ids: request.probe_ids, output_options, completion };
+        let state = RequestState {
+            max_tokens,
+            probe_ids: request.probe_ids,
+            output_options,
+            completion,
+            logits_processor: None,
+            finish: None,
+        };
         let mut sequence = Sequence::new(prompt, max_tokens, forced, state);
         sequence.sampling = sampling;
+        sequence.prefix.is_never_reused = output_options.scores_prompt;
         Ok(sequence)
     }
 
@@ -98,6 +109,15 @@ impl InputProcessor {
         }
         let encoded = tokenizer.encode_fast(text, framed);
         Ok(encoded.map_err(|error| format!("cannot tokenize it: {error}"))?.get_ids().to_vec())
+    }
+
+    pub fn check_ids<'a>(&self, ids: impl IntoIterator<Item = &'a u32>) -> Checked<()> {
+        match ids.into_iter().find(|id| **id as usize >= self.vocab) {
+            Some(id) => {
+                Err(format!("the token id {id} is outside the vocabulary of {}", self.vocab))
+            }
+            None => Ok(()),
+        }
     }
 
     pub fn check_length(&self, prompt: usize, output: usize) -> Checked<()> {

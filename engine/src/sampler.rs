@@ -1,4 +1,4 @@
-//! Drawing a token: temperature, then top-k, then top-p. `sample.hip` does the same on a GPU.
+//! Drawing a token: temperature, then top-k, then top-p, then min-p. `sample.hip` does all but the last on a GPU.
 //!
 //! Tokens that tie with the last one kept are kept too. Weights are integers, with 2^30 for the
 //! likeliest token, so their sums are exact in any order.
@@ -69,7 +69,7 @@ fn reach(needed: u64, mut weights: impl Iterator<Item = u64>) -> usize {
 
 impl Draw {
     /// Returns the token that is drawn. `top` is the largest logit, and no logit is NaN.
-    fn token(self, logits: &[f32], top: f32) -> usize {
+    pub fn token(self, logits: &[f32], top: f32, min_p: f32) -> usize {
         let weight = |logit: f32, least: f32| match logit >= least {
             true => (((logit - top) * self.inverse_temperature).exp() * (1 << 30) as f32) as u64,
             false => 0,
@@ -88,6 +88,7 @@ impl Draw {
             let last = reach(needed, kept.iter().map(|logit| weight(*logit, least)));
             least = kept[last];
         }
+        least = least.max(top + min_p.ln() / self.inverse_temperature);
         let from_end = logits.iter().rev().map(|logit| weight(*logit, least));
         logits.len() - 1 - reach(share(mass(least), self.uniform), from_end)
     }
@@ -98,7 +99,7 @@ pub fn sample(outputs: &[Output], logits: &[f32], picks: &mut [Picked]) {
     let rows = logits.par_chunks(logits.len() / picks.len());
     picks.par_iter_mut().zip(outputs).zip(rows).for_each(|((picked, output), logits)| {
         if !output.draw.is_greedy() && picked.mass.is_finite() {
-            let token = output.draw.token(logits, picked.top_logit);
+            let token = output.draw.token(logits, picked.top_logit, 0.0);
             picked.top = token as u32;
             picked.forced_logit = logits[token];
         }
@@ -128,7 +129,7 @@ mod tests {
         let request = Request { temperature, top_k, top_p, ..Request::default() };
         let filters = Sampling::of(&request).unwrap().filters;
         let logits = [f32::NEG_INFINITY, 0.0, 1.0, 2.0, 1.0, -1.0, -99.0];
-        [u32::MAX, 0].map(|uniform| Draw { uniform, ..filters }.token(&logits, 2.0))
+        [u32::MAX, 0].map(|uniform| Draw { uniform, ..filters }.token(&logits, 2.0, 0.0))
     }
 
     #[test]

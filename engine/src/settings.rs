@@ -60,12 +60,19 @@ pub struct Options {
     /// The most requests that can be live at once [default: 32, or the concurrency if larger]
     #[arg(long, value_parser = clap::value_parser!(u16).range(1..=1024))]
     pub slots: Option<u16>,
-    /// Tokens in the KV cache, shared by all requests
-    #[arg(long, default_value_t = 8192, value_parser = clap::value_parser!(u32).range(1..=1 << 24))]
-    pub kv_tokens: u32,
+    /// Tokens in the KV cache, shared by all requests [default: 8192, but on a GPU, `serve` and
+    /// `generate` take what the model's context needs and the free memory allows]
+    #[arg(long, value_parser = clap::value_parser!(u32).range(1..=MOST_KV_TOKENS as i64))]
+    pub kv_tokens: Option<u32>,
+    /// Reuse what earlier prompts computed, which changes no bit. `auto` does in `serve`
+    #[arg(long, default_value = "auto")]
+    pub prefix_cache: Switch,
     /// Prompts are split at multiples of this many tokens [default: 2048 on NVIDIA sm_90, or 512]
     #[arg(long, value_parser = clap::value_parser!(u16).range(1..=8192))]
     pub prefill_chunk: Option<u16>,
+    /// Without `kv_tokens`, a GPU's cache is sized for this many whole contexts.
+    #[arg(skip)]
+    pub contexts: usize,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
@@ -158,15 +165,23 @@ pub struct Limits {
     pub slots: usize,
     pub blocks: usize,
     pub prefill_chunk: usize,
+    pub prefix_cache: bool,
 }
 
 impl Limits {
+    /// How many recurrent states the prefix cache keeps, for a model that has any.
+    pub fn snapshots(&self) -> usize {
+        if self.prefix_cache { self.slots + 1 } else { 0 }
+    }
+
     pub fn kv_tokens(&self) -> usize {
         self.blocks * BLOCK_TOKENS
     }
 }
 
 pub const DEFAULT_SLOTS: u16 = 32;
+const DEFAULT_KV_TOKENS: u32 = 8192;
+pub const MOST_KV_TOKENS: usize = 1 << 24;
 
 /// A longer pass is quicker for each row, but a running stream waits for all of it.
 pub fn default_prefill_chunk(architecture: &str) -> usize {
@@ -177,7 +192,8 @@ impl Options {
     pub fn limits(&self, architecture: &str) -> Limits {
         Limits {
             slots: self.slots.unwrap_or(DEFAULT_SLOTS).into(),
-            blocks: (self.kv_tokens as usize).div_ceil(BLOCK_TOKENS),
+            blocks: (self.kv_tokens.unwrap_or(DEFAULT_KV_TOKENS) as usize).div_ceil(BLOCK_TOKENS),
+            prefix_cache: self.prefix_cache == Switch::On,
             prefill_chunk: self
                 .prefill_chunk
                 .map_or(default_prefill_chunk(architecture), usize::from),

@@ -37,7 +37,7 @@ def pretrained(kind: Any, source: Path, **options: Any) -> Any:
     return kind.from_pretrained(source, **options)
 
 
-def load(source: Path, dtype: torch.dtype, device: str) -> Any:
+def load(source: Path, dtype: torch.dtype, device: str, make: widening.Make = compact) -> Any:
     """Loads in `dtype`: casting a loaded model would also round its RoPE frequencies."""
     if source.is_file() and original_config(source).exists():
         config = transformers.AutoConfig.from_pretrained(original_config(source)).get_text_config()
@@ -51,10 +51,16 @@ def load(source: Path, dtype: torch.dtype, device: str) -> Any:
     seed = getattr(config, "proofmark_seed", None)
     if seed is None:
         return pretrained(transformers.AutoModelForCausalLM, source, dtype=dtype).to(device).eval()
-    return load_seeded(config, dtype, device)
+    return load_seeded(config, dtype, device, make=make)
 
 
-def load_seeded(config: Any, dtype: torch.dtype, device: str, in_turn: bool = False) -> Any:
+def load_seeded(
+    config: Any,
+    dtype: torch.dtype,
+    device: str,
+    in_turn: bool = False,
+    make: widening.Make = compact,
+) -> Any:
     """With `in_turn`, or if they would not fit, the experts are widened one layer at a time."""
     with torch.device("meta"):
         shapes = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
@@ -63,7 +69,7 @@ def load_seeded(config: Any, dtype: torch.dtype, device: str, in_turn: bool = Fa
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
     for prefix, module in widening.expert_modules(model).items() if in_turn else ():
         sizes = {name: widening.take_out(module, name).shape for name in widening.NAMES}
-        weights = {name: compact(config, f"{prefix}.{name}", sizes[name], device) for name in sizes}
+        weights = {name: make(config, f"{prefix}.{name}", sizes[name], device) for name in sizes}
         widening.widen_in_turn(module, weights, dtype)
     for name, weight in model.named_parameters():
         fill(config, name, weight)

@@ -19,8 +19,9 @@ import experts
 import taps
 import torch
 import transformers
+import widening
 from capture import load, pretrained
-from checkpoint import MODEL_FILES
+from checkpoint import MODEL_FILES, compact
 from huggingface_hub import snapshot_download
 from taps import BadInput, Sequence
 
@@ -309,7 +310,9 @@ class Server:
         if key != self.key:
             self.key = None
             self.models = []  # So that their memory serves the next ones.
-            self.models = [load(source, it, self.device) for it in (torch.float32, torch.bfloat16)]
+            make = widening.made_on_demand(compact)
+            types = (torch.float32, torch.bfloat16)
+            self.models = [load(source, it, self.device, make) for it in types]
             for model in self.models:
                 # It rounds its scores too, so it is the noisier of the oracle's two.
                 model.set_attn_implementation("eager")

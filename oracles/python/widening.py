@@ -13,6 +13,8 @@ import torch
 NAMES = ("gate_up_proj", "down_proj")
 # Gives in full the weights of the experts with these numbers.
 Widen = Callable[[torch.Tensor], torch.Tensor]
+# Makes that of one tensor of experts, from a config, its name, its shape and a device.
+Make = Callable[[Any, str, torch.Size, str], Widen]
 
 
 def expert_modules(model: Any) -> dict[str, Any]:
@@ -46,6 +48,23 @@ def take_out(module: Any, name: str) -> torch.Tensor:
     weight: torch.Tensor = getattr(module, name).data
     delattr(module, name)
     return weight
+
+
+def made_on_demand(make: Make) -> Make:
+    """Keeps one layer's experts at a time, for a caller that finishes a layer before the next."""
+    held: dict[str, Widen] = {}
+
+    def promise(config: Any, name: str, shape: torch.Size, device: str) -> Widen:
+        def widen(chosen: torch.Tensor) -> torch.Tensor:
+            if name not in held:
+                if len(held) == len(NAMES):
+                    held.clear()
+                held[name] = make(config, name, shape, device)
+            return held[name](chosen)
+
+        return widen
+
+    return promise
 
 
 def widen_in_turn(module: Any, weights: dict[str, Widen], dtype: torch.dtype) -> None:

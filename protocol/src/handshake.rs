@@ -34,6 +34,10 @@ pub mod capability {
     pub const GGUF_TYPES: &str = "gguf-types";
     pub const GGUF: &str = "gguf";
     pub const SERVE: &str = "serve";
+    /// It has the setting `prefix-cache`, and starts each job with that cache empty.
+    pub const PREFIX_CACHE: &str = "prefix-cache";
+    /// Its server takes a chat's thinking apart, unless `separate_reasoning` is false.
+    pub const REASONING: &str = "reasoning";
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -23,6 +23,10 @@ pub mod counter {
     pub const OVERLAPPED_PASSES: &str = "overlapped_passes";
     /// Copies of logits to the host, in order to sample there.
     pub const LOGIT_READBACKS: &str = "logit_readbacks";
+    /// Prompt tokens that the prefix cache gave.
+    pub const CACHED_TOKENS: &str = "cached_tokens";
+    /// Blocks that the prefix cache gave up, to make room.
+    pub const EVICTIONS: &str = "evictions";
     /// What the KV cache takes at the job's end.
     pub const CACHE_BYTES: &str = "cache_bytes";
 }

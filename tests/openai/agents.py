@@ -1,4 +1,4 @@
-"""Real clients against trained weights: `openai` and LangChain on Granite, and lm-eval on SmolLM2."""
+"""Real clients on trained weights: `openai` and LangChain on Granite, and lm-eval on SmolLM2."""
 
 import json
 import os
@@ -50,8 +50,13 @@ def check_openai(url):
     function["parameters"] = get_weather.model_json_schema()
     ask = ASK | {"tools": [{"type": "function", "function": function}], "max_tokens": 60}
     choice = client.chat.completions.create(messages=WEATHER, **ask).choices[0]
-    calls = [(it.function.name, json.loads(it.function.arguments)) for it in choice.message.tool_calls or []]
-    expect((calls, choice.finish_reason), ([("get_weather", {"city": "Paris"})], "tool_calls"), choice)
+    calls = [
+        (it.function.name, json.loads(it.function.arguments))
+        for it in choice.message.tool_calls or []
+    ]
+    expect(
+        (calls, choice.finish_reason), ([("get_weather", {"city": "Paris"})], "tool_calls"), choice
+    )
     with client.chat.completions.stream(messages=WEATHER, **ask) as stream:
         streamed = stream.get_final_completion().choices[0].message.tool_calls[0].function
     expect((streamed.name, json.loads(streamed.arguments)), calls[0], "the streamed call")
@@ -65,8 +70,12 @@ def check_openai(url):
     parsed = client.chat.completions.parse(messages=messages, response_format=Person, **ASK)
     expect(parsed.choices[0].message.parsed, Person(name="Ada", age=36), "the parsed answer")
     with client.responses.stream(input=ADA, text_format=Person, **ASK) as stream:
-        expect(stream.get_final_response().output_parsed, Person(name="Ada", age=36), "the response")
-    response = client.responses.create(input=WEATHER, tools=[{"type": "function"} | function], **ASK)
+        expect(
+            stream.get_final_response().output_parsed, Person(name="Ada", age=36), "the response"
+        )
+    response = client.responses.create(
+        input=WEATHER, tools=[{"type": "function"} | function], **ASK
+    )
     expect([(it.name, json.loads(it.arguments)) for it in response.output], calls, "its call")
 
 
@@ -75,7 +84,9 @@ def check_langchain(url):
 
     chat = ChatOpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0, max_tokens=60, **ASK)
     calls = chat.bind_tools([get_weather]).invoke(WEATHER).tool_calls
-    expect([(it["name"], it["args"]) for it in calls], [("get_weather", {"city": "Paris"})], "a call")
+    expect(
+        [(it["name"], it["args"]) for it in calls], [("get_weather", {"city": "Paris"})], "a call"
+    )
     for method in ("json_schema", "function_calling"):
         person = chat.with_structured_output(Person, method=method).invoke(ADA)
         expect(person, Person(name="Ada", age=36), f"the output by {method}")
@@ -109,7 +120,9 @@ def check_lm_eval():
     with tempfile.TemporaryDirectory() as folder, served(*flags) as url:
         rows = (dict(zip(("question", "choices", "answer"), it, strict=True)) for it in QUESTIONS)
         Path(folder, "data.jsonl").write_text("\n".join(map(json.dumps, rows)))
-        ours = scores(folder, "local-completions", {"model": SMOLLM2, "base_url": f"{url}/v1/completions"})
+        ours = scores(
+            folder, "local-completions", {"model": SMOLLM2, "base_url": f"{url}/v1/completions"}
+        )
         theirs = scores(folder, "hf", {"pretrained": SMOLLM2, "dtype": "float32"})
     error = max(abs(a[0] - b[0]) for a, b in zip(ours[1], theirs[1], strict=True))
     expect(error < 1e-3, True, f"log-likelihoods that are {error} apart")

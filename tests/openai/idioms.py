@@ -17,13 +17,13 @@ FILTERS = """
     int(7) tojson tojson(ensure_ascii=true) default('x',true) join('.') urlencode safe
 """
 METHODS = """
-    split() split('-') split('\\x20',1) split(None,1) rsplit('\\x20',2) rsplit() rsplit(None,1) strip()
-    strip('\\x20e') lstrip() rstrip('\\x20') splitlines() partition('-')|list rpartition('\\x20')|list
-    partition('?')|list rpartition('?')|list removeprefix('\\x20a') removesuffix('e\\x20') title()
-    startswith(('x','\\x20a')) endswith('\\x20') find('\\n') find('?') find('\\x20',2) rfind('e')
-    index('\\n') rindex('e') count('\\x20') replace('a','') replace('\\x20','',1) upper() lower()
-    casefold() ljust(30) rjust(30,'.') center(30) zfill(30) isdigit() join(['1','2'])
-    split(sep='-',maxsplit=1)
+    split() split('-') split('\\x20',1) split(None,1) rsplit('\\x20',2) rsplit() rsplit(None,1)
+    strip() strip('\\x20e') lstrip() rstrip('\\x20') splitlines() partition('-')|list
+    rpartition('\\x20')|list partition('?')|list rpartition('?')|list removeprefix('\\x20a')
+    removesuffix('e\\x20') title() startswith(('x','\\x20a')) endswith('\\x20') find('\\n')
+    find('?') find('\\x20',2) rfind('e') index('\\n') rindex('e') count('\\x20') replace('a','')
+    replace('\\x20','',1) upper() lower() casefold() ljust(30) rjust(30,'.') center(30) zfill(30)
+    isdigit() join(['1','2']) split(sep='-',maxsplit=1)
 """
 EXPRESSIONS = """
     table
@@ -118,7 +118,7 @@ STATEMENTS = """
     {% for n in absent %}x{% else %}y{% endfor %}
     {% for n in numbers %}{% if n == 1 %}{% break %}{% endif %}{{ n }}{% endfor %}
     {% set n = 0 %}{% for m in numbers %}{{ n }}{% set n = m %}{% endfor %}{{ n }}
-    {% set space = namespace(n=0) %}{% for m in numbers %}{% set space.n = m %}{% endfor %}{{ space.n }}
+    {% set it = namespace(n=0) %}{% for m in numbers %}{% set it.n = m %}{% endfor %}{{ it.n }}
     {% set a, b = 1, 2 %}{{ b }}
     {% set block | trim %} x {% endset %}{{ block }}
     {% macro m(a, b=2) %}{{ a }}{{ b }}{% endmacro %}{{ m(1) }}{{ m(b=3) }}

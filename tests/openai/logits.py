@@ -55,7 +55,9 @@ def check_fields(url, model):
         ({"frequency_penalty": -0.5}, generated(model, openai_penalties(frequency=-0.5))),
         (
             {"logit_bias": {plain[0]: -100, 9: 3.5}, "repetition_penalty": 1.2},
-            generated(model, sequence_bias={(plain[0],): -100.0, (9,): 3.5}, repetition_penalty=1.2),
+            generated(
+                model, sequence_bias={(plain[0],): -100.0, (9,): 3.5}, repetition_penalty=1.2
+            ),
         ),
         (
             {"logit_bias": {END: 100}, "min_tokens": 7},
@@ -66,8 +68,12 @@ def check_fields(url, model):
         found = complete(url, temperature=0, max_tokens=TOKENS, **fields)[0]
         expect(found["token_ids"], wanted, fields)
         # Log-probabilities stay the model's own.
-        logprobs = complete(url, temperature=0, max_tokens=TOKENS, logprobs=0, **fields)[0]["logprobs"]
-        rows = model(torch.tensor([PROMPT + wanted])).logits[0, len(PROMPT) - 1 : -1].log_softmax(-1)
+        logprobs = complete(url, temperature=0, max_tokens=TOKENS, logprobs=0, **fields)[0][
+            "logprobs"
+        ]
+        rows = (
+            model(torch.tensor([PROMPT + wanted])).logits[0, len(PROMPT) - 1 : -1].log_softmax(-1)
+        )
         own = rows.gather(-1, torch.tensor(wanted)[:, None])[:, 0]
         error = (own - torch.tensor(logprobs["token_logprobs"])).abs().max().item()
         expect(error < 1e-3, True, f"the log-probabilities under {fields}")
@@ -86,8 +92,11 @@ def kept(model, *warpers):
 
 
 def check_min_p(url, model):
-    for temperature, min_p in [(0.7, 0.2), (1.5, 0.4)]:
-        warpers = [transformers.TemperatureLogitsWarper(temperature), transformers.MinPLogitsWarper(min_p)]
+    for temperature, min_p in [(2.5, 0.3), (1.5, 0.1)]:
+        warpers = [
+            transformers.TemperatureLogitsWarper(temperature),
+            transformers.MinPLogitsWarper(min_p),
+        ]
         wanted = kept(model, *warpers)
         assert len(wanted) > 1
         expect(drawn(url, temperature=temperature, min_p=min_p), wanted, "the tokens of `min_p`")
@@ -99,13 +108,17 @@ def check_echo(url, model):
         ids = torch.tensor(PROMPT + choice["token_ids"])
         rows = model(ids[None]).logits[0, :-1].log_softmax(-1)
         listed, tops = choice["logprobs"]["token_logprobs"], choice["logprobs"]["top_logprobs"]
-        expect((len(listed), listed[0], tops[0]), (len(PROMPT) + count, None, None), "an echo's start")
+        expect(
+            (len(listed), listed[0], tops[0]), (len(PROMPT) + count, None, None), "an echo's start"
+        )
         found = torch.tensor([listed[1:], [max(top.values()) for top in tops[1:]]])
         wanted = torch.stack([rows.gather(-1, ids[1:, None])[:, 0], rows.amax(-1)])
         expect((found - wanted).abs().max().item() < 1e-3, True, "the prompt's log-probabilities")
     text = "é </s> ab"
     body = {"prompt": text, "temperature": 0, "max_tokens": 4, "logprobs": 0}
-    plain, echoed = (post(f"{url}/v1/completions", **body, echo=it)["choices"][0] for it in (False, True))
+    plain, echoed = (
+        post(f"{url}/v1/completions", **body, echo=it)["choices"][0] for it in (False, True)
+    )
     expect(echoed["text"], text + plain["text"], "an echo's text")
     expect(echoed["logprobs"]["text_offset"][:8], [0, 0, 1, 2, 6, 7, 8, 9], "an echo's offsets")
 
@@ -131,7 +144,9 @@ def check_defaults(folder, model):
     write_json(folder / "generation_config.json", sampling | {"stop_strings": "e"})
     with served(*flags) as url:
         heat = transformers.TemperatureLogitsWarper(2.0)
-        wanted = kept(model, heat, transformers.TopKLogitsWarper(12), transformers.TopPLogitsWarper(0.6))
+        wanted = kept(
+            model, heat, transformers.TopKLogitsWarper(12), transformers.TopPLogitsWarper(0.6)
+        )
         expect(drawn(url), wanted, "the default filters")
         wanted = kept(model, heat, transformers.TopKLogitsWarper(12))
         expect(drawn(url, top_p=1), wanted, "a request's own filter")

@@ -1,4 +1,4 @@
-"""A model that babbles is held to schemas and forced calls. `jsonschema` judges what it finishes."""
+"""A model that babbles is held to schemas and forced calls. `jsonschema` judges its answers."""
 
 import json
 import tempfile
@@ -15,7 +15,7 @@ VALUES = [
     {"type": "string"},
     {"type": "string", "minLength": 2, "maxLength": 4},
     {"type": "string", "pattern": "^[0-9]{3}$"},
-    {"type": "string", "format": "date"},
+    {"type": "string", "format": "ipv4"},
     {"type": "string", "enum": ["7", "true", '"a"', "</tool_call>", "\n</parameter>"]},
     {"type": ["string", "null"]},
     {"type": "integer", "minimum": -3, "exclusiveMaximum": 12},
@@ -99,7 +99,9 @@ def check_neighbours(url):
 def main():
     for family, marks in TEMPLATES.items():
         with tempfile.TemporaryDirectory() as folder:
-            model = byte_model(Path(folder), chat_template=f"{{# {marks} #}}{{{{ tools | length if tools }}}}>")
+            model = byte_model(
+                Path(folder), chat_template=f"{{# {marks} #}}{{{{ tools | length if tools }}}}>"
+            )
             closing = Tokenizer.from_file(f"{folder}/tokenizer.json").encode('"]}').ids
             bias = dict.fromkeys([*closing, END], 5)
             with served(f"--model={model}") as url:

@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 import urllib.error
 import urllib.request
 
@@ -24,12 +25,16 @@ def expect(found, wanted, what):
 def served(*flags):
     """Yields the server's URL."""
     command = [os.environ["PROOFMARK_ENGINE"], "serve", "--backend=cpu", "--port=0", "--json"]
-    server = subprocess.Popen([*command, *flags], stdout=subprocess.PIPE)
-    try:
-        yield json.loads(server.stdout.readline())["url"]
-    finally:
-        server.terminate()
-    expect(server.wait(), 0, "the exit status")
+    with tempfile.TemporaryFile("w+") as log:
+        server = subprocess.Popen([*command, *flags], stdout=subprocess.PIPE, stderr=log)
+        try:
+            yield json.loads(server.stdout.readline())["url"]
+        finally:
+            server.terminate()
+            if server.wait() != 0:
+                log.seek(0)
+                print(log.read(), file=sys.stderr)
+    expect(server.returncode, 0, "the exit status")
 
 
 def post(url, **body):

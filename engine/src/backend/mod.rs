@@ -120,6 +120,8 @@ pub trait Backend: Memory {
     }
     /// How many bytes are free, if that is known.
     fn room(&self) -> Option<usize>;
+    /// Whether the device's memory is the host's, as on an APU.
+    fn shares_host_memory(&self) -> bool;
     /// Refuses a layout that this back end has no order for.
     fn check_layout(&self, _layout: Layout) -> Result<()> {
         Ok(())

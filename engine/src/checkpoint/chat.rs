@@ -1,21 +1,24 @@
-//! A checkpoint's chat template, wherever its version of transformers or llama.cpp put it.
+//! A checkpoint's chat templates, wherever its version of transformers or llama.cpp put them.
 
 use std::collections::BTreeMap;
 
 use proofmark_protocol::input::DOCUMENT_BYTES;
 use serde_json::{Map, Value};
 
-use super::{Checkpoint, Folder, Source, gguf, hub};
+use super::tokenizer_config::TokenizerConfig;
+use super::{Checkpoint, Folder, Source, gguf};
 use crate::Result;
 
-/// A later one overrides those before it.
-const SETTINGS: [&str; 3] =
-    ["special_tokens_map.json", "chat_template.json", "tokenizer_config.json"];
+/// A processor keeps its template here. The tokenizer's own overrides it.
+const PROCESSOR_TEMPLATE: &str = "chat_template.json";
 const TEMPLATE: &str = "chat_template.jinja";
+const TOOL_TEMPLATE: &str = "additional_chat_templates/tool_use.jinja";
 
 #[derive(Default)]
 pub struct ChatFiles {
     pub template: Option<String>,
+    /// A chat that has tools takes this one, if there is one.
+    pub tool_template: Option<String>,
     /// This maps a name such as `bos_token` to its text.
     pub tokens: BTreeMap<String, String>,
 }
@@ -25,21 +28,21 @@ impl Checkpoint {
         if let Source::Gguf(_, metadata) = &self.source {
             return Ok(ChatFiles::in_gguf(metadata));
         }
-        if let Some((id, commit)) = self.hub_id.as_ref().zip(self.info.revision.as_ref()) {
-            // A cache that was filled for `generate` may be all that there is.
-            if let Err(why) = hub::fetch_also(id, commit, [TEMPLATE].iter().chain(&SETTINGS)) {
-                eprintln!("warning: {why}");
-            }
-        }
+        self.fetch_also(&[TEMPLATE, TOOL_TEMPLATE, PROCESSOR_TEMPLATE]);
         let mut folder = Folder::at(&self.info.folder);
-        let mut files = ChatFiles::default();
-        for name in SETTINGS {
-            if folder.has(name) {
-                files.add(&folder.json(name)?);
-            }
+        let config = TokenizerConfig::read(&mut folder, self.config.model_type)?;
+        let tokens = config.named_tokens().map(|(name, token)| (name, token.content)).collect();
+        let mut files = ChatFiles { tokens, ..ChatFiles::default() };
+        if folder.has(PROCESSOR_TEMPLATE) {
+            files.add(&folder.json(PROCESSOR_TEMPLATE)?);
         }
+        files.add(&config.settings);
         if folder.has(TEMPLATE) {
             files.template = Some(folder.text(TEMPLATE, DOCUMENT_BYTES)?);
+            files.tool_template = None;
+        }
+        if folder.has(TOOL_TEMPLATE) {
+            files.tool_template = Some(folder.text(TOOL_TEMPLATE, DOCUMENT_BYTES)?);
         }
         Ok(files)
     }
@@ -47,28 +50,29 @@ impl Checkpoint {
 
 impl ChatFiles {
     fn add(&mut self, settings: &Map<String, Value>) {
-        for (name, value) in settings {
-            if name == "chat_template" {
-                let mut named = value.as_array().into_iter().flatten();
-                let usual =
-                    named.find(|it| it["name"] == "default").map_or(value, |it| &it["template"]);
-                self.template = usual.as_str().map(Into::into).or(self.template.take());
-            } else if name.ends_with("_token")
-                && let Some(text) = value.as_str().or(value["content"].as_str())
-            {
-                self.tokens.insert(name.clone(), text.into());
-            }
-        }
+        let Some(templates) = settings.get("chat_template") else { return };
+        let named = |name: &str| {
+            let listed =
+                templates.as_array().and_then(|all| all.iter().find(|it| it["name"] == name));
+            listed.map_or(&templates[name], |it| &it["template"]).as_str()
+        };
+        let usual = templates.as_str().or(named("default"));
+        self.template = usual.map(Into::into).or(self.template.take());
+        self.tool_template = named("tool_use").map(Into::into);
     }
 
     fn in_gguf(metadata: &gguf::Metadata) -> Self {
-        let token = |kind: &str| {
+        let token = |(name, kind): (&str, &str)| {
             let id = metadata.get(&format!("tokenizer.ggml.{kind}_token_id"))?.as_u64()?;
             let text = metadata.get("tokenizer.ggml.tokens")?[id as usize].as_str()?;
-            Some((format!("{kind}_token"), text.into()))
+            Some((format!("{name}_token"), text.into()))
         };
-        let template = metadata.get("tokenizer.chat_template").and_then(Value::as_str);
-        let tokens = ["bos", "eos"].into_iter().filter_map(token).collect();
-        Self { template: template.map(Into::into), tokens }
+        let text = |key: &str| metadata.get(key).and_then(Value::as_str).map(Into::into);
+        let kinds = [("bos", "bos"), ("eos", "eos"), ("unk", "unknown"), ("pad", "padding")];
+        Self {
+            template: text("tokenizer.chat_template"),
+            tool_template: text("tokenizer.chat_template.tool_use"),
+            tokens: kinds.into_iter().filter_map(token).collect(),
+        }
     }
 }

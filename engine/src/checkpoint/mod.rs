@@ -5,6 +5,7 @@ mod chat;
 mod config;
 mod family;
 mod folder;
+mod generation;
 mod gguf;
 mod hub;
 mod mixture;
@@ -14,6 +15,7 @@ mod seeded;
 mod shards;
 mod tensor;
 mod tensor_index;
+mod tokenizer_config;
 mod variants;
 
 use std::path::Path;
@@ -26,10 +28,12 @@ pub use self::chat::ChatFiles;
 pub use self::config::{Config, MAX_DIMENSION, MAX_HEAD_SIZE, MAX_HEADS};
 pub use self::family::Family;
 use self::folder::Folder;
+pub use self::generation::GenerationConfig;
 pub use self::mixture::Mixture;
 pub use self::rotary::Rotary;
 pub use self::tensor::Tensor;
 use self::tensor_index::TensorIndex;
+use self::tokenizer_config::TokenizerConfig;
 use crate::Result;
 
 const CONFIG: &str = "config.json";
@@ -138,9 +142,13 @@ impl Checkpoint {
                     Problem::bad_input(format!("{}: {why}; {advice}", tensors.path.display()))
                 });
             }
-            (None, _) if folder.has(TOKENIZER) => TOKENIZER.into(),
+            (None, _) if folder.has(TOKENIZER) => {
+                self.fetch_also(&tokenizer_config::FILES);
+                TOKENIZER.into()
+            }
             (None, _) => return Ok(None),
         };
+        let beside = name.ends_with(TOKENIZER).then(|| folder.path.join(&name).with_file_name(""));
         let name = name.to_string_lossy();
         let text = folder.text(&name, input::DATA_BYTES)?;
         self.info.files.append(&mut folder.read);
@@ -148,7 +156,20 @@ impl Checkpoint {
         let mut tokenizer: Tokenizer = text.parse().map_err(bad)?;
         // A tokenizer saved during training may still cut or pad what it encodes.
         tokenizer.with_padding(None).with_truncation(None).map_err(bad)?;
+        if let Some(beside) = beside {
+            TokenizerConfig::read(&mut Folder::at(&beside), self.config.model_type)?
+                .apply(&mut tokenizer);
+        }
         Ok(Some(tokenizer))
+    }
+
+    /// Gets those of these files that a model from the hub has. The cache may be all that there is.
+    fn fetch_also(&self, names: &[&str]) {
+        if let Some((id, commit)) = self.hub_id.as_ref().zip(self.info.revision.as_ref())
+            && let Err(why) = hub::fetch_also(id, commit, names)
+        {
+            eprintln!("warning: {why}");
+        }
     }
 
     pub fn tensor(&self, name: &str, shape: &[usize]) -> Result<Tensor> {

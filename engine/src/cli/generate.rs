@@ -54,6 +54,7 @@ impl Arguments {
             request.max_tokens = request.max_tokens.or(self.max_tokens);
         }
         self.options.slots.get_or_insert(DEFAULT_SLOTS.max(self.concurrency));
+        self.options.contexts = 1;
         let concurrency = self.concurrency.into();
         let ignore_eos = self.ignore_eos;
         let job = Job { concurrency, ignore_eos, ..Job::default() };

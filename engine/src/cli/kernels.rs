@@ -34,7 +34,8 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     };
     // These limits are large enough that every tile shape is in use.
     let prefill_chunk = default_prefill_chunk(&arguments.arch);
-    let limits = Limits { slots: 64, blocks: 1024 / BLOCK_TOKENS, prefill_chunk };
+    let limits =
+        Limits { slots: 64, blocks: 1024 / BLOCK_TOKENS, prefill_chunk, prefix_cache: false };
     let kernels = survey(&arguments.arch, &checkpoint, limits)?;
     if let Some(folder) = &arguments.out {
         let write = || {

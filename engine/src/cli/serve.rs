@@ -5,7 +5,7 @@ use serde_json::json;
 use super::{print_json, print_line};
 use crate::Result;
 use crate::serve::{self, ServerOptions};
-use crate::settings::Options;
+use crate::settings::{DEFAULT_SLOTS, Options, Switch};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -18,7 +18,12 @@ pub struct Arguments {
     options: Options,
 }
 
-pub fn run(arguments: Arguments) -> Result<()> {
+pub fn run(mut arguments: Arguments) -> Result<()> {
+    let options = &mut arguments.options;
+    options.contexts = options.slots.unwrap_or(DEFAULT_SLOTS).into();
+    if options.prefix_cache == Switch::Auto {
+        options.prefix_cache = Switch::On;
+    }
     serve::run(&arguments.settings, &arguments.options, |url, model| match arguments.json {
         true => print_json(&json!({ "url": url, "model": model })),
         false => print_line(&format!("serving {model} at {url}/v1")),

@@ -89,9 +89,10 @@ impl Mlp {
 fn routing(mixture: &Mixture, scratch: ExpertScratch, pass: &Pass) -> Routing {
     let Mixture { experts, chosen, .. } = *mixture;
     let rows = pass.extent.rows.next_power_of_two();
-    // In decode, one segment holds every row that an expert can get, up to 32.
+    // In decode, a segment holds four times an expert's mean share of the rows, from 16 up to 32. An
+    // empty tile of rows costs as much as a full one. An expert that gets more has adjacent segments.
     let expected = match pass.phase {
-        Phase::Decode => rows.min(32),
+        Phase::Decode => rows.min(4 * rows * chosen / experts).min(32),
         Phase::Prefill => rows.min(2 * rows * chosen / experts),
     };
     let segment_rows = expected.next_power_of_two().clamp(16, Routing::MOST_SEGMENT_ROWS);

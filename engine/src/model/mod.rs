@@ -64,8 +64,13 @@ impl Model {
             layer.mlp.push(&self.config, layer.next_gain, pass, &mut push);
             self.tap(2 * index + 2, pass, &mut push);
         }
+        self.push_head(pass, commands);
+    }
+
+    /// Appends the commands behind the last layer.
+    pub fn push_head(&self, pass: &Pass, commands: &mut Vec<Command>) {
         if pass.extent.outputs > 0 {
-            // The head has at most a row for each sequence, so it takes the decode kernels.
+            // The head has at most a row for each slot, so it takes the decode kernels.
             let phase = Phase::Decode;
             let rows = pass.extent.outputs;
             self.choose(pass, &mut |op| commands.push(Command { phase, rows, op }));

@@ -1,12 +1,13 @@
 //! The device storage of the paged KV cache, and of the recurrent states. The scheduler decides who
 //! owns each block and each slot.
 
+use proofmark_protocol::Phase;
 use proofmark_protocol::op::BLOCK_TOKENS;
 
 use crate::Result;
 use crate::backend::{Backend, Layout, Memory, POISON};
 use crate::checkpoint::Config;
-use crate::ops::{Buffer, Kv};
+use crate::ops::{Buffer, Command, Kv, Op, Tap};
 use crate::settings::Limits;
 
 pub struct Cache {
@@ -17,7 +18,10 @@ pub struct Cache {
     block_bytes: usize,
     /// Each Gated DeltaNet layer has a buffer, with a recurrent state for each slot.
     pub states: Vec<Buffer>,
+    /// Each also has one with the snapshots of the prefix cache, if that is on.
+    snapshots: Vec<Buffer>,
     slots: usize,
+    state_heads: usize,
     state_bytes: usize,
 }
 
@@ -29,17 +33,23 @@ impl Cache {
         let block_bytes = BLOCK_TOKENS * layout.width() * dtype.bytes();
         let mut layers = Vec::new();
         let mut states = Vec::new();
+        let mut snapshots = Vec::new();
+        let mut state_heads = 0;
         let mut state_bytes = 0;
         for delta in &config.deltas {
             if let Some(heads) = delta {
                 state_bytes = heads.value * heads.record() * size_of::<f32>();
+                state_heads = heads.value;
                 states.push(memory.allocate(slots * state_bytes)?);
+                if limits.prefix_cache {
+                    snapshots.push(memory.allocate(limits.snapshots() * state_bytes)?);
+                }
             } else {
                 let mut buffer = || memory.allocate(blocks * block_bytes);
                 layers.push(Kv { keys: buffer()?, values: buffer()?, dtype });
             }
         }
-        Ok(Self { layers, blocks, block_bytes, states, slots, state_bytes })
+        Ok(Self { layers, blocks, block_bytes, states, snapshots, slots, state_heads, state_bytes })
     }
 
     /// Returns the size of the keys and values, without the recurrent states.
@@ -64,6 +74,18 @@ impl Cache {
 
     fn states_of(&self, slot: u32) -> Vec<Buffer> {
         self.states.iter().map(|buffer| buffer.at(slot as usize * self.state_bytes)).collect()
+    }
+
+    /// Returns the commands that copy a slot's states to a snapshot, or back if it `resumes`.
+    pub fn copy_states(&self, slot: u32, place: usize, resumes: bool) -> Vec<Command> {
+        let copy = |(state, snapshots): (Buffer, &Buffer)| {
+            let snapshot = snapshots.at(place * self.state_bytes);
+            let (from, out) = if resumes { (snapshot, state) } else { (state, snapshot) };
+            let width = self.state_bytes / self.state_heads / size_of::<f32>();
+            let op = Op::Tap(Tap { residual: from, multiplier: 1.0, width, out, stride: width });
+            Command { phase: Phase::Prefill, rows: self.state_heads, op }
+        };
+        self.states_of(slot).into_iter().zip(&self.snapshots).map(copy).collect()
     }
 
     pub fn save(&self, backend: &mut dyn Backend, blocks: &[u32], slot: u32) -> Result<Vec<u8>> {

@@ -1,5 +1,6 @@
 //! Goes through loading a model without keeping anything, to find what would stop the real load.
 
+use proofmark_protocol::op::BLOCK_TOKENS;
 use proofmark_protocol::{Problem, Site};
 
 use super::cache::Cache;
@@ -9,7 +10,13 @@ use crate::backend::{Backend, Layout, Memory, Parts};
 use crate::checkpoint::Checkpoint;
 use crate::model::Model;
 use crate::ops::{Buffer, Matrix};
-use crate::settings::{Dtype, Limits};
+use crate::settings::{Dtype, Limits, MOST_KV_TOKENS};
+
+/// This much is left for activations, graphs and the runtime.
+const RESERVE_BYTES: usize = 2 << 30;
+/// A cache that sizes itself takes at most this share of the rest. An APU's is the system's too.
+const GPU_PERCENT: usize = 90;
+const APU_PERCENT: usize = 25;
 
 pub const NOWHERE: Buffer = Buffer { id: 0, offset_bytes: 0 };
 
@@ -50,6 +57,29 @@ impl<F: Fn(Layout) -> Dtype> Memory for DryRun<F> {
     fn element(&self, layout: Layout) -> Dtype {
         (self.element)(layout)
     }
+}
+
+/// Returns the cache blocks that `contexts` whole contexts need, or as many as the GPU can spare. They
+/// are never fewer than those of `limits`.
+pub fn roomy_blocks(
+    backend: &dyn Backend,
+    checkpoint: &Checkpoint,
+    limits: Limits,
+    contexts: usize,
+) -> Result<usize> {
+    let is_gpu = backend.device().site != Site::Cpu;
+    let Some(room) = backend.room().filter(|_| is_gpu && contexts > 0) else {
+        return Ok(limits.blocks);
+    };
+    let mut dry_run = DryRun::new(|layout| backend.element(layout));
+    Model::load(&mut dry_run, checkpoint, 0)?;
+    let block_bytes =
+        Cache::new(&mut dry_run, &checkpoint.config, Limits { blocks: 1, ..limits })?.bytes();
+    let spare = room.saturating_sub(dry_run.bytes).saturating_sub(RESERVE_BYTES);
+    let percent = if backend.shares_host_memory() { APU_PERCENT } else { GPU_PERCENT };
+    let affordable = (spare / 100 * percent).checked_div(block_bytes).unwrap_or(usize::MAX);
+    let wanted = contexts.saturating_mul(checkpoint.config.context.div_ceil(BLOCK_TOKENS));
+    Ok(wanted.min(affordable).min(MOST_KV_TOKENS / BLOCK_TOKENS).max(limits.blocks))
 }
 
 /// A host grants memory that it does not have, and kills the process that then uses it. A GPU would

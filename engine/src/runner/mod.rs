@@ -20,7 +20,7 @@ use self::graphs::{Graphs, bucket};
 use self::kernel_times::KernelTimes;
 use self::resident::Resident;
 use crate::backend::{Backend, SwitchUse};
-use crate::batch::{Batch, Extent, Inputs};
+use crate::batch::{Batch, Extent, Inputs, Output};
 use crate::checkpoint::Checkpoint;
 use crate::model::Scratch;
 use crate::ops::{Command, Picked};
@@ -114,19 +114,47 @@ impl Runner {
         } else {
             self.run_eagerly(batch)?
         }
-        self.picks.resize(batch.outputs.len(), Picked::default());
-        self.backend
-            .download(self.resident.head.picks, bytemuck::cast_slice_mut(&mut self.picks))?;
-        if self.extent.samples && self.sampler == Sampler::Host {
-            self.read_for_sampling(0..batch.outputs.len())?;
-            let read = batch.outputs.len() * self.resident.model.config.shape.vocab;
-            sampler::sample(&batch.outputs, &self.logits[..read], &mut self.picks);
-        }
+        self.read_picks(batch)?;
         if batch.phase == Phase::Decode {
             (allocations..self.backend.allocations())
                 .for_each(|_| self.count(counter::STEP_ALLOCATIONS));
         }
         Ok(())
+    }
+
+    fn read_picks(&mut self, batch: &Batch) -> Result<()> {
+        self.picks.resize(batch.outputs.len(), Picked::default());
+        self.backend
+            .download(self.resident.head.picks, bytemuck::cast_slice_mut(&mut self.picks))?;
+        if batch.extent().samples && self.sampler == Sampler::Host {
+            self.read_for_sampling(0..batch.outputs.len())?;
+            let read = batch.outputs.len() * self.resident.model.config.shape.vocab;
+            sampler::sample(&batch.outputs, &self.logits[..read], &mut self.picks);
+        }
+        Ok(())
+    }
+
+    pub fn most_outputs(&self) -> usize {
+        self.resident.largest.outputs
+    }
+
+    /// Runs the head again, on other rows of the last pass. That must have been of prompts.
+    pub fn run_head(&mut self, outputs: &[Output]) -> Result<()> {
+        let batch = Batch { outputs: outputs.into(), table_width: 1, ..Batch::default() };
+        let extent = batch.extent();
+        self.inputs.fill(&batch, extent);
+        self.backend.upload(self.resident.inputs, self.inputs.bytes())?;
+        let samples = extent.samples && self.sampler == Sampler::Device;
+        let pass = self.resident.pass(Phase::Prefill, Extent { samples, ..extent });
+        self.commands.clear();
+        self.resident.model.push_head(&pass, &mut self.commands);
+        self.backend.run(&self.commands)?;
+        self.read_picks(&batch)
+    }
+
+    /// Returns each output's pick with its logits. Only the rows that were read back are sound.
+    pub fn picks_with_logits(&mut self) -> impl Iterator<Item = (&mut Picked, &[f32])> {
+        self.picks.iter_mut().zip(self.logits.chunks(self.resident.model.config.shape.vocab))
     }
 
     /// Returns the logits of an output of the last pass. They must have been read back first.
@@ -250,6 +278,11 @@ impl Runner {
             .for_each(|(counter, _)| self.count(counter));
     }
 
+    /// Returns one count since this was last called.
+    pub fn take_counter(&mut self, name: &str) -> u64 {
+        self.counters.get_mut(name).map_or(0, std::mem::take)
+    }
+
     /// Returns the counts since this was last called.
     pub fn take_counters(&mut self) -> BTreeMap<String, u64> {
         self.counters.insert(counter::CACHE_BYTES, self.resident.cache.bytes() as u64);
@@ -261,6 +294,14 @@ impl Runner {
 }
 
 impl Swap for Runner {
+    fn snapshot(&mut self, slot: u32, place: usize) -> Result<()> {
+        self.backend.run(&self.resident.cache.copy_states(slot, place, false))
+    }
+
+    fn resume(&mut self, slot: u32, place: usize) -> Result<()> {
+        self.backend.run(&self.resident.cache.copy_states(slot, place, true))
+    }
+
     fn save(&mut self, blocks: &[u32], slot: u32) -> Result<Vec<u8>> {
         self.count(counter::PREEMPTIONS);
         self.resident.cache.save(self.backend.as_mut(), blocks, slot)

@@ -48,7 +48,11 @@ impl Resident {
     }
 
     pub fn forward(&self, phase: Phase, extent: Extent, commands: &mut Vec<Command>) {
-        let pass = Pass {
+        self.model.forward(&self.pass(phase, extent), commands);
+    }
+
+    pub fn pass(&self, phase: Phase, extent: Extent) -> Pass<'_> {
+        Pass {
             phase,
             extent,
             inputs: extent.buffers(self.inputs),
@@ -57,13 +61,12 @@ impl Resident {
             kv: &self.cache.layers,
             states: &self.cache.states,
             taps: self.taps,
-        };
-        self.model.forward(&pass, commands);
+        }
     }
 
     /// Returns commands that between them need every kernel that any batch could. Never run them.
     pub fn commands_to_prepare(&self, samples: bool) -> Vec<Command> {
-        let mut all = Vec::new();
+        let mut all = self.cache.copy_states(0, 0, false);
         let mut commands = Vec::new();
         for (phase, most) in
             [(Phase::Prefill, self.largest.rows), (Phase::Decode, self.largest.outputs)]

@@ -8,22 +8,30 @@
 //! pass. So a short request waits for at most two passes of a long one, and nobody starves.
 
 mod block_pool;
+mod prefix;
+#[cfg(test)]
+mod prefix_tests;
 #[cfg(test)]
 mod tests;
 
 use std::collections::VecDeque;
 
-use proofmark_protocol::Phase;
 use proofmark_protocol::op::BLOCK_TOKENS;
+use proofmark_protocol::{Phase, counter};
 
 use self::block_pool::BlockPool;
+use self::prefix::{Prefix, PrefixCache};
 use crate::Result;
 use crate::batch::{Batch, NONE, Output, Row, table_width};
 use crate::sampler::Sampling;
 use crate::settings::Limits;
 
-/// Moves a sequence's cache blocks and recurrent state to the host and back.
+/// Moves a sequence's cache blocks and recurrent state aside and back.
 pub trait Swap {
+    /// Copies a slot's recurrent state to a place among the snapshots, which stay on the device.
+    fn snapshot(&mut self, slot: u32, place: usize) -> Result<()>;
+    fn resume(&mut self, slot: u32, place: usize) -> Result<()>;
+    /// Copies both to the host.
     fn save(&mut self, blocks: &[u32], slot: u32) -> Result<Vec<u8>>;
     fn restore(&mut self, blocks: &[u32], slot: u32, saved: &[u8]) -> Result<()>;
 }
@@ -37,6 +45,7 @@ pub struct Sequence<T> {
     pub payload: T,
     /// Whether its prompt may go before an older and longer one.
     pub may_overtake: bool,
+    pub prefix: Prefix,
     /// Tokens whose keys and values are in the cache, or in the pass being run.
     cached: usize,
     blocks: Vec<u32>,
@@ -57,6 +66,7 @@ impl<T> Sequence<T> {
             sampling: Sampling::default(),
             payload,
             may_overtake: true,
+            prefix: Prefix::default(),
             cached: 0,
             blocks,
             slot: NONE,
@@ -93,6 +103,7 @@ pub struct Scheduler<T> {
     /// The oldest sequence is first.
     pub running: Vec<Sequence<T>>,
     pool: BlockPool,
+    prefixes: PrefixCache,
     vacant_slots: Vec<u32>,
     /// The running sequences in the batch, with how many rows each has.
     members: Vec<(usize, usize)>,
@@ -104,13 +115,15 @@ pub struct Scheduler<T> {
 }
 
 impl<T> Scheduler<T> {
-    pub fn new(limits: Limits) -> Self {
+    pub fn new(limits: Limits, is_recurrent: bool) -> Self {
+        let snapshots = if is_recurrent { limits.snapshots() } else { 0 };
         Self {
             slots: limits.slots,
             prefill_chunk: limits.prefill_chunk,
             waiting: VecDeque::new(),
             running: Vec::new(),
             pool: BlockPool::new(limits.blocks),
+            prefixes: PrefixCache::new(limits.prefix_cache, snapshots),
             vacant_slots: (0..limits.slots as u32).rev().collect(),
             members: Vec::new(),
             shortest_first: false,
@@ -120,7 +133,8 @@ impl<T> Scheduler<T> {
     }
 
     /// The sequence must fit in the cache alone, with all of its output.
-    pub fn submit(&mut self, sequence: Sequence<T>) {
+    pub fn submit(&mut self, mut sequence: Sequence<T>) {
+        self.prefixes.add_keys(&mut sequence);
         self.waiting.push_back(sequence);
     }
 
@@ -130,7 +144,7 @@ impl<T> Scheduler<T> {
 
     pub fn retire(&mut self, index: usize) -> Sequence<T> {
         let mut sequence = self.running.remove(index);
-        self.pool.release(&mut sequence.blocks);
+        self.pool.release(sequence.blocks.drain(..));
         self.vacant_slots.push(sequence.slot);
         sequence
     }
@@ -147,9 +161,31 @@ impl<T> Scheduler<T> {
         self.pool.grow(count);
     }
 
+    pub fn forget_prefixes(&mut self) {
+        self.pool.forget_keys();
+        self.prefixes.forget_snapshots();
+    }
+
+    pub fn cache_usage(&self) -> f64 {
+        self.pool.usage()
+    }
+
+    /// Returns the counts since this was last called.
+    pub fn take_counters(&mut self) -> [(&'static str, u64); 2] {
+        [
+            (counter::CACHED_TOKENS, std::mem::take(&mut self.prefixes.cached_tokens)),
+            (counter::EVICTIONS, std::mem::take(&mut self.pool.evictions)),
+        ]
+    }
+
     /// Fills `batch` with the next pass. There must be a live sequence.
     pub fn prepare(&mut self, swap: &mut impl Swap) -> Result<()> {
+        self.running.iter().try_for_each(|sequence| self.prefixes.snapshot(sequence, swap))?;
         self.make_room(swap)?;
+        // The last pass may have computed what a running prompt still lacks.
+        for sequence in self.running.iter_mut().filter(|it| it.phase() == Phase::Prefill) {
+            self.prefixes.reuse(sequence, &mut self.pool, swap)?;
+        }
         self.admit(swap)?;
         let has = |phase| self.running.iter().any(|sequence| sequence.phase() == phase);
         let decode_is_due = self.batch.phase == Phase::Prefill && has(Phase::Decode);
@@ -185,14 +221,14 @@ impl<T> Scheduler<T> {
     }
 
     fn admit(&mut self, swap: &mut impl Swap) -> Result<()> {
-        while self
-            .waiting
-            .front()
-            .is_some_and(|next| next.missing_blocks() <= self.pool.available())
+        while !self.vacant_slots.is_empty()
+            && let Some(next) = self.waiting.front()
+            && self.prefixes.blocks_needed(next, &self.pool) <= self.pool.available()
             && let Some(slot) = self.vacant_slots.pop()
             && let Some(mut sequence) = self.waiting.pop_front()
         {
             sequence.slot = slot;
+            self.prefixes.reuse(&mut sequence, &mut self.pool, swap)?;
             sequence.grow(&mut self.pool);
             if let Some(saved) = sequence.saved.take() {
                 swap.restore(&sequence.blocks, slot, &saved)?;
@@ -205,10 +241,16 @@ impl<T> Scheduler<T> {
     fn choose_members(&mut self, phase: Phase) {
         let chunk = self.prefill_chunk;
         let mut room = if phase == Phase::Prefill { chunk } else { self.slots };
-        let Self { members, running, .. } = self;
+        let Self { members, running, prefixes, .. } = self;
+        let next_rows = |sequence: &Sequence<T>| {
+            let breaks =
+                prefixes.stops(sequence).chain([(sequence.cached + 1).next_multiple_of(chunk)]);
+            let ahead = breaks.filter(|position| *position > sequence.cached);
+            ahead.fold(sequence.tokens.len(), usize::min) - sequence.cached
+        };
         let ready = running.iter().enumerate().filter(|(_, sequence)| sequence.phase() == phase);
         members.clear();
-        members.extend(ready.map(|(index, sequence)| (index, chunk.min(sequence.rows_left()))));
+        members.extend(ready.map(|(index, sequence)| (index, next_rows(sequence))));
         let ready = members.len();
         let shortest_first = phase == Phase::Prefill && self.shortest_first;
         if shortest_first {
@@ -256,6 +298,9 @@ impl<T> Scheduler<T> {
             }
             batch.tables.extend(&sequence.blocks);
             batch.tables.resize((table + 1) * batch.table_width, 0);
+            if phase == Phase::Prefill {
+                PrefixCache::publish(sequence, rows, &mut self.pool);
+            }
             sequence.cached += rows;
             if sequence.cached == sequence.tokens.len() {
                 let forced = sequence.forced.get(sequence.generated()).copied().unwrap_or(NONE);

@@ -9,11 +9,23 @@ use super::*;
 
 const CHUNK: usize = 24;
 
+fn limits(slots: usize, blocks: usize) -> Limits {
+    Limits { slots, blocks, prefill_chunk: CHUNK, prefix_cache: false }
+}
+
 /// A token is `1000 × its sequence + its position`, so a cache row shows what was written to it.
 /// The second field counts the saves.
 struct Cache(Vec<u32>, usize);
 
 impl Swap for Cache {
+    fn snapshot(&mut self, _slot: u32, _place: usize) -> Result<()> {
+        unreachable!("there is no recurrent state")
+    }
+
+    fn resume(&mut self, _slot: u32, _place: usize) -> Result<()> {
+        unreachable!("there is no recurrent state")
+    }
+
     fn save(&mut self, blocks: &[u32], _slot: u32) -> Result<Vec<u8>> {
         self.1 += 1;
         let page = |block: &u32| &self.0[*block as usize * BLOCK_TOKENS..][..BLOCK_TOKENS];
@@ -67,7 +79,8 @@ impl World {
             }
         }
         let held = self.scheduler.running.iter().flat_map(|sequence| &sequence.blocks);
-        let mut blocks: Vec<u32> = held.chain(self.scheduler.pool.free_blocks()).copied().collect();
+        let mut blocks: Vec<u32> =
+            held.chain(self.scheduler.pool.available_blocks()).copied().collect();
         blocks.sort_unstable();
         assert_eq!(
             blocks,
@@ -168,7 +181,7 @@ proptest! {
         blocks in 5..12usize,
         moves in prop::collection::vec(moves(), 1..24),
     ) {
-        let scheduler = Scheduler::new(Limits { slots, blocks, prefill_chunk: CHUNK });
+        let scheduler = Scheduler::new(limits(slots, blocks), false);
         let cache = Cache(vec![NONE; blocks * BLOCK_TOKENS], 0);
         let mut world = World { scheduler, cache, slots, submitted: 0, unfinished: BTreeSet::new() };
         moves.into_iter().for_each(|next| world.apply(next));
@@ -179,7 +192,7 @@ proptest! {
 
 #[test]
 fn short_prompts_wait_two_passes_at_most_and_a_long_one_still_gets_every_other() {
-    let mut scheduler = Scheduler::new(Limits { slots: 4, blocks: 64, prefill_chunk: CHUNK });
+    let mut scheduler = Scheduler::new(limits(4, 64), false);
     let mut cache = Cache(Vec::new(), 0);
     scheduler.submit(Sequence::new(vec![0; 20 * CHUNK], 1, Vec::new(), ()));
     let mut passes = String::new();

@@ -1,28 +1,45 @@
-//! Renders a chat template, in the Jinja that transformers sets up.
+//! Turns a conversation into a prompt, by the model's chat template.
 
 use std::collections::BTreeMap;
-use std::fmt::Write;
 use std::path::Path;
 
-use minijinja::syntax::SyntaxConfig;
-use minijinja::value::Serde;
-use minijinja::{Environment, Error, ErrorKind};
 use proofmark_protocol::{Problem, input};
-use serde_json::{Map, Value};
+use serde_json::Value;
 
+use super::conversation::Conversation;
+use super::error::Checked;
+use super::fields::Fields;
+use super::jinja::Jinja;
+use super::message::THINKING;
+use super::tools::ToolFormat;
 use crate::Result;
 use crate::checkpoint::{ChatFiles, Checkpoint};
 use crate::request::InputProcessor;
 
-const NAME: &str = "chat template";
-/// Instructions for one rendering. A real template takes a few hundred for each message.
-const FUEL: u64 = 50_000_000;
+/// A template, and what its text shows of how the model answers.
+pub struct Template {
+    jinja: Jinja,
+    pub tool_format: ToolFormat,
+    pub takes_tools: bool,
+    pub may_think: bool,
+}
 
-type Checked<T> = std::result::Result<T, String>;
+impl Template {
+    fn new(source: &str) -> Checked<Self> {
+        let jinja = Jinja::compile(source)?;
+        Ok(Self {
+            takes_tools: jinja.reads("tools"),
+            jinja,
+            tool_format: ToolFormat::of_template(source),
+            may_think: THINKING.iter().any(|mark| source.contains(mark)),
+        })
+    }
+}
 
 pub struct Chat {
     /// The error says why this model cannot chat.
-    template: Checked<Environment<'static>>,
+    template: Checked<Template>,
+    tool_template: Option<Checked<Template>>,
     tokens: BTreeMap<String, String>,
     /// The tokenizer's end token, which the config may not list.
     pub end_of_turn: Option<u32>,
@@ -35,80 +52,52 @@ impl Chat {
         given: Option<&Path>,
         processor: &InputProcessor,
     ) -> Result<Self> {
-        let ChatFiles { template, tokens } = checkpoint.chat_files()?;
+        let ChatFiles { template, tool_template, tokens } = checkpoint.chat_files()?;
         let template = match given {
             Some(path) => {
                 let text = input::text(path, input::DOCUMENT_BYTES).map_err(|why| why.to_string());
                 let bad = |why| Problem::bad_input(format!("{}: {why}", path.display()));
-                Ok(text.and_then(|text| compile(&text)).map_err(bad)?)
+                Ok(text.and_then(|text| Template::new(&text)).map_err(bad)?)
             }
             None => (template.ok_or("the model has no chat template".into()))
-                .and_then(|text| compile(&text))
+                .and_then(|text| Template::new(&text))
                 .map_err(|why| format!("{why}: start the server with --chat-template FILE"))
                 .inspect_err(|why| eprintln!("warning: chats will be refused, since {why}")),
         };
+        let tool_template = tool_template.filter(|_| given.is_none()).map(|it| Template::new(&it));
         let end = processor.tokenizer.as_ref().zip(tokens.get("eos_token"));
-        Ok(Self { template, end_of_turn: end.and_then(|(all, end)| all.token_to_id(end)), tokens })
+        let end_of_turn = end.and_then(|(all, end)| all.token_to_id(end));
+        Ok(Self { template, tool_template, end_of_turn, tokens })
     }
 
-    pub fn render(
-        &self,
-        messages: Vec<Map<String, Value>>,
-        variables: Map<String, Value>,
-    ) -> Checked<String> {
-        let mut context =
-            Map::from_iter(self.tokens.clone().into_iter().map(|(name, text)| (name, text.into())));
+    /// Returns the prompt, and the template that made it.
+    pub fn render(&self, conversation: &Conversation) -> Checked<(String, &Template)> {
+        let variables = conversation.variables.clone();
+        let for_tools = self.tool_template.as_ref().filter(|_| variables.contains_key("tools"));
+        let template = for_tools.unwrap_or(&self.template).as_ref()?;
+        let mut context = Fields::from_iter(
+            self.tokens.clone().into_iter().map(|(name, text)| (name, text.into())),
+        );
         context.extend(["tools", "documents"].map(|name| (name.into(), Value::Null)));
         context.insert("add_generation_prompt".into(), true.into());
         context.extend(variables);
-        context.insert("messages".into(), messages.into());
-        let template = self.template.as_ref()?.get_template(NAME);
-        (template.and_then(|template| template.render(Serde(context))))
-            .map_err(|why| format!("the chat template refuses these messages: {why}"))
-    }
-}
-
-pub fn compile(source: &str) -> Checked<Environment<'static>> {
-    let failure = |why: String| Error::new(ErrorKind::InvalidOperation, why);
-    let mut environment = Environment::new();
-    environment.set_fuel(Some(FUEL));
-    environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
-    environment.add_function("raise_exception", move |why: String| Err::<(), _>(failure(why)));
-    environment.add_function("strftime_now", move |format: String| {
-        let mut text = String::new();
-        let written = write!(text, "{}", chrono::Utc::now().format(&format));
-        written.map(|()| text).map_err(|_| failure(format!("`{format}` is no time format")))
-    });
-    let source = without_generation_blocks(&source.replace("\r\n", "\n"));
-    let syntax = SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build();
-    let added = syntax.and_then(|syntax| {
-        environment.set_syntax(syntax);
-        environment.add_template_owned(NAME, source)
-    });
-    added.map(|()| environment).map_err(|why| format!("the chat template is unusable ({why})"))
-}
-
-/// They mark text for training, and render as their content.
-fn without_generation_blocks(source: &str) -> String {
-    let pieces = source.split_inclusive("%}").map(|piece| {
-        let (text, tag) = piece.split_at(piece.rfind("{%").unwrap_or(piece.len()));
-        let tag = match tag.trim_matches(|c: char| !c.is_alphanumeric()) {
-            "generation" => tag.replace("generation", "if true"),
-            "endgeneration" => tag.replace("generation", "if"),
-            _ => tag.into(),
+        let mut render = |messages: Vec<Fields>| {
+            context.insert("messages".into(), messages.into());
+            template.jinja.render(&context)
         };
-        text.to_owned() + &tag
-    });
-    pieces.collect()
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn only_the_tags_of_a_generation_block_change() {
-        let source =
-            "generation {%generation%} endgeneration {%- endgeneration -%}{% if generation %}";
-        let plain = "generation {%if true%} endgeneration {%- endif -%}{% if generation %}";
-        assert_eq!(super::without_generation_blocks(source), plain);
+        let mut messages = conversation.messages.clone();
+        let as_given = render(messages.clone());
+        if messages.iter().all(|message| message["content"].is_string()) {
+            return Ok((as_given?, template));
+        }
+        // Some templates know a call by its null content. Others fail on that, or print it.
+        let nulls = messages.iter_mut().map(|it| &mut it["content"]).filter(|it| it.is_null());
+        nulls.for_each(|content| *content = "".into());
+        let nones = |text: &str| text.matches("None").count();
+        let text = match (as_given, render(messages)) {
+            (Ok(as_given), Ok(as_blank)) if nones(&as_given) > nones(&as_blank) => as_blank,
+            (as_given, as_blank) => as_given.or(as_blank)?,
+        };
+        Ok((text, template))
     }
 }

@@ -6,6 +6,8 @@ use axum::response::{IntoResponse, Response};
 use serde_json::{Value, json};
 
 pub type ApiResult<T> = Result<T, ApiError>;
+/// The error says what is wrong with the request.
+pub type Checked<T> = Result<T, String>;
 
 pub struct ApiError(pub StatusCode, pub String);
 
@@ -42,6 +44,7 @@ impl IntoResponse for ApiError {
         let advice = match self.0 {
             StatusCode::UNAUTHORIZED => Some((header::WWW_AUTHENTICATE, "Bearer")),
             StatusCode::TOO_MANY_REQUESTS => Some((header::RETRY_AFTER, "1")),
+            StatusCode::REQUEST_TIMEOUT => Some((header::CONNECTION, "close")),
             _ => None,
         };
         response

@@ -4,13 +4,18 @@ use std::io;
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::time::Duration;
 
-use axum::serve::ListenerExt;
+use axum::Router;
+use hyper::server::conn::http1;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::server::graceful::GracefulShutdown;
+use hyper_util::service::TowerToHyperService;
 use proofmark_protocol::Problem;
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::runtime::{Builder, Runtime};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::oneshot;
 
+use super::access::Access;
 use super::routes;
 use super::submit::Server;
 use crate::Result;
@@ -18,8 +23,7 @@ use crate::Result;
 const BACKLOG: u32 = 4096;
 /// How many bodies are parsed and tokenized at once, which bounds the memory that this takes.
 const INPUT_THREADS: usize = 4;
-/// How long a client may leave its answer unread. A drain waits as long for a request that is half
-/// sent.
+/// How long a client may leave its answer unread. A drain waits as long for an idle connection.
 const STALL: Duration = Duration::from_secs(60);
 
 pub fn bind(host: &str, port: u16) -> Result<TcpSocket> {
@@ -70,16 +74,19 @@ impl Listener {
     }
 
     /// Serves until a signal comes or the engine has `stopped`, and then answers the open requests.
-    pub fn serve(self, server: Server, stopped: oneshot::Receiver<()>) -> Result<()> {
+    pub fn serve(
+        self,
+        server: Server,
+        access: Access,
+        stopped: oneshot::Receiver<()>,
+    ) -> Result<()> {
         let Self { socket, mut signals, runtime, .. } = self;
         let permits = server.permits.clone();
         let capacity = server.capacity;
         let is_idle = || permits.available_permits() == capacity;
         let (drain, draining) = oneshot::channel::<()>();
-        // Each token goes out when it is made. Without this it only goes later.
-        let socket = socket.tap_io(|stream| _ = stream.set_nodelay(true));
-        let serving = axum::serve(socket, routes::router(server));
-        let serving = serving.with_graceful_shutdown(async { _ = draining.await });
+        let head_timeout = server.request_timeout;
+        let serving = accept(socket, routes::router(server, access), head_timeout, draining);
         let ending = async {
             tokio::select! {
                 () = signals.next() => eprintln!("finishing the open requests; signal again to quit"),
@@ -96,11 +103,36 @@ impl Listener {
         };
         runtime.block_on(async {
             tokio::select! {
-                served = serving => served.map_err(|why| Problem::failed(why.to_string())),
+                () = serving => Ok(()),
                 ended = ending => ended,
             }
         })
     }
+}
+
+/// Takes connections until it is told to drain, and returns once they have all ended.
+async fn accept(
+    mut socket: TcpListener,
+    router: Router,
+    head_timeout: Duration,
+    mut draining: oneshot::Receiver<()>,
+) {
+    let mut http = http1::Builder::new();
+    http.timer(TokioTimer::new()).header_read_timeout(head_timeout);
+    let connections = GracefulShutdown::new();
+    loop {
+        let (stream, _) = tokio::select! {
+            // This one waits and tries again when the process has no file to spare.
+            accepted = axum::serve::Listener::accept(&mut socket) => accepted,
+            _ = &mut draining => break,
+        };
+        // Each token goes out when it is made. Without this it only goes later.
+        _ = stream.set_nodelay(true);
+        let service = TowerToHyperService::new(router.clone());
+        tokio::spawn(connections.watch(http.serve_connection(TokioIo::new(stream), service)));
+    }
+    drop((socket, router));
+    connections.shutdown().await;
 }
 
 async fn stalled(is_idle: impl Fn() -> bool) {

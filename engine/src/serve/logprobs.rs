@@ -18,7 +18,7 @@ pub enum Logprobs {
     Completion {
         tokens: Vec<String>,
         token_logprobs: Vec<f32>,
-        top_logprobs: Vec<BTreeMap<String, f32>>,
+        top_logprobs: Vec<Option<BTreeMap<String, f32>>>,
         text_offset: Vec<usize>,
     },
 }
@@ -60,9 +60,10 @@ impl LogprobFormat<'_> {
         // Of two tokens with one name, the later in this order is kept.
         let listed = |token: &Token| {
             let all = token.likeliest.iter().copied().rev().chain([(token.id, token.logprob)]);
-            all.map(|it| self.entry(it)).map(|it| (it.token, it.logprob)).collect()
+            let named = all.map(|it| self.entry(it)).map(|it| (it.token, it.logprob));
+            (token.position > 0).then(|| named.collect())
         };
-        let tokens = part.tokens.iter();
+        let tokens = part.echoed.iter().chain(&part.tokens);
         Logprobs::Completion {
             tokens: tokens.clone().map(|it| self.entry((it.id, it.logprob)).token).collect(),
             top_logprobs: tokens.clone().map(listed).collect(),

@@ -72,7 +72,7 @@ impl Detokenizer {
     }
 }
 
-fn is_text(tokenizer: &Tokenizer, id: u32) -> bool {
+pub fn is_text(tokenizer: &Tokenizer, id: u32) -> bool {
     let added = tokenizer.get_added_vocabulary();
     tokenizer.id_to_token(id).is_some_and(|token| !added.is_special_token(&token))
 }

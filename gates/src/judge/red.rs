@@ -6,6 +6,7 @@ use serde_json::json;
 use super::rules::{Cause, Finding, Judge};
 use crate::evidence::red::RedRecord;
 use crate::evidence::{Answer, Observations, Status};
+use crate::plan::digest_of;
 use crate::plan::{Claim, Origin, Red, TextOracle, Work};
 
 impl RedRecord {
@@ -64,7 +65,7 @@ pub fn inputs(judge: &Judge, claim: &Claim) -> Digest {
         };
         if trial.flags.is_empty() { released } else { Some(json!([released, trial.flags])) }
     });
-    Digest::of(json!([claim.rule, plan.model.files, Vec::from_iter(trials)]).to_string())
+    digest_of(json!([claim.rule, plan.model.files, Vec::from_iter(trials)]))
 }
 
 /// Returns how the old engine failed, or why that is not red, or not known to be.

@@ -2,7 +2,7 @@
 
 use proofmark_protocol::{Hello, capability};
 
-use super::{Compare, Plan, Role, Rule, TrialId, Work};
+use super::{Compare, PREFIX_CACHE, Plan, Role, Rule, TrialId, Work};
 
 /// Returns the strongest rule that an engine allows as it has started, if it can be forced.
 pub fn strongest_forced_rule(hello: &Hello) -> Option<Rule> {
@@ -29,6 +29,7 @@ impl Plan {
             (matches!(id.role, Role::Scoring(_)), capability::PROMPT_SCORING),
             (job.state, capability::STEP_STATE),
             (!self.workloads[&job.workload].events.is_empty(), capability::EVENTS),
+            (self.trials[id].settings.contains_key(PREFIX_CACHE), capability::PREFIX_CACHE),
             (job.taps.is_some(), capability::TAPS),
         ];
         needs.into_iter().filter_map(|(is_needed, name)| is_needed.then_some(name)).collect()

@@ -7,6 +7,7 @@ use proofmark_protocol::Digest;
 use serde::{Deserialize, Serialize};
 
 use super::Rule;
+use crate::plan::digest_of;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct CasePlan {
@@ -68,6 +69,6 @@ pub struct TextOracle {
 impl TextOracle {
     /// Covers the pin and the files.
     pub fn digest(&self) -> Digest {
-        Digest::of(serde_json::json!([self.files, self.captured]).to_string())
+        digest_of(serde_json::json!([self.files, self.captured]))
     }
 }

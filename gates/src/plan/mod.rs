@@ -3,6 +3,7 @@
 mod capabilities;
 mod cases;
 mod claim;
+mod digest;
 mod engine;
 mod safeguard;
 mod tie;
@@ -19,13 +20,17 @@ use serde::{Deserialize, Serialize};
 pub use self::capabilities::strongest_forced_rule;
 pub use self::cases::{Case, CasePlan, TextOracle};
 pub use self::claim::{Assertion, Claim, Compare, Corruption, Kill, Red, Rule, Symptom};
+pub use self::digest::digest_of;
 pub use self::engine::{
     Adapter, BINARY, Comparator, Engine, Origin, SourceEngine, TREE, Transport,
 };
 pub use self::safeguard::Safeguard;
 pub use self::tie::Claims;
 pub use self::timing::{Acceptance, Bench, Metric, Obligation, PlannedLevel, Witness};
-pub use self::trial::{Expect, Flags, JobPlan, Python, Script, Taps, Trial, Work, differences};
+pub use self::trial::{
+    Expect, Flags, JobPlan, PREFIX_CACHE, Python, Script, Taps, Trial, Work, differences,
+    has_prefix_cache,
+};
 pub use self::trial_id::{Role, TrialId};
 pub use self::workload::{Chat, Workload, is_sampled, sampling};
 

@@ -6,6 +6,14 @@ use super::{CasePlan, TrialId};
 use proofmark_protocol::{Digest, Settings};
 use serde::{Deserialize, Serialize};
 
+/// The setting that says whether prompts reuse what earlier ones computed.
+pub const PREFIX_CACHE: &str = "prefix-cache";
+
+/// An engine that does not report the setting is taken to have no such cache.
+pub fn has_prefix_cache(settings: &Settings) -> bool {
+    settings.get(PREFIX_CACHE).is_some_and(|state| state == "on")
+}
+
 /// The engine's own flags, as it spells them, each with its value if it takes one.
 pub type Flags = BTreeMap<String, Option<String>>;
 

@@ -14,6 +14,7 @@ use serde_json::{Value, json};
 use super::scratch::Scratch;
 use super::{CONFIG, Config, Project};
 use crate::messages;
+use crate::plan::digest_of;
 use crate::system::files;
 use crate::system::progress::Heartbeat;
 
@@ -153,8 +154,7 @@ fn build_after(
 ) -> Result<Result<Binary, FailedBuild>> {
     let engine = project.engine_config()?;
     let source = Digest::of_tree(&project.root, &engine.inputs)?;
-    let key =
-        Digest::of(json!([engine.build, engine.products(), source, edited, earlier]).to_string());
+    let key = digest_of(json!([engine.build, engine.products(), source, edited, earlier]));
     build(project, key.short(), |draft| {
         let entries = [&engine.inputs[..], &engine.build_needs, &[CONFIG.into()]].concat();
         for name in list_files(&project.root, &entries)? {

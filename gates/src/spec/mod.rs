@@ -30,7 +30,7 @@ pub use self::rehash::rehashed;
 pub use self::source::declares;
 use self::source::{Source, Spec};
 use crate::messages::suggest;
-use crate::plan::Acceptance;
+use crate::plan::{Acceptance, PREFIX_CACHE};
 use crate::plan::{Adapter, Engine, Safeguard, SourceEngine, TrialId};
 use crate::plan::{Model, Oracle, Plan, Trial, Workload};
 use crate::project::Project;
@@ -52,6 +52,7 @@ const SETTINGS: &[&str] = &[
     "plan",
     "overlap",
     "sampler",
+    PREFIX_CACHE,
 ];
 /// The settings that an engine without the full interface inherits from `[settings]`.
 const CAPACITY_SETTINGS: &[&str] = &["slots", "kv-tokens", "threads"];

@@ -44,6 +44,8 @@ struct Entry {
     seeded_length: Option<usize>,
     /// What those ids are drawn from, in place of the request's index.
     prompt_seed: Option<usize>,
+    /// A prompt of several runs of seeded ids, each given as its seed and its length.
+    seeded_parts: Option<Vec<(usize, usize)>>,
     messages: Option<Vec<BTreeMap<String, String>>>,
     /// For the chat template.
     variables: Option<Map<String, Value>>,
@@ -113,7 +115,11 @@ impl File {
                 !messages.is_empty() && messages.iter().all(is_whole),
                 "request {index} needs `messages` that each have a `role` and `content`"
             );
-            let chat = Chat { messages, variables: entry.variables.clone().unwrap_or_default() };
+            let mut variables = entry.variables.clone().unwrap_or_default();
+            // A workload's digest, and so its pins, do not depend on the order of keys.
+            variables.sort_keys();
+            variables.values_mut().for_each(Value::sort_all_objects);
+            let chat = Chat { messages, variables };
             bytes += serde_json::to_vec(&chat)?.len();
             ensure!(bytes.saturating_mul(repeat) <= MAX_TOKENS, "it has over {MAX_TOKENS} tokens");
             chats.push(Some(chat));
@@ -130,27 +136,32 @@ impl File {
             ensure!(max_tokens > 0, "request {index} has `max_tokens` 0");
             let given =
                 entry.prompt_ids.as_ref().map(Vec::len).or(entry.prompt.as_ref().map(String::len));
-            let prompt_length = entry.seeded_length.or(given).unwrap_or(0);
+            let seed = entry.prompt_seed.unwrap_or(index);
+            let whole = entry.seeded_length.map(|length| vec![(seed, length)]);
+            let parts = Vec::from_iter(whole.into_iter().chain(entry.seeded_parts));
+            let lengths = parts.iter().flatten().map(|(_, length)| *length);
+            let prompt_length = lengths.fold(given.unwrap_or(0), usize::saturating_add);
             tokens = tokens.saturating_add(max_tokens).saturating_add(prompt_length);
             ensure!(tokens.saturating_mul(repeat) <= MAX_TOKENS, "it has over {MAX_TOKENS} tokens");
             ensure!(
                 entry.prompt_seed.is_none() || entry.seeded_length.is_some(),
                 "request {index} has `prompt_seed` and no `seeded_length`"
             );
-            let seed = entry.prompt_seed.unwrap_or(index);
-            let forms = (entry.prompt, entry.prompt_ids, entry.seeded_length, entry.messages);
+            let forms = (entry.prompt, entry.prompt_ids, &parts[..], entry.messages);
             let (prompt, prompt_ids) = match forms {
-                (Some(text), None, None, None) => (Some(text), None),
-                (None, Some(ids), None, None) => (None, Some(ids)),
-                (None, None, None, Some(_)) => (None, None),
-                (None, None, Some(length), None) => {
+                (Some(text), None, [], None) => (Some(text), None),
+                (None, Some(ids), [], None) => (None, Some(ids)),
+                (None, None, [], Some(_)) => (None, None),
+                (None, None, [parts], None) => {
                     let vocab = self.vocab.filter(|vocab| *vocab > 0);
-                    let vocab = vocab.context("`seeded_length` needs a positive `vocab`")?;
-                    (None, Some((0..length).map(|at| seeded_id(seed, at) % vocab).collect()))
+                    let vocab = vocab.context("a seeded prompt needs a positive `vocab`")?;
+                    let ids =
+                        |&(seed, length)| (0..length).map(move |at| seeded_id(seed, at) % vocab);
+                    (None, Some(parts.iter().flat_map(ids).collect()))
                 }
                 _ => {
                     bail!(
-                        "request {index} needs one of `prompt`, `prompt_ids`, `seeded_length` and `messages`"
+                        "request {index} needs one of `prompt`, `prompt_ids`, `seeded_length`, `seeded_parts` and `messages`"
                     )
                 }
             };

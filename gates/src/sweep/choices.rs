@@ -89,6 +89,7 @@ pub const AXES: &[Axis] = &[
     axis("sampler", &["device", "host"]),
     axis("kv-dtype", &["bf16", "fp8", "f32"]),
     axis("prefill-chunk", &["usual", "small", "odd", "large"]),
+    axis("prefix-cache", &["off", "on"]).unpaired(),
     axis("graph", &["on", "off"]),
     axis("kernels", &["usual", "others"]),
 ];

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::choices::{ALL_BLOCK_TYPES, EXPERTS};
 use super::draw::Draw;
-use super::workloads::{PINNED_CONCURRENCY, SAMPLED_CONCURRENCY, Workloads};
+use super::workloads::{PINNED_CONCURRENCY, SAMPLED_CONCURRENCY, SHARING_CONCURRENCY, Workloads};
 use crate::plan::Rule;
 
 pub const ORACLE: &str = "transformers";
@@ -44,6 +44,16 @@ impl Claims {
         );
         claims.add_oracle(draw);
         claims.add_invariance(draw, workloads);
+        if draw.has(("prefix-cache", "on")) {
+            claims.run("cold", "sharing", 1, json!({}));
+            claims.run("warm", "sharing", SHARING_CONCURRENCY, json!({ "prefix-cache": "on" }));
+            let warm = claims.runs.get_mut("warm").expect("it was just added");
+            warm["expect"] = json!({ "cached_tokens": { "at_least": 1 } });
+            let says =
+                "A request's logits are the same bits when the prefix cache gives its prompt.";
+            let check = json!({ "rule": "exact", "compare": "logits", "runs": ["cold", "warm"] });
+            claims.claim("cached", says, check);
+        }
         if !draw.has(("sampling", "greedy")) {
             claims.run("sampled", "sampled", SAMPLED_CONCURRENCY, json!({}));
             let says = "Each sampled token is the reference sampler's, with its log-probability.";

@@ -23,10 +23,11 @@ const NEEDS: &[(Choice, &str)] = &[
     (("sampling", "temperature"), capability::SAMPLING),
     (("sampling", "filtered"), capability::SAMPLING),
     (("events", "staged"), capability::EVENTS),
+    (("prefix-cache", "on"), capability::PREFIX_CACHE),
     (("graph", "on"), capability::DECODE_GRAPH),
 ];
 /// An engine without the full interface is asked only for prompts, one at a time.
-const SETTINGS: [&str; 9] = [
+const SETTINGS: [&str; 10] = [
     "limits",
     "batch",
     "pressure",
@@ -35,6 +36,7 @@ const SETTINGS: [&str; 9] = [
     "sampler",
     "kv-dtype",
     "prefill-chunk",
+    "prefix-cache",
     "kernels",
 ];
 

@@ -1,7 +1,8 @@
 //! Draws a case's workloads.
 //!
 //! The oracle answers only `pinned`, which is small. `busy` has the wide batches, the pressure and
-//! the events, and must give the bits that its requests get alone. `sampled` has the filters.
+//! the events, and must give the bits that its requests get alone. `sampled` has the filters, and
+//! `sharing` has prompts that start alike.
 
 use proofmark_protocol::op::BLOCK_TOKENS;
 use serde_json::{Value, json};
@@ -12,6 +13,7 @@ use super::draw::{Draw, Scale};
 /// How many requests run at once while the cache is too small for them.
 const SQUEEZED: usize = 3;
 pub const PINNED_CONCURRENCY: usize = 2;
+pub const SHARING_CONCURRENCY: usize = 2;
 pub const SAMPLED_CONCURRENCY: usize = 3;
 
 #[derive(Clone)]
@@ -20,12 +22,14 @@ pub struct Request {
     output: usize,
     /// Without these, the prompt's ids are seeded.
     ids: Option<Vec<usize>>,
+    /// Seeded prompts that have the same one start alike.
+    seed: Option<usize>,
     sampling: Option<Value>,
 }
 
 impl Request {
     fn new(prompt: usize, output: usize) -> Self {
-        Self { prompt, output, ids: None, sampling: None }
+        Self { prompt, output, ids: None, seed: None, sampling: None }
     }
 
     fn length(&self) -> usize {
@@ -38,6 +42,7 @@ pub struct Workloads {
     vocab: usize,
     pinned: Vec<Request>,
     sampled: Vec<Request>,
+    sharing: Vec<Request>,
     busy: Vec<Request>,
     /// Of `busy`.
     pub concurrency: usize,
@@ -72,6 +77,7 @@ impl Workloads {
             vocab,
             pinned: pinned(draw, longest, vocab),
             sampled: sampled(draw, vocab),
+            sharing: sharing(draw, longest, prefill_chunk, vocab),
             busy: Vec::new(),
             concurrency,
             ramp: 0,
@@ -129,11 +135,14 @@ impl Workloads {
         let needed = |requests: &[Request]| -> usize {
             requests.iter().map(|request| request.length().next_multiple_of(BLOCK_TOKENS)).sum()
         };
-        needed(&self.pinned).max(needed(&self.busy)).max(needed(&self.sampled))
+        [&self.pinned, &self.busy, &self.sampled, &self.sharing]
+            .map(|it| needed(it))
+            .into_iter()
+            .fold(0, usize::max)
     }
 
     fn all(&self) -> impl Iterator<Item = &Request> {
-        self.pinned.iter().chain(&self.busy).chain(&self.sampled)
+        self.pinned.iter().chain(&self.busy).chain(&self.sampled).chain(&self.sharing)
     }
 
     pub fn longest(&self) -> usize {
@@ -162,7 +171,9 @@ impl Workloads {
             ]);
         }
         let mut files = vec![("pinned", self.file(&self.pinned)), ("busy", busy)];
-        files.extend((!self.sampled.is_empty()).then(|| ("sampled", self.file(&self.sampled))));
+        for (name, requests) in [("sampled", &self.sampled), ("sharing", &self.sharing)] {
+            files.extend((!requests.is_empty()).then(|| (name, self.file(requests))));
+        }
         files
     }
 
@@ -173,6 +184,7 @@ impl Workloads {
                 None => json!({ "seeded_length": request.prompt }),
             };
             entry["max_tokens"] = request.output.into();
+            request.seed.iter().for_each(|seed| entry["prompt_seed"] = json!(seed));
             request.sampling.iter().for_each(|sampling| entry["sampling"] = sampling.clone());
             entry
         };
@@ -196,6 +208,24 @@ fn pinned(draw: &Draw, longest: usize, vocab: usize) -> Vec<Request> {
     let mut requests = vec![Request::new(longest, output), ends_of_vocabulary, over_a_block];
     requests.extend((draw.scale == Scale::Full).then(|| Request::new(dice.between(1, 3), output)));
     requests
+}
+
+/// The first prompt comes again last, so even a recurrent model has something to resume from.
+fn sharing(draw: &Draw, longest: usize, chunk: usize, vocab: usize) -> Vec<Request> {
+    if draw.has(("prefix-cache", "off")) {
+        return Vec::new();
+    }
+    let mut dice = draw.dice("sharing");
+    let first = BLOCK_TOKENS + dice.between(8, 40);
+    let longer = longest.min(8 * chunk).max(first) + dice.between(1, 40);
+    // The first is still decoding when the second starts to.
+    let outputs = [2 * longer.div_ceil(chunk) + 6, 4, 4, 4];
+    let request = |(prompt, output)| Request {
+        seed: Some(0),
+        sampling: sampling(draw, &mut dice, vocab),
+        ..Request::new(prompt, output)
+    };
+    [first, longer, longer - 1, first].into_iter().zip(outputs).map(request).collect()
 }
 
 fn sampled(draw: &Draw, vocab: usize) -> Vec<Request> {

@@ -7,7 +7,7 @@ use proofmark_tests::root;
 
 /// From the lowest layer up. A module may name only those before it.
 const VERIFIER: &str = "messages plan evidence judge system hardware project spec run timing mutate explain sweep scaffold conform report doctor first_run cli parsers";
-const ENGINE: &str = "files progress vendor checkpoint settings ops batch sampler backend model scheduler \
+const ENGINE: &str = "files progress vendor checkpoint settings ops batch sampler grammar logits_processor backend model scheduler \
     runner request engine job serve tools cli parsers";
 /// The verifier's layers up to the judge.
 const PURE: [&str; 4] = ["messages", "plan", "evidence", "judge"];

@@ -112,10 +112,7 @@ fn each_prompt_and_repeat_is_a_choice_with_its_own_log_probabilities() {
     {
         assert_eq!(all["choices"][index], with(choice, json!({"index": index})));
     }
-    assert_eq!(
-        all["usage"],
-        usage(3, 36)
-    );
+    assert_eq!(all["usage"], usage(3, 36));
 
     let messages = json!([{"role": "user", "content": "hi"}]);
     let body = json!({

@@ -25,7 +25,11 @@ fn a_second_turn_reuses_the_first_ones_prompt_and_gets_the_bits_of_a_cold_server
     // The first answer's own rows are prefilled once, when they come back in a prompt.
     for (more, reused) in [(json!({}), 96), (json!({}), 128), (json!({"cache_salt": "mine"}), 0)] {
         let again = ask(&warm, &second, more);
-        assert_eq!((cached(&again), &again["choices"]), (reused, &cold["choices"]), "a wrong reuse");
+        assert_eq!(
+            (cached(&again), &again["choices"]),
+            (reused, &cold["choices"]),
+            "a wrong reuse"
+        );
     }
     let scored = ask(&warm, &second, json!({"echo": true}));
     let listed = scored["choices"][0]["logprobs"]["token_logprobs"].as_array().unwrap();

@@ -43,7 +43,8 @@ fn its_input_is_the_prompt_of_the_same_chat() {
     let template = "{{ messages | tojson(sort_keys=true) }}{{ tools | tojson }}";
     std::fs::write(model.path().join("chat_template.jinja"), template).unwrap();
     let server = Server::on(model, "");
-    let function = json!({"name": "find", "description": "Finds.", "parameters": {"type": "object"}});
+    let function =
+        json!({"name": "find", "description": "Finds.", "parameters": {"type": "object"}});
     let call = json!({"name": "find", "arguments": "{\"b\": 1, \"a\": 2}"});
     let input = json!([
         {"role": "user", "content": [{"type": "input_text", "text": "hi"}]},
@@ -62,8 +63,7 @@ fn its_input_is_the_prompt_of_the_same_chat() {
     let tools = json!([{"type": "function", "function": function}]);
     let chat = server.post(CHAT, &json!({"messages": messages, "tools": tools, "max_tokens": 1}));
     let tools = [with(json!({"type": "function"}), function)];
-    let body =
-        json!({"instructions": "Be brief.", "input": input, "tools": tools, "max_output_tokens": 1});
+    let body = json!({"instructions": "Be brief.", "input": input, "tools": tools, "max_output_tokens": 1});
     let usage = server.post(RESPONSES, &body)["usage"].take();
     // Only the very same tokens are found in the prefix cache.
     let length = chat["usage"]["prompt_tokens"].as_u64().unwrap();

@@ -13,7 +13,8 @@ const GRANITE: &str = "{# <|tool_call|> #}{{ tools | tojson }}>";
 fn asking(more: Value) -> Value {
     let properties = json!({"code": {"type": "string"}, "count": {"type": "integer"}});
     let find = json!({"name": "find", "parameters": {"type": "object", "properties": properties}});
-    let tools = [find, json!({"name": "wait"})].map(|it| json!({"type": "function", "function": it}));
+    let tools =
+        [find, json!({"name": "wait"})].map(|it| json!({"type": "function", "function": it}));
     let messages = json!([{"role": "user", "content": "hi"}]);
     with(json!({"messages": messages, "tools": tools, "temperature": 0}), more)
 }
@@ -106,7 +107,8 @@ fn a_forced_call_and_a_schema_leave_the_thinking_free() {
     let named = json!({"tool_choice": {"type": "function", "function": {"name": "wait"}}});
     let script = ["Hm {.\n</think>", "I would rather talk."];
     check(QWEN35, &script, named, json!(["Hm {.", "", [["wait", {}]], "tool_calls"]));
-    let format = json!({"type": "json_schema", "json_schema": {"schema": {"const": "<tool_call>"}}});
+    let format =
+        json!({"type": "json_schema", "json_schema": {"schema": {"const": "<tool_call>"}}});
     let script = ["<think>Hm {.</think>", "\"<tool_call>\""];
     let expected = json!(["Hm {.", "\"<tool_call>\"", [], "stop"]);
     check(QWEN3, &script, json!({"response_format": format}), expected);

@@ -150,6 +150,10 @@ impl Backend for Cpu {
         host::free_bytes()
     }
 
+    fn shares_host_memory(&self) -> bool {
+        true
+    }
+
     fn free_matrix(&mut self, matrix: Matrix) {
         self.state.matrices.truncate(matrix.id);
     }

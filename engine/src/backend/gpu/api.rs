@@ -51,13 +51,15 @@ pub const ERROR_NOT_SUPPORTED: c_int = 801;
 /// A stub library in place of the driver, no device, and no valid one.
 const ERRORS_WITHOUT_DEVICE: [c_int; 3] = [34, 100, 101];
 
-/// The size of `hipDeviceProp_tR0600`, and where `gcnArchName` lies in it. `name` is first.
+/// The size of `hipDeviceProp_tR0600`, and where `integrated` and `gcnArchName` lie in it. `name` is first.
 const HIP_PROPERTIES_BYTES: usize = 1472;
+const HIP_INTEGRATED_OFFSET: usize = 396;
 const HIP_ARCHITECTURE_OFFSET: usize = 1160;
 /// Every HIP program opens this, and finds no device if it may not.
 const HIP_DRIVER: &str = "/dev/kfd";
 const CUDA_LIMIT_STACK_SIZE: c_int = 0;
 const CUDA_MULTIPROCESSOR_COUNT: c_int = 16;
+const CUDA_INTEGRATED: c_int = 18;
 const CUDA_COMPUTE_CAPABILITY: [c_int; 2] = [75, 76];
 
 type Select = unsafe extern "C" fn(c_int) -> c_int;
@@ -182,15 +184,24 @@ impl Api {
         Ok(Device { site, name, architecture })
     }
 
-    fn select_hip(&self, ordinal: c_int) -> Result<(String, String)> {
-        let (select, describe) = self.hip_device_calls()?;
+    fn hip_properties(&self, ordinal: c_int) -> Result<Vec<u8>> {
         let mut properties = [0u64; HIP_PROPERTIES_BYTES / 8];
         // SAFETY: `properties` has the struct's size.
-        unsafe {
-            self.check(select(ordinal), "select the device")?;
-            self.check(describe(properties.as_mut_ptr(), ordinal), "describe the device")?;
-        }
-        let bytes: &[u8] = bytemuck::cast_slice(&properties);
+        let status = unsafe { self.hip_device_calls()?.1(properties.as_mut_ptr(), ordinal) };
+        self.check(status, "describe the device").map(|()| bytemuck::cast_slice(&properties).into())
+    }
+
+    pub fn is_integrated(&self, ordinal: c_int) -> Result<bool> {
+        Ok(match self.vendor {
+            Vendor::Hip => self.hip_properties(ordinal)?[HIP_INTEGRATED_OFFSET] != 0,
+            Vendor::Cuda => self.cuda_attribute(ordinal, CUDA_INTEGRATED)? != 0,
+        })
+    }
+
+    fn select_hip(&self, ordinal: c_int) -> Result<(String, String)> {
+        // SAFETY: the call takes no pointer.
+        self.check(unsafe { self.hip_device_calls()?.0(ordinal) }, "select the device")?;
+        let bytes = &self.hip_properties(ordinal)?;
         // The architecture may have features after it, as in `gfx90a:xnack-`.
         let target = text(&bytes[HIP_ARCHITECTURE_OFFSET..]);
         Ok((text(bytes), target.split(':').next().unwrap_or_default().into()))

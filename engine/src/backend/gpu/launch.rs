@@ -101,8 +101,13 @@ pub fn of(command: &Command, plan: &LaunchPlan) -> Launch {
         }
         Op::Linear(op @ Linear { routing: Some(routing), .. }) => {
             let quantized = op.weight.quant.is_some();
-            let tiling =
-                Tiling::routed(command.phase, routing.segment_rows, quantized, &plan.architecture);
+            let tiling = Tiling::routed(
+                command.phase,
+                rows,
+                routing.segment_rows,
+                quantized,
+                &plan.architecture,
+            );
             linear(&op, command.phase, rows, tiling, plan.processors).with(routing.segments)
         }
         Op::Linear(op) => {

@@ -80,7 +80,13 @@ impl Product {
             let cost = |tiling: &Tiling| tiling.cost(outputs, rows, quantized, processors);
             return Tiling::all_pipelined().min_by_key(cost).expect("there are some");
         }
-        Tiling::fallback(phase, rows, quantized, architecture)
+        let tiling = Tiling::fallback(phase, rows, quantized, architecture);
+        if phase == Phase::Decode && rows > 16 && quantized && is_hopper(architecture) {
+            // Unpacking needs every processor, and wider tiles read less of the operand.
+            let tiles = (outputs / 16 / processors).clamp(1, 4) as u8;
+            return Tiling { tiles: [tiles, 2], depth: 2, ..tiling };
+        }
+        tiling
     }
 
     /// Weights can be unpacked by producer waves, or where copies to shared memory pass through registers.

@@ -37,6 +37,7 @@ use crate::vendor::Vendor;
 use crate::{Result, progress};
 
 const STAGING_BYTES: usize = 8 << 20;
+const APUS: [&str; 3] = ["gfx1103", "gfx1150", "gfx1151"];
 
 pub struct Gpu {
     graphs: CapturedGraphs<Executable>,
@@ -195,6 +196,12 @@ impl Memory for Gpu {
 impl Backend for Gpu {
     fn room(&self) -> Option<usize> {
         self.queue.api.free_bytes().ok()
+    }
+
+    fn shares_host_memory(&self) -> bool {
+        // The flag serves where the architecture is overridden. A device that cannot be asked gets the smaller share.
+        APUS.contains(&&*self.queue.device.architecture)
+            || self.queue.api.is_integrated(self.ordinal.into()).unwrap_or(true)
     }
 
     fn device(&self) -> Device {

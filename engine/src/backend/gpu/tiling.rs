@@ -77,11 +77,19 @@ impl Tiling {
     }
 
     /// For the products of experts. A thread block takes one segment of rows.
-    pub fn routed(phase: Phase, segment_rows: usize, quantized: bool, architecture: &str) -> Self {
+    pub fn routed(
+        phase: Phase,
+        rows: usize,
+        segment_rows: usize,
+        quantized: bool,
+        architecture: &str,
+    ) -> Self {
         let row_tiles = (segment_rows / 16) as u8;
         let is_staged =
             phase == Phase::Prefill && row_tiles == 4 && (is_amd(architecture) || !quantized);
         let (waves, tiles, depth) = match phase {
+            // So few experts would leave an NVIDIA GPU short of thread blocks.
+            Phase::Decode if rows <= 2 && !is_amd(architecture) => ([1, 1], [1, 1], 4),
             Phase::Decode => ([1, 1], [2, row_tiles], 3),
             Phase::Prefill if is_staged => {
                 ([4, 1], [1, 4], if is_hopper(architecture) { 8 } else { 3 })

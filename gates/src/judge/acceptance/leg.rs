@@ -11,7 +11,7 @@ use crate::judge::rules;
 use crate::judge::rules::{Asked, Cause, Checked, Finding, Sight, guard};
 use crate::messages::list;
 use crate::plan::{Acceptance, Adapter, PlannedLevel};
-use crate::plan::{Plan, Role, Safeguard, TrialId};
+use crate::plan::{PREFIX_CACHE, Plan, Role, Safeguard, TrialId, has_prefix_cache};
 
 impl Leg {
     /// Why it says nothing about its engine, and must be run again.
@@ -59,6 +59,17 @@ pub fn leg<'l>(gate: &Evidence, accept: &Acceptance, leg: &'l Leg) -> Checked<&'
     guard(
         !must_have_graphs(&gate.plan, accept, arm) || rules::is_not_eager(&engine, hello),
         || format!("`{name}` runs eager, and a ratio over a slowed engine means nothing"),
+    )?;
+    let candidate = gate.shipped.hello(&accept.candidate).map(|it| has_prefix_cache(&it.settings));
+    let is_alike = candidate.is_none_or(|is_on| is_on == has_prefix_cache(&hello.settings));
+    let mut obligations = accept.against.iter().filter(|it| it.arm == *arm);
+    guard(
+        is_alike || obligations.all(|it| it.switches.iter().any(|it| it == PREFIX_CACHE)),
+        || {
+            format!(
+                "only one of `{name}` and the candidate has a prefix cache, and that is no declared switch"
+            )
+        },
     )?;
     guard(!leg.contention.engine_unseen, || format!("`{name}` never ran on the leased device"))?;
     guard(leg.levels.iter().map(|level| &level.concurrency).eq(&accept.concurrencies), || {

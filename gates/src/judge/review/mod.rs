@@ -10,6 +10,7 @@ use proofmark_protocol::Digest;
 use crate::evidence::review::{PATCH_PREFIX, Patch, Review};
 use crate::evidence::{Evidence, Status};
 use crate::messages::quote;
+use crate::plan::digest_of;
 use crate::plan::{Plan, Safeguard};
 
 /// What makes two faults the same one.
@@ -82,7 +83,7 @@ impl<'a> TriedFault<'a> {
 
 impl Review {
     pub fn digest(&self) -> Digest {
-        Digest::of(serde_json::json!(self).to_string())
+        digest_of(serde_json::json!(self))
     }
 
     /// Released records have no order, so among them any one may be the later.

@@ -8,7 +8,7 @@ use serde_json::json;
 use super::{Cause, Checked, Finding, expected, guard, has_graphs};
 use crate::evidence::{JobAnswer, NAMELESS_TOKEN, Observations, Stop};
 use crate::plan::TrialId;
-use crate::plan::{CasePlan, Engine, JobPlan, Plan, Trial, Work, Workload};
+use crate::plan::{CasePlan, Engine, JobPlan, Plan, Trial, Work, Workload, has_prefix_cache};
 
 /// A graph that is only captured, or replayed once, has not shown that it reads new inputs.
 const MIN_REPLAYS: u64 = 3;
@@ -141,6 +141,10 @@ pub fn complete(asked: &Asked, hello: &Hello, answer: &JobAnswer) -> Checked<()>
         return Err(Finding::Broken(Cause::Guard, format!("`{name}`: {what}")));
     }
     let summary = &answer.summary;
+    let cached = summary.count(counter::CACHED_TOKENS);
+    guard(cached == 0 || has_prefix_cache(&hello.settings) || engine.is_attached(), || {
+        format!("`{name}` has no prefix cache in its settings, and took {cached} tokens from one")
+    })?;
     let steps = &answer.summary.steps;
     let stepless = !engine.reports_steps() && steps.is_empty();
     let peak = steps.iter().map(|step| step.live).max().unwrap_or(0);

@@ -6,7 +6,7 @@ use proofmark_protocol::{FinishReason, Problem};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::dialect::{ids, items};
+use super::dialect::{add_sampling, ids, items};
 use super::emit;
 use super::relay::in_lanes;
 use super::server::Server;
@@ -21,10 +21,15 @@ pub struct CaseJob {
     pub concurrency: usize,
 }
 
-pub fn run(server: &Server, job: &CaseJob) -> Result<(), Problem> {
+/// The rules judge a chat's whole text, so a server that `parts_thinking` from it is told not to.
+pub fn run(server: &Server, job: &CaseJob, parts_thinking: bool) -> Result<(), Problem> {
     in_lanes(job.cases.len(), job.concurrency, |index, _| {
         let case = &job.cases[index];
-        let (route, body) = request(&job.workload, case);
+        let is_chat = job.workload.chats.contains_key(&case.request);
+        let (route, mut body) = request(&job.workload, case);
+        if is_chat && parts_thinking {
+            body["separate_reasoning"] = false.into();
+        }
         let mut events = Vec::new();
         if case.stream {
             server.stream(route, &body, |event| {
@@ -34,7 +39,6 @@ pub fn run(server: &Server, job: &CaseJob) -> Result<(), Problem> {
         } else {
             events.push(server.json(route, Some(&body))?);
         }
-        let is_chat = job.workload.chats.contains_key(&case.request);
         let text = match (is_chat, case.stream) {
             (false, _) => "/text",
             (true, false) => "/message/content",
@@ -48,10 +52,10 @@ fn request(workload: &Workload, case: &Case) -> (&'static str, Value) {
     let request = &workload.requests[case.request];
     let mut body = json!({
         "max_tokens": case.max_tokens, "ignore_eos": case.ignore_eos, "stream": case.stream,
-        "temperature": request.temperature.unwrap_or(0.0), "top_k": request.top_k,
-        "top_p": request.top_p, "seed": request.seed, "return_token_ids": true,
+        "return_token_ids": true,
         "stop": case.stop, "stop_token_ids": case.stop_token_ids, "n": 1 + case.more_choices,
     });
+    add_sampling(&mut body, request);
     // The API takes one stop string with a list around it or without, so both forms are sent.
     if case.stream {
         body["stream_options"] = json!({"include_usage": true});

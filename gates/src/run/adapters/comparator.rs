@@ -10,6 +10,7 @@ use super::server::Server;
 use super::setup::{Product, Wanted};
 use super::{Arguments, ggml_build};
 use crate::hardware::Unit;
+use crate::plan::PREFIX_CACHE;
 
 type Result<T> = std::result::Result<T, Problem>;
 
@@ -54,6 +55,8 @@ fn hello(product: Product, server: &Server, wanted: &Wanted, unit: &Unit) -> Res
     hello
         .settings
         .extend([("graph".into(), facts.graph.into()), ("version".into(), facts.version)]);
+    let prefix_cache = if facts.has_prefix_cache { "on" } else { "off" };
+    hello.settings.insert(PREFIX_CACHE.into(), prefix_cache.into());
     // No server reports its threads, and only llama.cpp takes a number.
     let threads = wanted.threads.filter(|_| product == Product::LlamaCpp);
     for (name, size) in

@@ -49,6 +49,8 @@ pub struct ServerReply {
     /// As the server echoes them, or at least counts them.
     pub prompt_ids: Option<Vec<u32>>,
     pub prompt_tokens: Option<u64>,
+    /// How many of them its prefix cache gave, if it says.
+    pub cached_tokens: Option<u64>,
     /// Its own count of the output.
     pub output_tokens: Option<u64>,
     /// Its own time for the tokens after the first, from a server that does not stream.
@@ -85,7 +87,26 @@ fn entry(id: Option<u64>, logprob: &Value) -> Option<(u32, f32)> {
     Some((id? as u32, logprob.as_f64()? as f32))
 }
 
+/// For Proofmark's server. Each field is given, or a running server would take the model's default.
+pub fn add_sampling(body: &mut Value, request: &Request) {
+    body["temperature"] = request.temperature.unwrap_or(0.0).into();
+    body["top_k"] = request.top_k.unwrap_or(0).into();
+    body["top_p"] = request.top_p.unwrap_or(1.0).into();
+    body["seed"] = request.seed.into();
+    body["min_p"] = 0.into();
+    body["repetition_penalty"] = 1.into();
+}
+
 impl Profile {
+    /// Returns the route that empties the prefix cache.
+    pub fn cache_reset(self) -> Option<&'static str> {
+        match self {
+            Self::Vllm | Self::Proofmark => Some("/reset_prefix_cache"),
+            Self::Sglang => Some("/flush_cache"),
+            Self::LlamaCpp => None,
+        }
+    }
+
     /// The body for `/tokenize`.
     pub fn tokenize(self, text: &str) -> Value {
         match self {
@@ -122,10 +143,7 @@ impl Profile {
                 let (route, mut body) = Self::Vllm.request(ask);
                 (body["logprobs"], body["return_tokens_as_token_ids"]) = (top.into(), true.into());
                 body["stream_options"] = json!({"include_usage": true});
-                if let Some(Request { temperature, top_k, top_p, seed, .. }) = sampled {
-                    (body["temperature"], body["top_k"]) = (json!(temperature), json!(top_k));
-                    (body["top_p"], body["seed"]) = (json!(top_p), json!(seed));
-                }
+                add_sampling(&mut body, sampled.unwrap_or(&Request::default()));
                 (route, body)
             }
             Self::Sglang => (
@@ -169,6 +187,8 @@ impl Profile {
                 let logprobs = items(&event["choices"][0]["logprobs"]["token_logprobs"]);
                 reply.logprobs.extend(logprobs.filter_map(|it| Some(it.as_f64()? as f32)));
                 reply.output_tokens = event["usage"]["completion_tokens"].as_u64();
+                reply.cached_tokens =
+                    event["usage"]["prompt_tokens_details"]["cached_tokens"].as_u64();
             }
             Self::Sglang => {
                 // Events hold either all of the output so far or only what is new.
@@ -181,6 +201,7 @@ impl Profile {
                 reply.ids.extend(ids);
                 reply.text += event["text"].as_str().unwrap_or_default();
                 reply.prompt_tokens = meta["prompt_tokens"].as_u64();
+                reply.cached_tokens = meta["cached_tokens"].as_u64();
                 reply.tops.extend(items(&meta["output_top_logprobs"]).map(|top| {
                     items(top).filter_map(|one| entry(one[1].as_u64(), &one[0])).collect()
                 }));

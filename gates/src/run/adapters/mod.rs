@@ -34,7 +34,7 @@ use self::openai::TextServer;
 use self::relay::{Client, Relay};
 use self::setup::Product;
 pub use self::vocabulary::Vocabulary;
-use crate::plan::{Adapter, Engine, Witness};
+use crate::plan::{Adapter, Engine, Witness, has_prefix_cache};
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum Kind {
@@ -180,7 +180,10 @@ fn converse(arguments: &Arguments) -> Result<(), Problem> {
     if profile == Some(Profile::LlamaCpp) && arguments.url.is_none() {
         llama_cpp::name_masked_tokens(&server, &mut hello)?;
     }
-    let relay = Relay { client, server: &server, extras: &arguments.extras };
+    let cache_reset =
+        profile.and_then(Profile::cache_reset).filter(|_| has_prefix_cache(&hello.settings));
+    let relay = Relay { client, server: &server, extras: &arguments.extras, cache_reset };
+    let parts_thinking = hello.capabilities.contains(capability::REASONING);
     metrics::read(&server, &arguments.extras.metrics).map_err(|why| {
         Problem::absent(format!("{why}; make it serve its metrics, or name a `log` line instead"))
     })?;
@@ -190,7 +193,7 @@ fn converse(arguments: &Arguments) -> Result<(), Problem> {
         match serde_json::from_slice(&line) {
             Ok(proofmark_protocol::Command::Run(job)) => relay.run(&job)?,
             _ => match serde_json::from_slice(&line) {
-                Ok(job) => cases::run(&server, &job)?,
+                Ok(job) => cases::run(&server, &job, parts_thinking)?,
                 Err(_) => return Err(Problem::bad_input("this adapter answers only `run`")),
             },
         }

@@ -4,7 +4,7 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use proofmark_protocol::{
-    Completion, FinishReason, Job, Problem, Reply, Request, Summary, capability,
+    Completion, FinishReason, Job, Problem, Reply, Request, Summary, capability, counter,
 };
 
 use super::dialect::{Profile, ServerReply, ServerRequest};
@@ -25,6 +25,8 @@ pub struct Relay<'a> {
     pub client: Client,
     pub server: &'a Server,
     pub extras: &'a Extras,
+    /// If the server has a prefix cache, this route empties it before each job.
+    pub cache_reset: Option<&'static str>,
 }
 
 /// One request of a job.
@@ -78,7 +80,9 @@ pub fn in_lanes(
 impl Relay<'_> {
     pub fn run(&self, job: &Job) -> Result<()> {
         let spans = Mutex::new(Vec::new());
+        let cached = Mutex::new(Vec::new());
         let server = self.server;
+        self.cache_reset.iter().try_for_each(|route| server.tell(route))?;
         in_lanes(job.requests.len(), job.concurrency, |index, lane| {
             let request = &job.requests[index];
             let max_tokens =
@@ -106,12 +110,19 @@ impl Relay<'_> {
                     spans.lock().expect("no holder panics").extend(span);
                     completion
                 }
-                (Client::ByIds(profile), None) => streamed(server, *profile, &task)?,
+                (Client::ByIds(profile), None) => {
+                    let (completion, count) = streamed(server, *profile, &task)?;
+                    cached.lock().expect("no holder panics").extend(count);
+                    completion
+                }
             }))
         })?;
         let at_once = llama_cpp::generating_at_once(&spans.into_inner().expect("no holder panics"));
         let mut counters = metrics::read(server, &self.extras.metrics)?;
         counters.extend(at_once.map(|count| (GENERATING_AT_ONCE.into(), count as u64)));
+        let cached =
+            cached.into_inner().expect("no holder panics").into_iter().reduce(|a, b| a + b);
+        counters.extend(cached.map(|count| (counter::CACHED_TOKENS.into(), count)));
         emit(&Reply::Done(Summary { counters, steps: Vec::new() }))
     }
 }
@@ -124,7 +135,8 @@ pub fn prompt_ids(server: &Server, profile: Profile, request: &Request) -> Resul
     dialect::ids(&answer["tokens"]).ok_or(Problem::failed("the server tokenizes to no ids"))
 }
 
-fn streamed(server: &Server, profile: Profile, task: &Task) -> Result<Completion> {
+/// Also returns how many of the prompt's tokens were cached, if the server says.
+fn streamed(server: &Server, profile: Profile, task: &Task) -> Result<(Completion, Option<u64>)> {
     let Task { job, index, request, max_tokens, .. } = *task;
     let prompt_ids = prompt_ids(server, profile, request)?;
     let (route, body) = profile.request(&ServerRequest {
@@ -152,7 +164,7 @@ fn streamed(server: &Server, profile: Profile, task: &Task) -> Result<Completion
         ..Completion::default()
     };
     add_probes(&mut completion, &reply.tops, &request.probe_ids);
-    Ok(completion)
+    Ok((completion, reply.cached_tokens))
 }
 
 /// A token that the server did not list is at most as likely as the last that it did.

@@ -142,6 +142,11 @@ impl Server {
         std::io::read_to_string(self.send(route, None)?).map_err(|why| failed(route, why))
     }
 
+    /// A POST whose answer says nothing.
+    pub fn tell(&self, route: &str) -> Result<(), Problem> {
+        self.send(route, Some(&Value::Object(Default::default()))).map(drop)
+    }
+
     /// A POST if there is a body, and otherwise a GET.
     pub fn json(&self, route: &str, body: Option<&Value>) -> Result<Value, Problem> {
         serde_json::from_reader(self.send(route, body)?).map_err(|why| failed(route, why))

@@ -49,6 +49,8 @@ pub struct Facts {
     pub version: String,
     pub model: PathBuf,
     pub graph: &'static str,
+    /// llama.cpp's is switched off by each request.
+    pub has_prefix_cache: bool,
     pub slots: Option<u64>,
     pub kv_tokens: Option<u64>,
 }
@@ -136,6 +138,7 @@ impl Product {
                         !model["enforce_eager"].as_bool()?
                             && !none.contains(&config["compilation_config"]["cudagraph_mode"]),
                     ),
+                    has_prefix_cache: cache["enable_prefix_caching"] == true,
                     slots: config["scheduler_config"]["max_num_seqs"].as_u64(),
                     kv_tokens: product(&cache["num_gpu_blocks"], &cache["block_size"]),
                 }
@@ -148,6 +151,7 @@ impl Product {
                         && info["disable_decode_cuda_graph"] != true
                         && info["cuda_graph_config"]["decode"]["backend"] != "disabled",
                 ),
+                has_prefix_cache: info["disable_radix_cache"] == false,
                 slots: info["max_running_requests"].as_u64(),
                 kv_tokens: info["max_total_num_tokens"].as_u64(),
             },
@@ -158,6 +162,7 @@ impl Product {
                     true => "off",
                     false => GRAPHS_UNCHECKED,
                 },
+                has_prefix_cache: false,
                 slots: info["total_slots"].as_u64(),
                 kv_tokens: product(
                     &info["total_slots"],
