@@ -63,27 +63,33 @@ fn every_speed_figure_in_the_readme_is_that_of_committed_and_accepted_evidence()
     let verified = verified.exits(0).json_lines().remove(0);
     assert_eq!(verified["verdict"], "ACCEPTED");
 
+    let mut start = String::new();
+    let packed = std::fs::File::open(root().join(folder).join("00001-start.json.gz")).unwrap();
+    flate2::read::GzDecoder::new(packed).read_to_string(&mut start).unwrap();
+    let start: serde_json::Value = serde_json::from_str(&start).unwrap();
+    let plan = &start["start"]["plan"];
+
     let figures = verified["figures"].as_array().unwrap();
     let comparisons = verified["comparisons"].as_array().unwrap().iter();
     let mut expected = Vec::new();
     for comparison in comparisons.filter(|comparison| comparison["metric"] == "aggregate") {
-        let concurrency = &comparison["concurrency"];
-        let arms = figures.iter().filter(|figures| figures["concurrency"] == *concurrency);
-        expected.push(concurrency.to_string());
+        let (workload, _) = comparison["level"].as_str().unwrap().split_once(" at ").unwrap();
+        let request = &plan["workloads"][workload]["requests"][0];
+        let prompt_length = request["prompt_ids"].as_array().unwrap().len();
+        expected.push(comparison["concurrency"].to_string());
+        expected.extend([prompt_length.to_string(), request["max_tokens"].to_string()]);
+        let arms = figures.iter().filter(|figures| figures["level"] == comparison["level"]);
         expected.extend(
             arms.map(|arm| format!("{:.0}", arm["rates"]["aggregate_tok_s"].as_f64().unwrap())),
         );
         expected.push(format!("{:.2}", comparison["interval"]["median"].as_f64().unwrap()));
     }
     assert_eq!(numbers(section), expected);
+    let version = plan["comparators"]["vllm"]["version"].as_str().unwrap();
+    assert!(section.contains(&format!("vLLM {version}")));
 
-    let mut start = String::new();
-    let packed = std::fs::File::open(root().join(folder).join("00001-start.json.gz")).unwrap();
-    flate2::read::GzDecoder::new(packed).read_to_string(&mut start).unwrap();
-    let start: serde_json::Value = serde_json::from_str(&start).unwrap();
     // A seeded model is a config alone.
-    let is_seeded =
-        start["start"]["plan"]["model"]["files"].as_object().unwrap().keys().eq(["config.json"]);
+    let is_seeded = plan["model"]["files"].as_object().unwrap().keys().eq(["config.json"]);
     assert_eq!(section.contains("seeded weights"), is_seeded);
     assert_eq!(section.contains("predates"), verified["predates"] != serde_json::json!([]));
 }
