@@ -38,7 +38,7 @@ enum Error { SUCCESS = 0, OUT_OF_MEMORY = 2, INVALID_DEVICE = 101, NO_BINARY = 2
 constexpr unsigned MAX_THREADS = 1024;
 constexpr size_t MAX_SHARED_BYTES = 64 << 10;
 // Of `hipDeviceProp_tR0600`, as `hip_runtime_api.h` lays it out.
-constexpr size_t PROPERTIES_BYTES = 1472, ARCHITECTURE_OFFSET = 1160;
+constexpr size_t PROPERTIES_BYTES = 1472, INTEGRATED_OFFSET = 396, ARCHITECTURE_OFFSET = 1160;
 
 struct Work { std::function<void()> run; std::set<const void*> uses; };
 struct Stream { int device; bool capturing = false, spoiled = false; std::vector<Work> pending, captured; };
@@ -134,6 +134,7 @@ int hipGetDevicePropertiesR0600(char* properties, int device) {
   if (unsigned(device) >= std::size(ARCHITECTURES)) return INVALID_DEVICE;
   memset(properties, 0, PROPERTIES_BYTES);
   sprintf(properties, "%s device %d", EXECUTOR, device);
+  properties[INTEGRATED_OFFSET] = getenv("PROOFMARK_SIM_APU") != nullptr;
   sprintf(properties + ARCHITECTURE_OFFSET, "%s:xnack-", ARCHITECTURES[device].c_str());
   return SUCCESS;
 }

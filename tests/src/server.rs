@@ -1,7 +1,7 @@
 //! A running `proofmark-engine serve`, on a seeded model whose tokens are bytes.
 
 use std::io::{BufRead, BufReader};
-use std::process::{Child, Stdio};
+use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
@@ -84,12 +84,15 @@ impl Server {
     }
 
     pub fn on(model: TempDir, flags: &str) -> Self {
-        let mut engine = engine();
+        Self::from_command(engine(), model, flags)
+    }
+
+    pub fn from_command(mut engine: Command, model: TempDir, flags: &str) -> Self {
         engine.args("serve --json --port=0 --threads=1 --served-model-name=tiny".split(' '));
-        let roomy =
-            (!flags.contains("--kv-tokens")).then(|| format!("--kv-tokens={}", ENDLESS + 1000));
-        engine.args(roomy).args(flags.split_whitespace());
-        engine.args((!flags.contains("--backend")).then_some("--backend=cpu"));
+        let is_on_cpu = !flags.contains("--backend");
+        let roomy = is_on_cpu && !flags.contains("--kv-tokens");
+        engine.args(roomy.then(|| format!("--kv-tokens={}", ENDLESS + 1000)));
+        engine.args(flags.split_whitespace()).args(is_on_cpu.then_some("--backend=cpu"));
         engine.arg("--model").arg(model.path()).env_remove("PROOFMARK_API_KEY");
         let mut child = engine.stdin(Stdio::null()).stdout(Stdio::piped()).spawn().unwrap();
         let line = BufReader::new(child.stdout.take().unwrap()).lines().next();

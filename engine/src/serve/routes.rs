@@ -129,6 +129,7 @@ async fn complete(
 }
 
 async fn respond(State(server): SharedServer, received: Received) -> ApiResult<Response> {
+    let has_prefix_cache = server.hello.settings["prefix-cache"] == "on";
     let submit = move |bytes: &[u8]| {
         let request = fields::read(bytes)?;
         let head = responses::head(&request, &server.name);
@@ -136,7 +137,7 @@ async fn respond(State(server): SharedServer, received: Received) -> ApiResult<R
         Ok((head, chat.body.stream, server.submit(chat)?))
     };
     let (head, stream, (format, choices)) = in_background(received, submit).await?;
-    responses::respond(head, stream, format.usage, choices).await
+    responses::respond(head, stream, format.usage, has_prefix_cache, choices).await
 }
 
 async fn tokenize(State(server): SharedServer, received: Received) -> ApiResult<Json<Value>> {

@@ -128,9 +128,9 @@ mod tests {
         let spelt = |rest: Value| {
             let mut trial = vec![json!("main")];
             trial.extend(rest.as_array().unwrap().clone());
-            Digest::of(
-                json!(["command", {"config.json": Digest::of("model")}, [trial]]).to_string(),
-            )
+            let mut inputs = json!(["command", {"config.json": Digest::of("model")}, [trial]]);
+            inputs.sort_all_objects();
+            Digest::of(inputs.to_string())
         };
         assert_eq!(inputs_with([]), spelt(json!([["x"], "good", "bad", {}])));
         for (field, value, rest) in [

@@ -26,7 +26,8 @@ fn seeded(requests: &str, flags: &str) -> Ran {
 #[test]
 fn results_come_in_request_order_with_the_contracts_fields() {
     let lines = seeded(TWO, "--concurrency 2").exits(0).json_lines();
-    let fields: Vec<&String> = lines[0].as_object().unwrap().keys().collect();
+    let mut fields: Vec<&String> = lines[0].as_object().unwrap().keys().collect();
+    fields.sort();
     assert_eq!(fields, ["finish_reason", "index", "logprobs", "output_ids", "prompt_ids", "text"]);
     for (index, (line, count)) in lines.iter().zip([40, 3]).enumerate() {
         assert_eq!((&line["index"], &line["finish_reason"]), (&json!(index), &json!("length")));

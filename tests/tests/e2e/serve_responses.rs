@@ -69,4 +69,8 @@ fn its_input_is_the_prompt_of_the_same_chat() {
     let length = chat["usage"]["prompt_tokens"].as_u64().unwrap();
     assert_eq!(usage["input_tokens"], length);
     assert_eq!(usage["input_tokens_details"]["cached_tokens"], (length - 1) / 32 * 32);
+    let other = server.post(RESPONSES, &json!({"input": "x".repeat(70), "max_output_tokens": 1}));
+    let length = other["usage"]["input_tokens"].as_u64().unwrap();
+    let details = json!({"cached_tokens": 0, "cache_write_tokens": length / 32 * 32});
+    assert_eq!(other["usage"]["input_tokens_details"], details);
 }

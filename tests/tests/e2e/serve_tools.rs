@@ -133,7 +133,7 @@ fn tools_and_schemas_that_cannot_be_honoured_are_refused_by_name() {
         (format(json!({"$ref": "https://page.invalid/schema"})), "page.invalid"),
         (format(json!({"type": "integer", "minimum": 2, "maximum": 1})), "minimum"),
         (format(json!({"enum": Vec::from_iter(0..100_000)})), "too large"),
-        (json!({"tools": null, "response_format": {"type": "regex"}}), "`response_format`"),
+        (json!({"tools": null, "response_format": {"type": "regex"}}), "`response_format.type`"),
     ] {
         let why = server.refusal(CHAT, &asking(more));
         assert!(why.contains(cause), "`{cause}` is not in: {why}");

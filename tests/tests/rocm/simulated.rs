@@ -3,8 +3,9 @@
 use std::process::Command;
 
 use proofmark_tests::malformed_ops::{Case, ON_ANY_BACK_END, assert_refused, speaker};
+use proofmark_tests::server::{Server, json_of};
 use proofmark_tests::{Ran, command, engine, root, run, run_unguarded};
-use serde_json::json;
+use serde_json::{Value, json};
 
 /// A job that captures, grows its scratch and its cache, and captures again.
 fn job(failing: &str, run: fn(&mut Command, &str) -> Ran) -> Ran {
@@ -63,6 +64,34 @@ fn a_model_that_cannot_fit_the_device_is_refused_with_its_sizes_before_it_loads(
         .exits(3)
         .says("too little memory for the weights: 18")
         .says("16000 are free");
+}
+
+#[test]
+fn a_servers_cache_sizes_itself_to_the_contexts_and_to_a_share_of_the_free_memory() {
+    const RESERVE_BYTES: u64 = 2 << 30;
+    const TOKEN_BYTES: u64 = 512;
+    run(&mut command(root().join("tests/hip-sim/build.sh")), "").exits(0);
+    let config = root().join("specs/fixtures/models/qwen3-micro/config.json");
+    let mut config: Value = serde_json::from_slice(&std::fs::read(config).unwrap()).unwrap();
+    config["max_position_embeddings"] = 32_000.into();
+    let kv_tokens = |is_apu: bool, spare_tokens: u64| {
+        let model = tempfile::tempdir().unwrap();
+        std::fs::write(model.path().join("config.json"), config.to_string()).unwrap();
+        let free = RESERVE_BYTES + spare_tokens * TOKEN_BYTES;
+        let mut engine = engine();
+        engine.env("ROCM_PATH", root().join("target/hip-sim"));
+        engine.env("PROOFMARK_SIM_MEMORY", free.to_string());
+        engine.envs(is_apu.then_some(("PROOFMARK_SIM_APU", "1")));
+        let server = Server::from_command(engine, model, "--backend=hip --slots=2");
+        let info = json_of(server.request("GET", "/info").call().unwrap());
+        info["settings"]["kv-tokens"].as_str().unwrap().parse::<u64>().unwrap()
+    };
+    let [apu, discrete] = [true, false];
+    assert_eq!(kv_tokens(discrete, 1_000_000), 2 * 32_000);
+    assert_eq!(kv_tokens(discrete, 0), 8192);
+    // The weights take the room of some 400 tokens.
+    assert!((53_000..54_000).contains(&kv_tokens(discrete, 60_000)));
+    assert!((14_500..15_000).contains(&kv_tokens(apu, 60_000)));
 }
 
 /// The CPU runs these shapes, and a GPU's tiles cannot hold them.

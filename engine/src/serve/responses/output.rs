@@ -7,6 +7,7 @@ use axum::response::sse::{Event, KeepAlive, Sse};
 use axum::response::{IntoResponse, Response};
 use futures_util::{StreamExt, stream};
 use proofmark_protocol::FinishReason;
+use proofmark_protocol::op::BLOCK_TOKENS;
 use serde_json::{Value, json};
 
 use crate::serve::answer::{Usage, new_id, now};
@@ -44,9 +45,11 @@ pub async fn respond(
     head: Value,
     stream: bool,
     usage: Usage,
+    has_prefix_cache: bool,
     choices: Vec<Choice>,
 ) -> ApiResult<Response> {
-    let mut output = Output { response: head, usage, stream, ..Output::default() };
+    let mut output =
+        Output { response: head, usage, has_prefix_cache, stream, ..Output::default() };
     let mut parts = choice::parts(choices);
     if !stream {
         while let Some(part) = parts.next().await.transpose()? {
@@ -106,6 +109,7 @@ struct Output {
     /// The item that is being written, with its text so far.
     open: Option<(Kind, Value, String)>,
     usage: Usage,
+    has_prefix_cache: bool,
     reasoning_tokens: usize,
     stream: bool,
     /// These have not been sent yet.
@@ -214,8 +218,11 @@ impl Output {
     fn finish(&mut self, status: &str) {
         self.close(status);
         let Usage { prompt, cached, generated, .. } = self.usage;
+        let in_whole_blocks = prompt - prompt % BLOCK_TOKENS;
+        let written = if self.has_prefix_cache { in_whole_blocks - cached } else { 0 };
         self.response["usage"] = json!({
-            "input_tokens": prompt, "input_tokens_details": { "cached_tokens": cached },
+            "input_tokens": prompt,
+            "input_tokens_details": { "cached_tokens": cached, "cache_write_tokens": written },
             "output_tokens": generated, "output_tokens_details": { "reasoning_tokens": self.reasoning_tokens },
             "total_tokens": prompt + generated,
         });

@@ -85,6 +85,24 @@ fn no_engine_may_be_eager_as_anothers_denominator() {
 }
 
 #[test]
+fn a_prefix_cache_is_the_same_in_both_arms_unless_it_is_the_switch() {
+    const UNEQUAL: &str = "only one of `b` and the candidate has a prefix cache";
+    check(
+        "nothing",
+        &[
+            (|it| it.resolve("a", "prefix-cache", "on"), NotAccepted, UNEQUAL),
+            (|it| it.resolve(B, "prefix-cache", "on"), NotAccepted, UNEQUAL),
+            (|it| it.resolve("a", "prefix-cache", "off"), Accepted, ""),
+            (
+                |it| ["a", B].iter().for_each(|arm| it.resolve(arm, "prefix-cache", "on")),
+                Accepted,
+                "",
+            ),
+        ],
+    );
+}
+
+#[test]
 fn a_level_must_be_the_whole_workload_at_its_concurrency() {
     const SERIAL: &str = "f0 f1 t0 t0 t0 e0 t1 t1 t1 e1";
     check(

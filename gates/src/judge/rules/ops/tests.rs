@@ -275,7 +275,9 @@ fn an_excerpt_is_small_and_has_every_place_of_a_tile_and_every_tile_of_a_block()
             assert_eq!(BTreeSet::from_iter(rows.iter().map(|row| row / 16 % block)).len(), block);
             assert_eq!(BTreeSet::from_iter(groups.iter().map(|group| group % block)).len(), block);
         }
-        text += &json!(excerpt).to_string();
+        let mut fields = json!(excerpt);
+        fields.sort_all_objects();
+        text += &fields.to_string();
     }
     let small = tiling_case(&listed(Phase::Decode, Finish::Project, 20, [1, 18]), 1).unwrap();
     assert_eq!(small.kept_rows, Vec::from_iter(0..=17));
