@@ -49,26 +49,42 @@ impl Strip {
         place: impl Fn(usize, usize, usize) -> usize,
         out: &mut [u32],
     ) {
-        out.fill(0);
+        if rows.len() < STRIP_ROWS {
+            out.fill(0);
+        }
+        // With widths that are constants, a large model loads several times as fast.
+        match self.plane_bits() {
+            [2, 0] => self.pack_planes::<2, 0>(rows, place, out),
+            [2, 1] => self.pack_planes::<2, 1>(rows, place, out),
+            [4, 0] => self.pack_planes::<4, 0>(rows, place, out),
+            [4, 1] => self.pack_planes::<4, 1>(rows, place, out),
+            [4, 2] => self.pack_planes::<4, 2>(rows, place, out),
+            [4, 4] => self.pack_planes::<4, 4>(rows, place, out),
+            bits => unreachable!("no type has planes of {bits:?} bits"),
+        }
+    }
+
+    fn pack_planes<const LOW_BITS: usize, const HIGH_BITS: usize>(
+        self,
+        rows: &[TensorRow],
+        place: impl Fn(usize, usize, usize) -> usize,
+        out: &mut [u32],
+    ) {
         let (tiles, blocks) = out.split_at_mut(self.tiles * self.tile_words());
-        let [low_bits, high_bits] = self.plane_bits();
-        let mask = |bits: usize| ((1 << bits) - 1) * 0x0101_0101;
-        for (index, tile) in tiles.chunks_exact_mut(self.tile_words()).enumerate() {
-            let (low, rest) = tile.split_at_mut(STRIP_ROWS * low_bits);
-            let (high, own) = rest.split_at_mut(STRIP_ROWS * high_bits);
-            for (row, (tensor, source)) in rows.iter().enumerate() {
-                let group = tensor.group(self.quant, *source, index);
-                for (quad, codes) in group.codes.as_chunks().0.iter().enumerate() {
-                    let codes = u32::from_le_bytes(*codes);
-                    let bit = quad * low_bits;
-                    low[place(row, bit / 8, low_bits)] |= (codes & mask(low_bits)) << (bit % 8);
-                    let bit = quad * high_bits;
-                    if high_bits > 0 {
-                        high[place(row, bit / 8, high_bits)] |=
-                            (codes >> low_bits & mask(high_bits)) << (bit % 8);
-                    }
+        for (row, (tensor, source)) in rows.iter().enumerate() {
+            let group_at = tensor.groups(self.quant, *source);
+            let at = place(row, 0, 1);
+            for (index, tile) in tiles.chunks_exact_mut(self.tile_words()).enumerate() {
+                let (low, rest) = tile.split_at_mut(STRIP_ROWS * LOW_BITS);
+                let (high, own) = rest.split_at_mut(STRIP_ROWS * HIGH_BITS);
+                let group = group_at(index);
+                for (word, bits) in plane::<LOW_BITS>(&group.codes, 0).into_iter().enumerate() {
+                    low[place(row, word, LOW_BITS)] = bits;
                 }
-                let at = place(row, 0, 1);
+                let high_plane = plane::<HIGH_BITS>(&group.codes, LOW_BITS);
+                for (word, bits) in high_plane.into_iter().enumerate() {
+                    high[place(row, word, HIGH_BITS)] = bits;
+                }
                 let shared = bytemuck::cast(group.shared.map(|scale| scale.to_bits()));
                 match self.quant.scales {
                     Scales::StepAndMinimum => own[at] = shared,
@@ -80,4 +96,17 @@ impl Strip {
             }
         }
     }
+}
+
+/// Returns the words that hold `BITS` of each code, from its bit `first`.
+fn plane<const BITS: usize>(codes: &[u8; GROUP], first: usize) -> [u32; BITS] {
+    let mask = ((1 << BITS) - 1) * 0x0101_0101;
+    let mut words = [0; BITS];
+    for (quad, codes) in codes.as_chunks().0.iter().enumerate() {
+        let bit = quad * BITS;
+        if let Some(word) = words.get_mut(bit / 8) {
+            *word |= (u32::from_le_bytes(*codes) >> first & mask) << (bit % 8);
+        }
+    }
+    words
 }

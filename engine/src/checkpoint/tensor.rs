@@ -79,13 +79,17 @@ impl Tensor {
         &file[self.interleaved.map_or(row, stored) * self.stored.row_bytes(self.columns)..]
     }
 
-    /// Returns one group of a row. The tensor must have the type `quant`.
-    pub fn group(&self, quant: &BlockType, row: usize, index: usize) -> Group {
-        match &self.data {
+    /// Returns what reads each group of a row. The tensor must have the type `quant`.
+    pub fn groups(&self, quant: &BlockType, row: usize) -> impl Fn(usize) -> Group {
+        let bytes = match &self.data {
+            Data::Seeded(..) => &[],
+            Data::Mapped { map, start } => self.bytes(&map[*start..], row),
+        };
+        move |index| match &self.data {
             Data::Seeded(seeded, own) => {
                 own.expect("it is quantised").seeded(*seeded, row * self.columns / GROUP + index)
             }
-            Data::Mapped { map, start } => quant.group(self.bytes(&map[*start..], row), index),
+            Data::Mapped { .. } => quant.group(bytes, index),
         }
     }
 
@@ -95,8 +99,9 @@ impl Tensor {
         }
         match (&self.data, self.stored) {
             (_, Stored::Quantized(quant)) => {
+                let group_at = self.groups(quant, row);
                 for (index, out) in out.as_chunks_mut().0.iter_mut().enumerate() {
-                    *out = quant.values(&self.group(quant, row, index));
+                    *out = quant.values(&group_at(index));
                 }
             }
             (Data::Seeded(seeded, _), _) => {

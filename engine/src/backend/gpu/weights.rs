@@ -5,7 +5,7 @@ use rayon::prelude::*;
 use super::launch::{self, PackSource};
 use super::{Gpu, STAGING_BYTES};
 use crate::Result;
-use crate::backend::packed::{STRIP_ROWS, Strip};
+use crate::backend::packed::{STRIP_ROWS, Strip, TensorRow};
 use crate::backend::{Backend, Element, Memory, Parts};
 use crate::checkpoint::Tensor;
 use crate::ops::{Buffer, Matrix};
@@ -49,12 +49,23 @@ fn load_packed(gpu: &mut Gpu, parts: Parts, strip: Strip) -> Result<Matrix> {
     let strip_bytes = 4 * strip.words();
     let buffer = gpu.allocate(rows.len().div_ceil(STRIP_ROWS) * strip_bytes)?;
     let at_once = STAGING_BYTES.div_ceil(strip_bytes);
-    let mut words = Vec::new();
-    for (index, rows) in rows.chunks(at_once * STRIP_ROWS).enumerate() {
+    let pack = |rows: &[TensorRow], words: &mut Vec<u32>| {
         words.resize(rows.len().div_ceil(STRIP_ROWS) * strip.words(), 0);
         let strips = words.par_chunks_mut(strip.words()).zip(rows.par_chunks(STRIP_ROWS));
         strips.for_each(|(out, rows)| strip.pack(rows, place, out));
-        gpu.upload(buffer.at(index * at_once * strip_bytes), bytemuck::cast_slice(&words))?;
+    };
+    // Each chunk is uploaded while the next is packed.
+    let mut chunks = rows.chunks(at_once * STRIP_ROWS);
+    let [mut packed, mut next] = [Vec::new(), Vec::new()];
+    pack(chunks.next().unwrap_or_default(), &mut packed);
+    let mut target = buffer;
+    while !packed.is_empty() {
+        rayon::in_place_scope(|scope| {
+            scope.spawn(|_| pack(chunks.next().unwrap_or_default(), &mut next));
+            gpu.upload(target, bytemuck::cast_slice(&packed))
+        })?;
+        target = target.at(size_of_val(&packed[..]));
+        std::mem::swap(&mut packed, &mut next);
     }
     parts.tensors().iter().for_each(Tensor::release);
     Ok(parts.matrix(buffer.id))

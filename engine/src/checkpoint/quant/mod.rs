@@ -88,8 +88,9 @@ impl BlockType {
     }
 
     pub fn group(&self, row: &[u8], index: usize) -> Group {
-        let groups = self.block() / GROUP;
-        (self.read)(&row[index / groups * self.bytes..][..self.bytes], index % groups)
+        let (block, at) =
+            if self.is_k() { (index / BLOCK_GROUPS, index % BLOCK_GROUPS) } else { (index, 0) };
+        (self.read)(&row[block * self.bytes..][..self.bytes], at)
     }
 
     /// Every product here is exact in F32, so only the subtraction rounds.

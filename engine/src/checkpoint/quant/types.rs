@@ -32,15 +32,17 @@ pub static TYPES: [BlockType; 15] = [
         signed(codes, [factor(2 * at), factor(2 * at + 1)], half(block, 108))
     }),
     linear("Q4_K", 144, 4, Scales::Factors, |block, at| {
-        factored(block, at, from_fn(|i| nibble(block[16 + at / 2 * 32 + i], at % 2)))
+        factored(block, at, bit_field(&block[16 + at / 2 * 32..], at % 2 * 4, 4))
     }),
     linear("Q5_K", 176, 5, Scales::Factors, |block, at| {
-        let code = |i| nibble(block[48 + at / 2 * 32 + i], at % 2) | (block[16 + i] >> at & 1) << 4;
-        factored(block, at, from_fn(code))
+        let low = bit_field(&block[48 + at / 2 * 32..], at % 2 * 4, 4);
+        let top = bit_field(&block[16..], at, 1);
+        factored(block, at, from_fn(|i| low[i] | top[i] << 4))
     }),
     linear("Q6_K", 210, 6, Scales::SignedFactors, |block, at| {
         let top = two_bits(&block[128..], at);
-        let code = |i| nibble(block[at / 4 * 64 + at % 2 * 32 + i], at / 2 % 2) | top[i] << 4;
+        let low = bit_field(&block[at / 4 * 64 + at % 2 * 32..], at / 2 % 2 * 4, 4);
+        let code = |i: usize| low[i] | top[i] << 4;
         signed(from_fn(code), [block[192 + 2 * at], block[193 + 2 * at]], half(block, 208))
     }),
     listed("IQ4_NL", 18, NON_LINEAR, Scales::Step, |block, _| stepped(block, nibbles(&block[2..]))),
@@ -142,7 +144,14 @@ fn five_bits(bytes: &[u8]) -> Codes {
 
 /// Each 32 bytes hold four groups.
 fn two_bits(bytes: &[u8], at: usize) -> Codes {
-    from_fn(|i| bytes[at / 4 * 32 + i] >> (at % 4 * 2) & 3)
+    bit_field(&bytes[at / 4 * 32..], at % 4 * 2, 2)
+}
+
+/// Returns so many bits, from the `first`, of each of 32 bytes. It takes eight bytes at once.
+fn bit_field(bytes: &[u8], first: usize, count: usize) -> Codes {
+    let words: [u64; 4] = bytemuck::pod_read_unaligned(&bytes[..size_of::<Codes>()]);
+    let mask = u64::from_ne_bytes([(1 << count) - 1; 8]);
+    bytemuck::cast(words.map(|word| word >> first & mask))
 }
 
 /// Takes the grid's entry for each four weights, and a byte of signs for each eight.
