@@ -114,6 +114,8 @@ pub fn op_cases(model: &Shape) -> Result<Vec<Call>, String> {
     let far = alone((rows, tables), "rope");
     // More KV splits than decode attention merges at once.
     let long = alone(place(&[(5300, 1)]), "attend");
+    // So many rows beside it that even a large GPU has fewer thread blocks for it than it has splits.
+    let crowded = alone(place(&[&[(5300, 1)][..], &[(2, 1); 129]].concat()), "attend");
     // Heads that a GPU takes in two slices.
     let widest = Shape { heads: 2, kv_heads: 1, head_size: 256, hybrid: model.hybrid, ..SMALL };
     let widest = [Phase::Decode, Phase::Prefill].into_iter().flat_map(|phase| {
@@ -126,7 +128,7 @@ pub fn op_cases(model: &Shape) -> Result<Vec<Call>, String> {
     let quantized = Quant::ALL.into_iter().filter(|_| model.quantized);
     let quantized = quantized.flat_map(|quant| quantized_cases(model, quant));
     let calls = calls.chain(far).chain(long).chain(widest).chain(hybrid).chain(quantized);
-    Ok(calls.chain(extreme_cases(model)).collect())
+    Ok(calls.chain(extreme_cases(model)).chain(crowded).collect())
 }
 
 /// Values that trained models reach and seeded ones do not.
