@@ -47,6 +47,8 @@ def complete(url, **fields):
 
 def check_fields(url, model):
     plain = generated(model)
+    # The repetition penalty treats negative logits otherwise, and these biases make all of them so.
+    lowered = dict.fromkeys(range(model.config.vocab_size), -20.0)
     for fields, wanted in [
         ({"repetition_penalty": 1.4}, generated(model, repetition_penalty=1.4)),
         ({"repetition_penalty": 0.8}, generated(model, repetition_penalty=0.8)),
@@ -57,6 +59,14 @@ def check_fields(url, model):
             {"logit_bias": {plain[0]: -100, 9: 3.5}, "repetition_penalty": 1.2},
             generated(
                 model, sequence_bias={(plain[0],): -100.0, (9,): 3.5}, repetition_penalty=1.2
+            ),
+        ),
+        (
+            {"logit_bias": lowered, "repetition_penalty": 1.1},
+            generated(
+                model,
+                sequence_bias={(token,): bias for token, bias in lowered.items()},
+                repetition_penalty=1.1,
             ),
         ),
         (

@@ -1,6 +1,6 @@
 //! The prefix cache of `proofmark-engine serve`, as its clients and its metrics show it.
 
-use proofmark_tests::server::{COMPLETE, Server, answered, token_ids, with};
+use proofmark_tests::server::{COMPLETE, Server, answered, json_of, token_ids, with};
 use serde_json::{Value, json};
 
 fn ask(server: &Server, prompt: &[u64], more: Value) -> Value {
@@ -31,9 +31,11 @@ fn a_second_turn_reuses_the_first_ones_prompt_and_gets_the_bits_of_a_cold_server
             "a wrong reuse"
         );
     }
-    let scored = ask(&warm, &second, json!({"echo": true}));
-    let listed = scored["choices"][0]["logprobs"]["token_logprobs"].as_array().unwrap();
-    assert_eq!((cached(&scored), listed.len()), (0, second.len() + 40), "a wrong reuse");
+    let body = json!({"prompt": second, "max_tokens": 1, "logprobs": 0, "echo": true});
+    let scored = json_of(warm.send(COMPLETE, &body));
+    let listed = scored["choices"][0]["logprobs"]["token_logprobs"].as_array().map(Vec::len);
+    assert_eq!(listed, Some(second.len() + 1), "a wrong reuse: {scored}");
+    assert_eq!(cached(&scored), 0, "a wrong reuse");
     warm.post("/reset_prefix_cache", &json!({}));
     assert_eq!(cached(&ask(&warm, &second, json!({}))), 0, "a wrong reuse");
 }
