@@ -175,7 +175,7 @@ fn converse(arguments: &Arguments) -> Result<(), Problem> {
     };
     let client = match profile {
         Some(profile) => Client::ByIds(profile),
-        None => Client::ByText(TextServer::survey(&server, arguments, &mut hello)?),
+        None => Client::ByText(Box::new(TextServer::survey(&server, arguments, &mut hello)?)),
     };
     if profile == Some(Profile::LlamaCpp) && arguments.url.is_none() {
         llama_cpp::name_masked_tokens(&server, &mut hello)?;

@@ -18,7 +18,7 @@ type Result<T> = std::result::Result<T, Problem>;
 /// How a server is asked.
 pub enum Client {
     ByIds(Profile),
-    ByText(TextServer),
+    ByText(Box<TextServer>),
 }
 
 pub struct Relay<'a> {
