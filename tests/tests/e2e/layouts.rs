@@ -71,3 +71,16 @@ fn weights_that_the_config_has_no_use_for_get_a_warning() {
     checkpoint.config["num_hidden_layers"] = 1.into();
     assert!(warnings(&checkpoint).contains("no use for `model.layers.1."), "there was no warning");
 }
+
+#[test]
+fn a_gate_and_an_up_projection_of_different_types_both_stay_packed() {
+    let mut profile = engine();
+    profile.args(["profile", "--backend=cpu", "--json", "--requests=/dev/stdin", "--model", GGUF]);
+    let ran = run(profile.current_dir(root()), r#"{"prompt_ids":[1,2,3],"max_tokens":1}"#);
+    let lines = ran.exits(0).json_lines();
+    let kernels = lines.iter().map(|line| line["kernel"].as_str().unwrap());
+    // A product's name has its shape, and then its type if it is packed.
+    let products = Vec::from_iter(kernels.filter(|name| name.contains('x')));
+    assert!(products.iter().any(|name| name.ends_with("Q5K")), "{products:?}");
+    assert!(products.iter().all(|name| name.ends_with('K')), "{products:?}");
+}
