@@ -10,7 +10,8 @@
 #define GATED 1
 #define RESIDUAL 2
 #define PLAIN 3
-constexpr bool IS_NORMED = FINISH == PROJECT || FINISH == GATED;
+#define UP 4
+constexpr bool IS_NORMED = FINISH == PROJECT || FINISH == GATED || FINISH == UP;
 
 constexpr int WAVES = K_WAVES * N_WAVES * M_WAVES;
 constexpr int THREADS = 32 * WAVES;
@@ -36,7 +37,7 @@ constexpr int QUADS = (N_TILES * 2 + K_WAVES - 1) / K_WAVES;
 #endif
 
 // With PROJECT or PLAIN, rows of `out` lie `stride` apart. With RESIDUAL, `out` is the residual stream and
-// `squares` is written. `ahead` and `lead` change only when memory is read.
+// `squares` is written. With UP, `gain` has the gates of each row. `ahead` and `lead` change only when memory is read.
 #define PRODUCT_ARGUMENTS                                                                       \
   const u16 *operand, const char *weights, u32 rows, u32 outputs, void *out, u16 *next_operand, \
       float *squares, const float *gain, float epsilon, u32 stride, u32 ahead, u32 lead SEGMENTS
@@ -145,6 +146,12 @@ DEVICE void store(Product product, Place own, Quad sum, float scale, Addend adde
   for (int c = 0; c < 4; c++) sum.of[c] = activate(sum.of[c], shuffle_xor(sum.of[c], 2));
   const u64 index = tiled(own.row, own.column / 16 * 8 + own.i * 4, product.outputs / 2);
   if (own.live && own.i < 2) store_narrowed((u16*)product.out + index, sum);
+#elif FINISH == UP
+  if (!own.live) return;
+  const Quad gates = *(const Quad*)(product.gain + u64(own.row) * product.outputs + own.column);
+#pragma unroll
+  for (int c = 0; c < 4; c++) sum.of[c] = activate(gates.of[c], sum.of[c]);
+  store_narrowed((u16*)product.out + tiled(own.row, own.column, product.outputs), sum);
 #else
   write_stream({(float*)product.out, product.next_operand, product.squares}, own.live, own.row,
                own.column, product.outputs, sum, addend.gain);

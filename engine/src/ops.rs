@@ -67,6 +67,12 @@ pub enum Finish {
         norm: Norm,
         out: Buffer,
     },
+    /// As `Gated`, with `gates` that an earlier product has projected.
+    Up {
+        norm: Norm,
+        gates: Buffer,
+        out: Buffer,
+    },
     Residual {
         gain: Buffer,
         stream: Stream,
@@ -292,6 +298,7 @@ impl Op {
                 let finish = match finish {
                     Finish::Project { .. } => "project",
                     Finish::Gated { .. } => "gated",
+                    Finish::Up { .. } => "up",
                     Finish::Residual { .. } => "residual",
                     Finish::Plain { .. } => "plain",
                 };

@@ -128,6 +128,8 @@ pub enum Operation {
     Project { product: Product, squares: Seeded, epsilon: f32 },
     /// `silu(normed product) × normed product with up`. Writes `operand`.
     Gated { product: Product, up: Seeded, squares: Seeded, epsilon: f32 },
+    /// `silu(gates) × normed product`. Only an engine whose tilings list it is asked. Writes `operand`.
+    Up { product: Product, gates: Seeded, squares: Seeded, epsilon: f32 },
     /// Adds the product to `residual`. Writes `residual`, `operand` and `squares`.
     Residual { product: Product, residual: Seeded, gain: Seeded },
     /// Norms (with query and key gains) and rotates. Writes `queries`, `keys` and `values`.

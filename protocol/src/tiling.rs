@@ -20,6 +20,9 @@ pub enum Finish {
 pub struct Tiled {
     pub phase: Phase,
     pub finish: Finish,
+    /// Whether a `Project` goes on to multiply by gates, as [`Operation::Up`] does.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub takes_gates: bool,
     pub inputs: usize,
     pub outputs: usize,
     #[serde(default, skip_serializing_if = "Option::is_none")]

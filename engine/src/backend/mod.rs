@@ -66,7 +66,7 @@ impl Parts<'_> {
 
     pub fn matrix(&self, id: usize) -> Matrix {
         let rows = self.tensors().iter().map(|tensor| tensor.rows).sum();
-        // Parts of different types are unpacked when they load.
+        // Parts of different types, such as a router and its shared gate, are unpacked when they load.
         let first = &self.tensors()[0];
         let quant =
             first.quant().filter(|_| self.tensors().iter().all(|it| it.quant() == first.quant()));

@@ -2,6 +2,7 @@
 
 use proofmark_protocol::op::SQUARE_GROUP;
 
+use super::Model;
 use crate::Result;
 use crate::backend::{Layout, Memory};
 use crate::checkpoint::{Config, Mixture};
@@ -15,6 +16,8 @@ pub struct Scratch {
     pub(super) projected: Buffer,
     pub(super) queries: Buffer,
     pub(super) mixed: Buffer,
+    /// This serves the experts too. It is all but empty, unless some gate has a product of its own.
+    pub(super) gates: Buffer,
     pub(super) activated: Buffer,
     pub experts: Option<ExpertScratch>,
 }
@@ -42,7 +45,8 @@ pub struct HeadBuffers {
 }
 
 impl Scratch {
-    pub fn new(memory: &mut dyn Memory, config: &Config, rows: usize) -> Result<Self> {
+    pub fn new(memory: &mut dyn Memory, model: &Model, rows: usize) -> Result<Self> {
+        let config = &model.config;
         let shape = config.shape;
         let delta = config.shape.hybrid.map(|hybrid| hybrid.delta);
         let queries = shape.heads * shape.head_size;
@@ -50,6 +54,10 @@ impl Scratch {
         let (inputs, outputs) = delta.map_or((0, 0), |heads| (heads.inputs(), heads.outputs()));
         let experts =
             config.mixture.as_ref().map(|it| ExpertScratch::new(memory, it, shape.hidden, rows));
+        let routed_gates = config.mixture.as_ref().map_or(0, |it| placed_rows(it, rows) * it.width);
+        let has_gates = model.layers.iter().any(|layer| layer.mlp.has_gates_apart());
+        let gates = if has_gates { routed_gates.max(rows * shape.mlp) } else { 1 };
+        let gates = memory.allocate(gates * size_of::<f32>())?;
         let mut buffer = |layout| memory.allocate_rows(layout, rows);
         Ok(Self {
             rows,
@@ -61,6 +69,7 @@ impl Scratch {
             projected: buffer(Layout::Plain(qkv.max(inputs)))?,
             queries: buffer(Layout::Plain(queries))?,
             mixed: buffer(Layout::Operand(queries.max(outputs)))?,
+            gates,
             activated: buffer(Layout::Operand(shape.mlp))?,
             experts: experts.transpose()?,
         })
@@ -68,17 +77,22 @@ impl Scratch {
 
     pub fn buffers(self) -> impl Iterator<Item = Buffer> {
         let Stream { residual, operand, squares } = self.stream;
-        let own =
-            [residual, operand, squares, self.projected, self.queries, self.mixed, self.activated];
+        let Self { projected, queries, mixed, gates, activated, .. } = self;
+        let own = [residual, operand, squares, projected, queries, mixed, gates, activated];
         own.into_iter().chain(self.experts.into_iter().flat_map(ExpertScratch::buffers))
     }
+}
+
+/// Returns the most rows that the segments of a pass can have.
+fn placed_rows(mixture: &Mixture, rows: usize) -> usize {
+    let longest = Routing::MOST_SEGMENT_ROWS;
+    most_segments(rows * mixture.chosen, mixture.experts, longest) * longest
 }
 
 impl ExpertScratch {
     fn new(memory: &mut dyn Memory, mixture: &Mixture, hidden: usize, rows: usize) -> Result<Self> {
         let choices = rows * mixture.chosen;
-        let longest = Routing::MOST_SEGMENT_ROWS;
-        let placed = most_segments(choices, mixture.experts, longest) * longest;
+        let placed = placed_rows(mixture, rows);
         Ok(Self {
             logits: memory.allocate_rows(Layout::Plain(mixture.logits()), rows)?,
             choices: memory.allocate(choices * size_of::<Choice>())?,

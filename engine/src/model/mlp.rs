@@ -4,14 +4,26 @@ use proofmark_protocol::Phase;
 
 use super::Pass;
 use super::buffers::ExpertScratch;
-use crate::checkpoint::{Config, Mixture};
+use crate::Result;
+use crate::backend::{Memory, Parts};
+use crate::checkpoint::{Config, Mixture, Tensor};
 use crate::ops::{
     Buffer, Combine, Dispatch, Finish, Linear, Logits, Matrix, Norm, Op, Route, Routing,
 };
 
 #[derive(Clone, Copy)]
+pub enum GateUp {
+    Joined(Matrix),
+    /// Weights of two types cannot share a matrix and stay packed.
+    Apart {
+        gate: Matrix,
+        up: Matrix,
+    },
+}
+
+#[derive(Clone, Copy)]
 pub struct Projections {
-    pub gate_up: Matrix,
+    pub gate_up: GateUp,
     pub down: Matrix,
 }
 
@@ -26,32 +38,63 @@ pub enum Mlp {
     },
 }
 
+impl GateUp {
+    /// `tensors` are a gate and an up projection, or those of each expert in turn.
+    pub fn load(memory: &mut dyn Memory, tensors: &[Tensor]) -> Result<Self> {
+        if tensors[0].quant() == tensors[1].quant() {
+            return memory.load_matrix(Parts::Gated(tensors)).map(Self::Joined);
+        }
+        let mut load = |first: usize| {
+            let own = Vec::from_iter(tensors[first..].iter().step_by(2).cloned());
+            memory.load_matrix(Parts::Stacked(&own))
+        };
+        Ok(Self::Apart { gate: load(0)?, up: load(1)? })
+    }
+}
+
 impl Projections {
-    /// Takes the operand with its norm, and a buffer for what lies between the two products.
+    /// Takes the operand with its norm, and the buffers for what lies between the products.
     fn push(
         self,
         (operand, norm): (Buffer, Norm),
-        activated: Buffer,
+        [gates, activated]: [Buffer; 2],
         finish: Finish,
         routing: Option<Routing>,
         push: &mut impl FnMut(Op),
     ) {
-        let gated = Finish::Gated { norm, out: activated };
-        push(Op::Linear(Linear { operand, weight: self.gate_up, finish: gated, routing }));
+        let mut product =
+            |weight, finish| push(Op::Linear(Linear { operand, weight, finish, routing }));
+        match self.gate_up {
+            GateUp::Joined(both) => product(both, Finish::Gated { norm, out: activated }),
+            GateUp::Apart { gate, up } => {
+                let stride = self.down.columns;
+                product(gate, Finish::Project { norm, out: gates, stride });
+                product(up, Finish::Up { norm, gates, out: activated });
+            }
+        }
         push(Op::Linear(Linear { operand: activated, weight: self.down, finish, routing }));
     }
 }
 
 impl Mlp {
+    pub fn has_gates_apart(self) -> bool {
+        let all = match self {
+            Self::Dense(mlp) => [Some(mlp), None],
+            Self::Sparse { experts, shared, .. } => [Some(experts), shared],
+        };
+        all.iter().flatten().any(|it| matches!(it.gate_up, GateUp::Apart { .. }))
+    }
+
     /// Adds its result to the stream. `gain` is that of the norm which follows.
     pub fn push(self, config: &Config, gain: Buffer, pass: &Pass, push: &mut impl FnMut(Op)) {
         let stream = pass.scratch.stream;
         let norm = Norm { squares: stream.squares, epsilon: config.epsilon };
         let input = (stream.operand, norm);
-        let activated = pass.scratch.activated;
+        let gates = pass.scratch.gates;
+        let between = [gates, pass.scratch.activated];
         let (router, experts, shared) = match self {
             Self::Dense(mlp) => {
-                return mlp.push(input, activated, Finish::Residual { gain, stream }, None, push);
+                return mlp.push(input, between, Finish::Residual { gain, stream }, None, push);
             }
             Self::Sparse { router, experts, shared } => (router, experts, shared),
         };
@@ -73,13 +116,13 @@ impl Mlp {
         let routed = (operand, Norm { squares, ..norm });
         experts.push(
             routed,
-            scratch.activated,
+            [gates, scratch.activated],
             Finish::Plain { out: results },
             Some(routing),
             push,
         );
         if let Some(shared) = shared {
-            shared.push(input, activated, Finish::Plain { out: scratch.shared }, None, push);
+            shared.push(input, between, Finish::Plain { out: scratch.shared }, None, push);
         }
         let shared = shared.map(|_| scratch.shared);
         push(Op::Combine(Combine { routing, width, results, shared, logits, gain, stream }));

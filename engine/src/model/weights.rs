@@ -3,7 +3,7 @@
 use proofmark_protocol::op::DeltaHeads;
 use proofmark_protocol::{Problem, Shape};
 
-use super::mlp::{Mlp, Projections};
+use super::mlp::{GateUp, Mlp, Projections};
 use crate::backend::{Memory, Parts};
 use crate::checkpoint::{Checkpoint, Config, EMBEDDING, FINAL_NORM, Family, HEAD, Tensor};
 use crate::ops::{Buffer, Matrix};
@@ -134,7 +134,7 @@ impl Loader<'_> {
         }
         let [gate_up, down] = self.checkpoint.experts(&self.name("mlp.experts"), mixture)?;
         let experts = Projections {
-            gate_up: memory.load_matrix(Parts::Gated(&gate_up))?,
+            gate_up: GateUp::load(memory, &gate_up)?,
             down: memory.load_matrix(Parts::Stacked(&down))?,
         };
         Ok(Mlp::Sparse { router: memory.load_matrix(Parts::Stacked(&router))?, experts, shared })
@@ -145,7 +145,7 @@ impl Loader<'_> {
         let part = |part, rows, columns| self.matrix(&format!("{name}.{part}"), rows, columns);
         let gate_up = [part("gate_proj", mlp, hidden)?, part("up_proj", mlp, hidden)?];
         Ok(Projections {
-            gate_up: memory.load_matrix(Parts::Gated(&gate_up))?,
+            gate_up: GateUp::load(memory, &gate_up)?,
             down: memory.load_matrix(Parts::Stacked(&[part("down_proj", hidden, mlp)?]))?,
         })
     }

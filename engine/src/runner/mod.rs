@@ -242,7 +242,7 @@ impl Runner {
     }
 
     fn grow_scratch(&mut self, rows: usize) -> Result<()> {
-        let larger = Scratch::new(self.backend.as_mut(), &self.resident.model.config, rows)?;
+        let larger = Scratch::new(self.backend.as_mut(), &self.resident.model, rows)?;
         self.outgrown.push(std::mem::replace(&mut self.resident.scratch, larger));
         self.count(counter::SCRATCH_GROWTHS);
         if self.graphs.is_empty() { self.free_outgrown() } else { Ok(()) }

@@ -35,14 +35,15 @@ impl Resident {
             rows: limits.prefill_chunk.max(slots),
             ..Extent::decode(slots, table_width(context.div_ceil(BLOCK_TOKENS)))
         };
+        let model = Model::load(memory, checkpoint, context)?;
         Ok(Self {
-            model: Model::load(memory, checkpoint, context)?,
             context,
             cache: Cache::new(memory, config, limits)?,
-            scratch: Scratch::new(memory, config, slots.max(ROW_ALIGNMENT))?,
+            scratch: Scratch::new(memory, &model, slots.max(ROW_ALIGNMENT))?,
             head: HeadBuffers::new(memory, config, slots)?,
             inputs: memory.allocate(largest.bytes())?,
             taps: None,
+            model,
             largest,
         })
     }

@@ -83,7 +83,7 @@ pub fn tune(
     let mut resident = Resident::load(gpu, &checkpoint, limits)?;
     let most = limits.prefill_chunk.max(limits.slots);
     resident.scratch.buffers().into_iter().try_for_each(|buffer| gpu.free(buffer))?;
-    resident.scratch = Scratch::new(gpu, &checkpoint.config, most)?;
+    resident.scratch = Scratch::new(gpu, &resident.model, most)?;
     resident.cache.fill(gpu, 0)?;
     for (phase, rows) in buckets {
         let batch = batch(phase, rows, &resident, limits.blocks)?;

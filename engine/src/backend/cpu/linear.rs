@@ -9,7 +9,7 @@ use super::State;
 use super::panel::{Outputs, PANEL};
 use super::simd::silu;
 use super::stream::{finish_rows, store_operand};
-use crate::ops::{Finish, Linear, Norm, Segment};
+use crate::ops::{Buffer, Finish, Linear, Norm, Segment};
 
 /// Operand rows in one pass over the weights: few enough to stay in the L2 cache.
 const PASS_ROWS: usize = 36;
@@ -52,8 +52,6 @@ fn finish(state: &State, op: &Linear, first: usize, count: usize) {
     let inputs = op.weight.columns;
     let outputs = op.outputs();
     let products = &state.products[..];
-    let precision = state.precision;
-    let simd = state.simd;
     let product = |row: usize, panel: usize| -> &Outputs { &products[panel * count + row] };
     let project = |out, stride: usize, scales: [f32; PASS_ROWS]| {
         let mut out = state.arena.write::<f32>(out);
@@ -73,28 +71,16 @@ fn finish(state: &State, op: &Linear, first: usize, count: usize) {
         Finish::Gated { norm, out } => {
             let scales = row_scales(state, norm, inputs, first, count);
             let width = outputs / 2;
-            let mut out = state.arena.write::<f32>(out);
-            let out = &mut out[first * width..][..count * width];
-            out.par_chunks_mut(width).enumerate().for_each(|(row, out)| {
-                simd.run(
-                    #[inline(always)]
-                    || {
-                        let scale = scales[row];
-                        for (panel, out) in out.as_chunks_mut::<PANEL>().0.iter_mut().enumerate() {
-                            let gates = product(row, panel);
-                            let ups = product(row, width / PANEL + panel);
-                            store_operand(
-                                out,
-                                precision,
-                                #[inline(always)]
-                                |i| {
-                                    let gate = gates[i] * scale;
-                                    silu(gate) * (ups[i] * scale)
-                                },
-                            );
-                        }
-                    },
-                )
+            activate(state, out, first..first + count, width, |row, panel| {
+                [panel, width / PANEL + panel].map(|at| scaled(product(row, at), scales[row]))
+            });
+        }
+        Finish::Up { norm, gates, out } => {
+            let scales = row_scales(state, norm, inputs, first, count);
+            let gates: &[f32] = &state.arena.read(gates);
+            activate(state, out, first..first + count, outputs, |row, panel| {
+                let own = gates[(first + row) * outputs..].as_chunks().0[panel];
+                [own, scaled(product(row, panel), scales[row])]
             });
         }
         Finish::Residual { gain, stream } => {
@@ -111,6 +97,41 @@ fn finish(state: &State, op: &Linear, first: usize, count: usize) {
             );
         }
     }
+}
+
+#[inline(always)]
+fn scaled(sums: &Outputs, scale: f32) -> Outputs {
+    std::array::from_fn(|i| sums[i] * scale)
+}
+
+/// `halves` gives the gates and the ups of one panel of a row, which is counted from the first of `rows`.
+fn activate(
+    state: &State,
+    out: Buffer,
+    rows: Range<usize>,
+    width: usize,
+    halves: impl Fn(usize, usize) -> [Outputs; 2] + Sync,
+) {
+    let precision = state.precision;
+    let simd = state.simd;
+    let mut out = state.arena.write::<f32>(out);
+    let out = &mut out[rows.start * width..rows.end * width];
+    out.par_chunks_mut(width).enumerate().for_each(|(row, out)| {
+        simd.run(
+            #[inline(always)]
+            || {
+                for (panel, out) in out.as_chunks_mut::<PANEL>().0.iter_mut().enumerate() {
+                    let [gates, ups] = halves(row, panel);
+                    store_operand(
+                        out,
+                        precision,
+                        #[inline(always)]
+                        |i| silu(gates[i]) * ups[i],
+                    );
+                }
+            },
+        )
+    });
 }
 
 fn row_scales(

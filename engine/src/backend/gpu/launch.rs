@@ -182,6 +182,10 @@ pub fn linear(op: &Linear, phase: Phase, rows: usize, tiling: Tiling, processors
     let (launch, stride) = match op.finish {
         Finish::Project { norm, out, stride } => (normed(0, norm, out), stride),
         Finish::Gated { norm, out } => (normed(1, norm, out), 0),
+        Finish::Up { norm, gates, out } => {
+            let launch = start(4).with(out).with(Argument::Null).with(norm.squares);
+            (launch.with(gates).with(norm.epsilon), 0)
+        }
         Finish::Residual { gain, stream } => (start(2).with_stream(stream, gain).with(0.0), 0),
         Finish::Plain { out } => (normed(3, Norm { squares: out, epsilon: 0.0 }, out), outputs),
     };

@@ -85,6 +85,14 @@ impl Harness<'_> {
                 let out = self.output("operand", Layout::Operand(product.outputs), count)?;
                 self.linear(product, Some(up), Finish::Gated { norm, out })?
             }
+            Operation::Up { product, gates, squares, epsilon } => {
+                check::width("`outputs`", product.outputs)?;
+                check::width("`inputs`", product.inputs)?;
+                let norm = self.norm(product, squares, epsilon)?;
+                let gates = self.input(Layout::Plain(product.outputs), count, gates)?;
+                let out = self.output("operand", Layout::Operand(product.outputs), count)?;
+                self.linear(product, None, Finish::Up { norm, gates, out })?
+            }
             Operation::Residual { product, residual, gain } => {
                 check::width("`outputs`", product.outputs)?;
                 check::width("`inputs`", product.inputs)?;

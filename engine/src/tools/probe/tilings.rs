@@ -20,24 +20,27 @@ pub fn tilings(runner: &Runner) -> Result<Vec<Tiled>> {
     let mut largest = BTreeMap::new();
     for command in runner.resident.commands_to_prepare(false) {
         let Op::Linear(Linear { weight, finish, .. }) = command.op else { continue };
+        let takes_gates = matches!(finish, Finish::Up { .. });
         let (finish, outputs) = match finish {
-            Finish::Project { .. } => (tiling::Finish::Project, weight.rows),
+            Finish::Project { .. } | Finish::Up { .. } => (tiling::Finish::Project, weight.rows),
             Finish::Gated { .. } => (tiling::Finish::Gated, weight.rows / 2),
             Finish::Residual { .. } => (tiling::Finish::Residual, weight.rows),
             Finish::Plain { .. } => return Err(beyond("experts")),
         };
         let quant = weight.quant.map(|quant| quant.in_protocol().ok_or_else(|| beyond(quant.name)));
-        let product = (command.phase, finish, weight.columns, outputs, quant.transpose()?);
+        let product =
+            (command.phase, finish, weight.columns, outputs, quant.transpose()?, takes_gates);
         let known = largest.entry(product).or_insert(command);
         known.rows = known.rows.max(command.rows);
     }
     let mut all = Vec::new();
-    for ((phase, finish, inputs, outputs, quant), command) in largest {
+    for ((phase, finish, inputs, outputs, quant, takes_gates), command) in largest {
         let named = |rows| Some((rows, runner.backend.tiling(&Command { rows, ..command })?));
         let names = Vec::from_iter((1..=command.rows).filter_map(named));
         all.extend(names.chunk_by(|a, b| a.1 == b.1).map(|alike| Tiled {
             phase,
             finish,
+            takes_gates,
             inputs,
             outputs,
             quant,
@@ -52,6 +55,7 @@ pub fn tilings(runner: &Runner) -> Result<Vec<Tiled>> {
 pub fn excerpt(backend: &mut dyn Backend, excerpt: &Excerpt) -> Result<Excerpted> {
     let (Operation::Project { product, .. }
     | Operation::Gated { product, .. }
+    | Operation::Up { product, .. }
     | Operation::Residual { product, .. }) = excerpt.operation
     else {
         return Err(check::malformed("an excerpt is of a matrix product"));

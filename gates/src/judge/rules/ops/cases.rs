@@ -40,6 +40,7 @@ pub fn kind(operation: &Operation) -> &'static str {
         Operation::Embed { .. } => "embed",
         Operation::Project { .. } => "project",
         Operation::Gated { .. } => "gated",
+        Operation::Up { .. } => "up",
         Operation::Residual { .. } => "residual",
         Operation::Rope { .. } => "rope",
         Operation::Attend { .. } => "attend",

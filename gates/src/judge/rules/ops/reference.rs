@@ -88,7 +88,10 @@ pub fn evaluate(call: &Call, rounding: Rounding) -> Results {
             let rows = rows.map(|row| row.into_iter().map(Approx::exact).collect());
             stream(rows.collect(), &Window::whole(count, width), gain, rounding)
         }
-        Operation::Project { .. } | Operation::Gated { .. } | Operation::Residual { .. } => {
+        Operation::Project { .. }
+        | Operation::Gated { .. }
+        | Operation::Up { .. }
+        | Operation::Residual { .. } => {
             evaluate_product(&call.operation, |outputs| Window::whole(count, outputs), rounding)
         }
         Operation::Rope { heads, qkv, gains, theta, epsilon, hybrid } => {
@@ -144,10 +147,13 @@ pub fn evaluate_product(
             let window = window(product.outputs);
             let [gates, ups] = [product, Product { weight: up, ..product }]
                 .map(|product| normed(product, &window, squares, epsilon, rounding));
-            let activated = pairwise(gates, ups, |gate, up| {
-                (gate * gate.sigmoid() * up).rounded(rounding.operands)
-            });
-            vec![("operand", window.place(activated))]
+            activated(gates, ups, &window, rounding)
+        }
+        Operation::Up { product, gates, squares, epsilon } => {
+            let window = window(product.outputs);
+            let gates = window.map(|row, column| gates.value(row * product.outputs + column));
+            let ups = normed(product, &window, squares, epsilon, rounding);
+            activated(gates, ups, &window, rounding)
         }
         Operation::Residual { product, residual, gain } => {
             let window = window(product.outputs);
@@ -157,6 +163,11 @@ pub fn evaluate_product(
         }
         _ => Vec::new(),
     }
+}
+
+fn activated(gates: Matrix, ups: Matrix, window: &Window, rounding: Rounding) -> Results {
+    let activate = |gate: Approx, up| (gate * gate.sigmoid() * up).rounded(rounding.operands);
+    vec![("operand", window.place(pairwise(gates, ups, activate)))]
 }
 
 fn stream(residual: Matrix, window: &Window, gain: Seeded, rounding: Rounding) -> Results {

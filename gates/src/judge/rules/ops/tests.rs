@@ -77,7 +77,17 @@ fn the_ceiling_is_a_sixteenth_of_the_value_or_its_row_and_spares_tighter_bounds(
 fn listed(phase: Phase, finish: Finish, outputs: usize, [least, most]: [usize; 2]) -> Tiled {
     let tiling = "wide".into();
     let quant = None;
-    Tiled { phase, finish, inputs: 16, outputs, quant, least_rows: least, most_rows: most, tiling }
+    Tiled {
+        phase,
+        finish,
+        takes_gates: false,
+        inputs: 16,
+        outputs,
+        quant,
+        least_rows: least,
+        most_rows: most,
+        tiling,
+    }
 }
 
 fn tiling_run(listed: Tiled, factor: f64) -> TilingCase {

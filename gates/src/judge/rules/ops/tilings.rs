@@ -33,6 +33,9 @@ pub fn tiling_case(listed: &Tiled, index: usize) -> Option<Excerpt> {
     let product = Product { inputs, outputs, operand, weight: weight("weight"), quant };
     let squares = positive("squares", 16.0);
     let operation = match finish {
+        Finish::Project if listed.takes_gates => {
+            Operation::Up { product, gates: centred("gates", 1.0), squares, epsilon: EPSILON }
+        }
         Finish::Project => Operation::Project { product, squares, epsilon: EPSILON },
         Finish::Gated => Operation::Gated { product, up: weight("up"), squares, epsilon: EPSILON },
         Finish::Residual => {
@@ -67,7 +70,7 @@ fn with_ends(places: impl Iterator<Item = usize>, count: usize) -> Vec<usize> {
 pub fn omission(list: &[&Tiled], shape: &Shape) -> Option<String> {
     let mut covered = BTreeMap::new();
     for it in list {
-        let product = (it.phase, it.finish, it.inputs, it.outputs, it.quant);
+        let product = (it.phase, it.finish, it.takes_gates, it.inputs, it.outputs, it.quant);
         let next = covered.insert(product, it.most_rows).unwrap_or(0).saturating_add(1);
         if it.least_rows != next {
             return Some(format!("{} x {} at {next} rows", it.outputs, it.inputs));
