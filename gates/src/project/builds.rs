@@ -59,6 +59,8 @@ impl MutantBuilds {
         let sources = sources(project)?;
         let mut mutants = project.catalogue.mutants.clone();
         // A mutant that breaks the shared build moves to one of its own, so that it spoils no other.
+        let unwoven = || project.unwoven.lock().expect("no holder panics");
+        mutants.iter_mut().for_each(|(id, mutant)| mutant.alone |= unwoven().contains(id));
         let (weave, woven) = loop {
             let weave = Weave::new(&sources, mutants.values());
             if weave.woven.is_empty() {
@@ -67,7 +69,10 @@ impl MutantBuilds {
             eprintln!("building a scratch copy, with {} mutants woven in", weave.woven.len());
             let woven = build_edited(project, &weave.edited)?;
             match woven.as_ref().err().and_then(|why| mutants.get_mut(weave.blame(why)?)) {
-                Some(culprit) => culprit.alone = true,
+                Some(culprit) => {
+                    culprit.alone = true;
+                    unwoven().insert(culprit.id.clone());
+                }
                 None => break (weave, Some(woven)),
             }
         };

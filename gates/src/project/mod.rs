@@ -13,7 +13,7 @@ mod scratch;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
-use std::sync::OnceLock;
+use std::sync::{Mutex, OnceLock};
 
 use anyhow::{Context, Result, bail, ensure};
 use proofmark_mutations::Catalogue;
@@ -51,6 +51,8 @@ pub struct Project {
     pub suite_folders: Vec<PathBuf>,
     /// How the one build of this run went. A second could replace the binary under a trial.
     built: OnceLock<Result<(), Problem>>,
+    /// The mutants that broke the woven build in this run, which a later spec need not try again.
+    unwoven: Mutex<BTreeSet<String>>,
 }
 
 impl Project {
@@ -86,6 +88,7 @@ impl Project {
                 None => Catalogue { mutants: BTreeMap::new(), digest: Digest::of("") },
             },
             built: OnceLock::new(),
+            unwoven: Mutex::default(),
             config,
             suite_folders,
             bundle: manifest.exists().then(|| files::read_json(&manifest)).transpose()?,

@@ -186,8 +186,9 @@ impl Api {
 
     fn hip_properties(&self, ordinal: c_int) -> Result<Vec<u8>> {
         let mut properties = [0u64; HIP_PROPERTIES_BYTES / 8];
+        let describe = self.hip_device_calls()?.1;
         // SAFETY: `properties` has the struct's size.
-        let status = unsafe { self.hip_device_calls()?.1(properties.as_mut_ptr(), ordinal) };
+        let status = unsafe { describe(properties.as_mut_ptr(), ordinal) };
         self.check(status, "describe the device").map(|()| bytemuck::cast_slice(&properties).into())
     }
 
