@@ -25,6 +25,7 @@ pub enum Safeguard {
     Tilings,
     PromptFirstTokens,
     OneTransport,
+    UnaskedHits,
 }
 
 impl Safeguard {
@@ -60,6 +61,7 @@ impl Safeguard {
         (Self::Tilings, "each tiling that the engine can choose has met the FP64 reference"),
         (Self::PromptFirstTokens, "no rate was raised by first tokens that were reported late"),
         (Self::OneTransport, "no candidate was timed over a pipe, against a server over HTTP"),
+        (Self::UnaskedHits, "no timed run reported a prefix cache that the spec did not ask for"),
     ];
 }
 

@@ -289,8 +289,11 @@ impl<'a> Arm<'a> {
     fn run(&mut self) -> Result<(JobAnswer, Rates)> {
         let name = self.name;
         let (answer, timeline) = self.ask(&self.job.clone())?;
-        Asked::of(&self.lab.plan, name)
-            .and_then(|asked| rules::complete(&asked, &self.identity.hello, &answer))
+        let plan = &self.lab.plan;
+        let hello = &self.identity.hello;
+        let asked = Asked::of(plan, name).map_err(|why| problem(&why))?;
+        rules::complete(&asked, hello, &answer)
+            .and_then(|()| rules::no_unasked_hits(plan, &asked, hello, &answer))
             .map_err(|why| problem(&why))?;
         let times = timeline.requests(self.job.requests.len(), self.job.concurrency);
         let rates = Rates::of(&answer.completions, &times.map_err(Problem::failed)?);

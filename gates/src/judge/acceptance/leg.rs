@@ -112,6 +112,7 @@ pub fn level(
         concurrency,
     };
     rules::complete(&asked, &found.hello, answer)?;
+    rules::no_unasked_hits(&gate.plan, &asked, &found.hello, answer)?;
     let overlap = match gate.plan.has(Safeguard::TokenOverlap) {
         true => timeline.concurrency(&answer.summary),
         false => timeline.peak_overlap(),

@@ -8,7 +8,9 @@ use serde_json::json;
 use super::{Cause, Checked, Finding, expected, guard, has_graphs};
 use crate::evidence::{JobAnswer, NAMELESS_TOKEN, Observations, Stop};
 use crate::plan::TrialId;
-use crate::plan::{CasePlan, Engine, JobPlan, Plan, Trial, Work, Workload, has_prefix_cache};
+use crate::plan::{
+    CasePlan, Engine, JobPlan, Plan, Safeguard, Transport, Trial, Work, Workload, has_prefix_cache,
+};
 
 /// A graph that is only captured, or replayed once, has not shown that it reads new inputs.
 const MIN_REPLAYS: u64 = 3;
@@ -133,6 +135,28 @@ pub fn whole(asked: &Asked, answer: &JobAnswer) -> Checked<()> {
     Ok(())
 }
 
+/// A timed run has a prefix cache only if the spec asks for one. That one is emptied before each job.
+pub fn no_unasked_hits(
+    plan: &Plan,
+    asked: &Asked,
+    hello: &Hello,
+    answer: &JobAnswer,
+) -> Checked<()> {
+    let Asked { name, trial, engine, .. } = *asked;
+    let is_on = has_prefix_cache(&hello.settings);
+    // An adapter turns a server's cache off, so one that is on was turned on by the run's own flags.
+    let is_asked =
+        has_prefix_cache(&trial.settings) || is_on && engine.transport == Transport::Http;
+    let cached = answer.summary.count(counter::CACHED_TOKENS);
+    guard(is_asked || !is_on && cached == 0 || !plan.has(Safeguard::UnaskedHits), || {
+        let cause =
+            format!("has a prefix cache that the spec does not ask for ({cached} cached tokens)");
+        format!(
+            "`{name}` {cause}: turn it off with the run's `flags`, or the comparator's `fields`"
+        )
+    })
+}
+
 /// Every token was produced, at the concurrency and in the graph mode that the trial states.
 pub fn complete(asked: &Asked, hello: &Hello, answer: &JobAnswer) -> Checked<()> {
     whole(asked, answer)?;
@@ -141,10 +165,6 @@ pub fn complete(asked: &Asked, hello: &Hello, answer: &JobAnswer) -> Checked<()>
         return Err(Finding::Broken(Cause::Guard, format!("`{name}`: {what}")));
     }
     let summary = &answer.summary;
-    let cached = summary.count(counter::CACHED_TOKENS);
-    guard(cached == 0 || has_prefix_cache(&hello.settings) || engine.is_attached(), || {
-        format!("`{name}` has no prefix cache in its settings, and took {cached} tokens from one")
-    })?;
     let steps = &answer.summary.steps;
     let stepless = !engine.reports_steps() && steps.is_empty();
     let peak = steps.iter().map(|step| step.live).max().unwrap_or(0);

@@ -23,7 +23,7 @@ mod tests;
 pub mod text;
 
 pub use self::free_running::first_wrong_choice;
-pub use self::guards::{Asked, complete, requests, stopped};
+pub use self::guards::{Asked, complete, no_unasked_hits, requests, stopped};
 use self::identity::has_graphs;
 pub use self::identity::{GRAPHS_UNCHECKED, identity, is_not_eager, out_of_scope};
 pub use self::layers::compare as compare_layers;

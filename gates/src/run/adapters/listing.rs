@@ -22,6 +22,7 @@ pub struct Listing {
     pub finish_reason: Option<String>,
     pub prompt_tokens: Option<u64>,
     pub output_tokens: Option<u64>,
+    pub cached_tokens: Option<u64>,
 }
 
 impl Listing {
@@ -55,6 +56,8 @@ impl Listing {
             choice["finish_reason"].as_str().map(Into::into).or(self.finish_reason.take());
         self.prompt_tokens = event["usage"]["prompt_tokens"].as_u64().or(self.prompt_tokens);
         self.output_tokens = event["usage"]["completion_tokens"].as_u64().or(self.output_tokens);
+        let cached = event["usage"]["prompt_tokens_details"]["cached_tokens"].as_u64();
+        self.cached_tokens = cached.or(self.cached_tokens);
     }
 
     /// Returns whether an end token ended the answer, and not its length.

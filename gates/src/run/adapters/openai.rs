@@ -160,7 +160,8 @@ impl TextServer {
         }
     }
 
-    pub fn complete(&self, server: &Server, task: &Task) -> Result<Completion> {
+    /// Also returns how many of the prompt's tokens were cached, if the server says.
+    pub fn complete(&self, server: &Server, task: &Task) -> Result<(Completion, Option<u64>)> {
         let Task { index, request, max_tokens, .. } = *task;
         let prompt = request.prompt.as_ref().map_or(json!(request.prompt_ids), |text| json!(text));
         // Only a listing tells where one token ends and the next begins.
@@ -195,7 +196,7 @@ impl TextServer {
         let tops =
             tops.map(|it| it.top.iter().map(|(name, logprob)| (id(name), *logprob)).collect());
         add_probes(&mut completion, &Vec::from_iter(tops), &request.probe_ids);
-        Ok(completion)
+        Ok((completion, listing.cached_tokens))
     }
 
     pub fn score(&self, server: &Server, task: &Task, tokens: &[u32]) -> Result<Completion> {

@@ -81,6 +81,10 @@ impl Relay<'_> {
     pub fn run(&self, job: &Job) -> Result<()> {
         let spans = Mutex::new(Vec::new());
         let cached = Mutex::new(Vec::new());
+        let counted = |(completion, count): (Completion, Option<u64>)| {
+            cached.lock().expect("no holder panics").extend(count);
+            completion
+        };
         let server = self.server;
         self.cache_reset.iter().try_for_each(|route| server.tell(route))?;
         in_lanes(job.requests.len(), job.concurrency, |index, lane| {
@@ -94,7 +98,7 @@ impl Relay<'_> {
             }
             emit(&Reply::Completion(match (&self.client, &request.forced_ids) {
                 (Client::ByText(text), Some(tokens)) => text.score(server, &task, tokens)?,
-                (Client::ByText(text), None) => text.complete(server, &task)?,
+                (Client::ByText(text), None) => counted(text.complete(server, &task)?),
                 (Client::ByIds(Profile::Vllm), Some(tokens)) => {
                     let prompt = prompt_ids(server, Profile::Vllm, request)?;
                     scoring::by_ids(server, &task, prompt, tokens)?
@@ -110,11 +114,7 @@ impl Relay<'_> {
                     spans.lock().expect("no holder panics").extend(span);
                     completion
                 }
-                (Client::ByIds(profile), None) => {
-                    let (completion, count) = streamed(server, *profile, &task)?;
-                    cached.lock().expect("no holder panics").extend(count);
-                    completion
-                }
+                (Client::ByIds(profile), None) => counted(streamed(server, *profile, &task)?),
             }))
         })?;
         let at_once = llama_cpp::generating_at_once(&spans.into_inner().expect("no holder panics"));

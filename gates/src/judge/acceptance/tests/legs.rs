@@ -90,11 +90,50 @@ fn a_prefix_cache_is_the_same_in_both_arms_unless_it_is_the_switch() {
     check(
         "nothing",
         &[
-            (|it| it.resolve("a", "prefix-cache", "on"), NotAccepted, UNEQUAL),
-            (|it| it.resolve(B, "prefix-cache", "on"), NotAccepted, UNEQUAL),
+            (|it| ask_for_a_cache(it, &["a"]), NotAccepted, UNEQUAL),
+            (|it| ask_for_a_cache(it, &[B]), NotAccepted, UNEQUAL),
             (|it| it.resolve("a", "prefix-cache", "off"), Accepted, ""),
+            (|it| ask_for_a_cache(it, &["a", B]), Accepted, ""),
+        ],
+    );
+}
+
+fn ask_for_a_cache(journal: &mut Journal, arms: &[&str]) {
+    for arm in arms {
+        journal.gate().trial_mut(arm).settings.insert("prefix-cache".into(), "on".into());
+        journal.resolve(arm, "prefix-cache", "on");
+    }
+}
+
+#[test]
+fn a_timed_run_has_no_prefix_cache_that_the_spec_does_not_ask_for() {
+    const UNASKED: &str = "has a prefix cache that the spec does not ask for";
+    fn hit(journal: &mut Journal, leg: usize) {
+        journal.legs[leg].levels[0].answer.summary.counters.insert("cached_tokens".into(), 32);
+    }
+    check(
+        "nothing",
+        &[
+            (|it| hit(it, 0), NotAccepted, UNASKED),
+            (|it| hit(it, 1), NotAccepted, UNASKED),
             (
                 |it| ["a", B].iter().for_each(|arm| it.resolve(arm, "prefix-cache", "on")),
+                NotAccepted,
+                UNASKED,
+            ),
+            (
+                |it| {
+                    ask_for_a_cache(it, &["a", B]);
+                    hit(it, 0)
+                },
+                Accepted,
+                "",
+            ),
+            (
+                |it| {
+                    it.predate(Safeguard::UnaskedHits);
+                    hit(it, 0)
+                },
                 Accepted,
                 "",
             ),

@@ -20,26 +20,6 @@ fn count(evidence: &mut Evidence, replays: u64, eager_steps: u64) {
 }
 
 #[test]
-fn only_an_engine_that_has_a_prefix_cache_in_its_settings_may_hit_one() {
-    fn hit(evidence: &mut Evidence) {
-        evidence.answer_mut("b").summary.counters.insert("cached_tokens".into(), 32);
-    }
-    check(
-        healthy,
-        &[
-            (hit, Guard("`b` has no prefix cache in its settings, and took 32 tokens")),
-            (
-                |e| {
-                    hit(e);
-                    e.resolve("b", "prefix-cache", "on");
-                },
-                Holds(""),
-            ),
-        ],
-    );
-}
-
-#[test]
 fn each_way_of_giving_no_answer_has_its_own_cause() {
     check(
         healthy,
