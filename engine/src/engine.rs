@@ -116,6 +116,8 @@ impl Engine {
             ("prefix-cache", spelling(if limits.prefix_cache { Switch::On } else { Switch::Off })),
             ("prefill-chunk", limits.prefill_chunk.to_string()),
         ]));
+        let tokenizer_config = checkpoint.tokenizer_config.iter().map(ToString::to_string);
+        resolved.extend(tokenizer_config.map(|digest| ("tokenizer-config.sha256".into(), digest)));
         let processor = Arc::new(InputProcessor {
             tokenizer,
             vocab: checkpoint.config.shape.vocab,

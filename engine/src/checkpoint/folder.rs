@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use memmap2::Mmap;
-use proofmark_protocol::Problem;
 use proofmark_protocol::input::{self, DOCUMENT_BYTES};
+use proofmark_protocol::{Digest, Problem};
 use serde::de::DeserializeOwned;
 
 use crate::Result;
@@ -35,6 +35,16 @@ impl Folder {
     fn note(&mut self, name: &str) -> PathBuf {
         self.read.insert(name.into());
         self.path.join(name)
+    }
+
+    /// Returns a digest of the files that were read, if any were.
+    pub fn digest(&self) -> Result<Option<Digest>> {
+        let line = |name: &String| match Digest::of_file(&self.path.join(name)) {
+            Ok(digest) => Ok(format!("{digest} {name}\n")),
+            Err(why) => Err(self.bad(name, why)),
+        };
+        let lines = self.read.iter().map(line).collect::<Result<String>>()?;
+        Ok((!lines.is_empty()).then(|| Digest::of(lines)))
     }
 
     pub fn map(&mut self, name: &str) -> Result<Arc<Mmap>> {

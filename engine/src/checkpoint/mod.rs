@@ -20,7 +20,7 @@ mod variants;
 
 use std::path::Path;
 
-use proofmark_protocol::{ModelInfo, Problem, input};
+use proofmark_protocol::{Digest, ModelInfo, Problem, input};
 use serde_json::json;
 use tokenizers::Tokenizer;
 
@@ -46,6 +46,8 @@ pub const HEAD: &str = "lm_head.weight";
 pub struct Checkpoint {
     pub config: Config,
     pub info: ModelInfo,
+    /// Of the files beside tokenizer.json. Stored specs do not list those, so a setting binds them.
+    pub tokenizer_config: Option<Digest>,
     source: Source,
     /// Only a model that came from the hub has an id.
     hub_id: Option<String>,
@@ -88,7 +90,7 @@ impl Checkpoint {
     fn new(config: Config, source: Source, folder: Folder, revision: Option<String>) -> Self {
         let info =
             ModelInfo { folder: folder.path, files: folder.read, revision, shape: config.shape };
-        Self { config, info, source, hub_id: None }
+        Self { config, info, tokenizer_config: None, source, hub_id: None }
     }
 
     /// A seeded model with the dimensions of Qwen3-4B.
@@ -157,8 +159,9 @@ impl Checkpoint {
         // A tokenizer saved during training may still cut or pad what it encodes.
         tokenizer.with_padding(None).with_truncation(None).map_err(bad)?;
         if let Some(beside) = beside {
-            TokenizerConfig::read(&mut Folder::at(&beside), self.config.model_type)?
-                .apply(&mut tokenizer);
+            let mut beside = Folder::at(&beside);
+            TokenizerConfig::read(&mut beside, self.config.model_type)?.apply(&mut tokenizer);
+            self.tokenizer_config = beside.digest()?;
         }
         Ok(Some(tokenizer))
     }

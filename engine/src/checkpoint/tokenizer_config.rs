@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use proofmark_protocol::input::DOCUMENT_BYTES;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 use tokenizers::{AddedToken, ModelWrapper, NormalizerWrapper, PreTokenizerWrapper, Tokenizer};
@@ -46,7 +47,12 @@ fn token(given: &Value, is_special: bool) -> Option<AddedToken> {
 impl TokenizerConfig {
     pub fn read(folder: &mut Folder, model_type: &str) -> Result<Self> {
         let mut optional = |name| match folder.has(name) {
-            true => folder.json::<Map<String, Value>>(name),
+            true => {
+                // Python writes a limit that is no limit so, which is not JSON.
+                let text = folder.text(name, DOCUMENT_BYTES)?.replace("\": Infinity", "\": null");
+                serde_json::from_str::<Map<String, Value>>(&text)
+                    .map_err(|why| folder.bad(name, why))
+            }
             false => Ok(Map::new()),
         };
         let mut settings = optional(CONFIG)?;

@@ -204,3 +204,17 @@ fn a_bad_request_is_told_why_and_harms_no_other() {
     assert_eq!(token_ids(&[server.post(COMPLETE, &noisy(harmless))]), expected[..600]);
     assert_eq!(token_ids(&Vec::from_iter(beside)), expected);
 }
+
+#[test]
+fn a_setting_binds_the_files_beside_the_tokenizer() {
+    let digest_with = |config: &str| {
+        let model = byte_model();
+        fs::write(model.path().join("tokenizer_config.json"), config).unwrap();
+        let info = Server::on(model, "").request("GET", "/info").call().unwrap();
+        let info = json_of(info);
+        info["settings"]["tokenizer-config.sha256"].as_str().unwrap().to_owned()
+    };
+    let unlimited = r#"{"model_max_length": Infinity}"#;
+    assert_eq!(digest_with(unlimited), digest_with(unlimited));
+    assert_ne!(digest_with(unlimited), digest_with(r#"{"split_special_tokens": true}"#));
+}
