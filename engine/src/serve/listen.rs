@@ -5,10 +5,7 @@ use std::net::{SocketAddr, ToSocketAddrs};
 use std::time::Duration;
 
 use axum::Router;
-use hyper::server::conn::http1;
-use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::server::graceful::GracefulShutdown;
-use hyper_util::service::TowerToHyperService;
 use proofmark_protocol::Problem;
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::runtime::{Builder, Runtime};
@@ -16,8 +13,8 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::oneshot;
 
 use super::access::Access;
-use super::routes;
 use super::submit::Server;
+use super::{connection, routes};
 use crate::Result;
 
 const BACKLOG: u32 = 4096;
@@ -117,8 +114,6 @@ async fn accept(
     head_timeout: Duration,
     mut draining: oneshot::Receiver<()>,
 ) {
-    let mut http = http1::Builder::new();
-    http.timer(TokioTimer::new()).header_read_timeout(head_timeout);
     let connections = GracefulShutdown::new();
     loop {
         let (stream, _) = tokio::select! {
@@ -126,10 +121,12 @@ async fn accept(
             accepted = axum::serve::Listener::accept(&mut socket) => accepted,
             _ = &mut draining => break,
         };
-        // Each token goes out when it is made. Without this it only goes later.
-        _ = stream.set_nodelay(true);
-        let service = TowerToHyperService::new(router.clone());
-        tokio::spawn(connections.watch(http.serve_connection(TokioIo::new(stream), service)));
+        tokio::spawn(connection::serve(
+            stream,
+            router.clone(),
+            head_timeout,
+            connections.watcher(),
+        ));
     }
     drop((socket, router));
     connections.shutdown().await;

@@ -9,6 +9,7 @@ mod answer;
 pub mod body;
 mod chat;
 mod choice;
+mod connection;
 mod conversation;
 mod echo;
 mod error;

@@ -156,6 +156,22 @@ fn a_slow_sender_is_cut_off_and_a_long_answer_is_not() {
 }
 
 #[test]
+fn an_idle_connection_stays_open_until_a_head_is_slow() {
+    let server = Server::start("--request-timeout 1");
+    let mut client = TcpStream::connect(&server.address).unwrap();
+    client.set_read_timeout(Some(Duration::from_secs(8))).unwrap();
+    let request = "GET /health HTTP/1.1\r\n\r\n";
+    client.write_all(request.as_bytes()).unwrap();
+    std::thread::sleep(Duration::from_secs(2));
+    client.write_all(request.as_bytes()).unwrap();
+    std::thread::sleep(Duration::from_secs(1));
+    client.write_all(b"GET /hea").unwrap();
+    let mut said = String::new();
+    client.read_to_string(&mut said).unwrap();
+    assert_eq!(said.matches("HTTP/1.1 200").count(), 2, "{said}");
+}
+
+#[test]
 fn a_request_that_meets_nan_gets_an_error_and_the_server_goes_on() {
     let mut checkpoint = Checkpoint::llama();
     checkpoint.tensors.get_mut("model.embed_tokens.weight").unwrap().1[0] = f32::NAN;
