@@ -16,6 +16,8 @@ use crate::Result;
 use crate::checkpoint::{ChatFiles, Checkpoint};
 use crate::request::InputProcessor;
 
+const ROLES: [&str; 4] = ["system", "user", "assistant", "tool"];
+
 /// A template, and what its text shows of how the model answers.
 pub struct Template {
     jinja: Jinja,
@@ -72,6 +74,23 @@ impl Chat {
 
     /// Returns the prompt, and the template that made it.
     pub fn render(&self, conversation: &Conversation) -> Checked<(String, &Template)> {
+        let (prompt, template) = self.render_messages(conversation)?;
+        // Some templates have roles of their own, and most skip one that they do not know.
+        let is_skipped = |message: &Fields| {
+            let content = message["content"].as_str().unwrap_or_default().trim();
+            ROLES.iter().all(|role| message["role"] != *role) && !prompt.contains(content)
+        };
+        match conversation.messages.iter().position(is_skipped) {
+            Some(index) => Err(format!(
+                "`messages[{index}]`: the chat template has no use for the role {}: give one of {}",
+                conversation.messages[index]["role"],
+                ROLES.join(", ")
+            )),
+            None => Ok((prompt, template)),
+        }
+    }
+
+    fn render_messages(&self, conversation: &Conversation) -> Checked<(String, &Template)> {
         let variables = conversation.variables.clone();
         let for_tools = self.tool_template.as_ref().filter(|_| variables.contains_key("tools"));
         let template = for_tools.unwrap_or(&self.template).as_ref()?;

@@ -77,7 +77,9 @@ fn callable_tools(fields: &mut Fields) -> Checked<(Vec<Tool>, ToolChoice)> {
         _ => return Err("`tool_choice` must be auto, none, required or a function".into()),
     }
     for (index, tool) in tools.iter().enumerate() {
-        if tools[..index].iter().any(|earlier| earlier.name == tool.name) {
+        if tool.name.is_empty() {
+            return Err("one of the `tools` has an empty `name`".into());
+        } else if tools[..index].iter().any(|earlier| earlier.name == tool.name) {
             return Err(format!("two `tools` have the name `{}`", tool.name));
         }
     }
@@ -107,6 +109,9 @@ fn flatten(message: &mut Fields) -> Result<(), &'static str> {
         if message.entry("content").or_insert(Value::Null).is_null() {
             return Ok(());
         }
+    }
+    if message["role"] == "user" && !message.contains_key("content") && message.len() > 1 {
+        return Err("it has no `content`");
     }
     let content = message.entry("content").or_insert("".into());
     if let Some(parts) = content.as_array() {

@@ -9,7 +9,8 @@ use super::error::Checked;
 const MOST_STRINGS: usize = 1 << 18;
 /// These fields change no answer. Those of `mirostat` count only if that is on, and then it is refused.
 const IGNORED: &str = "user metadata store service_tier safety_identifier prompt_cache_key \
-    prompt_cache_retention prediction cache_prompt keep_alive id_slot timings_per_token \
+    prompt_cache_retention prompt_cache_options client_metadata \
+    prediction cache_prompt keep_alive id_slot timings_per_token \
     return_progress request_id priority mirostat_tau mirostat_eta";
 
 pub type Fields = Map<String, Value>;

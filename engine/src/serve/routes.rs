@@ -136,7 +136,9 @@ async fn respond(State(server): SharedServer, received: Received) -> ApiResult<R
         let chat = body::parse(responses::as_chat(request)?, true)?;
         Ok((head, chat.body.stream, server.submit(chat)?))
     };
-    let (head, stream, (format, choices)) = in_background(received, submit).await?;
+    let reworded = |ApiError(status, why)| ApiError(status, responses::in_own_words(&why));
+    let (head, stream, (format, choices)) =
+        in_background(received, submit).await.map_err(reworded)?;
     responses::respond(head, stream, format.usage, has_prefix_cache, choices).await
 }
 

@@ -31,6 +31,13 @@ fn its_items_are_the_thinking_the_text_and_the_calls_streamed_or_not() {
 
     let cut = server.post(RESPONSES, &with(body.clone(), json!({"max_output_tokens": 2})));
     assert_eq!(cut["incomplete_details"]["reason"], "max_output_tokens", "a wrong response");
+    for (more, name) in [
+        (json!({"reasoning": {"summary": "auto", "efort": "none"}}), "`reasoning.efort`"),
+        (json!({"client_metadata": {}, "max_output_tokens": 0}), "`max_output_tokens`"),
+    ] {
+        let why = server.refusal(RESPONSES, &with(body.clone(), more));
+        assert!(why.contains(name), "{why}");
+    }
     for name in ["previous_response_id", "conversation"] {
         let why = server.refusal(RESPONSES, &with(body.clone(), json!({name: "earlier"})));
         assert!(why.contains(name) && why.contains("stores nothing"), "{why}");
@@ -47,6 +54,7 @@ fn its_input_is_the_prompt_of_the_same_chat() {
         json!({"name": "find", "description": "Finds.", "parameters": {"type": "object"}});
     let call = json!({"name": "find", "arguments": "{\"b\": 1, \"a\": 2}"});
     let input = json!([
+        {"role": "developer", "content": "Be kind."},
         {"role": "user", "content": [{"type": "input_text", "text": "hi"}]},
         {"type": "reasoning", "summary": [], "content": [{"type": "reasoning_text", "text": "Hm."}]},
         {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": "So."}]},
@@ -55,7 +63,7 @@ fn its_input_is_the_prompt_of_the_same_chat() {
     ]);
     let calls = json!([{"id": "c", "type": "function", "function": call}]);
     let messages = json!([
-        {"role": "system", "content": "Be brief."},
+        {"role": "system", "content": "Be brief.\n\nBe kind."},
         {"role": "user", "content": "hi"},
         {"role": "assistant", "content": "So.", "reasoning_content": "Hm.", "tool_calls": calls},
         {"role": "tool", "tool_call_id": "c", "content": "found"},

@@ -115,6 +115,61 @@ fn a_forced_call_and_a_schema_leave_the_thinking_free() {
 }
 
 #[test]
+fn a_strict_tool_leaves_the_thinking_free_and_holds_a_later_call() {
+    let function = json!({"name": "wait", "strict": true});
+    let strict = json!({"tools": [{"type": "function", "function": function}]});
+    for (template, opening) in [(QWEN3, "<think>No "), (QWEN35, "No ")] {
+        let script = [opening, "<tool_call>", " yet.</think>", "Hello"];
+        check(
+            template,
+            &script,
+            strict.clone(),
+            json!(["No <tool_call> yet.", "Hello", [], "stop"]),
+        );
+    }
+    let script = ["<think>Hm.</think>", "So. ", "<tool_call>", "nonsense"];
+    let server = Server::on(scripted_model(QWEN3, &script), "--kv-tokens=4096");
+    let answer = server.post(CHAT, &asking(with(strict, json!({"max_tokens": 60}))));
+    assert!(!answer.to_string().contains("<tool_call>nonsense"), "{answer}");
+}
+
+#[test]
+fn a_bare_argument_is_a_string_however_its_schema_says_so() {
+    let script = [
+        "</think><tool_call>\n<function=f>\n<parameter=a>\n123\n</parameter>\n</function>\n</tool_call>",
+    ];
+    let reference = json!({"$ref": "#/$defs/text"});
+    for (schema, value) in [
+        (json!({"anyOf": [reference, {"type": "null"}]}), json!("123")),
+        (json!({"oneOf": [{"const": "123"}, {"enum": ["4", null]}]}), json!("123")),
+        (json!({"enum": ["4", 123]}), json!(123)),
+        (json!({"$ref": "#/$defs/loop"}), json!(123)),
+    ] {
+        let definitions = json!({"text": {"type": "string"}, "loop": {"$ref": "#/$defs/loop"}});
+        let function =
+            json!({"name": "f", "parameters": {"properties": {"a": schema}, "$defs": definitions}});
+        let tools = json!({"tools": [{"type": "function", "function": function}]});
+        check(QWEN35, &script, tools, json!(["", "", [["f", {"a": value}]], "tool_calls"]));
+    }
+}
+
+#[test]
+fn a_message_that_would_be_lost_is_refused() {
+    let template =
+        "{% for it in messages if it.role in ['user', 'ipython'] %}{{ it.content }}{% endfor %}>";
+    let server = Server::on(scripted_model(template, &["Hello"]), "--kv-tokens=4096");
+    let asking = |message| json!({"messages": [message]});
+    server.post(CHAT, &asking(json!({"role": "ipython", "content": "hi"})));
+    for (message, cause) in [
+        (json!({"role": "User", "content": "hi"}), "the role \"User\""),
+        (json!({"role": "user", "text": "hi"}), "no `content`"),
+    ] {
+        let why = server.refusal(CHAT, &asking(message));
+        assert!(why.contains(cause), "`{cause}` is not in: {why}");
+    }
+}
+
+#[test]
 fn tools_and_schemas_that_cannot_be_honoured_are_refused_by_name() {
     let server = Server::start("");
     let format = |schema: Value| {
@@ -132,6 +187,12 @@ fn tools_and_schemas_that_cannot_be_honoured_are_refused_by_name() {
         (format(lenient), "uniqueItems"),
         (format(json!({"$ref": "https://page.invalid/schema"})), "page.invalid"),
         (format(json!({"type": "integer", "minimum": 2, "maximum": 1})), "minimum"),
+        (format(json!({"items": {"minProperties": 2}})), "`minProperties`"),
+        (format(json!({"minimum": 1u64 << 60})), "`minimum`"),
+        (format(json!({"properties": {"const": {"const": [1u64 << 60]}}})), "`const`"),
+        (format(json!({"type": "string", "pattern": "^(?!a)b$"})), "`pattern`: look-around"),
+        (format(json!({"oneOf": [{"type": "number"}, {"type": "integer"}]})), "use `anyOf`"),
+        (format(json!({"$ref": "#"})), "no text can fit it"),
         (format(json!({"enum": Vec::from_iter(0..100_000)})), "too large"),
         (json!({"tools": null, "response_format": {"type": "regex"}}), "`response_format.type`"),
     ] {

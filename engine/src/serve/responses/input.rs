@@ -31,6 +31,7 @@ pub fn as_chat(mut fields: Fields) -> Checked<Fields> {
         text @ Value::String(_) => messages.push(json!({ "role": "user", "content": text })),
         _ => return Err("`input` must be a text, or a list of items".into()),
     }
+    join_instructions(&mut messages);
     let mut text: Fields = take(&mut fields, "text")?.unwrap_or_default();
     let format = text.shift_remove("format").map(|format| match format["type"] == "json_schema" {
         true => json!({ "type": "json_schema", "json_schema": format }),
@@ -47,11 +48,37 @@ pub fn as_chat(mut fields: Fields) -> Checked<Fields> {
         ("tools", tools.map(|tools| tools.into_iter().map(nested).collect())),
         ("tool_choice", fields.shift_remove("tool_choice").map(nested)),
     ];
+    // No summary of the thinking is made.
+    reasoning.retain(|name, _| !name.ends_with("summary"));
+    for (field, left) in [("text", text), ("reasoning", reasoning)] {
+        if let Some((name, _)) = left.iter().find(|(_, value)| !value.is_null()) {
+            return Err(format!("unknown field `{field}.{name}`"));
+        }
+    }
     let given = |(name, value): (&str, Option<Value>)| {
         Some((name.into(), value.filter(|it| !it.is_null())?))
     };
     fields.extend(renamed.into_iter().filter_map(given));
     Ok(fields)
+}
+
+/// Returns the error of a chat, with the names that a request for a response has.
+pub fn in_own_words(why: &str) -> String {
+    let names = [("`max_tokens", "`max_output_tokens"), ("`response_format", "`text.format")];
+    names.iter().fold(why.into(), |why, (of_chat, own)| why.replace(of_chat, own))
+}
+
+/// Many templates take only one system message, at the start.
+fn join_instructions(messages: &mut Vec<Value>) {
+    let instructs =
+        |message: &&Value| message["role"] == "system" || message["role"] == "developer";
+    let texts = messages.iter().take_while(instructs).filter_map(|it| it["content"].as_str());
+    let texts = Vec::from_iter(texts);
+    let count = texts.len();
+    if count > 1 {
+        let joined = json!({ "role": "system", "content": texts.join("\n\n") });
+        messages.splice(..count, [joined]);
+    }
 }
 
 /// A chat has a function's fields one level down.

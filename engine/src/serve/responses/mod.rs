@@ -3,5 +3,5 @@
 mod input;
 mod output;
 
-pub use self::input::as_chat;
+pub use self::input::{as_chat, in_own_words};
 pub use self::output::{head, respond};

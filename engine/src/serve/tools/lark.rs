@@ -21,8 +21,8 @@ impl Rules {
         name
     }
 
-    fn json(&mut self, schema: Fields) -> String {
-        self.add(false, &grammar::json(schema))
+    fn json(&mut self, schema: Fields) -> Checked<String> {
+        Ok(self.add(false, &grammar::json(schema)?))
     }
 
     fn starting_with(self, start: &str) -> String {
@@ -40,12 +40,11 @@ pub fn of_answer(
     let answer = match (toolset, schema) {
         (Some(toolset), _) if toolset.choice.is_forced => toolset.calls(&mut rules)?,
         (Some(toolset), Some(schema)) => {
-            format!("({} | {})", toolset.calls(&mut rules)?, rules.json(schema))
+            format!("({} | {})", toolset.calls(&mut rules)?, rules.json(schema)?)
         }
-        (None, Some(schema)) => rules.json(schema),
+        (None, Some(schema)) => rules.json(schema)?,
         (Some(toolset), None) if toolset.tools.iter().any(|tool| tool.strict == Some(true)) => {
-            let answer = toolset.text_or_calls(&mut rules)?;
-            return Ok(Some(rules.starting_with(&answer)));
+            toolset.text_or_calls(thinking, &mut rules)?
         }
         (_, None) => return Ok(None),
     };
@@ -81,15 +80,21 @@ impl Toolset {
         Ok(rules.add(false, &calls))
     }
 
-    fn text_or_calls(&self, rules: &mut Rules) -> Checked<String> {
+    fn text_or_calls(&self, thinking: Thinking, rules: &mut Rules) -> Checked<String> {
         if let Some(tag) = self.format.tag_within_text() {
-            let lead = rules.add(true, &format!("TEXT {}", literal(tag)));
+            // A tag within the thinking opens no call.
+            let unless_thinking = match thinking {
+                Thinking::Possible => format!("& ~({} TEXT)", literal(THINKING[0])),
+                _ => String::new(),
+            };
+            rules.0.push(format!("LEAD: (TEXT {}) {unless_thinking}", literal(tag)));
+            let lead = rules.add(true, "LEAD");
             return Ok(format!("({lead} {})* TEXT", self.call(rules)?));
         }
         let openers =
             Vec::from_iter(self.format.openers().iter().map(|it| literal(it))).join(" | ");
         rules.0.push(format!(r"PROSE: TEXT & ~(/\s*/ ({openers}) TEXT)"));
-        Ok(format!("PROSE | {}", self.calls(rules)?))
+        Ok(format!("(PROSE | {})", self.calls(rules)?))
     }
 
     /// Returns a rule for one call, without any tag that opens it.
@@ -124,7 +129,7 @@ impl Toolset {
             }
         };
         let head = literal(&format!(r#"{before}{{"name": {}, "{key}": "#, json!(tool.name)));
-        let arguments = rules.json(schema.unwrap_or_else(any_object));
+        let arguments = rules.json(schema.unwrap_or_else(any_object))?;
         Ok(format!("{head} {arguments} {}", literal(&format!("}}{after}"))))
     }
 }
@@ -142,11 +147,11 @@ fn parameter_list(schema: Option<&Fields>, rules: &mut Rules) -> Checked<String>
                 format!("({})", Vec::from_iter(choices).join(" | "))
             }
             Spelling::Json => {
-                format!(r#""\n" {} "\n</parameter>""#, rules.json(parameter.whole_schema))
+                format!(r#""\n" {} "\n</parameter>""#, rules.json(parameter.whole_schema)?)
             }
         };
         let head = literal(&format!("<parameter={}>", parameter.name));
-        format!(r#"({head} {value} "\n"){}"#, if parameter.is_required { "" } else { "?" })
+        Ok(format!(r#"({head} {value} "\n"){}"#, if parameter.is_required { "" } else { "?" }))
     });
-    Ok(Vec::from_iter(each).join(" "))
+    Ok(each.collect::<Checked<Vec<_>>>()?.join(" "))
 }

@@ -11,6 +11,8 @@ const ANNOTATIONS: [&str; 5] = ["title", "description", "default", "examples", "
 const JOINT_KEYWORDS: &str = "$ref allOf anyOf oneOf not if const enum patternProperties propertyNames \
     minProperties maxProperties dependencies dependentRequired dependentSchemas unevaluatedProperties";
 const DEFINITIONS: [&str; 2] = ["$defs", "definitions"];
+/// A definition may refer to itself, and may do so in each of many choices.
+const MOST_DEPTH: usize = 4;
 
 pub enum Spelling<'a> {
     Text,
@@ -35,8 +37,9 @@ pub fn spelling(schema: &Value) -> Spelling<'_> {
         .map_or(Spelling::Json, Spelling::OneOf)
 }
 
-/// Returns the JSON of the argument that a model wrote as `text`.
-pub fn value(text: &str, schema: &Value) -> String {
+/// Returns the JSON of the argument that a model wrote as `text`. `whole` is the schema of them all.
+pub fn value(text: &str, name: &str, whole: Option<&Fields>) -> String {
+    let schema = schema_of(whole, name);
     // The template shows earlier calls as Python prints them.
     let written = match text.trim() {
         "True" => "true",
@@ -52,7 +55,7 @@ pub fn value(text: &str, schema: &Value) -> String {
         Some('n') => &["null"],
         _ => &["number", "integer"],
     };
-    let types = types(schema);
+    let types = whole.and_then(|whole| types(schema, whole, MOST_DEPTH));
     let is_admitted =
         |types: Vec<&str>| !types.contains(&"string") || kinds.iter().any(|it| types.contains(it));
     let is_json = matches!(spelling(schema), Spelling::Json)
@@ -62,11 +65,35 @@ pub fn value(text: &str, schema: &Value) -> String {
 }
 
 /// Returns the types that a schema admits, if it names them all.
-fn types(schema: &Value) -> Option<Vec<&str>> {
-    match (&schema["type"], schema["anyOf"].as_array()) {
-        (Value::String(name), _) => Some(vec![name]),
-        (Value::Array(names), _) => names.iter().map(Value::as_str).collect(),
-        (_, options) => Some(options?.iter().map(types).collect::<Option<Vec<_>>>()?.concat()),
+fn types<'a>(schema: &'a Value, whole: &'a Fields, depth: usize) -> Option<Vec<&'a str>> {
+    let depth = depth.checked_sub(1)?;
+    let of_each = |schemas: &'a Value| {
+        let each = schemas.as_array()?.iter().map(|it| types(it, whole, depth));
+        Some(each.collect::<Option<Vec<_>>>()?.concat())
+    };
+    let of_keyword = |(keyword, value): (&String, &'a Value)| match (keyword.as_str(), value) {
+        ("type", Value::String(name)) => Some(vec![name.as_str()]),
+        ("type", Value::Array(names)) => names.iter().map(Value::as_str).collect(),
+        ("const", _) => Some(vec![type_of(value)]),
+        ("enum", Value::Array(values)) => Some(values.iter().map(type_of).collect()),
+        ("anyOf" | "oneOf" | "allOf", _) => of_each(value),
+        ("$ref", Value::String(path)) => {
+            let (group, name) = path.strip_prefix("#/")?.split_once('/')?;
+            types(whole.get(group)?.get(name)?, whole, depth)
+        }
+        _ => None,
+    };
+    schema.as_object()?.iter().find_map(of_keyword)
+}
+
+fn type_of(value: &Value) -> &'static str {
+    match value {
+        Value::Null => "null",
+        Value::Bool(_) => "boolean",
+        Value::Number(_) => "number",
+        Value::String(_) => "string",
+        Value::Array(_) => "array",
+        Value::Object(_) => "object",
     }
 }
 
@@ -112,7 +139,7 @@ pub fn of(schema: &Fields) -> Checked<Vec<Parameter<'_>>> {
 }
 
 /// Returns the schema of one argument.
-pub fn schema_of<'a>(schema: Option<&'a Fields>, name: &str) -> &'a Value {
+fn schema_of<'a>(schema: Option<&'a Fields>, name: &str) -> &'a Value {
     let own = || {
         let named = schema?.get("properties").and_then(|all| all.get(name));
         named.or(schema?.get("additionalProperties"))

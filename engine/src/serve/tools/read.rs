@@ -72,8 +72,8 @@ impl Toolset {
             let (name, written) = parameter.split_once('>')?;
             let end = if written.starts_with('\n') { "\n</parameter>" } else { "</parameter>" };
             let (written, later) = written.split_once(end)?;
-            let schema = parameters::schema_of(tool.parameters.as_ref(), name);
-            let value = parameters::value(written.strip_prefix('\n').unwrap_or(written), schema);
+            let written = written.strip_prefix('\n').unwrap_or(written);
+            let value = parameters::value(written, name, tool.parameters.as_ref());
             entries.push(format!("{}: {value}", json!(name)));
             rest = later;
         }

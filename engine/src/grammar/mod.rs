@@ -1,5 +1,7 @@
 //! Holds an answer to a grammar. All that this engine uses of llguidance is here.
 
+mod schema;
+
 use std::sync::Arc;
 
 use llguidance::api::TopLevelGrammar;
@@ -15,9 +17,10 @@ const MOST_BYTES: usize = 256 << 10;
 const WHITE_SPACE: &str = r" |\n[ \t]{0,20}";
 
 /// Returns Lark for the JSON that fits a schema. The schema cannot loosen how it is read.
-pub fn json(mut schema: Map<String, Value>) -> String {
+pub fn json(mut schema: Map<String, Value>) -> Checked<String> {
+    schema::narrow(&mut schema)?;
     schema.insert("x-guidance".into(), json!({ "whitespace_pattern": WHITE_SPACE }));
-    format!("%json {}", Value::Object(schema))
+    Ok(format!("%json {}", Value::Object(schema)))
 }
 
 /// Returns Lark for exactly this text.
@@ -59,9 +62,20 @@ impl Grammars {
     }
 }
 
-/// The later lines quote the grammar, which is not what the client wrote.
+/// Leaves out what is about the grammar and llguidance's options, which the client did not write.
 fn cause(why: impl std::fmt::Display) -> String {
-    format!("{why:#}").lines().next().unwrap_or_default().into()
+    let text = format!("{why:#}");
+    let first = text.lines().next().unwrap_or_default();
+    let first =
+        first.split_once("): ").filter(|_| first.starts_with("at ")).map_or(first, |it| it.1);
+    match text.lines().find_map(|line| line.strip_prefix("error: ")) {
+        Some(of_pattern) => format!("`pattern`: {of_pattern}"),
+        None if first.contains("NoExtensionBias") => "no text can fit it".into(),
+        None if first.contains("coerce_one_of") => {
+            "the choices of `oneOf` may overlap: use `anyOf`".into()
+        }
+        None => first.into(),
+    }
 }
 
 /// One answer's place in a grammar.
