@@ -1,6 +1,9 @@
 //! Other engines as the candidate of a gate, and as its oracle.
 
 use proofmark_tests::project::Project;
+use proofmark_tests::server::Server;
+use proofmark_tests::{RELEASE, command, run};
+use serde_json::json;
 
 use crate::campaign::{amend, comparator, install, relayed, with_spec};
 
@@ -168,4 +171,17 @@ fn vllm_is_told_to_wait_for_a_profiler_to_write_its_trace() {
     };
     start("--stop-seconds=900 ").says("--shutdown-timeout=900").says("worker=900");
     assert!(!start("").says("worker=").stderr.contains("--shutdown-timeout"));
+}
+
+#[test]
+fn the_openai_adapter_counts_the_tokens_that_a_server_says_were_cached() {
+    let server = Server::start("");
+    let request = json!({"prompt": "x".repeat(70), "max_tokens": 2});
+    let job = json!({"run": {"concurrency": 1, "requests": [request]}});
+    let url = format!("--url=http://{}/v1", server.address);
+    let mut adapter = command(RELEASE.join("proofmark"));
+    adapter.args(["adapter", "--profile=openai", &url, "protocol", "--backend=cpu", "--model=."]);
+    let replies = run(&mut adapter, &format!("{job}\n{job}\n")).exits(0).json_lines();
+    let counts = replies.iter().filter_map(|it| it["done"]["counters"]["cached_tokens"].as_u64());
+    assert_eq!(Vec::from_iter(counts), [0, 64]);
 }
