@@ -60,17 +60,16 @@ pub fn leg<'l>(gate: &Evidence, accept: &Acceptance, leg: &'l Leg) -> Checked<&'
         !must_have_graphs(&gate.plan, accept, arm) || rules::is_not_eager(&engine, hello),
         || format!("`{name}` runs eager, and a ratio over a slowed engine means nothing"),
     )?;
-    let candidate = gate.shipped.hello(&accept.candidate).map(|it| has_prefix_cache(&it.settings));
-    let is_alike = candidate.is_none_or(|is_on| is_on == has_prefix_cache(&hello.settings));
+    let is_on = has_prefix_cache(&hello.settings);
+    let candidate = gate.shipped.hello(&accept.candidate);
+    let is_alike = candidate.is_none_or(|it| has_prefix_cache(&it.settings) == is_on);
     let mut obligations = accept.against.iter().filter(|it| it.arm == *arm);
-    guard(
-        is_alike || obligations.all(|it| it.switches.iter().any(|it| it == PREFIX_CACHE)),
-        || {
-            format!(
-                "only one of `{name}` and the candidate has a prefix cache, and that is no declared switch"
-            )
-        },
-    )?;
+    let is_switch = obligations.all(|it| it.switches.iter().any(|name| name == PREFIX_CACHE));
+    guard(is_alike || is_switch || !gate.plan.has(Safeguard::UnaskedHits), || {
+        format!(
+            "only one of `{name}` and the candidate has a prefix cache, and that is no declared switch"
+        )
+    })?;
     guard(!leg.contention.engine_unseen, || format!("`{name}` never ran on the leased device"))?;
     guard(leg.levels.iter().map(|level| &level.concurrency).eq(&accept.concurrencies), || {
         format!("`{name}` did not run at the spec's concurrencies")

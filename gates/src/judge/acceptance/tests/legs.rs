@@ -85,7 +85,7 @@ fn no_engine_may_be_eager_as_anothers_denominator() {
 }
 
 #[test]
-fn a_prefix_cache_is_the_same_in_both_arms_unless_it_is_the_switch() {
+fn a_prefix_cache_is_the_same_in_both_arms() {
     const UNEQUAL: &str = "only one of `b` and the candidate has a prefix cache";
     check(
         "nothing",
@@ -94,6 +94,14 @@ fn a_prefix_cache_is_the_same_in_both_arms_unless_it_is_the_switch() {
             (|it| ask_for_a_cache(it, &[B]), NotAccepted, UNEQUAL),
             (|it| it.resolve("a", "prefix-cache", "off"), Accepted, ""),
             (|it| ask_for_a_cache(it, &["a", B]), Accepted, ""),
+            (
+                |it| {
+                    it.predate(Safeguard::UnaskedHits);
+                    ask_for_a_cache(it, &["a"])
+                },
+                Accepted,
+                "",
+            ),
         ],
     );
 }
