@@ -20,7 +20,8 @@ use crate::Result;
 const BACKLOG: u32 = 4096;
 /// How many bodies are parsed and tokenized at once, which bounds the memory that this takes.
 const INPUT_THREADS: usize = 4;
-/// How long a client may leave its answer unread. A drain waits as long for an idle connection.
+/// How long a client may leave its answer unread. A drain waits as long for a request that is half
+/// sent.
 const STALL: Duration = Duration::from_secs(60);
 
 pub fn bind(host: &str, port: u16) -> Result<TcpSocket> {

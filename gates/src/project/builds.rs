@@ -58,9 +58,9 @@ impl MutantBuilds {
         }
         let sources = sources(project)?;
         let mut mutants = project.catalogue.mutants.clone();
-        // A mutant that breaks the shared build moves to one of its own, so that it spoils no other.
         let unwoven = || project.unwoven.lock().expect("no holder panics");
         mutants.iter_mut().for_each(|(id, mutant)| mutant.alone |= unwoven().contains(id));
+        // A mutant that breaks the shared build moves to one of its own, so that it spoils no other.
         let (weave, woven) = loop {
             let weave = Weave::new(&sources, mutants.values());
             if weave.woven.is_empty() {

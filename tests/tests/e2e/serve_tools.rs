@@ -131,6 +131,8 @@ fn a_strict_tool_leaves_the_thinking_free_and_holds_a_later_call() {
     let server = Server::on(scripted_model(QWEN3, &script), "--kv-tokens=4096");
     let answer = server.post(CHAT, &asking(with(strict, json!({"max_tokens": 60}))));
     assert!(!answer.to_string().contains("<tool_call>nonsense"), "{answer}");
+    // The script never names the tool, so only the grammar can have.
+    assert!(answer["choices"][0]["message"].to_string().contains("wait"), "{answer}");
 }
 
 #[test]
