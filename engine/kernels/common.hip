@@ -5,7 +5,7 @@ constexpr u32 TILE = 16 * 32, TILE_PARTS = TILE / 8;
 constexpr u32 BLOCK_TOKENS = 32;
 constexpr float LOG2_E = 1.4426950408889634f;
 
-struct Row { u32 token, position, length, cache_row, table, slot; };
+struct Row { u32 token, position, length, cache_row, table, slot, snapshot; };
 struct Draw { float inverse_temperature; u32 top_k, top_p, uniform; };
 struct Output { u32 row, forced; Draw draw; };
 struct Choice { u32 expert, place; float weight; };

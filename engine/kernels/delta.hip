@@ -4,6 +4,7 @@
 // its columns of the head's state in registers. Eight lanes share COLUMNS of those, each with an eighth
 // of their rows. Every value head keeps its own window on the query and key that it shares. If a head has
 // several blocks, the last to finish takes the norm, and writes that window.
+// Chunks end at multiples of CHUNK positions, so that a snapshot can be taken between two.
 // Order: a lane's rows of the state in turn, and then the eight lanes pairwise. SHARES changes no bit.
 // Bytes: each state is read once and written once.
 
@@ -112,7 +113,7 @@ DEVICE void write_normed(Values result, Values gates, Values gains, float epsilo
 // `sharing` adjacent value heads have the same key head.
 KERNEL(THREADS, SHARES > 1) delta(const Row* rows, u32 count, u32 key_heads, u32 heads, u32 sharing,
                                   const float* inputs, const float* constants, float epsilon,
-                                  float* states, u16* out, float* partials, u32* tickets) {
+                                  float* states, float* snapshots, u16* out, float* partials, u32* tickets) {
   SHARED Staged staged[CHUNK];
   const u32 head = block_index() / SHARES % heads, sequence = block_index() / SHARES / heads;
   const u32 first_value = block_index() % SHARES * BLOCK_VALUES;
@@ -171,8 +172,25 @@ KERNEL(THREADS, SHARES > 1) delta(const Row* rows, u32 count, u32 key_heads, u32
   };
   load_chunk(first);
 
-  for (u32 start = first; start < end; start += CHUNK) {
-    const u32 length = smaller(CHUNK, end - start);
+  auto store_matrix = [&](float* record) {
+#pragma unroll
+    for (int k = 0; k < OWN_KEYS; k++) *(Columns*)(record + key_index(k) * VALUE_SIZE + column) = state[k];
+  };
+  // Every block of a head has the same window on the query and the key.
+  auto store_window = [&](float* record, bool with_query_and_key) {
+#pragma unroll
+    for (int own = 0; own < OWN_CHANNELS; own++) {
+      const u32 channel = own * THREADS + thread_index();
+#pragma unroll
+      for (int tap = 0; tap + 1 < TAPS; tap++)
+        if (channel < CHANNELS && (with_query_and_key || channel >= 2 * KEY_SIZE))
+          record[WINDOW + tap * HEAD_CHANNELS + of_head(channel)] = window[own][tap];
+    }
+  };
+
+  for (u32 start = first, length; start < end; start += length) {
+    length = smaller(CHUNK - (head_row.position + start - first) % CHUNK, end - start);
+    const u32 snapshot = CHUNK > 1 ? rows[start + length - 1].snapshot : NONE;
     if (thread_index() < length) {
       const float time = own_time + bias;
       const float softplus = time > 20 ? time : binary_log(1 + exponential(time)) * (1 / LOG2_E);
@@ -202,7 +220,7 @@ KERNEL(THREADS, SHARES > 1) delta(const Row* rows, u32 count, u32 key_heads, u32
     block_sync();
 
     // The recurrence.
-    if (CHUNK > 1) load_chunk(start + CHUNK);
+    if (CHUNK > 1) load_chunk(start + length);
 #if SHARES > 1
     float* results = partials + u64(start) * outputs + head * VALUE_SIZE + first_value;
 #pragma unroll 2
@@ -223,19 +241,16 @@ KERNEL(THREADS, SHARES > 1) delta(const Row* rows, u32 count, u32 key_heads, u32
         write_normed(load_values(staged[row].result), gates[own], gains, epsilon, out, start + row, head * VALUE_SIZE, outputs);
     }
 #endif
+    if (snapshot != NONE) {
+      float* copy = snapshots + (u64(snapshot) * heads + head) * STATE_SIZE;
+      store_matrix(copy);
+      store_window(copy, first_value == 0);
+    }
   }
 
-#pragma unroll
-  for (int k = 0; k < OWN_KEYS; k++) *(Columns*)(stored + key_index(k) * VALUE_SIZE + column) = state[k];
+  store_matrix(stored);
   const bool ends_head = SHARES == 1 || is_last(tickets + block_index() / SHARES, SHARES);
-#pragma unroll
-  for (int own = 0; own < OWN_CHANNELS; own++) {
-    const u32 channel = own * THREADS + thread_index();
-#pragma unroll
-    for (int tap = 0; tap + 1 < TAPS; tap++)
-      if (channel < CHANNELS && (ends_head || channel >= 2 * KEY_SIZE))
-        stored[WINDOW + tap * HEAD_CHANNELS + of_head(channel)] = window[own][tap];
-  }
+  store_window(stored, ends_head);
   if (SHARES == 1 || !ends_head) return;
 
   for (u32 start = first + wave() * OWN_ROWS; start < end; start += WAVES * OWN_ROWS) {

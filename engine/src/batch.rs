@@ -5,7 +5,7 @@ use proofmark_protocol::Phase;
 
 use crate::ops::Buffer;
 
-/// Stands for "no cache row", "no slot" and "no forced token".
+/// Stands for "no cache row", "no slot", "no snapshot" and "no forced token".
 pub const NONE: u32 = u32::MAX;
 /// Tables are a power of two wide, and at least this, so that their width rarely changes.
 const MIN_TABLE_WIDTH: usize = 4;
@@ -23,11 +23,20 @@ pub struct Row {
     pub table: u32,
     /// The slot of its sequence, which holds the recurrent state.
     pub slot: u32,
+    /// The snapshot that receives that state after this row. Only the last row of a block has one.
+    pub snapshot: u32,
 }
 
 impl Row {
-    pub const PADDING: Self =
-        Self { token: 0, position: 0, length: 0, cache_row: NONE, table: 0, slot: NONE };
+    pub const PADDING: Self = Self {
+        token: 0,
+        position: 0,
+        length: 0,
+        cache_row: NONE,
+        table: 0,
+        slot: NONE,
+        snapshot: NONE,
+    };
 }
 
 /// All that decides one token, besides the logits. The default is greedy.

@@ -242,6 +242,8 @@ pub struct Delta {
     pub epsilon: f32,
     /// This holds a recurrent state for each slot and value head.
     pub states: Buffer,
+    /// This holds one for each snapshot of the prefix cache, if that is on.
+    pub snapshots: Option<Buffer>,
     pub out: Buffer,
 }
 

@@ -25,6 +25,8 @@ pub struct Pass<'a> {
     pub kv: &'a [Kv],
     /// The recurrent states of each Gated DeltaNet layer.
     pub states: &'a [Buffer],
+    /// The snapshots of each, if the prefix cache is on.
+    pub snapshots: &'a [Buffer],
     /// If the pass is tapped, each row's values go here, as `proofmark_protocol::Tap` orders them.
     pub taps: Option<Buffer>,
 }
@@ -143,6 +145,7 @@ impl Model {
                     constants,
                     epsilon,
                     states,
+                    snapshots: pass.snapshots.get(index).copied(),
                     out,
                 }));
             }

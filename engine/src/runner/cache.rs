@@ -19,7 +19,7 @@ pub struct Cache {
     /// Each Gated DeltaNet layer has a buffer, with a recurrent state for each slot.
     pub states: Vec<Buffer>,
     /// Each also has one with the snapshots of the prefix cache, if that is on.
-    snapshots: Vec<Buffer>,
+    pub snapshots: Vec<Buffer>,
     slots: usize,
     state_heads: usize,
     state_bytes: usize,
@@ -76,11 +76,10 @@ impl Cache {
         self.states.iter().map(|buffer| buffer.at(slot as usize * self.state_bytes)).collect()
     }
 
-    /// Returns the commands that copy a slot's states to a snapshot, or back if it `resumes`.
-    pub fn copy_states(&self, slot: u32, place: usize, resumes: bool) -> Vec<Command> {
-        let copy = |(state, snapshots): (Buffer, &Buffer)| {
-            let snapshot = snapshots.at(place * self.state_bytes);
-            let (from, out) = if resumes { (snapshot, state) } else { (state, snapshot) };
+    /// Returns the commands that copy a snapshot to a slot's states.
+    pub fn resume(&self, slot: u32, place: usize) -> Vec<Command> {
+        let copy = |(out, snapshots): (Buffer, &Buffer)| {
+            let from = snapshots.at(place * self.state_bytes);
             let width = self.state_bytes / self.state_heads / size_of::<f32>();
             let op = Op::Tap(Tap { residual: from, multiplier: 1.0, width, out, stride: width });
             Command { phase: Phase::Prefill, rows: self.state_heads, op }

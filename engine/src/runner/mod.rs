@@ -294,12 +294,8 @@ impl Runner {
 }
 
 impl Swap for Runner {
-    fn snapshot(&mut self, slot: u32, place: usize) -> Result<()> {
-        self.backend.run(&self.resident.cache.copy_states(slot, place, false))
-    }
-
     fn resume(&mut self, slot: u32, place: usize) -> Result<()> {
-        self.backend.run(&self.resident.cache.copy_states(slot, place, true))
+        self.backend.run(&self.resident.cache.resume(slot, place))
     }
 
     fn save(&mut self, blocks: &[u32], slot: u32) -> Result<Vec<u8>> {

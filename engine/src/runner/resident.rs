@@ -61,13 +61,14 @@ impl Resident {
             head: self.head,
             kv: &self.cache.layers,
             states: &self.cache.states,
+            snapshots: &self.cache.snapshots,
             taps: self.taps,
         }
     }
 
     /// Returns commands that between them need every kernel that any batch could. Never run them.
     pub fn commands_to_prepare(&self, samples: bool) -> Vec<Command> {
-        let mut all = self.cache.copy_states(0, 0, false);
+        let mut all = self.cache.resume(0, 0);
         let mut commands = Vec::new();
         for (phase, most) in
             [(Phase::Prefill, self.largest.rows), (Phase::Decode, self.largest.outputs)]

@@ -53,6 +53,7 @@ fn decode(runner: &mut Runner, tokens: &[u32]) -> Vec<u32> {
             cache_row: 32 * row,
             table: row,
             slot: row,
+            ..Row::PADDING
         });
         batch.outputs.push(Output::greedy(row));
         batch.tables.extend([row, 0, 0, 0]);

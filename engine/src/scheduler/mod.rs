@@ -28,10 +28,9 @@ use crate::settings::Limits;
 
 /// Moves a sequence's cache blocks and recurrent state aside and back.
 pub trait Swap {
-    /// Copies a slot's recurrent state to a place among the snapshots, which stay on the device.
-    fn snapshot(&mut self, slot: u32, place: usize) -> Result<()>;
+    /// Copies a snapshot, which is on the device, to a slot's recurrent state.
     fn resume(&mut self, slot: u32, place: usize) -> Result<()>;
-    /// Copies both to the host.
+    /// Copies the blocks and the state to the host.
     fn save(&mut self, blocks: &[u32], slot: u32) -> Result<Vec<u8>>;
     fn restore(&mut self, blocks: &[u32], slot: u32, saved: &[u8]) -> Result<()>;
 }
@@ -180,7 +179,6 @@ impl<T> Scheduler<T> {
 
     /// Fills `batch` with the next pass. There must be a live sequence.
     pub fn prepare(&mut self, swap: &mut impl Swap) -> Result<()> {
-        self.running.iter().try_for_each(|sequence| self.prefixes.snapshot(sequence, swap))?;
         self.make_room(swap)?;
         // The last pass may have computed what a running prompt still lacks.
         for sequence in self.running.iter_mut().filter(|it| it.phase() == Phase::Prefill) {
@@ -241,12 +239,10 @@ impl<T> Scheduler<T> {
     fn choose_members(&mut self, phase: Phase) {
         let chunk = self.prefill_chunk;
         let mut room = if phase == Phase::Prefill { chunk } else { self.slots };
-        let Self { members, running, prefixes, .. } = self;
+        let Self { members, running, .. } = self;
         let next_rows = |sequence: &Sequence<T>| {
-            let breaks =
-                prefixes.stops(sequence).chain([(sequence.cached + 1).next_multiple_of(chunk)]);
-            let ahead = breaks.filter(|position| *position > sequence.cached);
-            ahead.fold(sequence.tokens.len(), usize::min) - sequence.cached
+            (sequence.cached + 1).next_multiple_of(chunk).min(sequence.tokens.len())
+                - sequence.cached
         };
         let ready = running.iter().enumerate().filter(|(_, sequence)| sequence.phase() == phase);
         members.clear();
@@ -283,6 +279,7 @@ impl<T> Scheduler<T> {
         batch.outputs.clear();
         batch.tables.clear();
         self.producers.clear();
+        self.prefixes.start_pass();
         for (table, &(index, rows)) in self.members.iter().enumerate() {
             let sequence = &mut self.running[index];
             for position in sequence.cached..sequence.cached + rows {
@@ -294,6 +291,7 @@ impl<T> Scheduler<T> {
                     cache_row: (block * BLOCK_TOKENS + position % BLOCK_TOKENS) as u32,
                     table: table as u32,
                     slot: sequence.slot,
+                    snapshot: self.prefixes.snapshot(sequence, position + 1).unwrap_or(NONE),
                 });
             }
             batch.tables.extend(&sequence.blocks);

@@ -6,7 +6,6 @@
 //! A recurrent model can resume only where its state has a snapshot. One is taken near the end of
 //! each prompt, for its next turn, and where a prompt leaves the known blocks, for the next that does.
 
-use proofmark_protocol::Phase;
 use proofmark_protocol::op::BLOCK_TOKENS;
 use sha2::{Digest, Sha256};
 
@@ -41,12 +40,20 @@ pub struct PrefixCache {
     /// This is 0 for a model without recurrent states.
     most_snapshots: usize,
     uses: u64,
+    uses_before_pass: u64,
     pub cached_tokens: u64,
 }
 
 impl PrefixCache {
     pub fn new(is_on: bool, most_snapshots: usize) -> Self {
-        Self { is_on, snapshots: Vec::new(), most_snapshots, uses: 0, cached_tokens: 0 }
+        Self {
+            is_on,
+            snapshots: Vec::new(),
+            most_snapshots,
+            uses: 0,
+            uses_before_pass: 0,
+            cached_tokens: 0,
+        }
     }
 
     pub fn forget_snapshots(&mut self) {
@@ -132,32 +139,31 @@ impl PrefixCache {
             .for_each(|(key, block)| pool.publish(*key, *block));
     }
 
-    /// Returns the positions at which a pass must end, so that the state can have a snapshot.
-    pub fn stops<T>(&self, sequence: &Sequence<T>) -> impl Iterator<Item = usize> + use<T> {
-        let steady = sequence.prompt_length.saturating_sub(UNSTEADY_TOKENS);
-        let stops = [sequence.prefix.branch, steady / BLOCK_TOKENS * BLOCK_TOKENS];
-        let has_snapshots = self.most_snapshots > 0;
-        stops.into_iter().filter(move |stop| has_snapshots && *stop > 0)
+    pub fn start_pass(&mut self) {
+        self.uses_before_pass = self.uses;
     }
 
-    /// Takes a snapshot if the sequence stands at a stop. The one that was used longest ago makes room.
-    pub fn snapshot<T>(&mut self, sequence: &Sequence<T>, swap: &mut impl Swap) -> Result<()> {
-        if sequence.phase() == Phase::Decode || self.stops(sequence).all(|it| it != sequence.cached)
-        {
-            return Ok(());
+    /// Returns the place for a snapshot, if the state after `length` tokens should have one. The one
+    /// that was used longest ago makes room, unless this pass writes that too.
+    pub fn snapshot<T>(&mut self, sequence: &Sequence<T>, length: usize) -> Option<u32> {
+        let steady = sequence.prompt_length.saturating_sub(UNSTEADY_TOKENS);
+        let stops = [sequence.prefix.branch, steady / BLOCK_TOKENS * BLOCK_TOKENS];
+        if self.most_snapshots == 0 || !stops.contains(&length) {
+            return None;
         }
-        let key = sequence.prefix.keys[sequence.cached / BLOCK_TOKENS - 1];
+        let key = sequence.prefix.keys[length / BLOCK_TOKENS - 1];
         if self.snapshot_of(&key).is_some() {
-            return Ok(());
+            return None;
         }
         let is_full = self.snapshots.len() == self.most_snapshots;
         if !is_full {
             self.snapshots.push((key, 0));
         }
-        let places = 0..self.snapshots.len();
-        let place = places.min_by_key(|place| self.snapshots[*place].1).expect("there is one");
+        let last_use = |place: &usize| self.snapshots[*place].1;
+        let place = (0..self.snapshots.len()).min_by_key(last_use);
+        let place = place.filter(|place| last_use(place) <= self.uses_before_pass)?;
         self.snapshots[place].0 = key;
         self.mark_used(place);
-        swap.snapshot(sequence.slot, place)
+        Some(place as u32)
     }
 }

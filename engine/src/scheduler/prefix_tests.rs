@@ -1,7 +1,7 @@
 //! The prefix cache against a model of the device, in which a cache row or a recurrent state holds a
 //! digest of every row that went into it, with that row's phase.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
 use proptest::prelude::*;
@@ -20,11 +20,6 @@ fn rows_of(blocks: &[u32]) -> impl Iterator<Item = usize> {
 }
 
 impl Swap for Device {
-    fn snapshot(&mut self, slot: u32, place: usize) -> Result<()> {
-        self.snapshots.insert(place, self.states[&slot]);
-        Ok(())
-    }
-
     fn resume(&mut self, slot: u32, place: usize) -> Result<()> {
         self.states.insert(slot, self.snapshots[&place]);
         Ok(())
@@ -52,6 +47,7 @@ fn after(history: u64, token: u32, phase: Phase) -> u64 {
 fn step(scheduler: &mut Scheduler<(usize, usize)>, device: &mut Device, is_recurrent: bool) {
     scheduler.prepare(device).unwrap();
     let phase = scheduler.batch.phase;
+    let mut written = BTreeSet::new();
     for (row, (sequence, position)) in scheduler.batch.rows.iter().zip(scheduler.rows()) {
         let mut history = 0;
         for (at, cache_row) in rows_of(&sequence.blocks).take(position).enumerate() {
@@ -62,6 +58,13 @@ fn step(scheduler: &mut Scheduler<(usize, usize)>, device: &mut Device, is_recur
         assert!(!is_recurrent || position == 0 || device.states[&row.slot] == history);
         device.rows.insert(row.cache_row as usize, after(history, row.token, phase));
         device.states.insert(row.slot, after(history, row.token, phase));
+        if row.snapshot != NONE {
+            assert!(
+                written.insert(row.snapshot),
+                "a device writes a pass's snapshots in any order"
+            );
+            device.snapshots.insert(row.snapshot as usize, device.states[&row.slot]);
+        }
     }
     for index in scheduler.producers.clone().into_iter().rev() {
         let sequence = &mut scheduler.running[index];
@@ -144,4 +147,23 @@ fn a_recurrent_model_resumes_at_a_prompts_end_and_where_two_prompts_parted() {
     let next_turn = [(1, 64), (2, 47), (9, 40)];
     let waves: &[&[&[_]]] = &[&[&asking(2)], &[&next_turn], &[&asking(3)], &[&asking(4)]];
     assert_eq!(reuse(true, waves), [0, 96, 0, 64]);
+}
+
+#[test]
+fn a_pass_goes_on_past_its_snapshots_and_writes_none_twice() {
+    let limits = Limits { slots: 2, blocks: 16, prefill_chunk: 256, prefix_cache: true };
+    let mut scheduler = Scheduler::new(limits, true);
+    let mut device = Device::default();
+    let mut snapshots_in_one_pass = |prompts: [[u32; 3]; 2]| {
+        for blocks in prompts {
+            let prompt = blocks.iter().flat_map(|token| [*token; BLOCK_TOKENS]).chain([0; 9]);
+            scheduler.submit(Sequence::new(prompt.collect(), 1, Vec::new(), (0, 1)));
+        }
+        step(&mut scheduler, &mut device, true);
+        assert_eq!(scheduler.live(), 0);
+        scheduler.batch.rows.iter().filter(|row| row.snapshot != NONE).count()
+    };
+    assert_eq!(snapshots_in_one_pass([[1, 1, 1], [2, 2, 2]]), 2);
+    // Each also leaves the known blocks, and two slots bring only three snapshots.
+    assert_eq!(snapshots_in_one_pass([[1, 3, 3], [2, 4, 4]]), 3);
 }

@@ -18,10 +18,6 @@ fn limits(slots: usize, blocks: usize) -> Limits {
 struct Cache(Vec<u32>, usize);
 
 impl Swap for Cache {
-    fn snapshot(&mut self, _slot: u32, _place: usize) -> Result<()> {
-        unreachable!("there is no recurrent state")
-    }
-
     fn resume(&mut self, _slot: u32, _place: usize) -> Result<()> {
         unreachable!("there is no recurrent state")
     }

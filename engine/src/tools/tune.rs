@@ -143,7 +143,7 @@ fn batch(phase: Phase, count: usize, resident: &Resident, blocks: usize) -> Resu
         // At position 0 a recurrent state starts afresh, so that every run gives the same logits.
         let length = position + 1;
         let position = if sequences == count { 0 } else { position };
-        Row { token, position, length, cache_row, table, slot: table }
+        Row { token, position, length, cache_row, table, slot: table, ..Row::PADDING }
     };
     let output = |row| Output::greedy(row as u32);
     Ok(Batch {

@@ -42,6 +42,11 @@ pub fn delta(state: &State, op: &Delta, count: usize) {
                 },
             )
         });
+        if let Some(snapshots) = op.snapshots.filter(|_| row.snapshot != NONE) {
+            let copy =
+                &mut state.arena.write::<f32>(snapshots)[row.snapshot as usize * slot_size..];
+            copy[..slot_size].copy_from_slice(&states[slot * slot_size..][..slot_size]);
+        }
     }
 }
 

@@ -275,7 +275,9 @@ fn delta(op: &Delta, phase: Phase, rows: usize, processors: usize) -> Launch {
     // They must also fit in 40 KiB of shared memory.
     let most = (10_240 / (heads.head_channels() + heads.value_size)).min(16);
     let registers = if heads.key_size > 128 { 8 } else { 32 };
-    let chunk = if phase == Phase::Decode { 1 } else { (registers / own_channels).clamp(2, most) };
+    // A power of two divides a cache block, so a chunk ends wherever a snapshot is taken.
+    let prefill_chunk = 1 << (registers / own_channels).clamp(2, most).ilog2();
+    let chunk = if phase == Phase::Decode { 1 } else { prefill_chunk };
     let sizes =
         [("KEY_SIZE", heads.key_size), ("VALUE_SIZE", heads.value_size), ("TAPS", heads.taps)];
     // A prompt's rows go in turn, so a few heads would leave most of the device idle.
@@ -293,6 +295,7 @@ fn delta(op: &Delta, phase: Phase, rows: usize, processors: usize) -> Launch {
         .with(op.constants)
         .with(op.epsilon)
         .with(op.states)
+        .with(op.snapshots.map_or(Argument::Null, Argument::Buffer))
         .with(op.out)
         .with(Argument::Partials)
         .with(Argument::Tickets)

@@ -178,7 +178,15 @@ impl Harness<'_> {
             // The protocol calls a cache row `slot`, and a slot `state`.
             let cache_row = row.slot.unwrap_or(NONE);
             let slot = row.state.unwrap_or(NONE);
-            batch.rows.push(batch::Row { token, position, length, cache_row, table, slot });
+            batch.rows.push(batch::Row {
+                token,
+                position,
+                length,
+                cache_row,
+                table,
+                slot,
+                snapshot: NONE,
+            });
             batch
                 .outputs
                 .push(batch::Output { forced: token, ..batch::Output::greedy(index as u32) });
@@ -325,6 +333,7 @@ impl Harness<'_> {
             constants: self.constants(constants.into_iter().zip(sizes))?,
             epsilon,
             states: self.watch("states", guarded)?,
+            snapshots: None,
             out: self.output("operand", Layout::Operand(heads.outputs()), call.rows.len())?,
         }))
     }
