@@ -54,7 +54,7 @@ pub struct Options {
     /// CPU threads [default: all cores]
     #[arg(long)]
     pub threads: Option<NonZeroUsize>,
-    /// `auto` takes AVX-512, or else AVX2 with FMA, where the processor has them
+    /// `auto` takes AVX-512, with BF16 on AMD, or else AVX2 with FMA, where the processor has them
     #[arg(long, default_value = "auto")]
     pub cpu_kernels: CpuKernels,
     /// The most requests that can be live at once [default: 32, or the concurrency if larger]
@@ -118,6 +118,7 @@ pub enum CpuKernels {
     Auto,
     Avx2,
     Avx512,
+    Avx512Bf16,
     Portable,
 }
 

@@ -20,7 +20,7 @@ pub fn attend<K: Element>(state: &State, op: &Attend, count: usize) {
         op,
         simd: state.simd,
         precision: state.precision,
-        rows: &state.arena.read(op.rows),
+        rows: &state.arena.read(op.rows)[..count],
         tables: &state.arena.read(op.tables),
         queries: &state.arena.read(op.queries),
         keys: &state.arena.read(op.kv.keys),
@@ -93,10 +93,12 @@ impl<K: Element> Attention<'_, K> {
         let queries = &self.queries[index * group * size..][..group * size];
         let length = self.rows[row].length as usize;
         let pages = self.pages(index);
+        let has_next = index + 1 < self.rows.len() * heads.kv;
+        let next_groups = has_next.then(|| self.pages(index + 1).next()).flatten();
         self.simd.run(
             #[inline(always)]
             || {
-                let mut ahead = pages.clone().skip(taken + 1);
+                let mut ahead = pages.clone().skip(taken + 1).chain(next_groups);
                 for (at, start) in pages.zip((0..).step_by(BLOCK_TOKENS)).skip(taken) {
                     let used = BLOCK_TOKENS.min(length - start) * size;
                     let (wide_keys, wide_values) = wide[..2 * used].split_at_mut(used);

@@ -28,7 +28,7 @@ impl<K: Element> Attention<'_, K> {
             _ if !is_one_prompt || blocks == 0 => return false,
             Simd::Portable => return false,
             Simd::Avx2(vectors) => self.take_tile::<_, 2, 4>(vectors, first, blocks, out),
-            Simd::Avx512(vectors, _) => self.take_tile::<_, 4, 8>(vectors, first, blocks, out),
+            Simd::Avx512(vectors, ..) => self.take_tile::<_, 4, 8>(vectors, first, blocks, out),
         }
         true
     }

@@ -7,6 +7,7 @@ mod arena;
 mod attention;
 #[cfg(target_arch = "x86_64")]
 mod attention_tile;
+mod compressed;
 mod delta;
 mod experts;
 pub mod host;

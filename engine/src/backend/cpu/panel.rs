@@ -3,11 +3,14 @@
 //! A panel holds 16 weight rows, column by column. Each output is one sum over the columns in
 //! order, so how many panels and rows share a pass changes the speed only.
 
+use super::compressed::{Compressed, Panel};
 #[cfg(target_arch = "x86_64")]
 use super::products;
 use super::simd::Simd;
+use super::with_thread_buffer;
 use crate::backend::Element;
 use crate::backend::packed::Strip;
+use crate::settings::Dtype;
 
 pub const PANEL: usize = 16;
 /// What one panel gives for one operand row.
@@ -25,8 +28,45 @@ pub fn bf16(simd: Simd, panels: &[u16], operand: &[f32], columns: usize, out: &m
         #[cfg(target_arch = "x86_64")]
         Simd::Avx2(vectors) => products::bf16(vectors, panels, operand, columns, out),
         #[cfg(target_arch = "x86_64")]
-        Simd::Avx512(vectors, _) => products::bf16(vectors, panels, operand, columns, out),
+        Simd::Avx512(_, vectors, _) => products::bf16(vectors, panels, operand, columns, out),
         Simd::Portable => portable(panels, operand, columns, out),
+    }
+}
+
+/// As [`bf16`], for the compressed panels from the `first`. The operand has the `precision`.
+#[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
+pub fn compressed(
+    simd: Simd,
+    panels @ (matrix, first): (&Compressed, usize),
+    (operand, precision): (&[f32], Dtype),
+    columns: usize,
+    out: &mut [Outputs],
+) {
+    let expand_and_multiply = |expand: &dyn Fn(Panel, &mut [[u16; PANEL]]), out: &mut [Outputs]| {
+        with_thread_buffer(PANEL * columns / 2, |plain| {
+            for (index, out) in (first..).zip(out.chunks_mut(operand.len() / columns)) {
+                expand(matrix.panel(index), bytemuck::cast_slice_mut(plain));
+                bf16(simd, bytemuck::cast_slice(plain), operand, columns, out);
+            }
+        })
+    };
+    match simd {
+        #[cfg(target_arch = "x86_64")]
+        Simd::Avx2(vectors) if operand.len() <= 4 * columns => {
+            products::compressed(vectors, panels, operand, columns, out)
+        }
+        // Its registers cannot hold the sums of more rows beside a group's bytes.
+        #[cfg(target_arch = "x86_64")]
+        Simd::Avx2(vectors) => {
+            expand_and_multiply(&|panel, plain| products::expand(vectors, panel, plain), out)
+        }
+        #[cfg(target_arch = "x86_64")]
+        Simd::Avx512(.., Some(vectors)) if precision == Dtype::Bf16 => {
+            products::compressed_in_pairs(vectors, panels, operand, columns, out)
+        }
+        #[cfg(target_arch = "x86_64")]
+        Simd::Avx512(vectors, ..) => products::compressed(vectors, panels, operand, columns, out),
+        Simd::Portable => expand_and_multiply(&|panel, plain| panel.decompress(0, plain), out),
     }
 }
 
@@ -46,7 +86,7 @@ pub fn packed(
             products::packed(vectors, strip, words, operand, out)
         }
         #[cfg(target_arch = "x86_64")]
-        Simd::Avx512(vectors, _) => products::packed(vectors, strip, words, operand, out),
+        Simd::Avx512(vectors, ..) => products::packed(vectors, strip, words, operand, out),
         _ => return false,
     }
     true

@@ -3,7 +3,7 @@
 use proofmark_protocol::Problem;
 
 #[cfg(target_arch = "x86_64")]
-use super::vectors::{Avx2, Avx512, Vectors};
+use super::vectors::{Avx2, Avx512, Avx512Bf16, Vectors};
 use crate::Result;
 use crate::settings::CpuKernels;
 
@@ -14,22 +14,33 @@ pub enum Simd {
     Avx2(Avx2),
     /// Only products and tiles of attention take the wider instructions.
     #[cfg(target_arch = "x86_64")]
-    Avx512(Avx512, Avx2),
+    Avx512(Avx512, Avx2, Option<Avx512Bf16>),
 }
 
 impl Simd {
     pub fn choose(choice: CpuKernels) -> Result<Self> {
+        #[cfg(target_arch = "x86_64")]
+        let avx512 = Avx512::detect().zip(Avx2::detect());
         // The best comes first.
         let present = [
+            // Intel's BF16 products are slower than its multiply-adds. Only AMD has SSE4a.
             #[cfg(target_arch = "x86_64")]
-            Avx512::detect().zip(Avx2::detect()).map(|(wide, narrow)| Self::Avx512(wide, narrow)),
+            avx512
+                .filter(|_| choice != CpuKernels::Auto || is_x86_feature_detected!("sse4a"))
+                .map(|(wide, narrow)| Self::Avx512(wide, narrow, wide.with_bf16())),
+            #[cfg(target_arch = "x86_64")]
+            avx512.map(|(wide, narrow)| Self::Avx512(wide, narrow, None)),
             #[cfg(target_arch = "x86_64")]
             Avx2::detect().map(Self::Avx2),
             Some(Self::Portable),
         ];
         let is_chosen = |simd: &Self| choice == CpuKernels::Auto || choice == simd.kind();
         present.into_iter().flatten().find(is_chosen).ok_or_else(|| {
-            let needs = if choice == CpuKernels::Avx2 { "AVX2 or FMA" } else { "AVX-512" };
+            let needs = match choice {
+                CpuKernels::Avx2 => "AVX2 or FMA",
+                CpuKernels::Avx512Bf16 => "AVX-512 with BF16",
+                _ => "AVX-512",
+            };
             Problem::absent(format!("this processor lacks {needs}: use --cpu-kernels auto"))
         })
     }
@@ -40,7 +51,9 @@ impl Simd {
             #[cfg(target_arch = "x86_64")]
             Self::Avx2(_) => CpuKernels::Avx2,
             #[cfg(target_arch = "x86_64")]
-            Self::Avx512(..) => CpuKernels::Avx512,
+            Self::Avx512(.., None) => CpuKernels::Avx512,
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512(..) => CpuKernels::Avx512Bf16,
         }
     }
 
@@ -50,7 +63,7 @@ impl Simd {
         match self {
             Self::Portable => work(),
             #[cfg(target_arch = "x86_64")]
-            Self::Avx2(vectors) | Self::Avx512(_, vectors) => vectors.run(work),
+            Self::Avx2(vectors) | Self::Avx512(_, vectors, _) => vectors.run(work),
         }
     }
 }

@@ -1,6 +1,7 @@
 //! Sixteen lanes of 32 bits, in AVX2 or AVX-512. Both give the same bits.
 
 use std::arch::x86_64::*;
+use std::mem::transmute;
 
 use bytemuck::{Pod, cast};
 
@@ -33,6 +34,19 @@ pub trait Vectors: Copy {
     fn byte(self, words: Self::Lanes, byte: usize) -> Self::Lanes;
     /// Replaces each byte, which is below 16, with that entry of a table that stands four times over.
     fn look_up(self, table: Self::Lanes, bytes: Self::Lanes) -> Self::Lanes;
+    /// Joins bytes into BF16 values: the first eight of each sixteen, and then the others.
+    fn interleave(self, lows: Self::Lanes, highs: Self::Lanes) -> [Self::Lanes; 2];
+
+    /// The upper and the lower BF16 of each word, as floats.
+    #[inline(always)]
+    fn halves(self, words: Self::Lanes) -> [Self::Lanes; 2] {
+        [self.and(words, self.splat(0xffff_0000)), self.shift(words, -16)]
+    }
+
+    /// A `multiply_add` of the upper BF16 values, and then one of the lower. Subnormals count as zero.
+    fn multiply_add_pairs(self, _: Self::Lanes, _: Self::Lanes, _: Self::Lanes) -> Self::Lanes {
+        unreachable!("only `Avx512Bf16` is given pairs")
+    }
 }
 
 /// The selectors of a byte shuffle that leaves only that byte of each of four words.
@@ -140,15 +154,27 @@ impl Vectors for Avx2 {
     fn look_up(self, table: Self::Lanes, bytes: Self::Lanes) -> Self::Lanes {
         halves!(_mm256_shuffle_epi8(table, bytes))
     }
+
+    #[inline(always)]
+    fn interleave(self, lows: Self::Lanes, highs: Self::Lanes) -> [Self::Lanes; 2] {
+        [halves!(_mm256_unpacklo_epi8(lows, highs)), halves!(_mm256_unpackhi_epi8(lows, highs))]
+    }
 }
 
 #[derive(Clone, Copy)]
-pub struct Avx512(());
+pub struct Avx512<const BF16: bool = false>(());
+
+/// AVX-512 with its products of BF16 pairs.
+pub type Avx512Bf16 = Avx512<true>;
 
 impl Avx512 {
     pub fn detect() -> Option<Self> {
         let present = is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512bw");
         present.then_some(Self(()))
+    }
+
+    pub fn with_bf16(self) -> Option<Avx512Bf16> {
+        is_x86_feature_detected!("avx512bf16").then_some(Avx512(()))
     }
 }
 
@@ -159,7 +185,7 @@ macro_rules! whole {
     };
 }
 
-impl Vectors for Avx512 {
+impl<const BF16: bool> Vectors for Avx512<BF16> {
     type Lanes = __m512;
     const SUMS: usize = 24;
 
@@ -170,8 +196,13 @@ impl Vectors for Avx512 {
         fn wide<T>(work: impl FnOnce() -> T) -> T {
             work()
         }
+        #[target_feature(enable = "avx512f,avx512bw,avx512bf16")]
+        #[inline(never)]
+        fn wide_with_bf16<T>(work: impl FnOnce() -> T) -> T {
+            work()
+        }
         // SAFETY: `self` is the proof.
-        unsafe { wide(work) }
+        unsafe { if const { BF16 } { wide_with_bf16(work) } else { wide(work) } }
     }
 
     #[inline(always)]
@@ -240,5 +271,19 @@ impl Vectors for Avx512 {
     #[inline(always)]
     fn look_up(self, table: Self::Lanes, bytes: Self::Lanes) -> Self::Lanes {
         whole!(_mm512_shuffle_epi8(table, bytes))
+    }
+
+    #[inline(always)]
+    fn interleave(self, lows: Self::Lanes, highs: Self::Lanes) -> [Self::Lanes; 2] {
+        [whole!(_mm512_unpacklo_epi8(lows, highs)), whole!(_mm512_unpackhi_epi8(lows, highs))]
+    }
+
+    #[inline(always)]
+    fn multiply_add_pairs(self, a: Self::Lanes, b: Self::Lanes, c: Self::Lanes) -> Self::Lanes {
+        assert!(BF16);
+        // SAFETY: `self` is the proof, and these types are all 64 bytes of plain data.
+        unsafe {
+            _mm512_dpbf16_ps(c, transmute::<__m512, __m512bh>(a), transmute::<__m512, __m512bh>(b))
+        }
     }
 }
