@@ -9,6 +9,7 @@ use serde_json::json;
 
 use super::output::Format;
 use crate::evidence::Status;
+use crate::mutate::generated::Bundled;
 use crate::project::builds::{Binary, MutantBuilds};
 use crate::project::{BUNDLE, Bundle, CONFIG, Project};
 use crate::spec;
@@ -19,6 +20,9 @@ pub struct Arguments {
     /// The folder to write [default: target/bundle]
     #[arg(long)]
     out: Option<PathBuf>,
+    /// Also build this back end's generated mutants, for `mutate --generated` on the host
+    #[arg(long, value_name = "BACKEND")]
+    generated: Option<String>,
 }
 
 pub fn run(arguments: &Arguments, format: Format) -> Result<Status> {
@@ -45,6 +49,8 @@ pub fn run(arguments: &Arguments, format: Format) -> Result<Status> {
     }
     let mut engine = project.engine()?;
     let mut mutants = MutantBuilds::get(&project, |_| true)?;
+    let backend = arguments.generated.as_deref();
+    let mut generated = backend.map(|backend| Bundled::build(&project, backend)).transpose()?;
 
     // Where each file of the bundle comes from.
     let mut origins: BTreeMap<String, PathBuf> =
@@ -54,7 +60,8 @@ pub fn run(arguments: &Arguments, format: Format) -> Result<Status> {
         origins.insert(name.clone(), project.root.join(std::mem::replace(&mut binary.path, name)));
     };
     pack(&mut engine, "bin/proofmark-engine".into());
-    for binary in mutants.mutants.values_mut().flatten().chain(&mut mutants.woven) {
+    let builds = mutants.mutants.values_mut().flatten().chain(&mut mutants.woven);
+    for binary in builds.chain(generated.as_mut().map(|generated| &mut generated.binary)) {
         pack(binary, format!("bin/mutants-{}", binary.build.short()));
     }
 
@@ -63,6 +70,10 @@ pub fn run(arguments: &Arguments, format: Format) -> Result<Status> {
     for (name, origin) in origins {
         files::copy(&origin, &out.join(&name))?;
         digests.insert(name, Digest::of_file(&origin)?);
+    }
+    if let Some(generated) = generated {
+        files::write_compact_json(&out.join(Bundled::FILE), &generated)?;
+        digests.insert(Bundled::FILE.into(), Digest::of_file(&out.join(Bundled::FILE))?);
     }
     let commit = project.git().commit("HEAD")?;
     let result = json!({ "folder": out, "commit": commit, "files": digests.len() });
@@ -79,7 +90,9 @@ pub fn run(arguments: &Arguments, format: Format) -> Result<Status> {
 fn data_files(project: &Project) -> Result<Vec<String>> {
     let config = &project.config;
     let mut entries = vec![CONFIG.into(), config.red_records.clone()];
-    entries.extend(config.catalogue.iter().chain(&config.reviews).cloned());
+    entries.extend(
+        config.catalogue.iter().chain(&config.reviews).chain(&config.generated.equivalent).cloned(),
+    );
     let tracked = project.git().tracked().unwrap_or_default();
     for path in project.all_specs() {
         let plan = spec::compile(project, &path, None)?;

@@ -35,7 +35,8 @@ pub struct Subject<'a> {
     pub mutant: Option<&'a str>,
     /// A build of its own has no switch to report from: its edit is always in force.
     pub always_fires: bool,
-    /// A silence that counts as a hang, if it is shorter than the plan allows.
+    /// A silence that counts as a hang, if it is shorter than the plan allows. On a GPU it counts only after the
+    /// handshake, since a mutant's kernels are compiled before that.
     pub hang_s: Option<u64>,
 }
 
@@ -221,7 +222,8 @@ impl<'a> Lab<'a> {
     ) -> Result<()> {
         let trial = &self.plan.trials[name];
         let _heartbeat = Heartbeat::start(format!("running `{name}`"));
-        let timeout = self.timeout().min(subject.hang_s.map_or(Duration::MAX, Duration::from_secs));
+        let hang = self.timeout().min(subject.hang_s.map_or(Duration::MAX, Duration::from_secs));
+        let timeout = if self.plan.backend == "cpu" { hang } else { self.timeout() };
         let run = |mut command: Command| {
             command
                 .env(ACTIVE_VARIABLE, subject.mutant.unwrap_or_default())
@@ -235,6 +237,7 @@ impl<'a> Lab<'a> {
                 Ok(hello) => self.identify(trial, &session, hello)?,
                 Err(stop) => return Ok(Some((None, Err(stop)))),
             };
+            session.timeout = hang;
             let outcome = match self.objection(name, &identity, observations) {
                 Some(stop) => Err(stop),
                 None if goes_on(&identity) => {

@@ -35,7 +35,8 @@ pub struct Session {
     replies: Receiver<(Instant, String)>,
     log: Arc<Mutex<Log>>,
     logger: JoinHandle<()>,
-    timeout: Duration,
+    /// This bounds the wait for each reply.
+    pub timeout: Duration,
 }
 
 /// When the engine was last asked something, or last replied. Another thread may read it.
@@ -89,7 +90,6 @@ fn parse(line: &str) -> Result<Reply, Stop> {
 }
 
 impl Session {
-    /// `timeout` bounds the wait for each reply.
     pub fn start(command: &mut std::process::Command, timeout: Duration) -> Result<Self, Problem> {
         Self::start_logging(command, timeout, Log::default())
     }

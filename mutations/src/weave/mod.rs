@@ -1,13 +1,14 @@
 //! Rewrites source so that one binary holds many mutants, each switched on by its id.
 //!
 //! A Rust anchor becomes `if active { replacement } else { original }`. An edit to any other file
-//! is woven where Rust embeds that file with `include_str!`, as a choice between the two texts.
+//! is woven where Rust embeds that file with `include_str!`: the active edits are made there, at run time.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
 
 use crate::sites::Sites;
 use crate::{Mutant, firing};
@@ -41,7 +42,7 @@ pub struct Weave {
 }
 
 /// A mutant that is known by its place in a file, and not by an anchor.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Change {
     pub id: String,
     pub file: String,
@@ -58,10 +59,19 @@ pub struct Culprit {
     pub is_unviable: bool,
 }
 
+/// A place in Rust, and what is woven there.
 struct Edit<'a> {
-    id: &'a str,
     range: Range<usize>,
-    replacement: String,
+    kind: Kind<'a>,
+}
+
+enum Kind<'a> {
+    Switch {
+        id: &'a str,
+        replacement: String,
+    },
+    /// The changes of the file that is embedded there.
+    Embedded(Vec<&'a Change>),
 }
 
 impl Weave {
@@ -115,7 +125,7 @@ impl Weave {
             if let Some((file, edit)) = site.and_then(|it| place(sources, change, it)).filter(fits)
             {
                 weave.woven.push(change.id.clone());
-                edits.entry(file).or_default().push(edit);
+                edit.join(edits.entry(file).or_default());
             } else {
                 let text = &sources[&change.file];
                 let edited = firing::defined(&change.file, change.applied(text, 0..text.len()));
@@ -157,7 +167,20 @@ impl Weave {
         let (start, _) = text.match_indices(OPEN).take_while(|(start, _)| *start <= at).last()?;
         let (id, rest) = text[start + OPEN.len()..].split_once(" */")?;
         let offset = text.len() - rest.len();
-        Some((id, (offset + rest.find(THEN)?..=offset + rest.find(ELSE)?).contains(&at)))
+        let own = rest.find(THEN).zip(rest.find(ELSE));
+        Some((id, own.is_some_and(|(start, end)| (offset + start..=offset + end).contains(&at))))
+    }
+}
+
+impl<'a> Edit<'a> {
+    /// The changes of one embedded file share an edit, so that several can be active at once.
+    fn join(self, others: &mut Vec<Self>) {
+        for other in others.iter_mut().filter(|other| other.range == self.range) {
+            if let (Kind::Embedded(all), Kind::Embedded(own)) = (&mut other.kind, &self.kind) {
+                return all.extend(own);
+            }
+        }
+        others.push(self);
     }
 }
 
@@ -193,10 +216,10 @@ fn place<'s, 'c>(
     let id = &change.id;
     if file.ends_with(".rs") {
         let replacement = change.applied(text, site.clone());
-        return Some((file, Edit { id, range: site, replacement }));
+        return Some((file, Edit { range: site, kind: Kind::Switch { id, replacement } }));
     }
-    let replacement = format!("{:?}", change.applied(text, 0..text.len()));
-    embedding(sources, file).map(|(file, range)| (file, Edit { id, range, replacement }))
+    let kind = Kind::Embedded(vec![change]);
+    embedding(sources, file).map(|(file, range)| (file, Edit { range, kind }))
 }
 
 /// The one `include_str!` that embeds `target`.
@@ -241,29 +264,59 @@ fn render(text: &str, range: Range<usize>, mut edits: &[Edit]) -> String {
         (inside, edits) =
             rest.split_at(rest.partition_point(|next| next.range.start < edit.range.end));
         let original = render(text, edit.range.clone(), inside);
-        let Edit { id, replacement, .. } = edit;
-        let choice =
-            format!("if {} {THEN} {{ {replacement} }} else {ELSE} {{ {original} }}", active(id));
         out += &text[at..edit.range.start];
-        out += &match text[edit.range.clone()].ends_with(';') {
-            true => format!("{OPEN}{id} */{choice}"),
-            false => format!("{OPEN}{id} */({choice})"),
+        out += &match &edit.kind {
+            Kind::Switch { id, replacement } => {
+                let is_statement = text[edit.range.clone()].ends_with(';');
+                switch(id, replacement, &original, is_statement)
+            }
+            Kind::Embedded(changes) => edited_text(&original, changes),
         };
         at = edit.range.end;
     }
     out + &text[at..range.end]
 }
 
-/// A self-contained expression, so that the woven crate needs no support module.
-fn active(id: &str) -> String {
+fn switch(id: &str, replacement: &str, original: &str, is_statement: bool) -> String {
+    let on = once("bool", &format!("let id = {id:?}; {}", is_active()));
+    let choice = format!("if *{on} {THEN} {{ {replacement} }} else {ELSE} {{ {original} }}");
+    match is_statement {
+        true => format!("{OPEN}{id} */{choice}"),
+        false => format!("{OPEN}{id} */({choice})"),
+    }
+}
+
+/// Returns an expression for the embedded text with its active changes. Of two that overlap, only the later fires.
+fn edited_text(embedding: &str, changes: &[&Change]) -> String {
+    let mut table = Vec::from_iter(
+        changes.iter().map(|it| (it.range.start, it.range.end, &it.id, &it.replacement)),
+    );
+    table.sort_by(|a, b| b.cmp(a));
+    let body = format!(
+        "let mut text = String::from({embedding}); let mut limit = text.len(); \
+         for &(start, end, id, new) in &{table:?} {{ \
+         if end <= limit && {{ {} }} {{ text.replace_range(start..end, new); limit = start; }} }} text",
+        is_active(),
+    );
+    format!("{OPEN}{} */({}).as_str()", changes[0].id, once("String", &body))
+}
+
+/// Returns an expression that refers to a value which `body` computes once. It is self-contained, so that the
+/// woven crate needs no support module.
+fn once(kind: &str, body: &str) -> String {
     format!(
-        "{{ static ON: ::std::sync::LazyLock<bool> = ::std::sync::LazyLock::new(|| {{ \
-         let ids = ::std::env::var({ACTIVE_VARIABLE:?}).unwrap_or_default(); \
-         let on = ids.split(',').any(|id| id == {id:?}); \
+        "{{ static ONCE: ::std::sync::LazyLock<{kind}> = ::std::sync::LazyLock::new(|| {{ {body} }}); &*ONCE }}"
+    )
+}
+
+/// Returns statements that say whether the mutant `id` is switched on, and report that it was reached.
+fn is_active() -> String {
+    format!(
+        "let ids = ::std::env::var({ACTIVE_VARIABLE:?}).unwrap_or_default(); \
+         let on = ids.split(',').any(|own| own == id); \
          if let (true, Some(path)) = (on || ids == {SURVEY:?}, ::std::env::var_os({FIRED_VARIABLE:?})) {{ \
          if let Ok(mut file) = ::std::fs::File::options().append(true).create(true).open(path) {{ \
-         let _ = ::std::io::Write::write(&mut file, {line:?}.as_bytes()); }} }} on }}); *ON }}",
-        line = format!("{id}\n"),
+         let _ = ::std::io::Write::write(&mut file, [id, \"\\n\"].concat().as_bytes()); }} }} on"
     )
 }
 

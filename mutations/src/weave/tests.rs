@@ -46,6 +46,8 @@ fn one_build_holds_nested_statement_and_text_mutants() {
         mutant("doubled", "src/main.rs", "total += 5;", "total += 10;"),
         mutant("unreached", "src/main.rs", "7 - 1", "8"),
         mutant("text", "text/word.txt", "cat", "dog"),
+        mutant("article", "text/word.txt", "a \"", "the \""),
+        mutant("overlapping", "text/word.txt", "at\"", "ow\""),
     ];
     let weave = Weave::new(&sources(), &mutants);
     let folder = written(&weave);
@@ -62,6 +64,8 @@ fn one_build_holds_nested_statement_and_text_mutants() {
         ("unreached", "35 a \"cat\"", false),
         ("text", "35 a \"dog\"", true),
         ("inner,doubled,text", "50 a \"dog\"", true),
+        ("text,article", "35 the \"dog\"", true),
+        ("text,overlapping", "35 a \"cow\"", true),
         (SURVEY, "35 a \"cat\"", true),
     ] {
         let marker = folder.path().join(format!("fired-{id}"));
@@ -73,8 +77,9 @@ fn one_build_holds_nested_statement_and_text_mutants() {
         assert_eq!(String::from_utf8_lossy(&output.stdout), printed, "{id}");
         assert_eq!(marker.exists(), fired, "{id}");
     }
-    let reached = std::fs::read_to_string(folder.path().join(format!("fired-{SURVEY}")));
-    assert_eq!(reached.unwrap(), "outer\ninner\ndeleted\ndoubled\ntext\n");
+    let fired = |ids| std::fs::read_to_string(folder.path().join(format!("fired-{ids}"))).unwrap();
+    assert_eq!(fired(SURVEY), "outer\ninner\ndeleted\ndoubled\noverlapping\ntext\narticle\n");
+    assert_eq!(fired("text,overlapping"), "overlapping\n");
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! `mutate --generated` and `--faults`, on a program of a few lines that rustc builds.
 
 use proofmark_tests::project::Project;
+use proofmark_tests::{command, run};
 use serde_json::Value;
 
 const PROJECT: &str = r#"format = 1
@@ -125,4 +126,39 @@ fn a_check_that_fails_with_no_mutant_kills_nothing() {
     let project = project();
     project.write("src/formula.txt", "6 * 8\n");
     project.proofmark("mutate --generated").exits(1).says("does not hold with no mutant");
+}
+
+#[test]
+fn a_slow_start_is_a_hang_on_a_cpu_and_not_where_kernels_are_compiled() {
+    let project = project();
+    let slow = "{ std::thread::sleep(std::time::Duration::from_secs(6)); number(0) }";
+    for (backend, outcome) in [("cpu", "timed_out"), ("hip", "survived")] {
+        project.write("spec.md", SPEC.replace("cpu", backend));
+        project.write("catalogue/all.toml", catalogue(&[SUM]).replace("cpu", backend));
+        project.write(
+            "faults.toml",
+            catalogue(&[["slow", "number(0)", slow]]).replace("cpu", backend),
+        );
+        let report = project.proofmark("mutate --faults faults.toml --json").json_lines().remove(0);
+        assert_eq!(outcomes(&report), [outcome]);
+    }
+}
+
+#[test]
+fn a_bundle_runs_the_generated_mutants_that_were_built_into_it() {
+    let project = project();
+    project.write(".gitignore", "target\n");
+    project.commit();
+    let mutate = |flags: &str| {
+        let mut mutate = command(project.path("target/bundle/bin/proofmark"));
+        mutate.arg("mutate").args(flags.split(' ')).current_dir(project.path("target/bundle"));
+        run(&mut mutate, "")
+    };
+    project.proofmark("bundle").exits(0);
+    mutate("--generated").exits(2).says("bundle --generated cpu");
+    std::fs::remove_dir_all(project.path("target/bundle")).unwrap();
+    project.proofmark("bundle --generated cpu").exits(0);
+    let report = mutate("--generated --json").exits(1).json_lines().remove(0);
+    assert_eq!(outcomes(&report), ["killed", "unviable", "killed", "survived"]);
+    mutate("--faults catalogue/all.toml").exits(2).says("a bundle has none");
 }

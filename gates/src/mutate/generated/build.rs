@@ -54,6 +54,11 @@ impl Woven {
         }
     }
 
+    /// Returns a build that is never replaced.
+    pub fn for_good(binary: Binary, left_out: Vec<Row>) -> Self {
+        Self { binary, left_out, switches: 0, build_time: Duration::MAX, built: Instant::now() }
+    }
+
     /// A switch in an innermost loop slows the engine many times over, and is soon caught. So a build
     /// is replaced once half of its switches are needless, and it has run for as long as it took to make.
     pub fn is_worth_replacing(&self, open_mutants: usize) -> bool {

@@ -7,13 +7,14 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use proofmark_mutations::{Catalogue, Change, Sources};
 use proofmark_protocol::{Digest, Problem, list_files};
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use super::{Outcome, Row, operators};
 use crate::mutate::cargo_mutants;
 use crate::project::{CONFIG, Project};
 use crate::system::files;
 
+#[derive(Serialize, Deserialize)]
 pub struct Listed {
     pub change: Change,
     line: usize,

@@ -5,6 +5,7 @@
 
 mod batch;
 mod build;
+mod bundled;
 mod groups;
 mod list;
 mod operators;
@@ -18,6 +19,7 @@ use anyhow::{Result, ensure};
 use proofmark_protocol::Digest;
 use serde::{Deserialize, Serialize};
 
+pub use self::bundled::Bundled;
 pub use self::render::print;
 pub use self::runner::{Options, run};
 use super::Shard;

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::num::NonZeroUsize;
 use std::path::Path;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use proofmark_mutations::Sources;
 use proofmark_protocol::Digest;
 use serde::{Deserialize, Serialize};
@@ -14,7 +14,7 @@ use super::batch::{Batch, Results};
 use super::build::Woven;
 use super::list::{self, Listed};
 use super::survey::Survey;
-use super::{Outcome, Report, Row};
+use super::{Bundled, Outcome, Report, Row};
 use crate::evidence::Status;
 use crate::messages::suggest;
 use crate::mutate::{Shard, matrix, rows};
@@ -64,8 +64,8 @@ impl Progress {
 }
 
 pub fn run(project: &Project, labs: &[Lab], options: &Options) -> Result<Report> {
-    let sources = builds::sources(project)?;
-    let all = listed(project, labs, &sources, options)?;
+    let sources = if project.bundle.is_some() { Sources::new() } else { builds::sources(project)? };
+    let (all, mut woven) = listed(project, labs, &sources, options)?;
     let equivalent = list::equivalent(project)?;
     let snapshot = Snapshot::take(labs)?;
     let engine = labs[0].shipped()?;
@@ -96,7 +96,6 @@ pub fn run(project: &Project, labs: &[Lab], options: &Options) -> Result<Report>
     }
 
     let waiting = Vec::from_iter(checks.iter().filter(|it| !progress.checks.contains(&it.name)));
-    let mut woven: Option<Woven> = None;
     for checks_of_batch in waiting.chunks(BATCH * options.jobs.get()) {
         let open = progress.open(&wanted);
         if open.is_empty() {
@@ -130,25 +129,30 @@ pub fn run(project: &Project, labs: &[Lab], options: &Options) -> Result<Report>
         .concluded())
 }
 
+/// A bundle's mutants come with their build.
 fn listed(
     project: &Project,
     labs: &[Lab],
     sources: &Sources,
     options: &Options,
-) -> Result<Vec<Listed>> {
+) -> Result<(Vec<Listed>, Option<Woven>)> {
     let backend = &labs[0].plan.backend;
     ensure!(
         labs.iter().all(|lab| lab.plan.backend == *backend),
         "these specs run on different back ends: choose one with --backend"
     );
-    let all = match options.faults {
-        Some(path) => list::written(path, sources, backend)?,
-        None => list::generated(project, sources, backend)?,
+    let (all, woven) = match (options.faults, &project.bundle) {
+        (Some(_), Some(_)) => bail!("--faults needs the engine's source, and a bundle has none"),
+        (Some(path), None) => (list::written(path, sources, backend)?, None),
+        (None, None) => (list::generated(project, sources, backend)?, None),
+        (None, Some(_)) => {
+            Bundled::open(project, backend).map(|(all, woven)| (all, Some(woven)))?
+        }
     };
     let ids = Vec::from_iter(all.iter().map(|mutant| &mutant.change.id));
     ensure!(!ids.is_empty(), "there is no mutant for the back end {backend}");
     for id in options.only {
         ensure!(ids.contains(&id), "there is no mutant `{id}`; {}", suggest(id, &ids));
     }
-    Ok(all)
+    Ok((all, woven))
 }
