@@ -4,6 +4,15 @@
 // thread blocks share the splits of one row and KV head, and the last to finish combines them.
 // Order: waves within a split, then splits, each in order. Neither depends on `spread`.
 // Bytes: each key and value once. On an H100 that is slower if they are first fetched into the cache.
+//
+// After `rotary.hip`, this also does the work of `rope`. Each thread block then makes its own queries,
+// and the one that has the last split writes the new key and value.
+
+#ifdef ROTARY
+#define FUSED_ARGUMENTS , ROTARY_ARGUMENTS
+#else
+#define FUSED_ARGUMENTS
+#endif
 
 constexpr u32 THREADS = 32 * WAVES;
 constexpr u32 SPLIT_TOKENS = WAVES * BLOCK_TOKENS;
@@ -114,9 +123,9 @@ DEVICE Merged merge(const Float* partials, u32 count, u32 dimension) {
 }
 
 KERNEL(THREADS) attend_decode(const Row* rows, const u32* tables, u32 table_width,
-                              const float* queries, const float* gates, const Cached* keys,
-                              const Cached* values, u16* out, u32 spread, float* partials,
-                              u32* tickets) {
+                              const float* queries, const float* gates, Cached* keys,
+                              Cached* values, u16* out, u32 spread, float* partials,
+                              u32* tickets FUSED_ARGUMENTS) {
   SHARED Part query_parts[KEY_STEPS * TILE / 8];
   SHARED Exchange exchanges[WAVES];
   SHARED float per_wave[WAVES][GROUP][PARTIAL];
@@ -137,14 +146,26 @@ KERNEL(THREADS) attend_decode(const Row* rows, const u32* tables, u32 table_widt
   };
   int left = find(block_index() % spread);
   release_next();
-  await_previous();
 
   u16* query_tiles = (u16*)query_parts;
+#ifdef ROTARY
+  for (u32 i = GROUP * SIZE + thread_index() * 4; i < 16 * SIZE; i += THREADS * 4)
+    store_narrowed(query_tiles + tiled(i / SIZE, i % SIZE, SIZE), {});
+  const bool has_last_split = (splits - 1) % spread == block_index() % spread;
+  for (u32 own = wave(); own < (has_last_split ? GROUP + 2 : GROUP); own += WAVES) {
+    const u32 head = own < GROUP ? kv_head * GROUP + own : HEADS + (own - GROUP) * KV_HEADS + kv_head;
+    rotate_head(ROTARY, row, index, head, keys, values,
+                [&](u32 dimension, float value) { query_tiles[tiled(own, dimension, SIZE)] = narrow(value); });
+  }
+  await_previous();
+#else
+  await_previous();
   for (u32 i = thread_index() * 4; i < 16 * SIZE; i += THREADS * 4) {
     Quad query = {};
     if (i < GROUP * SIZE) query = *(const Quad*)(queries + u64(pair) * GROUP * SIZE + i);
     store_narrowed(query_tiles + tiled(i / SIZE, i % SIZE, SIZE), query);
   }
+#endif
   auto store = [&](u32 i, Merged all) {
     float value = row.length == 0 ? 0 : all.mixed / all.mass;
     value = gated(value, head_gates(gates, index, kv_head * GROUP + i / SIZE) + i % SIZE);

@@ -36,6 +36,7 @@ pub fn survey(architecture: &str, checkpoint: &Checkpoint, limits: Limits) -> Re
     });
     let plan = LaunchPlan::shipped(architecture);
     let launches = commands.iter().map(|command| launch::of(command, &plan)).chain(packs);
+    let launches = launches.chain(launch::of_graph(&commands, &plan));
     let launches: BTreeMap<Kernel, Launch> =
         launches.map(|launch| (launch.kernel, launch)).collect();
     let usage = |(kernel, launch): (&Kernel, &Launch)| {

@@ -17,6 +17,7 @@ pub enum Entry {
     AttendPrefill,
     AttendPipelined,
     AttendDecode,
+    RopeAndAttend,
     Delta,
     Route,
     Dispatch,
@@ -66,6 +67,8 @@ impl Kernel {
         let attention = || include_str!("../../../kernels/attention.hip");
         let spans = || include_str!("../../../kernels/spans.hip");
         let pipeline = || include_str!("../../../kernels/pipeline.hip");
+        let rotary = || include_str!("../../../kernels/rotary.hip");
+        let attend_decode = || include_str!("../../../kernels/attend_decode.hip");
         match self.entry {
             Entry::Pack => ("pack", vec![include_str!("../../../kernels/pack.hip")]),
             Entry::Embed => ("embed", vec![weights(), include_str!("../../../kernels/embed.hip")]),
@@ -86,7 +89,9 @@ impl Kernel {
                     include_str!("../../../kernels/linear_pipelined.hip"),
                 ],
             ),
-            Entry::Rope => ("rope", vec![cache(), include_str!("../../../kernels/rope.hip")]),
+            Entry::Rope => {
+                ("rope", vec![cache(), rotary(), include_str!("../../../kernels/rope.hip")])
+            }
             Entry::AttendPrefill => (
                 "attend_prefill",
                 vec![
@@ -106,10 +111,10 @@ impl Kernel {
                     include_str!("../../../kernels/attend_pipelined.hip"),
                 ],
             ),
-            Entry::AttendDecode => (
-                "attend_decode",
-                vec![cache(), attention(), include_str!("../../../kernels/attend_decode.hip")],
-            ),
+            Entry::AttendDecode => ("attend_decode", vec![cache(), attention(), attend_decode()]),
+            Entry::RopeAndAttend => {
+                ("attend_decode", vec![cache(), rotary(), attention(), attend_decode()])
+            }
             Entry::Delta => ("delta", vec![include_str!("../../../kernels/delta.hip")]),
             Entry::Route => ("route", vec![include_str!("../../../kernels/route.hip")]),
             Entry::Dispatch => ("dispatch", vec![include_str!("../../../kernels/dispatch.hip")]),

@@ -2,24 +2,19 @@
 //!
 //! The number of rows chooses tile shapes and grid sizes, never the order of a sum.
 
-use proofmark_protocol::op::Heads;
 use proofmark_protocol::{Phase, Problem, Seeded};
 
-use super::experts;
+use super::attention::SLICE;
 use super::kernel::{Entry, Kernel};
 use super::launch_plan::{LaunchPlan, Product};
 use super::queue::MAX_ARGUMENTS;
-use super::tiling::{Tiling, is_amd, is_hopper};
+use super::tiling::Tiling;
+use super::{attention, experts};
 use crate::Result;
 use crate::ops::{
-    Attend, Buffer, Command, Delta, Embed, Finish, Kv, Linear, Matrix, Norm, Op, Pick, Rope, Stream,
+    Attend, Buffer, Command, Delta, Embed, Finish, Linear, Matrix, Norm, Op, Pick, Stream,
 };
-use crate::settings::Dtype;
 
-/// Decode attention aims for this many thread blocks on AMD, which fills the largest device.
-const ATTENTION_BLOCKS: usize = 512;
-/// The widest head that `attention.hip` takes in one slice.
-const SLICE: usize = 128;
 /// `embed.hip` keeps a row of BF16 values in 48 KiB of shared memory.
 const WIDEST_EMBEDDING: usize = 24 << 10;
 /// `SLICE` in `pick.hip`.
@@ -114,8 +109,8 @@ pub fn of(command: &Command, plan: &LaunchPlan) -> Launch {
             let product = Product::of(command).expect("it is a product");
             linear(&op, command.phase, rows, plan.tiling(product), plan.processors)
         }
-        Op::Rope(op) => rope(&op, command.phase, rows),
-        Op::Attend(op) => attend(&op, command.phase, rows, plan),
+        Op::Rope(op) => attention::rope(&op, command.phase, rows),
+        Op::Attend(op) => attention::attend(&op, command.phase, rows, plan),
         Op::Gather(op) => {
             (Launch::new(Kernel::new(Entry::Gather, []), rows, 256).with(op.outputs).with(op.width))
                 .with(op.from.operand)
@@ -134,6 +129,26 @@ pub fn of(command: &Command, plan: &LaunchPlan) -> Launch {
         Op::Pick(op) => pick(&op, rows),
         Op::Sample(op) => sample(&op, rows),
     }
+}
+
+/// Returns the launches of a graph, in which decode attention also does the rope before it. No bit changes.
+pub fn of_graph(mut commands: &[Command], plan: &LaunchPlan) -> Vec<Launch> {
+    let mut launches = Vec::new();
+    while let [command, rest @ ..] = commands {
+        commands = rest;
+        launches.push(match (command.phase, &command.op, rest) {
+            (
+                Phase::Decode,
+                Op::Rope(rope),
+                [Command { op: Op::Attend(attend), .. }, rest @ ..],
+            ) => {
+                commands = rest;
+                attention::decode(attend, Some(rope), command.rows, plan)
+            }
+            _ => of(command, plan),
+        });
+    }
+    launches
 }
 
 fn unfit(needs: &str) -> Result<()> {
@@ -190,82 +205,6 @@ pub fn linear(op: &Linear, phase: Phase, rows: usize, tiling: Tiling, processors
         Finish::Plain { out } => (normed(3, Norm { squares: out, epsilon: 0.0 }, out), outputs),
     };
     launch.with(stride).with(usize::from(tiling.ahead)).with(usize::from(tiling.lead))
-}
-
-fn head_kernel(entry: Entry, phase: Phase, heads: Heads, kv: Kv, gated: bool) -> Kernel {
-    Kernel::new(
-        entry,
-        [
-            ("HEADS", heads.query),
-            ("KV_HEADS", heads.kv),
-            ("SIZE", heads.size),
-            ("FP8", (kv.dtype == Dtype::Fp8).into()),
-            ("GATED", gated.into()),
-            // No kernel reads this. The mutant that is wrong only in decode does.
-            ("DECODE", usize::from(phase == Phase::Decode)),
-        ],
-    )
-}
-
-fn rope(op: &Rope, phase: Phase, rows: usize) -> Launch {
-    let kernel = head_kernel(Entry::Rope, phase, op.heads, op.kv, op.gated)
-        .with([("NORMED", op.gains.is_some().into()), ("ROTATED", op.rotated)])
-        .with([("BIASED", op.biases.is_some().into())])
-        .with([("MULTIPLIED", (op.query_multiplier != 1.0).into())]);
-    let blocks = (rows * (op.heads.query + 2 * op.heads.kv)).div_ceil(4);
-    (Launch::new(kernel, blocks, 128).with(op.rows).with(rows).with(op.qkv))
-        .with(op.gains.map_or(Argument::Null, Argument::Buffer))
-        .with(op.epsilon)
-        .with(op.angles)
-        .with(op.queries)
-        .with(op.kv.keys)
-        .with(op.kv.values)
-        .with(op.biases.map_or(Argument::Null, Argument::Buffer))
-        .with(op.query_multiplier)
-}
-
-fn attend(op: &Attend, phase: Phase, rows: usize, plan: &LaunchPlan) -> Launch {
-    let architecture = &plan.architecture;
-    let heads = op.heads;
-    let group = op.heads.query / op.heads.kv;
-    let start = |entry, waves, blocks| {
-        let kernel =
-            head_kernel(entry, phase, heads, op.kv, op.gates.is_some()).with([("WAVES", waves)]);
-        (Launch::new(kernel, blocks, 32 * waves).with(op.rows).with(op.tables).with(op.table_width))
-            .with(op.queries)
-            .with(op.gates.map_or(Argument::Null, Argument::Buffer))
-            .with(op.kv.keys)
-            .with(op.kv.values)
-            .with(op.out)
-    };
-    if phase == Phase::Prefill {
-        // The divisor is `SPAN_ROWS` in `spans.hip`.
-        let spans = |waves: usize| rows.div_ceil(waves * 16 / group.next_power_of_two());
-        if is_hopper(architecture) && op.kv.dtype == Dtype::Bf16 && heads.size <= 2 * SLICE {
-            let launch = start(Entry::AttendPipelined, 8, spans(8) * heads.kv).with(rows);
-            // Four more waves copy.
-            return Launch { threads: launch.threads + 128, ..launch };
-        }
-        let blocks = spans(4) * heads.kv * heads.size.div_ceil(SLICE);
-        return start(Entry::AttendPrefill, 4, blocks).with(rows);
-    }
-    // A block has as many waves as fit in 48 KiB of shared memory. This fixes the length of a
-    // split.
-    let waves = (4096 / (group * heads.size).max(4 * heads.size)).clamp(1, 8);
-    let pairs = rows * heads.kv;
-    let splits = op.table_width.div_ceil(waves);
-    // An NVIDIA processor holds two blocks. A few rows fill them once, and many need short blocks to end together.
-    let blocks = match is_amd(architecture) {
-        true => ATTENTION_BLOCKS,
-        false if 2 * pairs <= plan.processors => 2 * plan.processors,
-        false => 16 * plan.processors,
-    };
-    let spread = (blocks / pairs).clamp(1, splits);
-    let launch = start(Entry::AttendDecode, waves, pairs * spread);
-    Launch {
-        workspace_bytes: [pairs * splits * group * (heads.size + 2) * 4, pairs * 4],
-        ..launch.with(spread).with(Argument::Partials).with(Argument::Tickets)
-    }
 }
 
 fn delta(op: &Delta, phase: Phase, rows: usize, processors: usize) -> Launch {

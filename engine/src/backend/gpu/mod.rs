@@ -1,6 +1,7 @@
 //! The GPU back end: one kernel source and one code path, over HIP or CUDA.
 
 mod api;
+mod attention;
 pub mod compiler;
 mod experts;
 pub mod kernel;
@@ -277,8 +278,8 @@ impl Backend for Gpu {
 
     fn prepare(&mut self, commands: &[Command]) -> Result<()> {
         commands.iter().try_for_each(launch::check)?;
-        let launches: Vec<Launch> =
-            commands.iter().map(|command| launch::of(command, &self.plan)).collect();
+        let mut launches = launch::of_graph(commands, &self.plan);
+        launches.extend(commands.iter().map(|command| launch::of(command, &self.plan)));
         for which in 0..self.workspace.len() {
             let needed =
                 launches.iter().map(|launch| launch.workspace_bytes[which]).max().unwrap_or(0);
@@ -309,7 +310,9 @@ impl Backend for Gpu {
     }
 
     fn capture(&mut self, commands: &[Command]) -> Result<Graph> {
-        let executable = self.queue.capture(|| self.submit_all(commands))?;
+        let launches = launch::of_graph(commands, &self.plan);
+        let submit = |launch| self.submit(launch, self.overlap);
+        let executable = self.queue.capture(|| launches.iter().try_for_each(submit))?;
         Ok(self.graphs.insert(executable, self.allocations()))
     }
 

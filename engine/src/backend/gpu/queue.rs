@@ -15,7 +15,7 @@ use super::overlap::Overlapped;
 use crate::Result;
 use crate::vendor::Vendor;
 
-pub const MAX_ARGUMENTS: usize = 13;
+pub const MAX_ARGUMENTS: usize = 17;
 
 pub struct Queue {
     pub api: Api,
