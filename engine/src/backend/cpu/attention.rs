@@ -92,6 +92,7 @@ impl<K: Element> Attention<'_, K> {
         let row = index / heads.kv;
         let queries = &self.queries[index * group * size..][..group * size];
         let length = self.rows[row].length as usize;
+        simd::prefetch_to_write(out);
         let pages = self.pages(index);
         let has_next = index + 1 < self.rows.len() * heads.kv;
         let next_groups = has_next.then(|| self.pages(index + 1).next()).flatten();

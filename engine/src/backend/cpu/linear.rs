@@ -3,18 +3,17 @@
 use std::ops::Range;
 
 use proofmark_protocol::op::SQUARE_GROUP;
-use rayon::prelude::*;
 
 use super::State;
 use super::panel::{Outputs, PANEL};
-use super::simd::silu;
-use super::stream::{finish_rows, store_operand};
-use crate::ops::{Buffer, Finish, Linear, Norm, Segment};
+use super::simd::{Simd, silu};
+use super::stream::{derive_operand, store_operand};
+use super::tasks::{Columns, PASS_ROWS, share, with_sums};
+use super::weights::Weights;
+use crate::ops::{Finish, Linear, Norm, Segment};
+use crate::settings::Dtype;
 
-/// Operand rows in one pass over the weights: few enough to stay in the L2 cache.
-const PASS_ROWS: usize = 36;
-
-pub fn linear(state: &mut State, op: &Linear, rows: usize) {
+pub fn linear(state: &State, op: &Linear, rows: usize) {
     let Some(routing) = op.routing else { return take(state, op, 0, 0..rows) };
     for index in 0..routing.segments(rows) {
         let Segment { expert, rows } = state.arena.read(routing.segments)[index];
@@ -23,115 +22,177 @@ pub fn linear(state: &mut State, op: &Linear, rows: usize) {
     }
 }
 
-fn take(state: &mut State, op: &Linear, expert: usize, rows: Range<usize>) {
+fn take(state: &State, op: &Linear, expert: usize, rows: Range<usize>) {
     for first in rows.clone().step_by(PASS_ROWS) {
-        let count = PASS_ROWS.min(rows.end - first);
-        multiply(state, op, expert, first, count);
-        finish(state, op, first, count);
+        take_pass(state, op, expert, first..rows.end.min(first + PASS_ROWS));
     }
 }
 
-/// Leaves `state.products` as `[panel][operand row]`.
-fn multiply(state: &mut State, op: &Linear, expert: usize, first: usize, count: usize) {
-    let operand = state.arena.read::<f32>(op.operand);
-    let operand = &operand[first * op.weight.columns..][..count * op.weight.columns];
-    let panels = op.outputs().div_ceil(PANEL);
-    let length = panels * count;
-    if state.products.len() < length {
-        state.products.resize(length, [0.0; PANEL]);
-    }
-    state.matrices[op.weight.id].multiply(
-        state.simd,
-        expert * panels,
-        operand,
-        &mut state.products[..length],
-    );
-}
-
-fn finish(state: &State, op: &Linear, first: usize, count: usize) {
+fn take_pass(state: &State, op: &Linear, expert: usize, rows: Range<usize>) {
     let inputs = op.weight.columns;
     let outputs = op.outputs();
-    let products = &state.products[..];
-    let product = |row: usize, panel: usize| -> &Outputs { &products[panel * count + row] };
-    let project = |out, stride: usize, scales: [f32; PASS_ROWS]| {
-        let mut out = state.arena.write::<f32>(out);
-        let out = &mut out[first * stride..][..(count - 1) * stride + outputs];
-        out.par_chunks_mut(stride).enumerate().for_each(|(row, out)| {
-            for (panel, out) in out[..outputs].chunks_mut(PANEL).enumerate() {
-                let sums = product(row, panel);
-                out.iter_mut().zip(sums).for_each(|(out, sum)| *out = sum * scales[row]);
-            }
-        });
+    let operand = state.arena.read::<f32>(op.operand);
+    let pass = Pass {
+        weights: &state.matrices[op.weight.id],
+        first_panel: expert * outputs.div_ceil(PANEL),
+        operand: &operand[rows.start * inputs..rows.end * inputs],
+        rows: rows.len(),
+        simd: state.simd,
+        precision: state.precision,
     };
+    let scales = |norm| row_scales(state, norm, inputs, rows.start, rows.len());
+    let write = |buffer| state.arena.write::<f32>(buffer);
     match op.finish {
-        Finish::Project { norm, out, stride } => {
-            project(out, stride, row_scales(state, norm, inputs, first, count))
+        Finish::Project { norm, out, stride } => pass.project(
+            Columns::of(&mut write(out), rows.clone(), [stride, outputs], PANEL),
+            scales(norm),
+        ),
+        Finish::Plain { out } => {
+            pass.project(Columns::of(&mut write(out), rows, [outputs; 2], PANEL), [1.0; PASS_ROWS])
         }
-        Finish::Plain { out } => project(out, outputs, [1.0; PASS_ROWS]),
-        Finish::Gated { norm, out } => {
-            let scales = row_scales(state, norm, inputs, first, count);
-            let width = outputs / 2;
-            activate(state, out, first..first + count, width, |row, panel| {
-                [panel, width / PANEL + panel].map(|at| scaled(product(row, at), scales[row]))
-            });
-        }
+        Finish::Gated { norm, out } => pass.activate(
+            Columns::of(&mut write(out), rows.clone(), [outputs / 2; 2], PANEL),
+            None,
+            scales(norm),
+        ),
         Finish::Up { norm, gates, out } => {
-            let scales = row_scales(state, norm, inputs, first, count);
-            let gates: &[f32] = &state.arena.read(gates);
-            activate(state, out, first..first + count, outputs, |row, panel| {
-                let own = gates[(first + row) * outputs..].as_chunks().0[panel];
-                [own, scaled(product(row, panel), scales[row])]
-            });
+            let gates = &state.arena.read(gates)[rows.start * outputs..];
+            pass.activate(
+                Columns::of(&mut write(out), rows.clone(), [outputs; 2], PANEL),
+                Some(gates),
+                scales(norm),
+            )
         }
-        Finish::Residual { gain, stream } => {
-            finish_rows(
-                state,
-                stream,
-                gain,
-                outputs,
-                first..first + count,
-                |row, panel, residual| {
-                    let sums = product(row, panel);
-                    std::array::from_fn(|i| residual[i] + sums[i])
+        Finish::Residual { gain, stream } => pass.add_to_stream(
+            [
+                Columns::of(&mut write(stream.residual), rows.clone(), [outputs; 2], PANEL),
+                Columns::of(&mut write(stream.operand), rows.clone(), [outputs; 2], PANEL),
+                Columns::of(
+                    &mut write(stream.squares),
+                    rows,
+                    [outputs / SQUARE_GROUP; 2],
+                    PANEL / SQUARE_GROUP,
+                ),
+            ],
+            &state.arena.read(gain),
+        ),
+    }
+}
+
+/// A few rows of the operand, on their way over one matrix or one expert's part of it.
+struct Pass<'a> {
+    weights: &'a Weights,
+    first_panel: usize,
+    operand: &'a [f32],
+    rows: usize,
+    simd: Simd,
+    precision: Dtype,
+}
+
+impl Pass<'_> {
+    /// Multiplies `count` panels from each of `starts`. `finish` then gets their sums, as `[start][panel][row]`.
+    #[inline(always)]
+    fn multiply(&self, starts: &[usize], count: usize, finish: impl FnOnce(&[Outputs])) {
+        with_sums(starts.len() * count * self.rows, |sums| {
+            for (start, sums) in starts.iter().zip(sums.chunks_mut(count * self.rows)) {
+                self.weights.multiply(self.simd, self.first_panel + start, self.operand, sums);
+            }
+            self.simd.run(
+                #[inline(always)]
+                || finish(sums),
+            )
+        })
+    }
+
+    fn project(&self, out: Columns, scales: [f32; PASS_ROWS]) {
+        share(out.rows[0].len().div_ceil(PANEL), [out], |panels, [out]| {
+            self.multiply(
+                &[panels.start],
+                panels.len(),
+                #[inline(always)]
+                |sums| {
+                    for (row, out) in out.rows.into_iter().enumerate() {
+                        for (panel, out) in out.chunks_mut(PANEL).enumerate() {
+                            let sums = &sums[panel * self.rows + row];
+                            out.iter_mut()
+                                .zip(sums)
+                                .for_each(|(out, sum)| *out = sum * scales[row]);
+                        }
+                    }
                 },
-            );
-        }
+            )
+        });
+    }
+
+    /// Without `gates` from an earlier product, the first half of the matrix gives them.
+    fn activate(&self, out: Columns, gates: Option<&[f32]>, scales: [f32; PASS_ROWS]) {
+        let width = out.rows[0].len() / PANEL;
+        share(width, [out], |panels, [out]| {
+            let starts = [panels.start, width + panels.start];
+            self.multiply(
+                &starts[..if gates.is_some() { 1 } else { 2 }],
+                panels.len(),
+                #[inline(always)]
+                |sums| {
+                    let ups = &sums[sums.len() - panels.len() * self.rows..];
+                    for (row, out) in out.rows.into_iter().enumerate() {
+                        for (panel, out) in out.as_chunks_mut::<PANEL>().0.iter_mut().enumerate() {
+                            let at = panel * self.rows + row;
+                            let own = match gates {
+                                Some(gates) => {
+                                    gates.as_chunks().0[row * width + panels.start + panel]
+                                }
+                                None => scaled(&sums[at], scales[row]),
+                            };
+                            let ups = scaled(&ups[at], scales[row]);
+                            store_operand(
+                                out,
+                                self.precision,
+                                #[inline(always)]
+                                |i| silu(own[i]) * ups[i],
+                            );
+                        }
+                    }
+                },
+            )
+        });
+    }
+
+    /// The stream is its residual, its operand and its squares.
+    fn add_to_stream(&self, stream: [Columns; 3], gain: &[f32]) {
+        share(stream[0].rows[0].len() / PANEL, stream, |panels, [residual, operand, squares]| {
+            self.multiply(
+                &[panels.start],
+                panels.len(),
+                #[inline(always)]
+                |sums| {
+                    let each = residual.rows.into_iter().zip(operand.rows).zip(squares.rows);
+                    for (row, ((residual, operand), squares)) in each.take(self.rows).enumerate() {
+                        for (panel, values) in
+                            residual.as_chunks_mut::<PANEL>().0.iter_mut().enumerate()
+                        {
+                            values
+                                .iter_mut()
+                                .zip(sums[panel * self.rows + row])
+                                .for_each(|(value, sum)| *value += sum);
+                        }
+                        derive_operand(
+                            residual,
+                            &gain[panels.start * PANEL..],
+                            self.precision,
+                            operand,
+                            squares,
+                        );
+                    }
+                },
+            )
+        });
     }
 }
 
 #[inline(always)]
 fn scaled(sums: &Outputs, scale: f32) -> Outputs {
     std::array::from_fn(|i| sums[i] * scale)
-}
-
-/// `halves` gives the gates and the ups of one panel of a row, which is counted from the first of `rows`.
-fn activate(
-    state: &State,
-    out: Buffer,
-    rows: Range<usize>,
-    width: usize,
-    halves: impl Fn(usize, usize) -> [Outputs; 2] + Sync,
-) {
-    let precision = state.precision;
-    let simd = state.simd;
-    let mut out = state.arena.write::<f32>(out);
-    let out = &mut out[rows.start * width..rows.end * width];
-    out.par_chunks_mut(width).enumerate().for_each(|(row, out)| {
-        simd.run(
-            #[inline(always)]
-            || {
-                for (panel, out) in out.as_chunks_mut::<PANEL>().0.iter_mut().enumerate() {
-                    let [gates, ups] = halves(row, panel);
-                    store_operand(
-                        out,
-                        precision,
-                        #[inline(always)]
-                        |i| silu(gates[i]) * ups[i],
-                    );
-                }
-            },
-        )
-    });
 }
 
 fn row_scales(

@@ -19,6 +19,7 @@ mod products;
 mod rope;
 mod simd;
 mod stream;
+mod tasks;
 mod thread_pool;
 mod unpack;
 #[cfg(target_arch = "x86_64")]
@@ -32,7 +33,6 @@ use proofmark_protocol::op::{BLOCK_TOKENS, Heads};
 use proofmark_protocol::{Device, Problem, Settings};
 
 use self::arena::Arena;
-use self::panel::Outputs;
 use self::simd::Simd;
 use self::weights::Weights;
 use super::captured::CapturedGraphs;
@@ -51,8 +51,6 @@ pub struct Cpu {
 struct State {
     arena: Arena,
     matrices: Vec<Weights>,
-    /// The raw result of the current product.
-    products: Vec<Outputs>,
     simd: Simd,
     precision: Dtype,
     kv_dtype: Dtype,
@@ -68,7 +66,6 @@ impl Cpu {
         let state = State {
             arena: Arena::default(),
             matrices: Vec::new(),
-            products: Vec::new(),
             simd: Simd::choose(options.cpu_kernels)?,
             precision: options.precision,
             kv_dtype: options.kv_dtype()?,

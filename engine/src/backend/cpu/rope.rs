@@ -1,5 +1,7 @@
 //! The head norms, the rotary embedding and the write to the KV cache.
 
+use rayon::prelude::*;
+
 use super::linear::inverse_rms;
 use super::{State, cache_index, simd};
 use crate::backend::Element;
@@ -28,39 +30,54 @@ pub fn rope<K: Element>(state: &State, op: &Rope, command: &Command) {
     let rows = &rows[..command.rows];
     for row in rows.iter().filter(|row| row.cache_row != NONE) {
         for at in (0..heads.kv).map(|head| cache_index(heads, row.cache_row as usize, head)) {
-            [&keys, &values].iter().for_each(|cache| simd::prefetch(&cache[at..][..size]));
+            [&keys, &values].iter().for_each(|cache| simd::prefetch_to_write(&cache[at..][..size]));
         }
     }
-    state.simd.run(
+    let simd = state.simd;
+    let qkv = &qkv[..];
+    let angles = &angles[..];
+    let [query_gain, key_gain] = [gain(0), gain(1)];
+    let source = |index: usize, head: usize| {
+        &qkv[index * qkv_width(heads, op.gated) + head * size..][..size]
+    };
+    let angles_of = |row: &Row| {
+        let position = row.position as usize;
+        &angles[position * op.rotated..][..op.rotated]
+    };
+    let each = rows.par_iter().zip(queries.par_chunks_mut(heads.query * size)).enumerate();
+    each.for_each(|(index, (row, queries))| {
+        simd.run(
+            #[inline(always)]
+            || {
+                for (head, out) in queries.chunks_mut(size).enumerate() {
+                    rotate(
+                        source(index, spacing * head),
+                        query_gain,
+                        op.epsilon,
+                        angles_of(row),
+                        out,
+                    );
+                    out.iter_mut().for_each(|value| *value *= op.query_multiplier);
+                }
+            },
+        )
+    });
+    simd.run(
         #[inline(always)]
         || {
             for (index, row) in rows.iter().enumerate() {
-                let position = row.position as usize;
-                let angles = &angles[position * op.rotated..][..op.rotated];
-                let source =
-                    |head| &qkv[index * qkv_width(heads, op.gated) + head * size..][..size];
-                for head in 0..heads.query {
-                    let out = &mut queries[(index * heads.query + head) * size..][..size];
-                    rotate(source(spacing * head), gain(0), op.epsilon, angles, out);
-                    out.iter_mut().for_each(|value| *value *= op.query_multiplier);
-                }
                 if row.cache_row == NONE {
                     continue;
                 }
                 for head in 0..heads.kv {
                     let at = cache_index(heads, row.cache_row as usize, head);
-                    rotate(
-                        source(spacing * heads.query + head),
-                        gain(1),
-                        op.epsilon,
-                        angles,
-                        &mut keys[at..][..size],
-                    );
-                    for (out, value) in
-                        values[at..].iter_mut().zip(source(spacing * heads.query + heads.kv + head))
-                    {
-                        *out = K::from_f32(*value);
-                    }
+                    let key = source(index, spacing * heads.query + head);
+                    rotate(key, key_gain, op.epsilon, angles_of(row), &mut keys[at..][..size]);
+                    let value = source(index, spacing * heads.query + heads.kv + head);
+                    values[at..]
+                        .iter_mut()
+                        .zip(value)
+                        .for_each(|(out, value)| *out = K::from_f32(*value));
                 }
             }
         },

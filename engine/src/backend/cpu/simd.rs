@@ -12,7 +12,7 @@ pub enum Simd {
     Portable,
     #[cfg(target_arch = "x86_64")]
     Avx2(Avx2),
-    /// Only products and tiles of attention take the wider instructions.
+    /// It has the narrower instructions too, and perhaps the BF16 products.
     #[cfg(target_arch = "x86_64")]
     Avx512(Avx512, Avx2, Option<Avx512Bf16>),
 }
@@ -63,7 +63,9 @@ impl Simd {
         match self {
             Self::Portable => work(),
             #[cfg(target_arch = "x86_64")]
-            Self::Avx2(vectors) | Self::Avx512(_, vectors, _) => vectors.run(work),
+            Self::Avx2(vectors) => vectors.run(work),
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512(vectors, ..) => vectors.run(work),
         }
     }
 }
@@ -122,6 +124,19 @@ pub fn prefetch<T>(values: &[T]) {
         use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
         // SAFETY: every x86-64 processor has SSE.
         unsafe { _mm_prefetch::<_MM_HINT_T1>(line.as_ptr().cast()) };
+    }
+}
+
+/// As [`prefetch`], for values that are about to be written. Another core has often read them since the
+/// last time, and stores would wait for its copies one by one.
+#[inline(always)]
+pub fn prefetch_to_write<T>(values: &[T]) {
+    #[cfg(target_arch = "x86_64")]
+    for line in values.chunks(64 / size_of::<T>()) {
+        // SAFETY: it is a hint, which every x86-64 processor follows or ignores.
+        unsafe {
+            std::arch::asm!("prefetchw [{}]", in(reg) line.as_ptr(), options(nostack, readonly, preserves_flags))
+        };
     }
 }
 

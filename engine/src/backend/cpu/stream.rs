@@ -23,6 +23,21 @@ pub fn store_operand(out: &mut [f32], precision: Dtype, value: impl Fn(usize) ->
     }
 }
 
+/// Applies the first half of the norm to some columns of a row of the residual.
+#[inline(always)]
+pub fn derive_operand(
+    residual: &[f32],
+    gain: &[f32],
+    precision: Dtype,
+    operand: &mut [f32],
+    squares: &mut [f32],
+) {
+    store_operand(operand, precision, |column| residual[column] * gain[column]);
+    for (group, sum) in residual.as_chunks::<SQUARE_GROUP>().0.iter().zip(squares) {
+        *sum = simd::sum(group, |value| value * value);
+    }
+}
+
 /// Updates rows of the residual a panel at a time, and derives their operands and their squares.
 pub fn finish_rows(
     state: &State,
@@ -50,10 +65,7 @@ pub fn finish_rows(
                 for (panel, values) in residual.as_chunks_mut().0.iter_mut().enumerate() {
                     *values = update(row, panel, *values);
                 }
-                store_operand(operand, precision, |column| residual[column] * gain[column]);
-                for (group, sum) in residual.as_chunks::<SQUARE_GROUP>().0.iter().zip(squares) {
-                    *sum = simd::sum(group, |value| value * value);
-                }
+                derive_operand(residual, gain, precision, operand, squares);
             },
         )
     });

@@ -16,7 +16,6 @@ use crate::backend::{Element, Parts};
 use crate::checkpoint::Tensor;
 use crate::settings::Dtype;
 
-const MOST_TASK_PANELS: usize = 128;
 /// Panels that are copied before the checkpoint's own pages are let go.
 const LOAD_PANELS: usize = 256;
 /// Panels that are unpacked at once: enough to keep the adders busy, and few enough for the cache.
@@ -82,18 +81,6 @@ impl Weights {
 
     /// `out[p * rows + r]` becomes panel `first + p` times operand row `r`.
     pub fn multiply(&self, simd: Simd, first: usize, operand: &[f32], out: &mut [Outputs]) {
-        let rows = operand.len() / self.columns;
-        // Each thread gets as many tasks, since a small product ends before any can be stolen.
-        let panels = out.len() / rows;
-        let tasks =
-            panels.div_ceil(MOST_TASK_PANELS).next_multiple_of(rayon::current_num_threads());
-        let each = panels.div_ceil(tasks);
-        let tasks = out.par_chunks_mut(each * rows).enumerate();
-        tasks.for_each(|(task, out)| self.multiply_alone(simd, first + task * each, operand, out));
-    }
-
-    /// As `multiply`, on this thread.
-    fn multiply_alone(&self, simd: Simd, first: usize, operand: &[f32], out: &mut [Outputs]) {
         let Self { precision, columns, .. } = *self;
         let count = out.len() / (operand.len() / columns);
         let exact = |panels: &[f32], out: &mut _| panel::portable(panels, operand, columns, out);
