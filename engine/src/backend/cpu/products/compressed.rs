@@ -5,13 +5,11 @@ use std::hint::cold_path;
 
 use bytemuck::{cast, cast_slice_mut};
 
-use super::{Panels, Tile, multiply, prefetch};
+use super::{AHEAD_LINES, Panels, Tile, multiply, prefetch};
 use crate::backend::cpu::compressed::{Compressed, GROUP_COLUMNS, Line, Panel};
 use crate::backend::cpu::panel::{Outputs, PANEL};
 use crate::backend::cpu::vectors::{Avx2, Avx512Bf16, Vectors};
 use crate::backend::cpu::with_thread_buffer;
-
-const AHEAD_LINES: usize = 96;
 
 /// As [`super::bf16`], for the panels from the `first`.
 pub fn compressed<V: Vectors>(
@@ -127,7 +125,6 @@ impl<const PAIRED: bool> Panels for Stored<'_, PAIRED> {
         let groups = tile.columns / if PAIRED { GROUP_COLUMNS / 2 } else { GROUP_COLUMNS };
         let mut readers = panels.map(|panel| Reader::of(matrix.panel(first + panel)));
         assert!(readers.iter().all(|reader| reader.panel.raw.len() == groups));
-        // One stream in the order of memory, which reaches the next tile's panels before they start.
         let ahead = readers[P - 1].next.wrapping_add(AHEAD_LINES);
         for group in 0..groups {
             (0..3 * P).for_each(|line| prefetch(ahead.wrapping_add(3 * P * group + line)));

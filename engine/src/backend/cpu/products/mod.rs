@@ -19,6 +19,9 @@ pub use self::quantized::packed;
 use super::panel::{Outputs, PANEL};
 use super::vectors::Vectors;
 
+/// A tile prefetches one stream, in the order of memory, from so many cache lines into its last panel. That
+/// reaches the next tile's panels before they start.
+const AHEAD_LINES: usize = 96;
 /// The panels that meet every operand row before the next ones do. The cache holds them.
 const BATCH: usize = 4;
 

@@ -2,15 +2,12 @@
 
 use bytemuck::cast;
 
-use super::{Panels, Tile, multiply, prefetch};
+use super::{AHEAD_LINES, Panels, Tile, multiply, prefetch};
 use crate::backend::cpu::panel::{Outputs, PANEL, place};
 use crate::backend::cpu::unpack::PackedTile;
 use crate::backend::cpu::vectors::Vectors;
 use crate::backend::packed::Strip;
 use crate::checkpoint::quant::GROUP;
-
-/// How far ahead of the loads to prefetch, over all the strips of a tile.
-const AHEAD_LINES: usize = 32;
 
 /// As [`super::bf16`].
 pub fn packed<V: Vectors>(
@@ -54,7 +51,11 @@ impl<const LOW: usize, const HIGH: usize> Panels for Packed<'_, LOW, HIGH> {
             offsets: [vectors.splat(0); P],
             levels: strip.quant.level_bytes().map(|levels| cast([levels; 4])),
         };
+        let ahead = strips[P - 1].as_ptr().wrapping_add(AHEAD_LINES * PANEL);
+        let tile_words = P * strip.words() / strip.tiles;
         for index in 0..strip.tiles {
+            let ahead = ahead.wrapping_add(index * tile_words);
+            (0..P * (LOW + HIGH + 1)).for_each(|line| prefetch(ahead.wrapping_add(line * PANEL)));
             let first = index * GROUP;
             unpacker.start_half(vectors, strip, strips, index, 0);
             // SAFETY: the strip's tiles make up `columns`.
@@ -101,9 +102,6 @@ impl<'a, V: Vectors, const P: usize, const LOW: usize, const HIGH: usize>
             self.planes[p] = &packed.planes[..LOW + HIGH];
             self.steps[p] = cast(steps);
             self.offsets[p] = vectors.multiply(cast(minimums), vectors.splat((-1f32).to_bits()));
-            for line in 0..(1 - half) * (LOW + HIGH + 1) {
-                prefetch(packed.planes.as_ptr().wrapping_add(AHEAD_LINES / P + line));
-            }
         }
     }
 
