@@ -81,10 +81,8 @@ impl Product {
             return Tiling::all_pipelined().min_by_key(cost).expect("there are some");
         }
         let tiling = Tiling::fallback(phase, rows, quantized, architecture);
-        if phase == Phase::Decode && rows > 16 && quantized && is_hopper(architecture) {
-            // Unpacking needs every processor, and wider tiles read less of the operand.
-            let tiles = (outputs / 16 / processors).clamp(1, 4) as u8;
-            return Tiling { tiles: [tiles, 2], depth: 2, ..tiling };
+        if phase == Phase::Decode && quantized && is_hopper(architecture) {
+            return tiling.spread(outputs.div_ceil(16), rows, processors);
         }
         tiling
     }

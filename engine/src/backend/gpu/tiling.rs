@@ -76,6 +76,19 @@ impl Tiling {
         Self { staged, pipelined: false, waves, tiles, depth, ahead, lead: 0 }
     }
 
+    /// Fits a quantised decode product of so many strips to Hopper, where unpacking needs every processor.
+    pub fn spread(self, strips: usize, rows: usize, processors: usize) -> Self {
+        let each = strips.div_ceil(processors).min(4) as u8;
+        match (rows, each) {
+            // Small thread blocks start while the kernel before runs, and would crowd onto few processors.
+            (..=16, 2) => Self { waves: [2, 1], depth: 6, ahead: 0, lead: 3, ..self },
+            (..=16, 4) => Self { depth: 3, ahead: 0, ..self },
+            (..=16, _) => self,
+            // Wider tiles read less of the operand.
+            _ => Self { tiles: [each, 2], depth: if each > 2 { 2 } else { 4 }, ..self },
+        }
+    }
+
     /// For the products of experts. A thread block takes one segment of rows.
     pub fn routed(
         phase: Phase,
