@@ -62,7 +62,7 @@ struct Product {
 struct Corner { u32 block_row, block_tile, row, tile; };
 
 DEVICE Corner corner(u32 rows) {
-  const u32 row_blocks = (rows + BLOCK_ROWS - 1) / BLOCK_ROWS, group = wave() / K_WAVES;
+  const u32 row_blocks = NARROW && !ROUTED ? 1 : (rows + BLOCK_ROWS - 1) / BLOCK_ROWS, group = wave() / K_WAVES;
   return {block_index() % row_blocks * BLOCK_ROWS, block_index() / row_blocks * N_TILES * N_WAVES,
           group / N_WAVES * M_TILES * 16, group % N_WAVES * N_TILES};
 }
@@ -72,30 +72,37 @@ DEVICE const u16* operand_strip(const u16* operand, u32 tile, u32 rows) {
   return operand + u64(smaller(tile, (rows - 1) / 16)) * STEPS * TILE;
 }
 
-// Eight lanes to a row.
+// A row's squares are summed as by a whole wave: lane `l` takes groups `l, l + 32, ...`, and the lanes are
+// then added pairwise, neighbours first. Where rows outnumber waves, a lane stands for WIDTH of those.
 DEVICE void compute_scales(float* scales, Product product, u32 first) {
   if (!IS_NORMED) return;
+  constexpr u32 GROUPS = INPUTS / 16, LOADS = (GROUPS + 31) / 32;
+  constexpr u32 WIDTH = NARROW && WAVES >= 8 ? 1 : GROUPS % 4 == 0 ? 4 : 2, LANES = 32 / WIDTH;
   // So many load before any is added, or each would wait for the one before.
-  constexpr u32 GROUPS = INPUTS / 16, AT_ONCE = GROUPS < 160 ? (GROUPS + 7) / 8 : 20;
-  for (u32 row = thread_index() / 8; row < BLOCK_ROWS; row += THREADS / 8) {
-    float sum = 0;
-    if (first + row < product.rows) {
-      const float* squares = product.squares + u64(first + row) * GROUPS + lane() % 8;
+  constexpr u32 AT_ONCE = LOADS * WIDTH < 20 ? LOADS : 20 / WIDTH;
+  struct alignas(4 * WIDTH) Squares { float of[WIDTH]; };
+  const u32 end = WIDTH == 1 ? product.rows - first : BLOCK_ROWS, own_group = lane() % LANES * WIDTH;
 #pragma unroll 1
-      for (u32 start = 0; start < GROUPS; start += 8 * AT_ONCE) {
-        float own[AT_ONCE];
+  for (u32 row = thread_index() / LANES; row < end; row += THREADS / LANES) {
+    const float* squares = product.squares + u64(smaller(first + row, product.rows - 1)) * GROUPS + own_group;
+    Squares sums = {};
+#pragma unroll 1
+    for (u32 start = 0; start < GROUPS; start += 32 * AT_ONCE) {
+      Squares own[AT_ONCE] = {};
 #pragma unroll
-        for (u32 i = 0; i < AT_ONCE; i++) {
-          const bool exists = GROUPS % (8 * AT_ONCE) == 0 || start + 8 * i + lane() % 8 < GROUPS;
-          own[i] = exists ? squares[start + 8 * i] : 0;
-        }
-        keep_order();
+      for (u32 i = 0; i < AT_ONCE; i++)
+        if (GROUPS % (32 * AT_ONCE) == 0 || start + 32 * i + own_group < GROUPS)
+          own[i] = *(const Squares*)(squares + start + 32 * i);
+      keep_order();
 #pragma unroll
-        for (u32 i = 0; i < AT_ONCE; i++) sum += own[i];
-      }
+      for (u32 i = 0; i < AT_ONCE * WIDTH; i++) sums.of[i % WIDTH] += own[i / WIDTH].of[i % WIDTH];
     }
-    sum = lane_sum<8>(sum);
-    if (lane() % 8 == 0) scales[row] = inverse_rms(sum, INPUTS, product.epsilon);
+#pragma unroll
+    for (u32 apart = 1; apart < 32; apart *= 2)
+#pragma unroll
+      for (u32 i = 0; i < WIDTH; i += 2 * apart)
+        sums.of[i] += apart < WIDTH ? sums.of[(i + apart) % WIDTH] : shuffle_xor(sums.of[i], apart / WIDTH);
+    if (own_group == 0) scales[row] = inverse_rms(sums.of[0], INPUTS, product.epsilon);
   }
 }
 

@@ -78,6 +78,7 @@ DEVICE u32 narrow_pair(float low, float high) {
 }
 // Replaces each byte of `indices`, which is below 8, with that byte of the two words.
 DEVICE u32 pick_bytes(u32 low, u32 high, u32 indices) { return __builtin_amdgcn_perm(high, low, indices); }
+DEVICE u32 rotated_left(u32 word, u32 bits) { return word << bits % 32 | word >> -bits % 32; }
 DEVICE Part load_once(const Part* part) { return __builtin_nontemporal_load(part); }
 DEVICE u32 load_once(const u32* word) { return __builtin_nontemporal_load(word); }
 DEVICE Part load_streamed(const Part* part) { return *part; }
@@ -163,6 +164,7 @@ DEVICE void multiply(Accumulator& sum, const Fragment& a, const Fragment& b) {
   }
 }
 
+#define ROWS_LIE_IN_QUADS 0
 // A share is half of row `lane % 16`.
 struct Share { Part parts[2]; };
 DEVICE u32 share_index(int part) { return lane() % 16 * 4 | lane() / 16 * 2 | part; }
@@ -237,7 +239,12 @@ DEVICE float byte_times(u32 word, int byte, float factor) {
 }
 // Quicker still, a byte alone is a subnormal. A step in the other unit brings it back into range.
 constexpr float CODE_UNIT = 0x1p-149f, STEP_UNIT = 0x1p100f;
-DEVICE float byte_code(u32 word, int byte) { return float_of(__byte_perm(word, 0, 0x4440 + byte)); }
+// A dot product picks every other byte, since it runs in another unit than a permutation.
+DEVICE float byte_code(u32 word, int byte) {
+  u32 code = __byte_perm(word, 0, 0x4440 + byte);
+  if (byte % 2 == 0) asm("dp4a.u32.u32 %0, %1, %2, 0;" : "=r"(code) : "r"(word), "r"(1 << 8 * byte));
+  return float_of(code);
+}
 DEVICE u32 narrow_pair(float low, float high) {
   u32 pair;
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
@@ -246,6 +253,7 @@ DEVICE u32 narrow_pair(float low, float high) {
 DEVICE u32 pick_bytes(u32 low, u32 high, u32 indices) {
   return __byte_perm(low, high, __byte_perm(indices | indices >> 4, 0, 0x4420));
 }
+DEVICE u32 rotated_left(u32 word, u32 bits) { return __funnelshift_l(word, word, bits); }
 DEVICE u32 take_ticket(u32* counter) { return atomicAdd(counter, 1); }
 DEVICE void device_fence() { __threadfence(); }
 DEVICE void keep_order() {}
@@ -339,6 +347,9 @@ DEVICE void multiply(Accumulator& sum, const Fragment& a, const Fragment& b) {
 
 // A share is the same as a fragment.
 typedef Fragment Share;
+#define ROWS_LIE_IN_QUADS 1
+// The value of that lane among this one's four.
+DEVICE float from_quad(float value, u32 source) { return __shfl_sync(0xffffffff, value, source, 4); }
 DEVICE u32 share_index(int part) { return part_index(part); }
 DEVICE u32 other_row(u32 row) { return row % 8 / 2 * 8 + row / 8 * 2 + row % 2; }
 DEVICE int share_half(int, int column) { return column / 4; }

@@ -46,6 +46,8 @@ DEVICE Fragment unpack(const Packed& packed) { return packed; }
 
 constexpr int LOW = BITS < 4 ? 2 : 4, HIGH = BITS - LOW;
 constexpr bool HAS_MINIMUM = SCALES == STEP_AND_MINIMUM || SCALES == FACTORS || SCALES == NARROW_FACTORS;
+// The four lanes of a quad may have parts of the same two rows. If four bytes make those rows' scales, each takes one.
+constexpr bool SHARES_SCALES = ROWS_LIE_IN_QUADS && (SCALES == FACTORS || SCALES == SIGNED_FACTORS);
 // A lane unpacks only its share, so that no weight is unpacked twice in a wave.
 struct Packed { u32 low[2], high[2], own[2], scales[2]; };
 struct alignas(8) Twins { u32 of[2]; };
@@ -79,9 +81,14 @@ DEVICE Packed fetch(const char* strip, const char* tile, u32 block) {
     const u32 index = share_index(part), row = index / 4 % 8, twin = index / 32;
     if (HIGH == 4) packed.high[part] = high[index];
     else if (HIGH > 0) packed.high[part] = narrow_word<HIGH>(high, index);
+    if (SHARES_SCALES) continue;
     if (SCALES == STEP_AND_MINIMUM) packed.scales[part] = narrow_word<1>(own, index);
     else packed.own[part] = own[row];
     if (K_TYPE) packed.scales[part] = blocks[row].of[twin];
+  }
+  if (SHARES_SCALES) {
+    packed.own[0] = SCALES == FACTORS ? ((const unsigned char*)own)[lane()] : ((const signed char*)own)[lane()];
+    packed.scales[0] = ((const u16*)blocks)[SCALES == FACTORS ? lane() : lane() / 2 * 2];
   }
   // Apart from the loads above, so that the compiler can merge those.
 #pragma unroll
@@ -93,30 +100,47 @@ DEVICE Packed fetch(const char* strip, const char* tile, u32 block) {
 // A step in STEP_UNITs, and a minimum in WEIGHT_UNITs.
 struct Scale { float step, least; };
 
-DEVICE Scale scale_of(u32 own, u32 both, u32 quarter) {
+DEVICE Scale own_scale(u32 own, u32 both, u32 half) {
   if (SCALES == STEP_AND_MINIMUM) return {from_half(both) * STEP_UNIT, from_half(both >> 16) * WEIGHT_UNIT};
-  const u32 of_half = own >> quarter / 2 * 8;
+  const u32 of_half = own >> half * 8;
   if (SCALES == NARROW_FACTORS) own = of_half & 15 | of_half << 4 & 0x0f00;
   if (HAS_MINIMUM)
     return {times_half(byte_times(own, 0, STEP_UNIT), both), times_half(byte_times(own, 1, WEIGHT_UNIT), both >> 16)};
   constexpr float FACTOR = UNIT * STEP_UNIT;
   float step = SCALES == WIDE_STEP ? widen(own) : from_half(K_TYPE ? both : own);
-  step *= K_TYPE ? byte_times(own ^ 0x8080, quarter / 2, FACTOR) - 128 * FACTOR : FACTOR;
+  step *= K_TYPE ? byte_times(own ^ 0x8080, half, FACTOR) - 128 * FACTOR : FACTOR;
   return {step, step * (ZERO * CODE_UNIT)};
 }
 
+DEVICE Scale scale_of(const Packed& packed, int part) {
+  // Which half of the tile's columns this part is in.
+  const u32 half = share_index(part) % 4 / 2;
+#if ROWS_LIE_IN_QUADS
+  if (SHARES_SCALES) {
+    const float unit = SCALES == FACTORS && lane() % 2 == 1 ? WEIGHT_UNIT : UNIT * STEP_UNIT;
+    const float own = times_half(int(packed.own[0]) * unit, packed.scales[0]);
+    if (SCALES == FACTORS) return {from_quad(own, 2 * part), from_quad(own, 2 * part + 1)};
+    const float step = from_quad(own, 2 * part + half);
+    return {step, step * (ZERO * CODE_UNIT)};
+  }
+#endif
+  const u32 first = share_index(part) / 32 * 2;
+  return own_scale(opaque(packed.own[part] >> first * 8), packed.scales[part], half);
+}
+
+// Whole waves call this.
 DEVICE Share unpack_share(const Packed& packed) {
   Share share;
 #pragma unroll
   for (int part = 0; part < 2; part++) {
-    const u32 quarter = share_index(part) % 4, first = share_index(part) / 32 * 2;
-    const auto [step, least] = scale_of(opaque(packed.own[part] >> first * 8), packed.scales[part], quarter);
+    const u32 quarter = share_index(part) % 4;
+    const auto [step, least] = scale_of(packed, part);
 #pragma unroll
     for (int odd = 0; odd < 2; odd++) {
       const u32 low = packed.low[part] >> (LOW == 4 ? 4 * odd : quarter % 2 * 4 + 2 * odd);
-      const u32 high = packed.high[part] >> (quarter * 2 + odd) * HIGH % 8;
+      const u32 high = rotated_left(packed.high[part], LOW - (quarter * 2 + odd) * HIGH % 8);
       const u32 codes =
-          levels(low & ((1 << LOW) - 1) * 0x01010101u | high << LOW & ((1 << HIGH) - 1) * (0x01010101u << LOW));
+          levels(low & ((1 << LOW) - 1) * 0x01010101u | high & ((1 << HIGH) - 1) * (0x01010101u << LOW));
 #pragma unroll
       for (int pair = 0; pair < 2; pair++) {
         float values[2];

@@ -7,7 +7,7 @@ use crate::backend::gpu::tiling::Tiling;
 /// `waves`, `tiles` and `depth`.
 type Shape = ([u8; 2], [u8; 2], u8);
 
-const DIRECT: [Shape; 18] = [
+const DIRECT: [Shape; 19] = [
     ([1, 1], [1, 1], 4),
     ([2, 1], [1, 1], 4),
     ([1, 1], [2, 1], 2),
@@ -21,6 +21,7 @@ const DIRECT: [Shape; 18] = [
     ([1, 1], [2, 2], 4),
     ([1, 1], [3, 2], 2),
     ([1, 1], [4, 2], 2),
+    ([1, 1], [5, 2], 2),
     ([1, 1], [2, 4], 2),
     ([2, 1], [1, 4], 3),
     ([2, 1], [2, 4], 2),
