@@ -106,6 +106,24 @@ fn a_prefix_cache_is_the_same_in_both_arms() {
     );
 }
 
+#[test]
+fn a_prefix_cache_may_be_the_declared_switch_if_it_has_hits() {
+    fn switch(journal: &mut Journal, cached_tokens: u64) {
+        ask_for_a_cache(journal, &["a"]);
+        let obligation = &mut journal.accept().against[0];
+        obligation.switches = vec!["prefix-cache".into()];
+        obligation.witness = Some("cached_tokens".to_owned().into());
+        let legs = journal.legs.iter_mut().filter(|leg| leg.turn.arm == id("a"));
+        for level in legs.flat_map(|leg| &mut leg.levels) {
+            level.answer.summary.counters.insert("cached_tokens".into(), cached_tokens);
+        }
+    }
+    check(
+        "nothing",
+        &[(|it| switch(it, 32), Accepted, ""), (|it| switch(it, 0), NotAccepted, "had no effect")],
+    );
+}
+
 fn ask_for_a_cache(journal: &mut Journal, arms: &[&str]) {
     for arm in arms {
         journal.gate().trial_mut(arm).settings.insert("prefix-cache".into(), "on".into());
