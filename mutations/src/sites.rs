@@ -92,7 +92,13 @@ impl Visit<'_> for Sites {
 
     fn visit_item_const(&mut self, _: &syn::ItemConst) {}
     fn visit_impl_item_const(&mut self, _: &syn::ImplItemConst) {}
-    fn visit_item_static(&mut self, _: &syn::ItemStatic) {}
+    /// Only the closure of a lazy static runs later.
+    fn visit_item_static(&mut self, item: &syn::ItemStatic) {
+        if let Expr::Call(call) = &*item.expr {
+            let closures = call.args.iter().filter(|it| matches!(it, Expr::Closure(_)));
+            closures.for_each(|closure| self.visit_expr(closure));
+        }
+    }
     fn visit_generic_argument(&mut self, _: &syn::GenericArgument) {}
     fn visit_pat(&mut self, _: &syn::Pat) {}
     fn visit_type(&mut self, _: &syn::Type) {}
@@ -125,6 +131,7 @@ mod tests {
 
     const TEXT: &str = "// Größe
         const LIMIT: usize = 4 << 2;
+        static LAZY: LazyLock<u8> = LazyLock::new(|| 6 >> 1);
         fn chain(a: usize) -> usize { let b = a + 2 * (a - 1); b }
         fn opaque(a: usize) -> impl Iterator<Item = usize> { 0..a / 3 }
         fn bound(a: Option<u8>) { if let Some(b) = a && b > 1 { drop([b; 5 % 2]) } }
@@ -135,12 +142,13 @@ mod tests {
         let sites = Sites::of(TEXT).unwrap();
         for (edit, site) in [
             ("<<", None),
+            (">>", Some("6 >> 1")),
             ("*", Some("a + 2 * (a - 1)")),
             ("- 1", Some("a - 1")),
             ("let b = a + 2 * (a - 1); b", Some("let b = a + 2 * (a - 1); b")),
             ("0..a / 3", None),
             ("/ 3", Some("a / 3")),
-            ("> 1", Some("b > 1")),
+            ("b > 1", Some("b > 1")),
             ("%", Some("if let Some(b) = a && b > 1 { drop([b; 5 % 2]) }")),
             ("a.is_power_of_two()", Some("a.is_power_of_two()")),
             ("1 => 8,", Some("match a { 0 if a.is_power_of_two() => 7, 1 => 8, _ => 9 }")),

@@ -33,17 +33,27 @@ def random_blocks(kind):
     return blocks[is_usual][:count].reshape(ROWS, -1)
 
 
-def unpacked(model, precision):
+def replies(model, precision, tokens, kind):
     command = [os.environ["PROOFMARK_ENGINE"], "protocol", f"--backend={BACKEND}"]
     command += [f"--model={model}", f"--precision={precision}", "--slots=1", "--prefill-chunk=4"]
-    job = {
-        "taps": {"concurrency": 1, "requests": [{"prompt_ids": [*range(ROWS)], "max_tokens": 1}]}
-    }
+    job = {"taps": {"concurrency": 1, "requests": [{"prompt_ids": tokens, "max_tokens": 1}]}}
     printed = subprocess.run(
         command, input=json.dumps(job), text=True, stdout=-1, check=True
     ).stdout
-    taps = [reply["tap"] for reply in map(json.loads, printed.splitlines()) if "tap" in reply]
-    return np.stack([np.frombuffer(base64.b64decode(tap["values"]), "<f4")[:WIDTH] for tap in taps])
+    found = [reply[kind] for reply in map(json.loads, printed.splitlines()) if kind in reply]
+    return np.stack([np.frombuffer(base64.b64decode(it["values"]), "<f4")[:WIDTH] for it in found])
+
+
+def check_vector(folder, kind, blocks):
+    """Gains are unpacked at load. Between ones and an identity, the last are the logits."""
+    writer = gguf.GGUFWriter(Path(folder) / f"{kind.name}-gains.gguf", "llama")
+    writer.add_tensor("token_embd.weight", np.ones((WIDTH, WIDTH), np.float32))
+    writer.add_tensor("output.weight", np.eye(WIDTH, dtype=np.float32))
+    writer.add_tensor("output_norm.weight", blocks, raw_dtype=kind)
+    write_zero_model(writer, WIDTH, WIDTH)
+    wanted = nearest_bf16(gguf.dequantize(blocks, kind))
+    is_same = np.allclose(replies(writer.path, "bf16", [0], "logits")[0], wanted, rtol=1e-4, atol=0)
+    assert is_same, f"{kind.name} unpacks differently as a vector"
 
 
 def nearest_bf16(values):
@@ -63,8 +73,11 @@ def main():
             wanted = {"bf16": nearest_bf16(exact)} | ({"f32": exact} if BACKEND == "cpu" else {})
             for precision, values in wanted.items():
                 # The sign of a zero is left open.
-                wrong = np.argwhere(unpacked(writer.path, precision) != values)
+                wrong = np.argwhere(
+                    replies(writer.path, precision, [*range(ROWS)], "tap") != values
+                )
                 assert not len(wrong), f"{name} unpacks differently in {precision}, at {wrong[0]}"
+            check_vector(folder, kind, blocks[0])
     print(f"{len(TYPES)} types unpack alike")
 
 

@@ -33,7 +33,8 @@ def write_zero_model(writer: gguf.GGUFWriter, width: int, tokens: int) -> None:
     shapes |= {name: (width,) for name in ("output_norm", "blk.0.attn_norm", "blk.0.ffn_norm")}
     shapes["output" if writer.tensors[0] else "token_embd"] = (tokens, width)
     for name, shape in shapes.items():
-        writer.add_tensor(f"{name}.weight", np.zeros(shape, np.float32))
+        if f"{name}.weight" not in writer.tensors[0]:
+            writer.add_tensor(f"{name}.weight", np.zeros(shape, np.float32))
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

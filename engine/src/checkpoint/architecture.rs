@@ -1,7 +1,10 @@
 //! The values of `model_type` that this engine runs, and what each implies in transformers.
 
+use std::sync::LazyLock;
+
 use super::family::Family;
 
+#[derive(Clone, Copy)]
 pub struct Architecture {
     pub model_type: &'static str,
     /// As llama.cpp's converter names it. Two architectures that share a name are read as the first.
@@ -36,73 +39,76 @@ pub enum Experts {
     Granite,
 }
 
-const LLAMA: Architecture = Architecture {
-    model_type: "llama",
-    in_gguf: "llama",
-    family: Family::Llama,
-    head_size: None,
-    kv_heads: None,
-    window: Window::Given(None),
-    has_biases: false,
-    experts: None,
-};
-const QWEN2: Architecture = Architecture {
-    model_type: "qwen2",
-    in_gguf: "qwen2",
-    kv_heads: Some(32),
-    window: Window::Switched,
-    has_biases: true,
-    ..LLAMA
-};
-const QWEN3: Architecture = Architecture {
-    model_type: "qwen3",
-    in_gguf: "qwen3",
-    family: Family::Qwen3,
-    head_size: Some(128),
-    window: Window::Switched,
-    ..LLAMA
-};
-const QWEN35: Architecture = Architecture {
-    model_type: "qwen3_5_text",
-    in_gguf: "qwen35",
-    family: Family::Qwen35,
-    head_size: Some(256),
-    ..QWEN3
-};
-
-pub static ARCHITECTURES: [Architecture; 8] = [
-    LLAMA,
-    Architecture {
-        model_type: "mistral",
-        kv_heads: Some(8),
-        window: Window::Given(Some(4096)),
-        ..LLAMA
-    },
-    QWEN2,
-    QWEN3,
-    QWEN35,
-    Architecture {
-        model_type: "granitemoe",
-        in_gguf: "granitemoe",
-        experts: Some(Experts::Granite),
-        ..LLAMA
-    },
-    Architecture {
-        model_type: "qwen3_moe",
-        in_gguf: "qwen3moe",
+/// It is built at run time, so that mutants can be woven into it.
+pub static ARCHITECTURES: LazyLock<[Architecture; 8]> = LazyLock::new(|| {
+    let llama = Architecture {
+        model_type: "llama",
+        in_gguf: "llama",
+        family: Family::Llama,
         head_size: None,
-        kv_heads: Some(4),
-        experts: Some(Experts::Qwen3),
-        ..QWEN3
-    },
-    Architecture {
-        model_type: "qwen3_5_moe_text",
-        in_gguf: "qwen35moe",
-        kv_heads: Some(2),
-        experts: Some(Experts::Qwen35),
-        ..QWEN35
-    },
-];
+        kv_heads: None,
+        window: Window::Given(None),
+        has_biases: false,
+        experts: None,
+    };
+    let qwen2 = Architecture {
+        model_type: "qwen2",
+        in_gguf: "qwen2",
+        kv_heads: Some(32),
+        window: Window::Switched,
+        has_biases: true,
+        ..llama
+    };
+    let qwen3 = Architecture {
+        model_type: "qwen3",
+        in_gguf: "qwen3",
+        family: Family::Qwen3,
+        head_size: Some(128),
+        window: Window::Switched,
+        ..llama
+    };
+    let qwen35 = Architecture {
+        model_type: "qwen3_5_text",
+        in_gguf: "qwen35",
+        family: Family::Qwen35,
+        head_size: Some(256),
+        ..qwen3
+    };
+
+    [
+        llama,
+        Architecture {
+            model_type: "mistral",
+            kv_heads: Some(8),
+            window: Window::Given(Some(4096)),
+            ..llama
+        },
+        qwen2,
+        qwen3,
+        qwen35,
+        Architecture {
+            model_type: "granitemoe",
+            in_gguf: "granitemoe",
+            experts: Some(Experts::Granite),
+            ..llama
+        },
+        Architecture {
+            model_type: "qwen3_moe",
+            in_gguf: "qwen3moe",
+            head_size: None,
+            kv_heads: Some(4),
+            experts: Some(Experts::Qwen3),
+            ..qwen3
+        },
+        Architecture {
+            model_type: "qwen3_5_moe_text",
+            in_gguf: "qwen35moe",
+            kv_heads: Some(2),
+            experts: Some(Experts::Qwen35),
+            ..qwen35
+        },
+    ]
+});
 
 impl Architecture {
     /// Whether llama.cpp's converter puts the two halves of each query and key head in turn.

@@ -132,7 +132,9 @@ fn a_stored_token_opens_a_renamed_repository_on_a_busy_hub() {
     let home = tempfile::tempdir().unwrap();
     std::fs::write(home.path().join("token"), "secret\n").unwrap();
     let hub = serve(model.path().into(), |_| {});
-    fetch_model("owner/old", &hub, home.path(), "", "0").exits(0).says("the hub is busy");
+    let fetched = fetch_model("owner/old", &hub, home.path(), "", "0");
+    assert!(!fetched.stdout.is_empty(), "the model was not fetched: {}", fetched.stderr);
+    assert_eq!(fetched.exits(0).stderr.matches("the hub is busy: asking again in 0 s").count(), 2);
 }
 
 #[test]
@@ -140,12 +142,51 @@ fn a_tag_picks_one_gguf_file_which_then_serves_offline() {
     let [repository, home] = [(); 2].map(|()| tempfile::tempdir().unwrap());
     let sound = root().join("specs/fixtures/models/gguf/llama.gguf");
     std::fs::copy(sound, repository.path().join("tiny-Q4_K_M.gguf")).unwrap();
-    std::fs::write(repository.path().join("tiny-Q8_0.gguf"), "no model").unwrap();
+    let others = [
+        "tiny-Q8_0.gguf",
+        "tiny-UD-Q4_K_M.gguf",
+        "tiny-IQ4_K_M.gguf",
+        "tiny-Q4_K_M_XL.gguf",
+        "tiny-Q4_K_M.imatrix",
+        "mmproj-Q4_K_M.gguf",
+        "mtp-tiny-Q4_K_M.gguf",
+        "tiny-Q4_K_M-00002-of-00002.gguf",
+    ];
+    others
+        .iter()
+        .for_each(|name| std::fs::write(repository.path().join(name), "no model").unwrap());
     let hub = serve(repository.path().into(), |_| {});
     let fetch = |model, offline| fetch_model(model, &hub, home.path(), "secret", offline);
-    fetch("owner/tiny", "0").exits(3).says("several GGUF models").says("tiny-Q8_0.gguf");
-    let online = fetch("owner/tiny:q4_k_m", "0").exits(0);
+    let online = fetch("owner/tiny:q4_k_m", "0");
+    assert!(!online.stdout.is_empty(), "the tag did not pick its file: {}", online.stderr);
     assert!(!online.stderr.contains("Q8_0"), "another file was downloaded");
+    fetch("owner/tiny", "0").exits(3).says("several GGUF models").says("tiny-Q8_0.gguf");
     assert_eq!(fetch("owner/tiny:Q4_K_M", "1").exits(0).stdout, online.stdout);
     fetch("owner/tiny:Q8_0", "1").exits(3).says("unset HF_HUB_OFFLINE");
+}
+
+#[test]
+fn a_mistyped_path_is_named_and_the_hub_is_not_asked() {
+    let home = tempfile::tempdir().unwrap();
+    let hub = serve(home.path().into(), |_| {});
+    // Where the engine runs, `tests` is a folder.
+    for (model, has_owners_folder) in [
+        ("./gone", true),
+        ("tests/gone", true),
+        ("tests/e2e/gone", false),
+        (".gone/tiny", false),
+        ("owner/ti+ny", false),
+        ("owner/tiny.gguf", false),
+    ] {
+        let ran = fetch_model(model, &hub, home.path(), "", "0");
+        assert!(!ran.stderr.contains("HF_TOKEN"), "the hub was asked for {model}");
+        assert_eq!(ran.stderr.contains("makes it a path"), has_owners_folder, "{}", ran.stderr);
+        assert_eq!(
+            ran.stderr.contains("neither a folder"),
+            !model.ends_with(".gguf"),
+            "{}",
+            ran.stderr
+        );
+        ran.exits(2);
+    }
 }

@@ -16,7 +16,7 @@ const PANELS: usize = 7;
 fn check(vectors: impl Vectors) {
     let seeded = Seeded::centred(1, "dot", 1.0);
     let operand = Vec::from_iter((0..25 * COLUMNS).map(|at| seeded.value(at)));
-    for quant in &TYPES {
+    for quant in TYPES.iter() {
         let strip = Strip::new(quant, COLUMNS);
         // Every F16 among these words is finite, and no BF16 is near the subnormal ones.
         let floor = if quant.name == "MXFP4" { 0x2000_2000 } else { 0 };
