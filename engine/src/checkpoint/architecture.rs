@@ -64,6 +64,7 @@ pub static ARCHITECTURES: LazyLock<[Architecture; 8]> = LazyLock::new(|| {
         in_gguf: "qwen3",
         family: Family::Qwen3,
         head_size: Some(128),
+        kv_heads: Some(32),
         window: Window::Switched,
         ..llama
     };
@@ -72,6 +73,7 @@ pub static ARCHITECTURES: LazyLock<[Architecture; 8]> = LazyLock::new(|| {
         in_gguf: "qwen35",
         family: Family::Qwen35,
         head_size: Some(256),
+        kv_heads: Some(4),
         ..qwen3
     };
 
