@@ -1,7 +1,6 @@
 //! Products of compressed BF16 panels, which are expanded in registers.
 
 use std::array::from_fn;
-use std::hint::cold_path;
 
 use bytemuck::{cast, cast_slice_mut};
 
@@ -69,6 +68,11 @@ pub fn expand(vectors: Avx2, panel: Panel, out: &mut [[u16; PANEL]]) {
     )
 }
 
+/// The compiler keeps a branch that calls this out of the way.
+#[cold]
+#[inline(always)]
+fn mark_as_rare() {}
+
 /// Goes through a panel's groups.
 struct Reader<'a> {
     panel: Panel<'a>,
@@ -99,7 +103,7 @@ impl<'a> Reader<'a> {
                 vectors.look_up(table, vectors.and(vectors.shift(line(2), 4), nibbles)),
             ]
         } else {
-            cold_path();
+            mark_as_rare();
             self.next = start.wrapping_add(4);
             [line(2), line(3)]
         };
