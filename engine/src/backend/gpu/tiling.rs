@@ -81,10 +81,13 @@ impl Tiling {
         let each = strips.div_ceil(processors).min(4) as u8;
         match (rows, each) {
             // Small thread blocks start while the kernel before runs, and would crowd onto few processors.
-            (..=16, 2) => Self { waves: [2, 1], depth: 6, ahead: 0, lead: 3, ..self },
-            (..=16, 4) => Self { depth: 3, ahead: 0, ..self },
-            (..=16, _) => self,
+            (..=8, 2) => Self { waves: [2, 1], depth: 6, ahead: 0, lead: 3, ..self },
+            (..=16, 2) => Self { waves: [2, 1], depth: 5, ahead: 0, lead: 6, ..self },
+            (..=8, 4) => Self { depth: 3, ahead: 0, ..self },
+            (..=8, _) | (..=16, 1) => self,
             // Wider tiles read less of the operand.
+            (..=16, 3) => Self { tiles: [3, 1], depth: 3, ahead: 0, ..self },
+            (..=16, _) => Self { tiles: [2, 1], depth: 3, ahead: 0, lead: 6, ..self },
             _ => Self { tiles: [each, 2], depth: if each > 2 { 2 } else { 4 }, ..self },
         }
     }
