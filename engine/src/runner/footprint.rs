@@ -24,7 +24,7 @@ pub const NOWHERE: Buffer = Buffer { id: 0, offset_bytes: 0 };
 pub struct DryRun<F> {
     element: F,
     pub matrices: Vec<Matrix>,
-    /// The real load takes at least this many bytes.
+    /// The real load takes at least this many bytes, except that the CPU compresses most BF16 weights.
     bytes: usize,
 }
 

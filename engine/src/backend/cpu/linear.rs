@@ -32,7 +32,7 @@ fn take_pass(state: &State, op: &Linear, expert: usize, rows: Range<usize>) {
     let inputs = op.weight.columns;
     let outputs = op.outputs();
     let operand = state.arena.read::<f32>(op.operand);
-    let pass = Pass {
+    let product = Product {
         weights: &state.matrices[op.weight.id],
         first_panel: expert * outputs.div_ceil(PANEL),
         operand: &operand[rows.start * inputs..rows.end * inputs],
@@ -43,27 +43,26 @@ fn take_pass(state: &State, op: &Linear, expert: usize, rows: Range<usize>) {
     let scales = |norm| row_scales(state, norm, inputs, rows.start, rows.len());
     let write = |buffer| state.arena.write::<f32>(buffer);
     match op.finish {
-        Finish::Project { norm, out, stride } => pass.project(
+        Finish::Project { norm, out, stride } => product.project(
             Columns::of(&mut write(out), rows.clone(), [stride, outputs], PANEL),
             scales(norm),
         ),
-        Finish::Plain { out } => {
-            pass.project(Columns::of(&mut write(out), rows, [outputs; 2], PANEL), [1.0; PASS_ROWS])
-        }
-        Finish::Gated { norm, out } => pass.activate(
+        Finish::Plain { out } => product
+            .project(Columns::of(&mut write(out), rows, [outputs; 2], PANEL), [1.0; PASS_ROWS]),
+        Finish::Gated { norm, out } => product.activate(
             Columns::of(&mut write(out), rows.clone(), [outputs / 2; 2], PANEL),
             None,
             scales(norm),
         ),
         Finish::Up { norm, gates, out } => {
             let gates = &state.arena.read(gates)[rows.start * outputs..];
-            pass.activate(
+            product.activate(
                 Columns::of(&mut write(out), rows.clone(), [outputs; 2], PANEL),
                 Some(gates),
                 scales(norm),
             )
         }
-        Finish::Residual { gain, stream } => pass.add_to_stream(
+        Finish::Residual { gain, stream } => product.add_to_stream(
             [
                 Columns::of(&mut write(stream.residual), rows.clone(), [outputs; 2], PANEL),
                 Columns::of(&mut write(stream.operand), rows.clone(), [outputs; 2], PANEL),
@@ -80,7 +79,7 @@ fn take_pass(state: &State, op: &Linear, expert: usize, rows: Range<usize>) {
 }
 
 /// A few rows of the operand, on their way over one matrix or one expert's part of it.
-struct Pass<'a> {
+struct Product<'a> {
     weights: &'a Weights,
     first_panel: usize,
     operand: &'a [f32],
@@ -89,7 +88,7 @@ struct Pass<'a> {
     precision: Dtype,
 }
 
-impl Pass<'_> {
+impl Product<'_> {
     /// Multiplies `count` panels from each of `starts`. `finish` then gets their sums, as `[start][panel][row]`.
     #[inline(always)]
     fn multiply(&self, starts: &[usize], count: usize, finish: impl FnOnce(&[Outputs])) {
