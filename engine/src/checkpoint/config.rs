@@ -88,9 +88,10 @@ impl Config {
         let mlp = without_dense
             .map(|it| it.shared_width.unwrap_or(it.width))
             .or(fields.intermediate_size);
-        // A field that is null asks for a KV head to each head.
-        let usual_kv_heads =
-            architecture.kv_heads.filter(|_| json.get("num_key_value_heads").is_none());
+        // Each head has a KV head if the field is null, or if the usual number cannot share them out.
+        let usual_kv_heads = architecture.kv_heads.filter(|usual| {
+            json.get("num_key_value_heads").is_none() && heads.is_multiple_of(*usual)
+        });
         let usual_size = architecture.head_size.unwrap_or(fields.hidden_size / heads.max(1));
         let usual_share = if family == Family::Qwen35 { 0.25 } else { 1.0 };
         let mut shape = Shape {

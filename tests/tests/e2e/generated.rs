@@ -131,7 +131,7 @@ fn a_check_that_fails_with_no_mutant_kills_nothing() {
 #[test]
 fn a_slow_start_is_a_hang_on_a_cpu_and_not_where_kernels_are_compiled() {
     let project = project();
-    let slow = "{ std::thread::sleep(std::time::Duration::from_secs(6)); number(0) }";
+    let slow = "({ std::thread::sleep(std::time::Duration::from_secs(6)); number(0) })";
     for (backend, outcome) in [("cpu", "timed_out"), ("hip", "survived")] {
         project.write("spec.md", SPEC.replace("cpu", backend));
         project.write("catalogue/all.toml", catalogue(&[SUM]).replace("cpu", backend));

@@ -110,7 +110,7 @@ fn a_silent_config_has_the_defaults_of_its_architecture() {
             "intermediate_size": 16, "num_attention_heads": 64, "vocab_size": 16, "max_position_embeddings": 5000,
             "linear_num_key_heads": 1, "linear_num_value_heads": 1, "linear_key_head_dim": 32,
             "linear_value_head_dim": 32, "linear_conv_kernel_dim": 4, "num_experts": 2, "num_experts_per_tok": 1,
-            "moe_intermediate_size": 16, "shared_expert_intermediate_size": 16,
+            "rms_norm_eps": 1e-6, "moe_intermediate_size": 16, "shared_expert_intermediate_size": 16,
         });
         // A Qwen's window counts only with `use_sliding_window`.
         if model_type.starts_with("qwen") {
