@@ -85,6 +85,10 @@ KERNEL(THREADS) linear_direct(PRODUCT_ARGUMENTS) {
   compute_scales(scales, product, at.block_row);
 
   Accumulator sums[M_TILES][N_TILES] = {};
+#if defined(__AMDGCN__)
+  // This saves the compiled code a trip to memory.
+  if (IS_NORMED && !NARROW) pin(sums);
+#endif
   auto take = [&](int start, int turn, bool refill) {
     if (start + turn + lead == TURNS) release_next();
     if (BITS == 16 && ahead > 0 && start + turn + RING + ahead < turns) prefetch(ahead, turn + RING);
@@ -96,6 +100,8 @@ KERNEL(THREADS) linear_direct(PRODUCT_ARGUMENTS) {
     }
     if (refill && turn >= EARLY) fetch_weights(start, turn + RING);
     if (refill) fetch_operand(turn + RING);
+    // Left to mix these turns, AMD's compiler takes 7% more cycles. With a residual it takes fewer.
+    if (IS_NORMED && BITS < 16 && M_TILES == 1) keep_order();
   };
 #pragma unroll 1
   for (int start = 0; start < STEADY; start += RING) {

@@ -49,6 +49,7 @@ DEVICE float rounded_product(float a, float b) {
 #pragma clang fp contract(off)
   return a * b;
 }
+DEVICE float multiply_add(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 // The compiler knows nothing of the result, and so does not take it apart again.
 DEVICE u32 opaque(u32 word) {
   asm("" : "+v"(word));
@@ -226,6 +227,7 @@ DEVICE float reciprocal(float x) { return __fdividef(1, x); }
 DEVICE float binary_log(float x) { return log2f(x); }
 DEVICE float maximum(float a, float b) { return fmaxf(a, b); }
 DEVICE float rounded_product(float a, float b) { return __fmul_rn(a, b); }
+DEVICE float multiply_add(float a, float b, float c) { return __fmaf_rn(a, b, c); }
 DEVICE float from_half(u16 bits) {
   float value;
   asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));

@@ -46,7 +46,7 @@ DEVICE void rotate_head(Rotary rotary, Row row, u32 row_index, u32 head, Cached*
     low[pair] = i < HALF ? source[first_of(i)] : 0;
     high[pair] = i < HALF ? source[second_of(i)] : 0;
     if (BIASED && i < HALF) low[pair] += bias[first_of(i)], high[pair] += bias[second_of(i)];
-    squares += rounded_product(low[pair], low[pair]) + rounded_product(high[pair], high[pair]);
+    squares = multiply_add(low[pair], low[pair], multiply_add(high[pair], high[pair], squares));
   }
   const float scale = inverse_rms(lane_sum<32>(squares), SIZE, rotary.epsilon);
   const u32 token = row.cache_row % BLOCK_TOKENS, kv_head = (head - HEADS) % KV_HEADS;
@@ -63,8 +63,8 @@ DEVICE void rotate_head(Rotary rotary, Row row, u32 row_index, u32 head, Cached*
       continue;
     }
     if (NORMED) a = a * scale * low_gain[pair], b = b * scale * high_gain[pair];
-    const float first = rounded_product(a, cos[pair]) - rounded_product(b, sin[pair]);
-    const float second = rounded_product(b, cos[pair]) + rounded_product(a, sin[pair]);
+    const float first = multiply_add(a, cos[pair], -b * sin[pair]);
+    const float second = multiply_add(b, cos[pair], a * sin[pair]);
     if (is_query) {
       store_query(i, MULTIPLIED ? first * rotary.query_multiplier : first);
       store_query(j, MULTIPLIED ? second * rotary.query_multiplier : second);
