@@ -9,6 +9,7 @@ mod campaign;
 mod chain;
 mod commands;
 mod conform;
+mod defaults;
 mod docs;
 mod evidence;
 mod explain;
