@@ -75,12 +75,6 @@ DEVICE void produce(Shared& block, Cursors& at, Span span, const u32* blocks, co
 // For each of a lane's two queries. The mass is that of this lane's keys alone.
 struct Running { float peak[2], mass[2], decay[2]; };
 
-// Below 2^-126 it gives zero, and so takes one instruction.
-DEVICE float small_power_of_two(float x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
-
 // Turns a turn's scores into its weights. The keys start at position `first`.
 DEVICE void weigh(Running& running, Accumulator (&scores)[KEY_TILES][1], Span span, const Query (&own)[2], u32 first) {
   auto each_score = [&](auto act) {
@@ -98,12 +92,12 @@ DEVICE void weigh(Running& running, Accumulator (&scores)[KEY_TILES][1], Span sp
 #pragma unroll
     for (u32 mask = 1; mask < 4; mask *= 2) peaks[part] = maximum(peaks[part], shuffle_xor(peaks[part], mask));
     const float peak = maximum(running.peak[part], rounded_product(peaks[part], score_scale()));
-    running.decay[part] = small_power_of_two(running.peak[part] - peak);
+    running.decay[part] = power_of_two(running.peak[part] - peak);
     running.peak[part] = peak;
     running.mass[part] = rounded_product(running.mass[part], running.decay[part]);
   }
   each_score([&](float& score, int part, int) {
-    score = small_power_of_two(__fmaf_rn(score, score_scale(), -running.peak[part]));
+    score = power_of_two(__fmaf_rn(score, score_scale(), -running.peak[part]));
     running.mass[part] += score;
   });
 }

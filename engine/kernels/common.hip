@@ -20,12 +20,6 @@ DEVICE float exponential(float x) { return power_of_two(x * LOG2_E); }
 DEVICE float sigmoid(float x) { return reciprocal(1 + exponential(-x)); }
 DEVICE float widen(u16 value) { return float_of(u32(value) << 16); }
 
-// To the nearest BF16, ties to even. The carry would turn some NaNs into zero.
-DEVICE u16 narrow(float value) {
-  const u32 bits = bits_of(value);
-  return value != value ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-}
-
 // The sum over each aligned group of `WIDTH` lanes, in all of them.
 template <u32 WIDTH>
 DEVICE float lane_sum(float value) {

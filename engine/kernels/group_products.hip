@@ -73,14 +73,6 @@ DEVICE void close_group_products() { asm volatile("wgmma.commit_group.sync.align
 template <int OPEN = 0>
 DEVICE void await_group_products() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(OPEN) : "memory"); }
 
-// The compiler moves no use of the sums past this.
-template <int M, int N>
-DEVICE void pin(Accumulator (&sums)[M][N]) {
-#pragma unroll
-  for (int i = 0; i < M * N * 8; i++)
-    asm volatile("" : "+f"(sums[i / 8 / N][i / 8 % N][i % 8])::"memory");
-}
-
 // Adjacent tiles, swizzled in rows of 64 bytes, with 512 bytes to every eight rows. It counts in
 // parts: 64 to a tile, and two to 16 columns.
 DEVICE u64 describe_tiles(const Part* tiles, u32 first, int half) {

@@ -21,7 +21,7 @@ constexpr int QUADS = (N_TILES * 2 + K_WAVES - 1) / K_WAVES;
 
 // The rows of experts come in segments of BLOCK_ROWS, and `outputs` are those of one expert. A block
 // learns its weights from the kernels before it, so it can load none early.
-#ifdef ROUTED
+#if ROUTED
 #define SEGMENTS , const Segment* segments
 #define TAKE_SEGMENT(at)                                          \
   release_next();                                                 \
@@ -61,9 +61,9 @@ struct Product {
 // The first row, and the first row of weight tiles, of a block and of a wave within it.
 struct Corner { u32 block_row, block_tile, row, tile; };
 
-DEVICE Corner corner(u32 rows) {
+DEVICE Corner corner(u32 block, u32 rows) {
   const u32 row_blocks = NARROW && !ROUTED ? 1 : (rows + BLOCK_ROWS - 1) / BLOCK_ROWS, group = wave() / K_WAVES;
-  return {block_index() % row_blocks * BLOCK_ROWS, block_index() / row_blocks * N_TILES * N_WAVES,
+  return {block % row_blocks * BLOCK_ROWS, block / row_blocks * N_TILES * N_WAVES,
           group / N_WAVES * M_TILES * 16, group % N_WAVES * N_TILES};
 }
 

@@ -14,16 +14,15 @@ constexpr int TURN = K_WAVES * TILE, TURN_BYTES = K_WAVES * TILE_BYTES;
 // Unpacking bounds a quantised decode step, so these turns are unpacked while the kernel before ends.
 // No loop is then left, which only a product of moderate width can afford.
 constexpr bool UNPACKS_EARLY = KERNELS_OVERLAP && !ROUTED && BITS < 16 && K_WAVES > 1 && STEPS / K_WAVES >= RING && TURNS <= 64;
-constexpr int EARLY = !UNPACKS_EARLY ? 0 : RING > 4 && N_TILES == 1 ? 4 : 2;
+constexpr int EARLY = !UNPACKS_EARLY ? 0 : N_TILES > 1 || !NARROW && RING <= 4 ? 2 : RING < 4 ? RING : 4;
+// A few rows of operand come from L1 or L2, and so leave registers for more weights.
+constexpr int OPERAND_RING = UNPACKS_EARLY && NARROW && RING > 2 ? (RING + 1) / 2 : RING;
 // So many turns come in whole rounds of the ring, with every wave's refill in range.
 constexpr int STEADY = UNPACKS_EARLY || STEPS / K_WAVES < RING ? 0 : (STEPS / K_WAVES / RING - 1) * RING;
 
-KERNEL(THREADS) linear_direct(PRODUCT_ARGUMENTS) {
-  SHARED Partial partials[WAVES];
-  SHARED float scales[BLOCK_ROWS];
-  const Corner at = corner(rows);
-  TAKE_SEGMENT(at);
-  const Product product = PRODUCT;
+DEVICE void multiply_directly(Product product, Corner at, const u16* operand, const char* weights, u32 ahead,
+                              u32 lead, Partial* partials, float* scales) {
+  const u32 rows = product.rows, outputs = product.outputs;
   const u32 k = wave() % K_WAVES, first_row = at.block_row + at.row;
   const u32 turns = STEPS % K_WAVES == 0 ? TURNS : (STEPS + K_WAVES - 1 - k) / K_WAVES;
   const char *strips[N_TILES], *a[N_TILES];
@@ -39,7 +38,7 @@ KERNEL(THREADS) linear_direct(PRODUCT_ARGUMENTS) {
 
   // These count turns from `start`, where `a` and `b` stand.
   Packed ring_a[RING][N_TILES];
-  Fragment ring_b[RING][M_TILES];
+  Fragment ring_b[OPERAND_RING][M_TILES];
   auto fetch_weights = [&](u32 start, int turn) {
 #pragma unroll
     for (int n = 0; n < N_TILES; n++)
@@ -49,7 +48,7 @@ KERNEL(THREADS) linear_direct(PRODUCT_ARGUMENTS) {
   auto fetch_operand = [&](int turn) {
 #pragma unroll
     for (int m = 0; m < M_TILES; m++)
-      ring_b[turn % RING][m] = load<NARROW, STAGEABLE>(b[m] + turn * TURN, NARROW ? rows - (ROUTED ? at.block_row : 0) : 16);
+      ring_b[turn % OPERAND_RING][m] = load<NARROW, STAGEABLE>(b[m] + turn * TURN, NARROW ? rows - (ROUTED ? at.block_row : 0) : 16);
   };
   auto prefetch = [&](int first, int turn) {
 #pragma unroll
@@ -79,16 +78,14 @@ KERNEL(THREADS) linear_direct(PRODUCT_ARGUMENTS) {
   }
   await_previous();
 #pragma unroll
-  for (int turn = 0; turn < RING; turn++)
+  for (int turn = 0; turn < OPERAND_RING; turn++)
     if (turn < turns) fetch_operand(turn);
   const Addends addends = load_addends(product, at, 0);
   compute_scales(scales, product, at.block_row);
 
   Accumulator sums[M_TILES][N_TILES] = {};
-#if defined(__AMDGCN__)
-  // This saves the compiled code a trip to memory.
+  // This saves AMD's code a trip to memory.
   if (IS_NORMED && !NARROW) pin(sums);
-#endif
   auto take = [&](int start, int turn, bool refill) {
     if (start + turn + lead == TURNS) release_next();
     if (BITS == 16 && ahead > 0 && start + turn + RING + ahead < turns) prefetch(ahead, turn + RING);
@@ -96,10 +93,10 @@ KERNEL(THREADS) linear_direct(PRODUCT_ARGUMENTS) {
     for (int n = 0; n < N_TILES; n++) {
       const Fragment tile = turn < EARLY ? early[smaller(turn, EARLY)][n] : unpack(ring_a[turn % RING][n]);
 #pragma unroll
-      for (int m = 0; m < M_TILES; m++) multiply<NARROW>(sums[m][n], tile, ring_b[turn % RING][m]);
+      for (int m = 0; m < M_TILES; m++) multiply<NARROW>(sums[m][n], tile, ring_b[turn % OPERAND_RING][m]);
     }
     if (refill && turn >= EARLY) fetch_weights(start, turn + RING);
-    if (refill) fetch_operand(turn + RING);
+    if (refill || start + turn + OPERAND_RING < turns) fetch_operand(turn + OPERAND_RING);
     // Left to mix these turns, AMD's compiler takes 7% more cycles. With a residual it takes fewer.
     if (IS_NORMED && BITS < 16 && M_TILES == 1) keep_order();
   };
@@ -119,3 +116,13 @@ KERNEL(THREADS) linear_direct(PRODUCT_ARGUMENTS) {
   if (K_WAVES == 1) block_sync();
   finish(product, at, sums, partials, scales, addends);
 }
+
+#ifndef PAIRED
+KERNEL(THREADS) linear_direct(PRODUCT_ARGUMENTS) {
+  SHARED Partial partials[WAVES];
+  SHARED float scales[BLOCK_ROWS];
+  const Corner at = corner(block_index(), rows);
+  TAKE_SEGMENT(at);
+  multiply_directly(PRODUCT, at, operand, weights, ahead, lead, partials, scales);
+}
+#endif

@@ -170,7 +170,7 @@ KERNEL(THREADS + PRODUCERS, true) linear_pipelined(PRODUCT_ARGUMENTS) {
   SHARED Shared block;
   const Product product = PRODUCT;
   const u32 leap = gridDim.x / ((rows + BLOCK_ROWS - 1) / BLOCK_ROWS) * N_TILES;
-  Corner at = corner(rows);
+  Corner at = corner(block_index(), rows);
   Cursor<STAGES> cursor;
   block.ring.open(PRODUCERS + (BITS == 16 ? 0 : PRODUCER_WAVES), WAVES);
   block_sync();

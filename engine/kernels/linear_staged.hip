@@ -36,7 +36,7 @@ union alignas(512) Shared {
 KERNEL(THREADS) linear_staged(PRODUCT_ARGUMENTS) {
   SHARED Shared block;
   SHARED float scales[BLOCK_ROWS];
-  const Corner at = corner(rows);
+  const Corner at = corner(block_index(), rows);
   TAKE_SEGMENT(at);
   const Product product = PRODUCT;
   auto strip_of = [&](u32 tile) {

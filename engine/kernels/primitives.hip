@@ -71,6 +71,11 @@ DEVICE float byte_code(u32 word, int byte) {
   const u32 pair = opaque(word >> byte % 2 * 8 & 0x00ff00ff);
   return from_half(pair >> byte / 2 * 16);
 }
+// To the nearest BF16, ties to even. The carry would turn some NaNs into zero.
+DEVICE u16 narrow(float value) {
+  const u32 bits = bits_of(value);
+  return value != value ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
 // To the nearest BF16s, ties to even, for values below 2^111. The product with 65,535 has room for
 // only eight bits of the value, so the difference is the value rounded.
 DEVICE u32 narrow_pair(float low, float high) {
@@ -221,7 +226,11 @@ DEVICE u32 lane() { return thread_index() % 32; }
 DEVICE u32 same_in_wave(u32 value) { return value; }
 DEVICE u32 bits_of(float value) { return __float_as_uint(value); }
 DEVICE float float_of(u32 bits) { return __uint_as_float(bits); }
-DEVICE float power_of_two(float x) { return exp2f(x); }
+// As on AMD, a subnormal result is zero, and so it takes one instruction.
+DEVICE float power_of_two(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
 DEVICE float inverse_sqrt(float x) { return rsqrtf(x); }
 DEVICE float reciprocal(float x) { return __fdividef(1, x); }
 DEVICE float binary_log(float x) { return log2f(x); }
@@ -235,6 +244,12 @@ DEVICE float from_half(u16 bits) {
 }
 DEVICE float times_half(float value, u16 bits) { return value * from_half(bits); }
 DEVICE u32 opaque(u32 word) { return word; }
+template <int M, int N>
+DEVICE void pin(Accumulator (&sums)[M][N]) {
+#pragma unroll
+  for (int i = 0; i < M * N * 8; i++)
+    asm volatile("" : "+f"(sums[i / 8 / N][i / 8 % N][i % 8])::"memory");
+}
 // The byte becomes the low bits of 2^23, which is quicker than a conversion.
 DEVICE float byte_times(u32 word, int byte, float factor) {
   return __fmaf_rn(float_of(__byte_perm(word, 0x4b000000, 0x7440 + byte)), factor, -0x1p23f * factor);
@@ -252,6 +267,7 @@ DEVICE u32 narrow_pair(float low, float high) {
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   return pair;
 }
+DEVICE u16 narrow(float value) { return narrow_pair(value, 0); }
 DEVICE u32 pick_bytes(u32 low, u32 high, u32 indices) {
   return __byte_perm(low, high, __byte_perm(indices | indices >> 4, 0, 0x4420));
 }

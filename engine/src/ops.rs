@@ -41,7 +41,7 @@ pub struct Stream {
 }
 
 /// The second half of the norm: a scale for each row of a product.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Norm {
     pub squares: Buffer,
     pub epsilon: f32,

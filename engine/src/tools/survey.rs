@@ -7,6 +7,7 @@ use rayon::prelude::*;
 
 use crate::backend::gpu;
 use crate::backend::gpu::compiler::Compiler;
+use crate::backend::gpu::fusion;
 use crate::backend::gpu::kernel::Kernel;
 use crate::backend::gpu::launch::{self, Launch, PackSource};
 use crate::backend::gpu::launch_plan::LaunchPlan;
@@ -35,8 +36,7 @@ pub fn survey(architecture: &str, checkpoint: &Checkpoint, limits: Limits) -> Re
         launch::pack(Matrix { id: 0, rows: 1, columns: 32, quant: None }, 0..1, 0, 8, source)
     });
     let plan = LaunchPlan::shipped(architecture);
-    let launches = commands.iter().map(|command| launch::of(command, &plan)).chain(packs);
-    let launches = launches.chain(launch::of_graph(&commands, &plan));
+    let launches = fusion::launches_either_way(&commands, &plan).into_iter().chain(packs);
     let launches: BTreeMap<Kernel, Launch> =
         launches.map(|launch| (launch.kernel, launch)).collect();
     let usage = |(kernel, launch): (&Kernel, &Launch)| {

@@ -3,7 +3,7 @@
 //! The search changes one field of one product's tiling at a time, and keeps what is faster. It
 //! takes no device memory besides the model's own buffers.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use proofmark_protocol::op::BLOCK_TOKENS;
 use proofmark_protocol::{Phase, Problem};
@@ -13,12 +13,12 @@ use super::candidates;
 use crate::Result;
 use crate::backend::gpu::launch_plan::{LaunchPlan, Product, bucket};
 use crate::backend::gpu::tiling::Tiling;
-use crate::backend::gpu::{Gpu, launch};
+use crate::backend::gpu::{Gpu, fusion};
 use crate::backend::{self, Backend, Memory};
 use crate::batch::{Batch, Inputs, Output, Row};
 use crate::checkpoint::Checkpoint;
 use crate::model::Scratch;
-use crate::ops::{Command, Op, Picked};
+use crate::ops::{Command, Picked};
 use crate::runner::graph_policy;
 use crate::runner::resident::Resident;
 use crate::settings::Options;
@@ -191,8 +191,7 @@ impl TimedPass<'_> {
     fn descend(mut self, rounds: u8) -> Result<Tuned> {
         let Command { phase, rows, .. } = self.commands[0];
         let own = self.commands.iter().filter(|command| command.phase == phase);
-        let products: BTreeMap<Product, Command> =
-            own.filter_map(|command| Some((Product::of(command)?, *command))).collect();
+        let products = BTreeSet::from_iter(own.filter_map(Product::of));
         let (before_us, picks) = self.time(f64::INFINITY)?;
         if picks.iter().any(|picked| picked.mass.is_nan()) {
             return Err(Problem::failed("the logits are not finite: check the weights for NaN"));
@@ -219,7 +218,7 @@ impl TimedPass<'_> {
                 candidates += 1;
             }
         }
-        let choices = products.keys().map(|&it| (it, self.gpu.plan.tiling(it))).collect();
+        let choices = products.iter().map(|&it| (it, self.gpu.plan.tiling(it))).collect();
         let architecture = self.gpu.device().architecture.clone();
         Ok(Tuned {
             phase,
@@ -234,27 +233,26 @@ impl TimedPass<'_> {
     }
 
     /// The candidates for one field, compiled side by side. One that does not compile is dropped.
-    fn compile(
-        &mut self,
-        products: &BTreeMap<Product, Command>,
-        field: usize,
-    ) -> Vec<(Product, Tiling)> {
+    fn compile(&mut self, products: &BTreeSet<Product>, field: usize) -> Vec<(Product, Tiling)> {
+        let architecture = &self.gpu.device().architecture;
         let mut trials = Vec::new();
-        for (&product, command) in products {
-            let Op::Linear(op) = &command.op else { continue };
+        for &product in products {
             let held = self.gpu.plan.tiling(product);
-            let architecture = &self.gpu.device().architecture;
             let near =
                 candidates::neighbours(held, field, product.phase, product.rows, architecture);
             for tiling in near.into_iter().filter(|it| product.can_take(*it, architecture)) {
-                let processors = self.gpu.plan.processors;
-                let launch = launch::linear(op, product.phase, command.rows, tiling, processors);
-                trials.push((product, tiling, launch.kernel));
+                self.gpu.plan.tilings.insert(product, tiling);
+                let launches = fusion::launches_either_way(&self.commands, &self.gpu.plan);
+                let kernels = BTreeSet::from_iter(launches.iter().map(|launch| launch.kernel));
+                trials.push((product, tiling, kernels));
             }
+            self.gpu.plan.tilings.insert(product, held);
         }
-        let failed = self.gpu.load_kernels(trials.iter().map(|trial| trial.2)).is_err();
-        trials.retain(|trial| {
-            let loaded = if failed { self.gpu.load_kernels([trial.2].into_iter()) } else { Ok(()) };
+        let all = trials.iter().flat_map(|(.., kernels)| kernels).copied();
+        // A failure shows again below, with its candidate.
+        _ = self.gpu.load_kernels(all);
+        trials.retain(|(.., kernels)| {
+            let loaded = self.gpu.load_kernels(kernels.iter().copied());
             loaded.map_err(|why| eprintln!("passing over a candidate: {why}")).is_ok()
         });
         trials.into_iter().map(|(product, tiling, _)| (product, tiling)).collect()

@@ -2,15 +2,21 @@
 
 use std::fmt;
 
+use crate::checkpoint::quant::BlockType;
 use crate::ops::Matrix;
 
-const MAX_DEFINES: usize = 18;
+const MAX_DEFINES: usize = 12;
+
+type Define = (&'static str, usize);
+/// The quantised type of a matrix, or `None` for BF16.
+type Quant = Option<&'static BlockType>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Entry {
     Pack,
     Embed,
     LinearDirect,
+    LinearPaired,
     LinearStaged,
     LinearPipelined,
     Rope,
@@ -32,31 +38,31 @@ pub enum Entry {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Kernel {
     entry: Entry,
-    defines: [Option<(&'static str, usize)>; MAX_DEFINES],
+    defines: [Option<Define>; MAX_DEFINES],
+    /// The types of the matrices that it reads through `weights.hip`.
+    matrices: [Option<Quant>; 2],
 }
 
 impl Kernel {
-    pub fn new<const N: usize>(entry: Entry, defines: [(&'static str, usize); N]) -> Self {
-        Self { entry, defines: [None; MAX_DEFINES] }.with(defines)
+    pub fn new<const N: usize>(entry: Entry, defines: [Define; N]) -> Self {
+        Self { entry, defines: [None; MAX_DEFINES], matrices: [None; 2] }.with(defines)
     }
 
-    pub fn with<const N: usize>(mut self, defines: [(&'static str, usize); N]) -> Self {
+    pub fn with<const N: usize>(mut self, defines: [Define; N]) -> Self {
         let taken = self.defines.iter().flatten().count();
         self.defines[taken..][..N].copy_from_slice(&defines.map(Some));
         self
     }
 
-    /// Adds the constants that `weights.hip` needs to read this matrix.
     pub fn reading(self, matrix: Matrix) -> Self {
-        let (bits, is_k) = matrix.quant.map_or((16, false), |quant| (quant.bits, quant.is_k()));
-        let kernel =
-            self.with([("INPUTS", matrix.columns), ("BITS", bits), ("K_TYPE", is_k.into())]);
-        let Some(quant) = matrix.quant else { return kernel };
-        let kernel = kernel.with([("SCALES", quant.scales as usize)]);
-        let Some(levels) = quant.level_bytes() else { return kernel };
-        let [a, b, c, d] = bytemuck::cast::<_, [u32; 4]>(levels).map(|word| word as usize);
-        let words = [("LEVELS_0", a), ("LEVELS_4", b), ("LEVELS_8", c), ("LEVELS_12", d)];
-        kernel.with(words).with([("DIVISOR", quant.divisor.into())])
+        Self { matrices: [Some(matrix.quant), None], ..self.with([("INPUTS", matrix.columns)]) }
+    }
+
+    /// Returns the kernel that also multiplies by this matrix, if this one is a direct product.
+    pub fn paired_with(self, matrix: Matrix) -> Option<Self> {
+        let matrices = [self.matrices[0], Some(matrix.quant)];
+        let paired = Self { entry: Entry::LinearPaired, matrices, ..self.with([("PAIRED", 1)]) };
+        (self.entry == Entry::LinearDirect).then_some(paired)
     }
 
     /// The function's name, and the files that follow the common ones.
@@ -76,6 +82,9 @@ impl Kernel {
                 "linear_direct",
                 vec![weights(), linear(), include_str!("../../../kernels/linear_direct.hip")],
             ),
+            Entry::LinearPaired => {
+                ("linear_paired", vec![include_str!("../../../kernels/linear_paired.hip")])
+            }
             Entry::LinearStaged => (
                 "linear_staged",
                 vec![weights(), linear(), include_str!("../../../kernels/linear_staged.hip")],
@@ -131,24 +140,55 @@ impl Kernel {
     }
 
     pub fn source(&self) -> String {
-        let defines =
-            self.defines.iter().flatten().map(|(name, value)| format!("#define {name} {value}\n"));
         let common = [
             include_str!("../../../kernels/primitives.hip"),
             include_str!("../../../kernels/group_products.hip"),
             include_str!("../../../kernels/common.hip"),
         ];
-        String::from_iter(defines) + &common.concat() + &self.parts().1.concat()
+        let [common, own] = [common.concat(), self.parts().1.concat()];
+        if self.entry != Entry::LinearPaired {
+            return defined(&self.all_defines()) + &common + &own;
+        }
+        let direct = Self { entry: Entry::LinearDirect, ..*self }.parts().1.concat();
+        let mut source = defined(&Vec::from_iter(self.defines.into_iter().flatten())) + &common;
+        for (name, quant) in ["first", "second"].iter().zip(self.matrices.into_iter().flatten()) {
+            let defines = weight_defines(quant);
+            source += &format!("namespace {name} {{\n{}{direct}}}\n", defined(&defines));
+            source.extend(defines.iter().map(|(name, _)| format!("#undef {name}\n")));
+        }
+        source + &own
     }
+
+    fn all_defines(&self) -> Vec<Define> {
+        let of_weights = self.matrices.into_iter().flatten().flat_map(weight_defines);
+        self.defines.into_iter().flatten().chain(of_weights).collect()
+    }
+}
+
+/// Returns the constants that `weights.hip` needs to read a matrix of this type.
+fn weight_defines(quant: Quant) -> Vec<Define> {
+    let Some(quant) = quant else { return vec![("BITS", 16), ("K_TYPE", 0)] };
+    let mut defines = vec![
+        ("BITS", quant.bits),
+        ("K_TYPE", quant.is_k().into()),
+        ("SCALES", quant.scales as usize),
+    ];
+    if let Some(levels) = quant.level_bytes() {
+        let words = bytemuck::cast::<_, [u32; 4]>(levels).map(|word| word as usize);
+        defines.extend(["LEVELS_0", "LEVELS_4", "LEVELS_8", "LEVELS_12"].into_iter().zip(words));
+        defines.push(("DIVISOR", quant.divisor.into()));
+    }
+    defines
+}
+
+fn defined(defines: &[Define]) -> String {
+    defines.iter().map(|(name, value)| format!("#define {name} {value}\n")).collect()
 }
 
 impl fmt::Display for Kernel {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let defines = self
-            .defines
-            .iter()
-            .flatten()
-            .map(|(name, value)| format!("{}={value}", name.to_lowercase()));
+        let defines = self.all_defines().into_iter();
+        let defines = defines.map(|(name, value)| format!("{}={value}", name.to_lowercase()));
         write!(f, "{}({})", self.function(), Vec::from_iter(defines).join(","))
     }
 }

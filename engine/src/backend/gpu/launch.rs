@@ -6,7 +6,7 @@ use proofmark_protocol::{Phase, Problem, Seeded};
 
 use super::attention::SLICE;
 use super::kernel::{Entry, Kernel};
-use super::launch_plan::{LaunchPlan, Product};
+use super::launch_plan::LaunchPlan;
 use super::queue::MAX_ARGUMENTS;
 use super::tiling::Tiling;
 use super::{attention, experts};
@@ -106,8 +106,8 @@ pub fn of(command: &Command, plan: &LaunchPlan) -> Launch {
             linear(&op, command.phase, rows, tiling, plan.processors).with(routing.segments)
         }
         Op::Linear(op) => {
-            let product = Product::of(command).expect("it is a product");
-            linear(&op, command.phase, rows, plan.tiling(product), plan.processors)
+            let tiling = plan.tiling_of(command).expect("it is a product");
+            linear(&op, command.phase, rows, tiling, plan.processors)
         }
         Op::Rope(op) => attention::rope(&op, command.phase, rows),
         Op::Attend(op) => attention::attend(&op, command.phase, rows, plan),
@@ -129,26 +129,6 @@ pub fn of(command: &Command, plan: &LaunchPlan) -> Launch {
         Op::Pick(op) => pick(&op, rows),
         Op::Sample(op) => sample(&op, rows),
     }
-}
-
-/// Returns the launches of a graph, in which decode attention also does the rope before it. No bit changes.
-pub fn of_graph(mut commands: &[Command], plan: &LaunchPlan) -> Vec<Launch> {
-    let mut launches = Vec::new();
-    while let [command, rest @ ..] = commands {
-        commands = rest;
-        launches.push(match (command.phase, &command.op, rest) {
-            (
-                Phase::Decode,
-                Op::Rope(rope),
-                [Command { op: Op::Attend(attend), .. }, rest @ ..],
-            ) => {
-                commands = rest;
-                attention::decode(attend, Some(rope), command.rows, plan)
-            }
-            _ => of(command, plan),
-        });
-    }
-    launches
 }
 
 fn unfit(needs: &str) -> Result<()> {
@@ -179,7 +159,7 @@ pub fn check(command: &Command) -> Result<()> {
     }
 }
 
-pub fn linear(op: &Linear, phase: Phase, rows: usize, tiling: Tiling, processors: usize) -> Launch {
+fn linear(op: &Linear, phase: Phase, rows: usize, tiling: Tiling, processors: usize) -> Launch {
     let quantized = op.weight.quant.is_some();
     let outputs = op.outputs();
     let all_rows = op.routing.map_or(rows, |routing| routing.segments(rows) * routing.segment_rows);

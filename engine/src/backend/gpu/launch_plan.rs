@@ -222,6 +222,11 @@ impl LaunchPlan {
         Product::of(command).is_some_and(|product| self.tilings.contains_key(&product))
     }
 
+    /// Returns `None` for a command that is in no plan.
+    pub fn tiling_of(&self, command: &Command) -> Option<Tiling> {
+        Product::of(command).map(|product| self.tiling(product))
+    }
+
     pub fn tiling(&self, product: Product) -> Tiling {
         self.tilings
             .get(&product)

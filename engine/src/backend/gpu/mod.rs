@@ -4,6 +4,7 @@ mod api;
 mod attention;
 pub mod compiler;
 mod experts;
+pub mod fusion;
 pub mod kernel;
 pub mod launch;
 pub mod launch_plan;
@@ -228,7 +229,7 @@ impl Backend for Gpu {
     }
 
     fn tiling(&self, command: &Command) -> Option<String> {
-        let tiling = self.plan.tiling(launch_plan::Product::of(command)?);
+        let tiling = self.plan.tiling_of(command)?;
         Some(format!("{tiling}, in {}", launch::of(command, &self.plan).kernel))
     }
 
@@ -278,8 +279,7 @@ impl Backend for Gpu {
 
     fn prepare(&mut self, commands: &[Command]) -> Result<()> {
         commands.iter().try_for_each(launch::check)?;
-        let mut launches = launch::of_graph(commands, &self.plan);
-        launches.extend(commands.iter().map(|command| launch::of(command, &self.plan)));
+        let launches = fusion::launches_either_way(commands, &self.plan);
         for which in 0..self.workspace.len() {
             let needed =
                 launches.iter().map(|launch| launch.workspace_bytes[which]).max().unwrap_or(0);
@@ -310,7 +310,7 @@ impl Backend for Gpu {
     }
 
     fn capture(&mut self, commands: &[Command]) -> Result<Graph> {
-        let launches = launch::of_graph(commands, &self.plan);
+        let launches = fusion::launches(commands, &self.plan);
         let submit = |launch| self.submit(launch, self.overlap);
         let executable = self.queue.capture(|| launches.iter().try_for_each(submit))?;
         Ok(self.graphs.insert(executable, self.allocations()))

@@ -8,6 +8,7 @@ mod types;
 
 use std::cmp::Ordering;
 use std::fmt;
+use std::hash::{Hash, Hasher};
 
 use half::{bf16, f16};
 use proofmark_protocol::quant::Quant;
@@ -120,6 +121,12 @@ impl BlockType {
 impl fmt::Debug for BlockType {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.name.replace("_K", "K"))
+    }
+}
+
+impl Hash for BlockType {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.name.hash(state);
     }
 }
 
