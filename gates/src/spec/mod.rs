@@ -47,6 +47,7 @@ const SETTINGS: &[&str] = &[
     "prefill-chunk",
     "threads",
     "cpu-kernels",
+    "gpu-kernels",
     "device",
     "graph-allow",
     "plan",

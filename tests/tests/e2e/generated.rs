@@ -162,3 +162,23 @@ fn a_bundle_runs_the_generated_mutants_that_were_built_into_it() {
     assert_eq!(outcomes(&report), ["killed", "unviable", "killed", "survived"]);
     mutate("--faults catalogue/all.toml").exits(2).says("a bundle has none");
 }
+
+#[test]
+fn another_spec_can_take_up_what_a_run_has_missed() {
+    let project = project();
+    let faults =
+        [SUM, ["too-early", "product > 1000", "product > 50"], ["unseen", "product - 1000", "0"]];
+    project.write("faults.toml", catalogue(&faults));
+    let first = project.proofmark("mutate --faults faults.toml --json").exits(1);
+    assert_eq!(outcomes(&first.json_lines()[0]), ["killed", "survived", "unreached"]);
+    project.write("target/first.json", first.stdout);
+
+    // This check cannot see the sum, so only the first report can say that it was killed.
+    project.write("check.sh", "\"$PROOFMARK_ENGINE\" >/dev/null; case $PROOFMARK_MUTANT in *early*) echo wrong; exit 1; esac; echo right");
+    let again = "mutate --faults faults.toml --missed-in target/first.json";
+    let second = project.proofmark(&format!("{again} --json")).exits(1);
+    assert_eq!(outcomes(&second.json_lines()[0]), ["killed", "killed", "unreached"]);
+
+    project.write("src/formula.txt", "7 * 6\n0\n");
+    project.proofmark(again).exits(2).says("of another build");
+}
