@@ -2,7 +2,7 @@
 // memory, 16 adjacent columns at a time. Which columns go together decides the last bit of a sum, so
 // `load_staged` and `load_as_staged` give `multiply` the same ones. Their order among themselves
 // does not matter there.
-#if defined(__CUDA_ARCH_FEAT_SM90_ALL)
+#if CUDA_TARGET == 900
 
 #define HAS_GROUP_PRODUCT(waves, tiles) (waves % 4 == 0 && tiles % 2 == 0 && tiles <= 8)
 

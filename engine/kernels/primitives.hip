@@ -205,6 +205,12 @@ DEVICE void multiply_own(Accumulator& sum, const Fragment& own, const Fragment& 
 
 #else
 
+#ifdef PORTABLE
+#define CUDA_TARGET 800
+#else
+#define CUDA_TARGET __CUDA_ARCH__
+#endif
+
 #define DEVICE static __device__ __forceinline__
 // Takes the threads of a block, and then perhaps whether that has a processor's registers to itself.
 #define KERNEL(...) extern "C" __global__ void __launch_bounds__(__VA_ARGS__)
@@ -279,8 +285,8 @@ DEVICE void block_sync() { __syncthreads(); }
 DEVICE void wave_sync() { __syncwarp(); }
 DEVICE u32 shuffle_xor(u32 value, u32 mask) { return __shfl_xor_sync(0xffffffff, value, mask); }
 
-constexpr bool KERNELS_OVERLAP = __CUDA_ARCH__ >= 900;
-#if __CUDA_ARCH__ >= 900
+constexpr bool KERNELS_OVERLAP = CUDA_TARGET >= 900;
+#if CUDA_TARGET >= 900
 DEVICE void release_next() { asm volatile("griddepcontrol.launch_dependents;"); }
 DEVICE void await_previous() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 // Into the L2 cache. Whole waves call this.

@@ -57,6 +57,9 @@ pub struct Options {
     /// `auto` takes AVX-512, with BF16 on AMD, or else AVX2 with FMA, where the processor has them
     #[arg(long, default_value = "auto")]
     pub cpu_kernels: CpuKernels,
+    /// `portable` gives any NVIDIA GPU the kernels and the launch plan of sm_80
+    #[arg(long, default_value = "auto")]
+    pub gpu_kernels: GpuKernels,
     /// The most requests that can be live at once [default: 32, or the concurrency if larger]
     #[arg(long, value_parser = clap::value_parser!(u16).range(1..=1024))]
     pub slots: Option<u16>,
@@ -119,6 +122,12 @@ pub enum CpuKernels {
     Avx2,
     Avx512,
     Avx512Bf16,
+    Portable,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
+pub enum GpuKernels {
+    Auto,
     Portable,
 }
 

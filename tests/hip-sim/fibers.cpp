@@ -3,6 +3,7 @@
 // A wave runs until all of its lanes wait at a block barrier, and only then does the next wave
 // start. So a missing barrier shows in at least one of the two orders.
 #include <dlfcn.h>
+#include <signal.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -156,6 +157,7 @@ const std::vector<std::string> ARCHITECTURES = {"gfx1100", "gfx1200"};
 bool is_counting() { return false; }
 
 Kernel* load_kernel(const char* code) {
+  signal(SIGILL, [](int) { violation(std::string(running->name) + ": an access left its array"); });
   uint64_t size;
   memcpy(&size, code, sizeof size);
   // The descriptor stays open, since the loader knows libraries by their paths.

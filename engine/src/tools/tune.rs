@@ -68,13 +68,14 @@ pub fn tune(
     let gpu = &mut Gpu::open(vendor, &Options { plan: "none".into(), ..options.clone() })?;
     let device = gpu.device();
     let limits = options.limits(&device.architecture);
-    let path = LaunchPlan::path(&options.plan, &device.architecture)
+    let architecture = &gpu.plan.architecture.clone();
+    let path = LaunchPlan::path(&options.plan, architecture)
         .ok_or_else(|| Problem::bad_input("there is nowhere to keep the plan: use --plan FILE"))?;
-    let mut kept = LaunchPlan::empty(&device.architecture).with_file(&path, true)?;
+    let mut kept = LaunchPlan::empty(architecture).with_file(&path, true)?;
     let buckets = search.buckets(limits.slots, limits.prefill_chunk)?;
     // An unwritable file is found before the search, not after it.
     kept.save(&path)?;
-    gpu.plan.tilings = LaunchPlan::open(&options.plan, &device.architecture)?.tilings;
+    gpu.plan.tilings = LaunchPlan::open(&options.plan, architecture)?.tilings;
 
     let checkpoint = Checkpoint::open(&options.model, &options.revision)?;
     let family = checkpoint.config.family;
@@ -219,7 +220,7 @@ impl TimedPass<'_> {
             }
         }
         let choices = products.iter().map(|&it| (it, self.gpu.plan.tiling(it))).collect();
-        let architecture = self.gpu.device().architecture.clone();
+        let architecture = self.gpu.plan.architecture.clone();
         Ok(Tuned {
             phase,
             rows,
@@ -234,7 +235,7 @@ impl TimedPass<'_> {
 
     /// The candidates for one field, compiled side by side. One that does not compile is dropped.
     fn compile(&mut self, products: &BTreeSet<Product>, field: usize) -> Vec<(Product, Tiling)> {
-        let architecture = &self.gpu.device().architecture;
+        let architecture = &self.gpu.plan.architecture.clone();
         let mut trials = Vec::new();
         for &product in products {
             let held = self.gpu.plan.tiling(product);

@@ -44,6 +44,9 @@ pub struct Arguments {
     /// Run the mutants of this catalogue file against every check, in place of the project's own
     #[arg(long, value_name = "FILE", group = "unnamed", conflicts_with_all = FOR_THE_CATALOGUE)]
     faults: Option<PathBuf>,
+    /// Run only the mutants that this `--json` report has missed, and report on both runs
+    #[arg(long, value_name = "FILE", requires = "unnamed", conflicts_with_all = ["shard", "merge"])]
+    missed_in: Option<PathBuf>,
     /// Run one part of the work
     #[arg(long, value_name = "K/N", default_value = "1/1")]
     shard: Shard,
@@ -107,6 +110,7 @@ fn run_generated(arguments: &Arguments, format: Format) -> Result<Status> {
             faults: arguments.faults.as_deref(),
             only: &arguments.selection.mutant,
             shard: arguments.shard,
+            missed_in: arguments.missed_in.as_deref(),
             jobs: arguments.jobs,
         };
         generated::run(&project, &arguments.targets.open(&project)?, &options)?

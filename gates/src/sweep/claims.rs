@@ -134,15 +134,16 @@ impl Claims {
         let says = "In BF16, the engine is as close to the oracle as the oracle's own BF16 runs.";
         self.claim("distributional", says, check("distributional", "pinned"));
         if draw.has(("kernels", "others")) {
-            self.run(
-                "portable",
-                "pinned",
-                PINNED_CONCURRENCY,
-                json!({ "cpu-kernels": "portable" }),
-            );
+            let mut settings = json!({ "cpu-kernels": "portable" });
+            let mut backends = vec!["cpu"];
+            if self.backends.len() > 1 {
+                settings["gpu-kernels"] = "portable".into();
+                backends.push("cuda");
+            }
+            self.run("portable", "pinned", PINNED_CONCURRENCY, settings);
             let says = "So it is with the kernels for any processor.";
             self.claim("portable", says, check("distributional", "portable"))["backends"] =
-                json!(["cpu"]);
+                json!(backends);
         }
     }
 

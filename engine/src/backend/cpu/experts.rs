@@ -78,7 +78,7 @@ pub fn combine(state: &State, op: &Combine, rows: usize) {
     let logits: &[f32] = &state.arena.read(op.logits.buffer);
     let shared = op.shared.map(|shared| state.arena.read::<f32>(shared));
     let shared = shared.as_deref();
-    finish_rows(state, op.stream, op.gain, width, 0..rows, |row, panel, residual| {
+    finish_rows(state, op.stream, op.gain, width, rows, |row, panel, residual| {
         let mut sums = [0.0; PANEL];
         let mut add = |weight: f32, values: &[f32]| {
             sums.iter_mut()

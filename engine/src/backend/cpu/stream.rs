@@ -1,7 +1,5 @@
 //! Operations that write or copy the residual stream.
 
-use std::ops::Range;
-
 use proofmark_protocol::op::SQUARE_GROUP;
 use rayon::prelude::*;
 
@@ -44,7 +42,7 @@ pub fn finish_rows(
     stream: Stream,
     gain: Buffer,
     width: usize,
-    rows: Range<usize>,
+    rows: usize,
     update: impl Fn(usize, usize, Outputs) -> Outputs + Sync,
 ) {
     let simd = state.simd;
@@ -54,10 +52,10 @@ pub fn finish_rows(
     let mut buffers =
         [stream.residual, stream.operand, stream.squares].map(|it| state.arena.write::<f32>(it));
     let [residual, operand, squares] = &mut buffers;
-    let each = residual[rows.start * width..rows.end * width]
+    let each = residual[..rows * width]
         .par_chunks_mut(width)
-        .zip(operand[rows.start * width..].par_chunks_mut(width))
-        .zip(squares[rows.start * groups..].par_chunks_mut(groups));
+        .zip(operand.par_chunks_mut(width))
+        .zip(squares.par_chunks_mut(groups));
     each.enumerate().for_each(|(row, ((residual, operand), squares))| {
         simd.run(
             #[inline(always)]
@@ -74,7 +72,7 @@ pub fn finish_rows(
 pub fn embed(state: &State, op: &Embed, rows: usize) {
     let table = &state.matrices[op.table.id];
     let tokens: &[Row] = &state.arena.read(op.rows);
-    finish_rows(state, op.stream, op.gain, op.table.columns, 0..rows, |row, panel, _| {
+    finish_rows(state, op.stream, op.gain, op.table.columns, rows, |row, panel, _| {
         table.values(tokens[row].token as usize, panel).map(|value| value * op.multiplier)
     });
 }

@@ -87,6 +87,12 @@ impl Compiler {
         Ok(Self { vendor, version, call, options, identity })
     }
 
+    /// NVIDIA's kernels then use nothing that sm_80 lacks.
+    pub fn make_portable(&mut self) {
+        self.options.push(c"-DPORTABLE".into());
+        self.identity += " -DPORTABLE";
+    }
+
     pub fn cached(&self, kernel: &Kernel) -> Result<Vec<u8>> {
         let key = Digest::of(format!("{}\n{}", self.identity, kernel.source()));
         let path = hub::user_cache().map(|cache| cache.join(format!("proofmark/kernels/{key}")));

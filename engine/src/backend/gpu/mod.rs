@@ -34,7 +34,7 @@ use self::queue::{Allocation, Executable, Function, Queue, Staging};
 use super::captured::CapturedGraphs;
 use super::{Backend, Graph, Layout, Memory, Parts, SwitchUse};
 use crate::ops::{Buffer, Command, Matrix};
-use crate::settings::{Dtype, Options, Switch, settings};
+use crate::settings::{Dtype, GpuKernels, Options, Switch, settings, spelling};
 use crate::vendor::Vendor;
 use crate::{Result, progress};
 
@@ -58,6 +58,7 @@ pub struct Gpu {
     plan_choice: String,
     /// Whether a kernel may start before the one ahead of it ends.
     overlap: bool,
+    gpu_kernels: GpuKernels,
 }
 
 pub fn has_device(vendor: Vendor) -> bool {
@@ -79,12 +80,19 @@ impl Gpu {
             return Err(Problem::bad_input("F32 precision and an F32 cache need --backend cpu"));
         }
         let queue = Queue::open(vendor, options.device)?;
-        let compiler = Compiler::open(&queue.device.architecture)
+        let is_portable = vendor == Vendor::Cuda && options.gpu_kernels == GpuKernels::Portable;
+        let mut compiler = Compiler::open(&queue.device.architecture)
             .map_err(|why| Problem::absent(format!("cannot use {}: {why}", queue.device.name)))?;
-        if options.overlap == Switch::On && !queue.can_overlap() {
-            return Err(Problem::absent("--overlap on needs an NVIDIA GPU of sm_90 or later"));
+        if is_portable {
+            compiler.make_portable();
         }
-        let mut plan = LaunchPlan::open(&options.plan, &queue.device.architecture)?;
+        let can_overlap = queue.can_overlap() && !is_portable;
+        if options.overlap == Switch::On && !can_overlap {
+            let needs = "an NVIDIA GPU of sm_90 or later, and --gpu-kernels auto";
+            return Err(Problem::absent(format!("--overlap on needs {needs}")));
+        }
+        let architecture = if is_portable { "sm_80" } else { &queue.device.architecture };
+        let mut plan = LaunchPlan::open(&options.plan, architecture)?;
         if vendor == Vendor::Cuda {
             plan.processors = queue.api.cuda_processors(options.device.into())?;
         }
@@ -92,7 +100,8 @@ impl Gpu {
             plan,
             kv_dtype: options.kv_dtype()?,
             plan_choice: options.plan.clone(),
-            overlap: options.overlap != Switch::Off && queue.can_overlap(),
+            overlap: options.overlap != Switch::Off && can_overlap,
+            gpu_kernels: if is_portable { GpuKernels::Portable } else { GpuKernels::Auto },
             graphs: CapturedGraphs::new(),
             functions: HashMap::new(),
             allocations: Vec::new(),
@@ -217,6 +226,7 @@ impl Backend for Gpu {
             ("compiler", self.compiler.version.clone()),
             ("runtime", self.runtime_version.clone()),
             ("device", self.ordinal.to_string()),
+            ("gpu-kernels", spelling(self.gpu_kernels)),
             ("overlap", if self.overlap { "on" } else { "off" }.into()),
             ("plan", self.plan_choice.clone()),
             ("plan.sha256", self.plan.digest().to_string()),

@@ -92,6 +92,7 @@ impl<'a> Batch<'a> {
             return Ok(Answer::Holds { hidden: group.iter().copied().filter(is_hidden).collect() });
         }
         if let [mutant] = group
+            && trials.values().any(|trial| trial.has(&mutant.change.id))
             && let Some(outcome) = self.outcome(mutant, &fate)
         {
             let row = Row { check: Some(check.name.clone()), ..mutant.row(outcome, &fate.detail) };
@@ -105,7 +106,8 @@ impl<'a> Batch<'a> {
         match fate.outcome {
             _ if is_unviable && !mutant.change.file.ends_with(".rs") => Some(Outcome::Unviable),
             verdict::Outcome::Killed | verdict::Outcome::KilledByAnother => Some(Outcome::Killed),
-            verdict::Outcome::Crashed => Some(Outcome::Crashed),
+            // It finds its device or a library absent, where the survey and the control do not.
+            verdict::Outcome::Crashed | verdict::Outcome::NotRun => Some(Outcome::Crashed),
             verdict::Outcome::TimedOut => Some(Outcome::TimedOut),
             _ => None,
         }

@@ -32,6 +32,9 @@ pub struct Report {
     pub status: Status,
     /// Of everything that decides the rows. Shards of one run share it.
     pub run: Digest,
+    /// The digest of the engine's source. Reports of earlier releases have none.
+    #[serde(default)]
+    pub build: Option<Digest>,
     pub shard: Shard,
     /// Where the checks ran.
     pub places: BTreeSet<String>,
@@ -69,6 +72,10 @@ pub enum Outcome {
     Unviable,
 }
 
+impl Outcome {
+    const CAUGHT: [Self; 3] = [Self::Killed, Self::Crashed, Self::TimedOut];
+}
+
 /// How many mutants had each outcome.
 #[derive(Default)]
 struct Tally(BTreeMap<Outcome, usize>);
@@ -85,7 +92,7 @@ impl Tally {
     }
 
     fn caught(&self) -> usize {
-        self.count(&[Outcome::Killed, Outcome::Crashed, Outcome::TimedOut])
+        self.count(&Outcome::CAUGHT)
     }
 
     fn counted(&self) -> usize {
@@ -102,6 +109,26 @@ impl Report {
     fn concluded(self) -> Self {
         let passes = self.shard != Shard::WHOLE || Tally::of(&self.mutants).is_enough();
         Self { status: if passes { Status::Pass } else { Status::Fail }, ..self }
+    }
+
+    /// Returns the ids of the mutants about which a later run could say more.
+    fn unsettled(&self) -> BTreeSet<&str> {
+        let is_settled = |it| Outcome::CAUGHT.contains(&it) || it == Outcome::Unviable;
+        self.mutants.iter().filter(|row| !is_settled(row.outcome)).map(|row| &*row.id).collect()
+    }
+
+    /// Returns this report, with what a run of its unsettled mutants has made of them.
+    fn followed_by(mut self, later: Self) -> Self {
+        let mut rows = BTreeMap::from_iter(later.mutants.into_iter().map(|it| (it.id.clone(), it)));
+        for row in &mut self.mutants {
+            let says_less =
+                |new: &Row| (row.outcome, new.outcome) == (Outcome::Survived, Outcome::Unreached);
+            if let Some(new) = rows.remove(&row.id).filter(|new| !says_less(new)) {
+                *row = new;
+            }
+        }
+        self.places.extend(later.places);
+        Self { run: Digest::of(format!("{}{}", self.run, later.run)), ..self }.concluded()
     }
 
     pub fn merge(mut shards: Vec<Self>) -> Result<Self> {

@@ -18,7 +18,8 @@ use super::{Bundled, Outcome, Report, Row};
 use crate::evidence::Status;
 use crate::messages::suggest;
 use crate::mutate::{Shard, matrix, rows};
-use crate::project::{Project, builds};
+use crate::project::Project;
+use crate::project::builds::{self, Binary};
 use crate::run::lab::Lab;
 use crate::run::mutants::in_parallel;
 use crate::run::snapshot::Snapshot;
@@ -34,6 +35,8 @@ pub struct Options<'a> {
     /// If there are any ids here, only these mutants run.
     pub only: &'a [String],
     pub shard: Shard,
+    /// The report of another run. Only what that has missed is run, and the result is of both.
+    pub missed_in: Option<&'a Path>,
     pub jobs: NonZeroUsize,
 }
 
@@ -69,6 +72,7 @@ pub fn run(project: &Project, labs: &[Lab], options: &Options) -> Result<Report>
     let equivalent = list::equivalent(project)?;
     let snapshot = Snapshot::take(labs)?;
     let engine = labs[0].shipped()?;
+    let earlier = options.missed_in.map(|path| earlier_report(path, &engine)).transpose()?;
     let changes = format!("{:?}", Vec::from_iter(all.iter().map(|mutant| &mutant.change)));
     let run = json!([matrix::bindings(labs, &engine), changes, options.only, equivalent]);
     let run = Digest::of(run.to_string());
@@ -84,8 +88,11 @@ pub fn run(project: &Project, labs: &[Lab], options: &Options) -> Result<Report>
 
     let Shard { index, count } = options.shard;
     let is_wanted = |it: &&Listed| options.only.is_empty() || options.only.contains(&it.change.id);
-    let wanted = Vec::from_iter(all.iter().filter(is_wanted).skip(index - 1).step_by(count));
-    let key = Digest::of(json!([run, options.shard, places, this_verifier()]).to_string());
+    let mut wanted = Vec::from_iter(all.iter().filter(is_wanted).skip(index - 1).step_by(count));
+    let unsettled = earlier.as_ref().map(Report::unsettled);
+    wanted.retain(|it| unsettled.as_ref().is_none_or(|ids| ids.contains(&*it.change.id)));
+    let key = json!([run, options.shard, unsettled, places, this_verifier()]);
+    let key = Digest::of(key.to_string());
     let path = project.output().join("mutate").join(format!("{}.json", key.short()));
     let mut progress =
         files::read_json(&path).unwrap_or(Progress { format: files::FORMAT, ..Default::default() });
@@ -124,9 +131,26 @@ pub fn run(project: &Project, labs: &[Lab], options: &Options) -> Result<Report>
     }
     files::remove(&path)?;
     let mutants = wanted.iter().map(|mutant| progress.row(mutant)).collect();
-    let shard = options.shard;
-    Ok(Report { format: files::FORMAT, status: Status::Fail, run, shard, places, mutants }
-        .concluded())
+    let report = Report {
+        format: files::FORMAT,
+        status: Status::Fail,
+        run,
+        build: Some(engine.build),
+        shard: options.shard,
+        places,
+        mutants,
+    };
+    Ok(match earlier {
+        Some(earlier) => earlier.followed_by(report),
+        None => report.concluded(),
+    })
+}
+
+fn earlier_report(path: &Path, engine: &Binary) -> Result<Report> {
+    let report: Report = files::read_json(path)?;
+    let why = "is of another build of the engine, so its kills say nothing of this one";
+    ensure!(report.build.as_ref() == Some(&engine.build), "{} {why}", path.display());
+    Ok(report)
 }
 
 /// A bundle's mutants come with their build.

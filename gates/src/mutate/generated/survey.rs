@@ -25,6 +25,12 @@ pub struct Reach {
     elapsed: Duration,
 }
 
+impl Reach {
+    pub fn has(&self, mutant: &str) -> bool {
+        self.mutants.contains(mutant)
+    }
+}
+
 impl Survey {
     /// Fails if a check does not hold, since that check would seem to kill every mutant.
     pub fn of<'c>(
@@ -52,12 +58,11 @@ impl Survey {
 
     /// Whether one of these later trials has missed the mutant, although its survey reached it.
     pub fn is_hidden(&self, mutant: &str, later: &BTreeMap<TrialId, Reach>) -> bool {
-        let has_missed = |reach: &Reach| !reach.mutants.contains(mutant);
-        later.iter().any(|(id, reach)| self.trial_reaches(id, mutant) && has_missed(reach))
+        later.iter().any(|(id, reach)| self.trial_reaches(id, mutant) && !reach.has(mutant))
     }
 
     fn trial_reaches(&self, id: &TrialId, mutant: &str) -> bool {
-        self.trials.get(id).is_some_and(|reach| reach.mutants.contains(mutant))
+        self.trials.get(id).is_some_and(|reach| reach.has(mutant))
     }
 
     pub fn slowest_trial(&self) -> Duration {

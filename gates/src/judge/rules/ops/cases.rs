@@ -216,7 +216,7 @@ fn quantized_cases(model: &Shape, quant: Quant) -> Vec<Call> {
         call
     };
     let finishes = ["embed", "gated", "residual"].map(|kind| pick(own, Phase::Decode, 2, kind));
-    let projections = [(Phase::Decode, 17), (Phase::Prefill, 35)];
+    let projections = [(Phase::Decode, 17), (Phase::Prefill, 35), (Phase::Prefill, 5)];
     (finishes.into_iter())
         .chain(projections.map(|(phase, count)| pick(three, phase, count, "project")))
         .collect()
