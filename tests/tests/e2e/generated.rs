@@ -182,3 +182,15 @@ fn another_spec_can_take_up_what_a_run_has_missed() {
     project.write("src/formula.txt", "7 * 6\n0\n");
     project.proofmark(again).exits(2).says("of another build");
 }
+
+#[test]
+fn a_mutant_that_finds_something_absent_is_caught_where_the_control_finds_it_present() {
+    let project = project();
+    project.write("check.sh", CHECK.replacen("exit 2", "exit 3", 1));
+    project.write(
+        "faults.toml",
+        catalogue(&[["gives-up", "number(0)", "std::process::exit(1) as u32"]]),
+    );
+    let report = project.proofmark("mutate --faults faults.toml --json").exits(0);
+    assert_eq!(outcomes(&report.json_lines()[0]), ["crashed"]);
+}
