@@ -106,8 +106,8 @@ pub fn of(command: &Command, plan: &LaunchPlan) -> Launch {
             linear(&op, command.phase, rows, tiling, plan.processors).with(routing.segments)
         }
         Op::Linear(op) => {
-            let tiling = plan.tiling_of(command).expect("it is a product");
-            linear(&op, command.phase, rows, tiling, plan.processors)
+            let planned = plan.tiling_of(command).expect("it is a product");
+            linear(&op, command.phase, rows, planned, plan.processors)
         }
         Op::Rope(op) => attention::rope(&op, command.phase, rows),
         Op::Attend(op) => attention::attend(&op, command.phase, rows, plan),
