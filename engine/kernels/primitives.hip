@@ -268,6 +268,17 @@ DEVICE float byte_code(u32 word, int byte) {
   if (byte % 2 == 0) asm("dp4a.u32.u32 %0, %1, %2, 0;" : "=r"(code) : "r"(word), "r"(1 << 8 * byte));
   return float_of(code);
 }
+// As `byte_code` of one part's word, times `factor`. An integer product picks two bytes of both parts at
+// once, and the compiler keeps one call for those four. Whole waves call this.
+DEVICE float matrix_code(const u32 (&words)[2], int part, int byte, u32 factor) {
+  const u32 column = lane() / 4;
+  const u32 selector = lane() % 4 == column / 2 ? factor << 8 * (byte / 2 * 2 + column % 2) : 0;
+  u32 codes[2][2];
+  asm("mma.sync.aligned.m16n8k16.row.col.s32.u8.u8.s32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {0,0,0,0};"
+      : "=r"(codes[0][0]), "=r"(codes[0][1]), "=r"(codes[1][0]), "=r"(codes[1][1])
+      : "r"(words[0]), "r"(words[1]), "r"(selector));
+  return float_of(codes[part][byte % 2]);
+}
 DEVICE u32 narrow_pair(float low, float high) {
   u32 pair;
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));

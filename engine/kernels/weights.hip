@@ -14,7 +14,13 @@ constexpr u32 TILE_BYTES = 2 * TILE;
 constexpr u32 TILE_BYTES = 64 * BITS + (SCALES == STEP_AND_MINIMUM ? 64 : 32);
 #endif
 constexpr u32 STRIP_BYTES = STEPS * TILE_BYTES + (K_TYPE ? STEPS / 8 * 64 : 0);
-constexpr float WEIGHT_UNIT = BITS == 16 ? 1 : CODE_UNIT * STEP_UNIT;
+// From the matrix unit every code comes 16 times as large, so that an upper nibble needs no shift.
+#ifdef MATRIX_UNPACKS
+constexpr float UNIT_OF_CODES = 16 * CODE_UNIT;
+#else
+constexpr float UNIT_OF_CODES = CODE_UNIT;
+#endif
+constexpr float WEIGHT_UNIT = BITS == 16 ? 1 : UNIT_OF_CODES * STEP_UNIT;
 // A product that could be staged must sum in the same order when it is not.
 #if K_WAVES == 1
 constexpr bool STAGEABLE = true;
@@ -53,6 +59,7 @@ struct Packed { u32 low[2], high[2], own[2], scales[2]; };
 struct alignas(8) Twins { u32 of[2]; };
 
 #ifdef LEVELS_0
+constexpr bool HAS_LEVELS = true;
 constexpr float ZERO = 128, UNIT = 1.f / DIVISOR;
 
 // The level of the code in each byte.
@@ -61,6 +68,7 @@ DEVICE u32 levels(u32 codes) {
   return pick_bytes(LEVELS_0, LEVELS_4, within) & ~upper | pick_bytes(LEVELS_8, LEVELS_12, within) & upper;
 }
 #else
+constexpr bool HAS_LEVELS = false;
 constexpr float ZERO = 1 << (BITS - 1), UNIT = 1;
 DEVICE u32 levels(u32 codes) { return codes; }
 #endif
@@ -109,7 +117,7 @@ DEVICE Scale own_scale(u32 own, u32 both, u32 half) {
   constexpr float FACTOR = UNIT * STEP_UNIT;
   float step = SCALES == WIDE_STEP ? widen(own) : from_half(K_TYPE ? both : own);
   step *= K_TYPE ? byte_times(own ^ 0x8080, half, FACTOR) - 128 * FACTOR : FACTOR;
-  return {step, step * (ZERO * CODE_UNIT)};
+  return {step, step * (ZERO * UNIT_OF_CODES)};
 }
 
 DEVICE Scale scale_of(const Packed& packed, int part) {
@@ -121,11 +129,29 @@ DEVICE Scale scale_of(const Packed& packed, int part) {
     const float own = times_half(int(packed.own[0]) * unit, packed.scales[0]);
     if (SCALES == FACTORS) return {from_quad(own, 2 * part), from_quad(own, 2 * part + 1)};
     const float step = from_quad(own, 2 * part + half);
-    return {step, step * (ZERO * CODE_UNIT)};
+    return {step, step * (ZERO * UNIT_OF_CODES)};
   }
 #endif
   const u32 first = share_index(part) / 32 * 2;
   return own_scale(opaque(packed.own[part] >> first * 8), packed.scales[part], half);
+}
+
+// The first four codes of a part, or its `odd` four, in a byte each.
+DEVICE u32 codes_of(const Packed& packed, int part, int odd) {
+  const u32 quarter = share_index(part) % 4;
+  const u32 low = packed.low[part] >> (LOW == 4 ? 4 * odd : quarter % 2 * 4 + 2 * odd);
+  const u32 high = rotated_left(packed.high[part], LOW - (quarter * 2 + odd) * HIGH % 8);
+  return levels(low & ((1 << LOW) - 1) * 0x01010101u | high & ((1 << HIGH) - 1) * (0x01010101u << LOW));
+}
+
+DEVICE float code_of(const Packed& packed, int part, int odd, int byte) {
+#ifdef MATRIX_UNPACKS
+  if (BITS == 4 && !HAS_LEVELS && odd)
+    return matrix_code({packed.low[0] & 0xf0f0f0f0, packed.low[1] & 0xf0f0f0f0}, part, byte, 1);
+  return matrix_code({codes_of(packed, 0, odd), codes_of(packed, 1, odd)}, part, byte, 16);
+#else
+  return byte_code(codes_of(packed, part, odd), byte);
+#endif
 }
 
 // Whole waves call this.
@@ -133,20 +159,15 @@ DEVICE Share unpack_share(const Packed& packed) {
   Share share;
 #pragma unroll
   for (int part = 0; part < 2; part++) {
-    const u32 quarter = share_index(part) % 4;
     const auto [step, least] = scale_of(packed, part);
 #pragma unroll
     for (int odd = 0; odd < 2; odd++) {
-      const u32 low = packed.low[part] >> (LOW == 4 ? 4 * odd : quarter % 2 * 4 + 2 * odd);
-      const u32 high = rotated_left(packed.high[part], LOW - (quarter * 2 + odd) * HIGH % 8);
-      const u32 codes =
-          levels(low & ((1 << LOW) - 1) * 0x01010101u | high & ((1 << HIGH) - 1) * (0x01010101u << LOW));
 #pragma unroll
       for (int pair = 0; pair < 2; pair++) {
         float values[2];
 #pragma unroll
         for (int i = 0; i < 2; i++) {
-          const float code = byte_code(codes, 2 * pair + i);
+          const float code = code_of(packed, part, odd, 2 * pair + i);
           values[i] = code * step - least;
         }
         share.parts[part][2 * odd + pair] = narrow_pair(values[0], values[1]);

@@ -1,19 +1,20 @@
 //! The tilings that `tune` tries.
 
-use proofmark_protocol::Phase;
-
+use crate::backend::gpu::launch_plan::Product;
 use crate::backend::gpu::tiling::Tiling;
 
 /// `waves`, `tiles` and `depth`.
 type Shape = ([u8; 2], [u8; 2], u8);
 
-const DIRECT: [Shape; 19] = [
+const DIRECT: [Shape; 21] = [
     ([1, 1], [1, 1], 4),
     ([2, 1], [1, 1], 4),
     ([1, 1], [2, 1], 2),
     ([1, 1], [2, 1], 4),
     ([1, 1], [3, 1], 2),
     ([1, 1], [4, 1], 2),
+    ([1, 1], [5, 1], 2),
+    ([2, 1], [2, 1], 2),
     ([1, 1], [1, 2], 2),
     ([1, 1], [1, 2], 4),
     ([2, 1], [1, 2], 4),
@@ -66,19 +67,19 @@ const STAGED: [Shape; 32] = [
 ];
 
 /// How many fields `neighbours` can vary.
-pub const FIELDS: usize = 4;
+pub const FIELDS: usize = 5;
 
-/// Returns the tilings that differ from this one in its shape, its depth, `ahead` or `lead`.
+/// Returns the tilings that differ from this one in its shape, its depth, `ahead`, `lead` or how it unpacks.
 pub fn neighbours(
     tiling: Tiling,
     field: usize,
-    phase: Phase,
-    rows: usize,
+    product: Product,
     architecture: &str,
 ) -> Vec<Tiling> {
     let shaped = |staged, (waves, tiles, depth): Shape| Tiling {
         staged,
         pipelined: false,
+        matrix_unpacks: tiling.matrix_unpacks && !staged,
         waves,
         tiles,
         depth,
@@ -93,13 +94,18 @@ pub fn neighbours(
         1 => [2, 3, 4, 5, 6, 8, 10, 16].map(|depth| Tiling { depth, ..tiling }).into(),
         2 if tiling.staged => Vec::new(),
         2 => [0, 2, 4, 8, 16, 32, 80].map(|ahead| Tiling { ahead, ..tiling }).into(),
-        _ => [0, 1, 3, 6, 10, 16, 32, 1000].map(|lead| Tiling { lead, ..tiling }).into(),
+        3 => [0, 1, 3, 6, 10, 16, 32, 1000].map(|lead| Tiling { lead, ..tiling }).into(),
+        // The other way takes other registers, so its best depth may be another.
+        _ => {
+            let other = Tiling { matrix_unpacks: !tiling.matrix_unpacks, ..tiling };
+            [2, 3, 4, 5, 6, 8].map(|depth| Tiling { depth, ..other }).into()
+        }
     };
     // A block that is taller than the batch, or a small part of it, never wins.
-    let heights = (rows / 8).min(64)..=rows.max(16);
+    let heights = (product.rows / 8).min(64)..=product.rows.max(16);
     all.retain(|other| {
         *other != tiling
-            && other.check(phase, architecture).is_ok()
+            && product.check(*other, architecture).is_ok()
             && heights.contains(&other.block()[1])
     });
     all
@@ -107,6 +113,8 @@ pub fn neighbours(
 
 #[cfg(test)]
 mod tests {
+    use proofmark_protocol::Phase;
+
     use super::*;
 
     #[test]
@@ -114,8 +122,7 @@ mod tests {
         let lists = [(false, Phase::Decode, &DIRECT[..]), (true, Phase::Prefill, &STAGED)];
         for (staged, phase, shapes) in lists {
             for &(waves, tiles, depth) in shapes {
-                let tiling =
-                    Tiling { staged, pipelined: false, waves, tiles, depth, ahead: 0, lead: 0 };
+                let tiling = Tiling::of_shape(staged, waves, tiles, depth);
                 assert_eq!(tiling.check(phase, "sm_90"), Ok(()), "{tiling:?}");
             }
         }

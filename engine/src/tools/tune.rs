@@ -191,7 +191,11 @@ impl TimedPass<'_> {
 
     fn descend(mut self, rounds: u8) -> Result<Tuned> {
         let Command { phase, rows, .. } = self.commands[0];
-        let own = self.commands.iter().filter(|command| command.phase == phase);
+        // The second product of a pair takes the tiling of the first.
+        let leading = fusion::launches(&self.commands, &self.gpu.plan);
+        let leading = Vec::from_iter(leading.into_iter().map(|(command, _)| command));
+        let timed = if self.graph { &leading } else { &self.commands };
+        let own = timed.iter().filter(|command| command.phase == phase);
         let products = BTreeSet::from_iter(own.filter_map(Product::of));
         let (before_us, picks) = self.time(f64::INFINITY)?;
         if picks.iter().any(|picked| picked.mass.is_nan()) {
@@ -239,9 +243,7 @@ impl TimedPass<'_> {
         let mut trials = Vec::new();
         for &product in products {
             let held = self.gpu.plan.tiling(product);
-            let near =
-                candidates::neighbours(held, field, product.phase, product.rows, architecture);
-            for tiling in near.into_iter().filter(|it| product.can_take(*it, architecture)) {
+            for tiling in candidates::neighbours(held, field, product, architecture) {
                 self.gpu.plan.tilings.insert(product, tiling);
                 let launches = fusion::launches_either_way(&self.commands, &self.gpu.plan);
                 let kernels = BTreeSet::from_iter(launches.iter().map(|launch| launch.kernel));

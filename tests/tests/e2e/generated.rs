@@ -164,17 +164,18 @@ fn a_bundle_runs_the_generated_mutants_that_were_built_into_it() {
 }
 
 #[test]
-fn another_spec_can_take_up_what_a_run_has_missed() {
+fn another_check_can_take_up_what_a_run_has_missed() {
     let project = project();
-    let faults =
-        [SUM, ["too-early", "product > 1000", "product > 50"], ["unseen", "product - 1000", "0"]];
+    let noisy = ["talks", "number(2)", "dbg!(number(2))"];
+    let faults = [SUM, noisy, ["unseen", "product - 1000", "0"]];
     project.write("faults.toml", catalogue(&faults));
     let first = project.proofmark("mutate --faults faults.toml --json").exits(1);
     assert_eq!(outcomes(&first.json_lines()[0]), ["killed", "survived", "unreached"]);
     project.write("target/first.json", first.stdout);
 
     // This check cannot see the sum, so only the first report can say that it was killed.
-    project.write("check.sh", "\"$PROOFMARK_ENGINE\" >/dev/null; case $PROOFMARK_MUTANT in *early*) echo wrong; exit 1; esac; echo right");
+    let quiet = r#"[ "$("$PROOFMARK_ENGINE" 2>&1 | wc -l)" = 1 ]"#;
+    project.write("check.sh", CHECK.replace(r#"[ "$said" = 42 ]"#, quiet));
     let again = "mutate --faults faults.toml --missed-in target/first.json";
     let second = project.proofmark(&format!("{again} --json")).exits(1);
     assert_eq!(outcomes(&second.json_lines()[0]), ["killed", "killed", "unreached"]);

@@ -7,12 +7,13 @@ use super::launch::{self, Launch};
 use super::launch_plan::LaunchPlan;
 use crate::ops::{Command, Finish, Linear, Op};
 
-pub fn launches(mut commands: &[Command], plan: &LaunchPlan) -> Vec<Launch> {
+/// Returns each launch of a graph, with the first of its commands.
+pub fn launches(mut commands: &[Command], plan: &LaunchPlan) -> Vec<(Command, Launch)> {
     let mut launches = Vec::new();
     while let [command, rest @ ..] = commands {
         let fused = rest.first().and_then(|next| fused(command, next, plan));
         commands = &rest[usize::from(fused.is_some())..];
-        launches.push(fused.unwrap_or_else(|| launch::of(command, plan)));
+        launches.push((*command, fused.unwrap_or_else(|| launch::of(command, plan))));
     }
     launches
 }
@@ -20,7 +21,7 @@ pub fn launches(mut commands: &[Command], plan: &LaunchPlan) -> Vec<Launch> {
 /// Returns the launches that these commands need, in a graph and out of one.
 pub fn launches_either_way(commands: &[Command], plan: &LaunchPlan) -> Vec<Launch> {
     let apart = commands.iter().map(|command| launch::of(command, plan));
-    apart.chain(launches(commands, plan)).collect()
+    apart.chain(launches(commands, plan).into_iter().map(|(_, launch)| launch)).collect()
 }
 
 fn fused(first: &Command, second: &Command, plan: &LaunchPlan) -> Option<Launch> {

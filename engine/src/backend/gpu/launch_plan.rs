@@ -87,9 +87,22 @@ impl Product {
         tiling
     }
 
-    /// Weights can be unpacked by producer waves, or where copies to shared memory pass through registers.
-    pub fn can_take(self, tiling: Tiling, architecture: &str) -> bool {
-        !tiling.staged || tiling.pipelined || self.weights == Weights::Bf16 || is_amd(architecture)
+    /// Says why the tiling does not suit these weights. Staged ones can be unpacked by producer waves, or where
+    /// copies to shared memory pass through registers.
+    pub fn check(
+        self,
+        tiling: Tiling,
+        architecture: &str,
+    ) -> std::result::Result<(), &'static str> {
+        match self.weights {
+            Weights::Bf16 if tiling.matrix_unpacks => Err("unpacks, and these weights are BF16"),
+            Weights::Quantized(_)
+                if tiling.staged && !tiling.pipelined && !is_amd(architecture) =>
+            {
+                Err("is staged, which here is for BF16 weights")
+            }
+            _ => tiling.check(self.phase, architecture),
+        }
     }
 }
 
@@ -188,13 +201,8 @@ impl LaunchPlan {
             if !product.rows.is_power_of_two() || product.rows < bucket(product.phase, 1) {
                 return Err(format!("line {number}: {} rows is no bucket", product.rows));
             }
-            if !product.can_take(tiling, &self.architecture) {
-                return Err(format!(
-                    "line {number}: the tiling is staged, which here is for BF16 weights"
-                ));
-            }
-            tiling
-                .check(product.phase, &self.architecture)
+            product
+                .check(tiling, &self.architecture)
                 .map_err(|why| format!("line {number}: the tiling {why}"))?;
             self.tilings.insert(product, tiling);
         }
@@ -261,6 +269,7 @@ mod tests {
             ("\"rows\":4", "\"rows\":5", "line 2: 5 rows is no bucket"),
             ("false", "true", "line 2: the tiling is staged"),
             ("false", "false,\"pipelined\":true", "cannot be pipelined"),
+            ("false", "false,\"matrix_unpacks\":true", "these weights are BF16"),
             ("[1,1]", "[0,1]", "no waves"),
             ("[1,1]", "[255,255]", "too many waves"),
             ("[2,1]", "[7,1]", "shared memory"),

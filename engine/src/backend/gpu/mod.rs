@@ -321,7 +321,7 @@ impl Backend for Gpu {
 
     fn capture(&mut self, commands: &[Command]) -> Result<Graph> {
         let launches = fusion::launches(commands, &self.plan);
-        let submit = |launch| self.submit(launch, self.overlap);
+        let submit = |(_, launch): &(Command, Launch)| self.submit(launch, self.overlap);
         let executable = self.queue.capture(|| launches.iter().try_for_each(submit))?;
         Ok(self.graphs.insert(executable, self.allocations()))
     }

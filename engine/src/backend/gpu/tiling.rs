@@ -19,6 +19,9 @@ pub struct Tiling {
     /// Whether other waves copy them there, beside those that multiply. It needs Hopper.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub pipelined: bool,
+    /// Whether the matrix unit takes quantised codes out of their words. It needs NVIDIA's.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub matrix_unpacks: bool,
     /// A block's waves, along the outputs and along the rows.
     pub waves: [u8; 2],
     /// A wave's tiles, likewise.
@@ -55,6 +58,19 @@ pub fn k_waves(phase: Phase) -> usize {
 }
 
 impl Tiling {
+    pub fn of_shape(staged: bool, waves: [u8; 2], tiles: [u8; 2], depth: u8) -> Self {
+        Self {
+            staged,
+            pipelined: false,
+            matrix_unpacks: false,
+            waves,
+            tiles,
+            depth,
+            ahead: 0,
+            lead: 0,
+        }
+    }
+
     /// What serves where the plan is silent. It fits the target's registers.
     pub fn fallback(phase: Phase, rows: usize, quantized: bool, architecture: &str) -> Self {
         let is_amd = is_amd(architecture);
@@ -65,7 +81,9 @@ impl Tiling {
             (Phase::Prefill, 33..) if is_amd => (true, ([4, 1], [1, 4], 3), 0),
             (Phase::Decode, ..=16) if quantized => (false, ([1, 1], [1, 1], 4), 2),
             (Phase::Decode, _) if quantized => (false, ([1, 1], [2, 2], 3), 0),
-            (Phase::Prefill, ..=32) if quantized => (false, ([1, 1], [1, 1], 4), 16),
+            (Phase::Prefill, ..=32) if quantized => {
+                (false, ([1, 1], [1, 1], if is_amd { 4 } else { 8 }), 16)
+            }
             (Phase::Prefill, _) if quantized => (false, ([4, 1], [1, 4], 2), 0),
             (Phase::Decode, ..=16) => (false, ([1, 1], [1, 1], 4), 0),
             (Phase::Decode, _) => (false, ([1, 1], [2, 2], 4), 0),
@@ -73,7 +91,7 @@ impl Tiling {
             (Phase::Prefill, ..=32) => (false, ([1, 1], [1, 1], 6), 8),
             (Phase::Prefill, _) => (true, ([2, 2], [2, 2], 4), 0),
         };
-        Self { staged, pipelined: false, waves, tiles, depth, ahead, lead: 0 }
+        Self { ahead, ..Self::of_shape(staged, waves, tiles, depth) }
     }
 
     /// Fits a quantised decode product of so many strips to Hopper, where unpacking needs every processor.
@@ -112,7 +130,7 @@ impl Tiling {
             }
             Phase::Prefill => ([4, 1], [1, row_tiles], 8 / row_tiles.max(2)),
         };
-        Self { staged: is_staged, pipelined: false, waves, tiles, depth, ahead: 0, lead: 0 }
+        Self::of_shape(is_staged, waves, tiles, depth)
     }
 
     /// Lists the pipelined tilings, each as deep as shared memory allows.
@@ -120,7 +138,7 @@ impl Tiling {
         let tiles = (1..=8).map(|pairs| [2 * pairs, 1]).chain((2..=5).map(|pairs| [2 * pairs, 2]));
         tiles.map(|tiles @ [n, m]: [u8; 2]| {
             let depth = (108 / (n + 8 * m) * 2).min(16);
-            Self { staged: true, pipelined: true, waves: [1, 8], tiles, depth, ahead: 0, lead: 1 }
+            Self { pipelined: true, lead: 1, ..Self::of_shape(true, [1, 8], tiles, depth) }
         })
     }
 
@@ -180,6 +198,10 @@ impl Tiling {
             (outputs == 0 || rows == 0, "has no waves or no tiles"),
             (!(2..=32).contains(&depth), "has a depth outside 2 to 32"),
             (self.staged && phase == Phase::Decode, "is staged, which is for prefill"),
+            (
+                self.matrix_unpacks && (self.staged || is_amd(architecture)),
+                "unpacks in the matrix unit, which is for direct products on NVIDIA",
+            ),
             (self.threads(phase) > MOST_THREADS, "has too many waves"),
             (self.pipelined && !can_pipeline, "has a shape that cannot be pipelined here"),
             (
@@ -206,6 +228,9 @@ impl Tiling {
             (true, _) => Kernel::new(Entry::LinearPipelined, defines)
                 .with([("PRODUCER_WAVES", self.producer_waves(quantized))]),
             (_, true) => Kernel::new(Entry::LinearStaged, defines),
+            _ if self.matrix_unpacks => {
+                Kernel::new(Entry::LinearDirect, defines).with([("MATRIX_UNPACKS", 1)])
+            }
             _ => Kernel::new(Entry::LinearDirect, defines),
         }
     }
@@ -213,10 +238,11 @@ impl Tiling {
 
 impl fmt::Display for Tiling {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { staged, pipelined, waves, tiles, depth, ahead, lead } = self;
+        let Self { staged, pipelined, matrix_unpacks, waves, tiles, depth, ahead, lead } = self;
         let kind = match (pipelined, staged) {
             (true, _) => "pipelined",
             (_, true) => "staged",
+            _ if *matrix_unpacks => "direct with matrix unpacking",
             _ => "direct",
         };
         write!(
