@@ -37,7 +37,7 @@ fn a_model_gets_its_own_sizes_and_only_the_kinds_that_it_has() {
     assert!(kinds(&every).contains("delta"));
     for quant in Quant::ALL {
         let own = Vec::from_iter(products(&every).filter(|(_, it)| it.quant == Some(quant)));
-        assert!(own.len() == 4 && own.iter().all(|(_, it)| it.inputs % quant.block() == 0));
+        assert!(own.len() == 5 && own.iter().all(|(_, it)| it.inputs % quant.block() == 0));
     }
 }
 
@@ -79,5 +79,5 @@ fn a_shape_that_no_model_has_gets_no_cases() {
 #[test]
 fn the_cases_are_those_that_the_mutants_were_caught_by() {
     let text = serde_json::to_string(&op_cases(&EVERYTHING).unwrap()).unwrap();
-    assert_eq!(Digest::of(text).short(), "de78addd9d59");
+    assert_eq!(Digest::of(text).short(), "9ebd7f9521c0");
 }
