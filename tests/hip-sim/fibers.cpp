@@ -157,7 +157,7 @@ const std::vector<std::string> ARCHITECTURES = {"gfx1100", "gfx1200"};
 bool is_counting() { return false; }
 
 Kernel* load_kernel(const char* code) {
-  signal(SIGILL, [](int) { violation(std::string(running->name) + ": an access left its array"); });
+  signal(SIGILL, [](int) { violation(std::string(running->name) + ": an access left its array, or a shift its word"); });
   uint64_t size;
   memcpy(&size, code, sizeof size);
   // The descriptor stays open, since the loader knows libraries by their paths.

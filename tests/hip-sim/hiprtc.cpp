@@ -56,9 +56,9 @@ int hiprtcCompileProgram(Program* program, int count, const char** options) {
                                << "__\n#include \"" DEVICE_HEADER "\"\n#line 1\n" << program->source
                                << "\nEXPORT_MODULE(" << kernel_name(program->source) << ", \""
                                << architecture << "\")\n";
-  // An access past an array traps, since a GPU's compiler may drop it, or let it through unseen.
+  // An access past an array traps, and so does a shift past a word. A GPU's compiler may drop either, or let it through unseen.
   const std::string command = "g++ -std=c++17 -O1 -w -shared -fPIC -fvisibility=hidden -nostdlib "
-                              "-fsanitize=bounds-strict,object-size -fsanitize-undefined-trap-on-error "
+                              "-fsanitize=bounds-strict,object-size,shift-exponent -fsanitize-undefined-trap-on-error "
                               "-fno-exceptions -fno-strict-aliasing -fno-gnu-unique " + base + ".cpp -lgcc -o " +
                               base + ".so >" + base + ".log 2>&1";
   const bool built = system(command.c_str()) == 0;

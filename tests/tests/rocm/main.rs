@@ -2,6 +2,8 @@
 
 mod bound;
 mod compiled;
+mod kernel_cache;
+mod plan_limits;
 mod plans;
 mod simulated;
 

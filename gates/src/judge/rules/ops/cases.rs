@@ -126,10 +126,50 @@ pub fn op_cases(model: &Shape) -> Result<Vec<Call>, String> {
         attends.map(move |operation| call(phase, 3, operation))
     });
     let hybrid = model.hybrid.into_iter().flat_map(hybrid_cases);
-    let quantized = Quant::ALL.into_iter().filter(|_| model.quantized);
-    let quantized = quantized.flat_map(|quant| quantized_cases(model, quant));
+    let types = Quant::ALL.into_iter().filter(|_| model.quantized);
+    let quantized = types.flat_map(|quant| quantized_cases(model, quant));
     let calls = calls.chain(far).chain(long).chain(widest).chain(hybrid).chain(quantized);
-    Ok(calls.chain(extreme_cases(model)).chain(crowded).collect())
+    Ok(calls.chain(extreme_cases(model)).chain(crowded).chain(edge_cases(model)).collect())
+}
+
+/// Sizes at which a kernel's loops take another turn, or its tiles another shape, whatever the model's are.
+fn edge_cases(model: &Shape) -> Vec<Call> {
+    let mut calls = Vec::new();
+    // Query heads to a KV head: one more than a power of two, and the most that a GPU takes.
+    for (heads, head_size) in [(5, 32), (9, 32), (16, 128)] {
+        let shape = Shape { heads, kv_heads: 1, head_size, ..SMALL };
+        calls.extend([Phase::Decode, Phase::Prefill].map(|phase| one(&shape, phase, 3, "attend")));
+    }
+    // The second sequence goes on from the position at which the first ends.
+    let (rows, tables) = place(&[(5, 5), (9, 4)]);
+    calls.push(Call { rows, tables, ..one(&SMALL, Phase::Prefill, 3, "attend") });
+    // More squares than a norm loads at once.
+    let wide = Shape { hidden: 10_272, ..SMALL };
+    let batches = [(Phase::Decode, 1), (Phase::Prefill, 9)];
+    calls.extend(batches.map(|(phase, count)| one(&wide, phase, count, "project")));
+    // Each wave takes several tiles of an embedding at once, with none left over and with some.
+    for blocks in [3, 11].into_iter().filter(|_| model.quantized) {
+        let shape = Shape { hidden: blocks * Quant::Q4K.block(), ..SMALL };
+        calls.push(quantized(one(&shape, Phase::Decode, 2, "embed"), Quant::Q4K));
+    }
+    calls
+}
+
+/// Returns the first case of a kind.
+fn one(shape: &Shape, phase: Phase, count: u32, wanted: &str) -> Call {
+    let operation = operations(shape, phase, count, 1).into_iter().find(|it| kind(it) == wanted);
+    call(phase, count, operation.expect("every kind has a case"))
+}
+
+fn quantized(mut call: Call, quant: Quant) -> Call {
+    match &mut call.operation {
+        Operation::Embed { quant: own, .. } => *own = Some(quant),
+        Operation::Project { product, .. }
+        | Operation::Gated { product, .. }
+        | Operation::Residual { product, .. } => product.quant = Some(quant),
+        _ => {}
+    }
+    call
 }
 
 /// Values that trained models reach and seeded ones do not.
@@ -201,20 +241,7 @@ fn quantized_cases(model: &Shape, quant: Quant) -> Vec<Call> {
     let whole = |width: usize| width.next_multiple_of(quant.block());
     let own = Shape { hidden: whole(model.hidden), mlp: whole(model.mlp), ..SMALL };
     let three = Shape { hidden: 3 * quant.block(), ..SMALL };
-    let pick = |shape, phase, count, wanted: &str| {
-        let mut calls =
-            operations(&shape, phase, count, 1).into_iter().map(|it| call(phase, count, it));
-        let mut call =
-            calls.find(|call| kind(&call.operation) == wanted).expect("every kind has a case");
-        match &mut call.operation {
-            Operation::Embed { quant: own, .. } => *own = Some(quant),
-            Operation::Project { product, .. }
-            | Operation::Gated { product, .. }
-            | Operation::Residual { product, .. } => product.quant = Some(quant),
-            _ => {}
-        }
-        call
-    };
+    let pick = |shape, phase, count, kind| quantized(one(&shape, phase, count, kind), quant);
     let finishes = ["embed", "gated", "residual"].map(|kind| pick(own, Phase::Decode, 2, kind));
     let projections = [(Phase::Decode, 17), (Phase::Prefill, 35), (Phase::Prefill, 5)];
     (finishes.into_iter())
