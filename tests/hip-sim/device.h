@@ -3,8 +3,7 @@
 
 static Machine* machine;
 
-// The kernels' other attributes mean nothing to g++, which ignores them.
-#define shared section("lds")
+// `hiprtc.cpp` puts shared memory in this section. The kernels' other attributes mean nothing to g++, which ignores them.
 static char lds_anchor __attribute__((section("lds"), used));
 extern char __start_lds[] __attribute__((visibility("hidden")));
 extern char __stop_lds[] __attribute__((visibility("hidden")));

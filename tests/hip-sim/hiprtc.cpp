@@ -40,7 +40,10 @@ int hiprtcVersion(int* major, int* minor) { return *major = 0, *minor = STAMP, 0
 
 int hiprtcCreateProgram(Program** program, const char* source, const char*, int, const char**,
                         const char**) {
-  return *program = new Program{source, "", ""}, 0;
+  const std::string shared = "__attribute__((shared))";
+  std::string text = source;
+  text.replace(text.find(shared), shared.size(), "__attribute__((section(\"lds\")))");
+  return *program = new Program{text, "", ""}, 0;
 }
 
 int hiprtcCompileProgram(Program* program, int count, const char** options) {
