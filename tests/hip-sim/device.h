@@ -3,7 +3,8 @@
 
 static Machine* machine;
 
-// `hiprtc.cpp` puts shared memory in this section. The kernels' other attributes mean nothing to g++, which ignores them.
+// `hiprtc.cpp` puts shared memory in this section. The kernels' other attributes mean nothing to g++, which ignores those that it can parse.
+#define amdgpu_flat_work_group_size(...)
 static char lds_anchor __attribute__((section("lds"), used));
 extern char __start_lds[] __attribute__((visibility("hidden")));
 extern char __stop_lds[] __attribute__((visibility("hidden")));

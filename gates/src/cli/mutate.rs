@@ -44,9 +44,9 @@ pub struct Arguments {
     /// Run the mutants of this catalogue file against every check, in place of the project's own
     #[arg(long, value_name = "FILE", group = "unnamed", conflicts_with_all = FOR_THE_CATALOGUE)]
     faults: Option<PathBuf>,
-    /// Run only the mutants that this `--json` report has missed, and report on both runs
+    /// Run only the mutants that this `--json` report has missed, and report on both runs. It can be repeated
     #[arg(long, value_name = "FILE", requires = "unnamed", conflicts_with_all = ["shard", "merge"])]
-    missed_in: Option<PathBuf>,
+    missed_in: Vec<PathBuf>,
     /// Run one part of the work
     #[arg(long, value_name = "K/N", default_value = "1/1")]
     shard: Shard,
@@ -110,7 +110,7 @@ fn run_generated(arguments: &Arguments, format: Format) -> Result<Status> {
             faults: arguments.faults.as_deref(),
             only: &arguments.selection.mutant,
             shard: arguments.shard,
-            missed_in: arguments.missed_in.as_deref(),
+            missed_in: &arguments.missed_in,
             jobs: arguments.jobs,
         };
         generated::run(&project, &arguments.targets.open(&project)?, &options)?

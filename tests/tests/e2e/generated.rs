@@ -179,6 +179,13 @@ fn another_check_can_take_up_what_a_run_has_missed() {
     let again = "mutate --faults faults.toml --missed-in target/first.json";
     let second = project.proofmark(&format!("{again} --json")).exits(1);
     assert_eq!(outcomes(&second.json_lines()[0]), ["killed", "killed", "unreached"]);
+    project.write("target/second.json", second.stdout);
+    project.write("check.sh", CHECK);
+    let both = "--missed-in target/second.json --missed-in target/first.json";
+    project
+        .proofmark(&format!("mutate --faults faults.toml {both}"))
+        .exits(1)
+        .says("caught 2 of 3");
 
     project.write("src/formula.txt", "7 * 6\n0\n");
     project.proofmark(again).exits(2).says("of another build");

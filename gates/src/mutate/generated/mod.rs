@@ -74,6 +74,11 @@ pub enum Outcome {
 
 impl Outcome {
     const CAUGHT: [Self; 3] = [Self::Killed, Self::Crashed, Self::TimedOut];
+
+    /// Whether no other run could say more.
+    fn is_settled(self) -> bool {
+        Self::CAUGHT.contains(&self) || self == Self::Unviable
+    }
 }
 
 /// How many mutants had each outcome.
@@ -111,16 +116,14 @@ impl Report {
         Self { status: if passes { Status::Pass } else { Status::Fail }, ..self }
     }
 
-    /// Returns the ids of the mutants about which a later run could say more.
     fn unsettled(&self) -> BTreeSet<&str> {
-        let is_settled = |it| Outcome::CAUGHT.contains(&it) || it == Outcome::Unviable;
-        self.mutants.iter().filter(|row| !is_settled(row.outcome)).map(|row| &*row.id).collect()
+        self.mutants.iter().filter(|row| !row.outcome.is_settled()).map(|row| &*row.id).collect()
     }
 
-    /// Returns this report, with what a run of its unsettled mutants has made of them.
+    /// Returns this report, with what another run has made of its unsettled mutants.
     fn followed_by(mut self, later: Self) -> Self {
         let mut rows = BTreeMap::from_iter(later.mutants.into_iter().map(|it| (it.id.clone(), it)));
-        for row in &mut self.mutants {
+        for row in self.mutants.iter_mut().filter(|row| !row.outcome.is_settled()) {
             let says_less =
                 |new: &Row| (row.outcome, new.outcome) == (Outcome::Survived, Outcome::Unreached);
             if let Some(new) = rows.remove(&row.id).filter(|new| !says_less(new)) {

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::num::NonZeroUsize;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail, ensure};
 use proofmark_mutations::Sources;
@@ -35,8 +35,8 @@ pub struct Options<'a> {
     /// If there are any ids here, only these mutants run.
     pub only: &'a [String],
     pub shard: Shard,
-    /// The report of another run. Only what that has missed is run, and the result is of both.
-    pub missed_in: Option<&'a Path>,
+    /// Reports of other runs. Only what all have missed is run, and the result is of them too.
+    pub missed_in: &'a [PathBuf],
     pub jobs: NonZeroUsize,
 }
 
@@ -72,7 +72,8 @@ pub fn run(project: &Project, labs: &[Lab], options: &Options) -> Result<Report>
     let equivalent = list::equivalent(project)?;
     let snapshot = Snapshot::take(labs)?;
     let engine = labs[0].shipped()?;
-    let earlier = options.missed_in.map(|path| earlier_report(path, &engine)).transpose()?;
+    let earlier = options.missed_in.iter().map(|path| earlier_report(path, &engine));
+    let earlier = earlier.collect::<Result<Vec<_>>>()?.into_iter().reduce(Report::followed_by);
     let changes = format!("{:?}", Vec::from_iter(all.iter().map(|mutant| &mutant.change)));
     let run = json!([matrix::bindings(labs, &engine), changes, options.only, equivalent]);
     let run = Digest::of(run.to_string());
