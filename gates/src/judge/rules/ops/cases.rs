@@ -128,7 +128,16 @@ pub fn op_cases(model: &Shape) -> Result<Vec<Call>, String> {
     let hybrid = model.hybrid.into_iter().flat_map(hybrid_cases);
     let types = Quant::ALL.into_iter().filter(|_| model.quantized);
     let quantized = types.flat_map(|quant| quantized_cases(model, quant));
-    let calls = calls.chain(far).chain(long).chain(widest).chain(hybrid).chain(quantized);
+    // It has more rows than a small model has prepared for. Any later, attention would have left it a workspace.
+    let first = [one(&SMALL, Phase::Decode, 37, "pick")];
+    let calls = first
+        .into_iter()
+        .chain(calls)
+        .chain(far)
+        .chain(long)
+        .chain(widest)
+        .chain(hybrid)
+        .chain(quantized);
     Ok(calls.chain(extreme_cases(model)).chain(crowded).chain(edge_cases(model)).collect())
 }
 
@@ -143,10 +152,19 @@ fn edge_cases(model: &Shape) -> Vec<Call> {
     // The second sequence goes on from the position at which the first ends.
     let (rows, tables) = place(&[(5, 5), (9, 4)]);
     calls.push(Call { rows, tables, ..one(&SMALL, Phase::Prefill, 3, "attend") });
-    // More squares than a norm loads at once.
+    // The second sequence's block lies so far into the cache that no one copy reaches it.
+    let (rows, tables) = place(&[(12_000, 1), (2, 1)]);
+    calls.push(Call { rows, tables, ..one(&WIDE_HEADS, Phase::Decode, 2, "rope") });
+    // More squares than a norm loads at once. Terms of one sign keep the bound of so long a sum tight.
     let wide = Shape { hidden: 10_272, ..SMALL };
-    let batches = [(Phase::Decode, 1), (Phase::Prefill, 9)];
-    calls.extend(batches.map(|(phase, count)| one(&wide, phase, count, "project")));
+    for (phase, count) in [(Phase::Decode, 1), (Phase::Prefill, 9)] {
+        let mut call = one(&wide, phase, count, "project");
+        if let Operation::Project { product, .. } = &mut call.operation {
+            product.operand = Seeded::positive(0, "operand", 1.0);
+            product.weight = Seeded::positive(0, "weight", 1.0 / wide.hidden as f64);
+        }
+        calls.push(call);
+    }
     // Each wave takes several tiles of an embedding at once, with none left over and with some.
     for blocks in [3, 11].into_iter().filter(|_| model.quantized) {
         let shape = Shape { hidden: blocks * Quant::Q4K.block(), ..SMALL };
