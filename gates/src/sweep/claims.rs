@@ -134,16 +134,20 @@ impl Claims {
         let says = "In BF16, the engine is as close to the oracle as the oracle's own BF16 runs.";
         self.claim("distributional", says, check("distributional", "pinned"));
         if draw.has(("kernels", "others")) {
-            let mut settings = json!({ "cpu-kernels": "portable" });
-            let mut backends = vec!["cpu"];
-            if self.backends.len() > 1 {
-                settings["gpu-kernels"] = "portable".into();
-                backends.push("cuda");
-            }
-            self.run("portable", "pinned", PINNED_CONCURRENCY, settings);
+            self.run(
+                "portable",
+                "pinned",
+                PINNED_CONCURRENCY,
+                json!({ "cpu-kernels": "portable" }),
+            );
             let says = "So it is with the kernels for any processor.";
             self.claim("portable", says, check("distributional", "portable"))["backends"] =
-                json!(backends);
+                json!(["cpu"]);
+        }
+        if draw.has(("kernels", "others")) && self.backends.len() > 1 {
+            self.run("sm80", "pinned", PINNED_CONCURRENCY, json!({ "gpu-kernels": "portable" }));
+            let says = "So it is with the kernels for any NVIDIA GPU.";
+            self.claim("sm80", says, check("distributional", "sm80"))["backends"] = json!(["cuda"]);
         }
     }
 

@@ -187,6 +187,9 @@ fn another_check_can_take_up_what_a_run_has_missed() {
         .exits(1)
         .says("caught 2 of 3");
 
+    project.write("faults.toml", catalogue(&[["sum", SUM[1], "42"]]));
+    project.proofmark(again).exits(2).says("of other mutants");
+    project.write("faults.toml", catalogue(&faults));
     project.write("src/formula.txt", "7 * 6\n0\n");
     project.proofmark(again).exits(2).says("of another build");
 }

@@ -32,9 +32,9 @@ pub struct Report {
     pub status: Status,
     /// Of everything that decides the rows. Shards of one run share it.
     pub run: Digest,
-    /// The digest of the engine's source. Reports of earlier releases have none.
+    /// Of the engine's source and of every mutant's edit. Reports of earlier releases have none.
     #[serde(default)]
-    pub build: Option<Digest>,
+    pub list: Option<Digest>,
     pub shard: Shard,
     /// Where the checks ran.
     pub places: BTreeSet<String>,

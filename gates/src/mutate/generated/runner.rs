@@ -18,8 +18,7 @@ use super::{Bundled, Outcome, Report, Row};
 use crate::evidence::Status;
 use crate::messages::suggest;
 use crate::mutate::{Shard, matrix, rows};
-use crate::project::Project;
-use crate::project::builds::{self, Binary};
+use crate::project::{Project, builds};
 use crate::run::lab::Lab;
 use crate::run::mutants::in_parallel;
 use crate::run::snapshot::Snapshot;
@@ -72,9 +71,10 @@ pub fn run(project: &Project, labs: &[Lab], options: &Options) -> Result<Report>
     let equivalent = list::equivalent(project)?;
     let snapshot = Snapshot::take(labs)?;
     let engine = labs[0].shipped()?;
-    let earlier = options.missed_in.iter().map(|path| earlier_report(path, &engine));
-    let earlier = earlier.collect::<Result<Vec<_>>>()?.into_iter().reduce(Report::followed_by);
     let changes = format!("{:?}", Vec::from_iter(all.iter().map(|mutant| &mutant.change)));
+    let list = Digest::of(format!("{}{changes}", engine.build));
+    let earlier = options.missed_in.iter().map(|path| earlier_report(path, &list));
+    let earlier = earlier.collect::<Result<Vec<_>>>()?.into_iter().reduce(Report::followed_by);
     let run = json!([matrix::bindings(labs, &engine), changes, options.only, equivalent]);
     let run = Digest::of(run.to_string());
 
@@ -136,7 +136,7 @@ pub fn run(project: &Project, labs: &[Lab], options: &Options) -> Result<Report>
         format: files::FORMAT,
         status: Status::Fail,
         run,
-        build: Some(engine.build),
+        list: Some(list),
         shard: options.shard,
         places,
         mutants,
@@ -147,10 +147,11 @@ pub fn run(project: &Project, labs: &[Lab], options: &Options) -> Result<Report>
     })
 }
 
-fn earlier_report(path: &Path, engine: &Binary) -> Result<Report> {
+fn earlier_report(path: &Path, list: &Digest) -> Result<Report> {
     let report: Report = files::read_json(path)?;
-    let why = "is of another build of the engine, so its kills say nothing of this one";
-    ensure!(report.build.as_ref() == Some(&engine.build), "{} {why}", path.display());
+    let why =
+        "is of another build of the engine or of other mutants, so its kills do not count here";
+    ensure!(report.list.as_ref() == Some(list), "{} {why}", path.display());
     Ok(report)
 }
 

@@ -176,7 +176,7 @@ const WRONG: Cause = Cause::Assertion(Assertion::OpWrong);
 fn a_trial_needs_a_shape_and_every_kind_of_case_with_every_output() {
     assert_broken(Cause::Guard, "`hidden` is 0", |it| it.hello.model.shape = Shape::default());
     assert_broken(Cause::Guard, "no attend case for Prefill", |it| drop(it.cases.pop()));
-    assert_broken(WRONG, "embed (Decode, 0 rows): there is no", |it| it.cases[0].1.clear());
+    assert_broken(WRONG, "pick (Decode, 0 rows): there is no", |it| it.cases[0].1.clear());
 }
 
 #[test]
