@@ -1,19 +1,14 @@
 // Included before a kernel's source, so that g++ compiles its AMD branch for the host.
-#include "module.h"
+#include "export.h"
 
-static Machine* machine;
-
-// `hiprtc.cpp` puts shared memory in this section. The kernels' other attributes mean nothing to g++, which ignores those that it can parse.
+// `amd.cpp` moves shared memory to its section. The kernels' other attributes mean nothing to g++, which ignores those that it can parse.
 #define amdgpu_flat_work_group_size(...)
-static char lds_anchor __attribute__((section("lds"), used));
-extern char __start_lds[] __attribute__((visibility("hidden")));
-extern char __stop_lds[] __attribute__((visibility("hidden")));
 
-#define __builtin_amdgcn_workitem_id_x() (machine->thread)
-#define __builtin_amdgcn_workgroup_id_x() (machine->block)
-#define __builtin_amdgcn_s_barrier() machine->block_barrier()
-#define __builtin_amdgcn_wave_barrier() machine->wave_barrier()
-#define __builtin_amdgcn_ds_bpermute(address, value) machine->permute(address, value)
+#define __builtin_amdgcn_workitem_id_x() simulator::thread
+#define __builtin_amdgcn_workgroup_id_x() simulator::block
+#define __builtin_amdgcn_s_barrier() simulator::block_barrier()
+#define __builtin_amdgcn_wave_barrier() simulator::wave_barrier()
+#define __builtin_amdgcn_ds_bpermute(address, value) simulator::value_of_lane((address) / 4, value)
 #define __builtin_amdgcn_fence(order, scope) ((void)0)
 #define __builtin_amdgcn_sched_barrier(mask) ((void)0)
 #define __builtin_amdgcn_exp2f(x) __builtin_exp2f(x)
@@ -23,7 +18,7 @@ extern char __stop_lds[] __attribute__((visibility("hidden")));
 #define __builtin_amdgcn_readfirstlane(value) (value)
 #define __builtin_amdgcn_perm(high, low, selectors) simulator::permuted(high, low, selectors)
 // The kernels' assembly is a barrier, or only hides a value from the compiler.
-#define asm(...) (__builtin_strstr(#__VA_ARGS__, "s_barrier") ? machine->block_barrier() : void())
+#define asm(...) (__builtin_strstr(#__VA_ARGS__, "s_barrier") ? simulator::block_barrier() : void())
 #define __builtin_nontemporal_load(pointer) (*(pointer))
 
 namespace simulator {
@@ -49,26 +44,11 @@ static unsigned permuted(unsigned high, unsigned low, unsigned selectors) {
   return result;
 }
 
+void add_wmma(int generation, const short* a, const short* b, float* accumulator);
+
 static Float8 wmma(Operand a, Operand b, Float8 c) {
-  machine->wmma(GENERATION, (const short*)&a, (const short*)&b, (float*)&c);
+  add_wmma(GENERATION, (const short*)&a, (const short*)&b, (float*)&c);
   return c;
 }
 
-template <class T> constexpr char kind = '0' + sizeof(T);
-template <class T> constexpr char kind<T*> = 'p';
-
-template <auto kernel> struct Entry;
-template <class... Arguments, void (*kernel)(Arguments...)>
-struct Entry<kernel> {
-  static constexpr char signature[] = {kind<Arguments>..., 0};
-  static void call(void** arguments) { unpack<__integer_pack(sizeof...(Arguments))...>(arguments); }
-  template <int... I>
-  static void unpack(void** arguments) { kernel(*(Arguments*)arguments[I]...); }
-};
-
 }  // namespace simulator
-
-#define EXPORT_MODULE(kernel, architecture)                                                    \
-  extern "C" { __attribute__((visibility("default"))) Module simulated_module = {              \
-      #kernel, architecture, &machine, simulator::Entry<kernel>::call,                         \
-      simulator::Entry<kernel>::signature, __start_lds, __stop_lds}; }

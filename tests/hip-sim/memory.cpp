@@ -30,7 +30,7 @@ void report_faults() {
   struct sigaction action = {};
   action.sa_flags = SA_ONSTACK;
   action.sa_handler = [](int) {
-    static const char message[] = "simulated HIP: an access left its allocation's bounds\n";
+    static const char message[] = "simulated " VENDOR ": an access left its allocation's bounds\n";
     _exit(write(STDERR_FILENO, message, sizeof message - 1) < 0 ? 71 : 70);
   };
   sigaction(SIGSEGV, &action, nullptr);

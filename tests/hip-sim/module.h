@@ -1,22 +1,24 @@
-// What a compiled kernel and the simulated runtime know of each other.
+// What a kernel that g++ has compiled and the executor of `fibers.cpp` know of each other.
 #pragma once
-
-// The operations of a GPU thread that involve other threads.
-struct Machine {
-  unsigned thread, block;
-  void (*block_barrier)();
-  void (*wave_barrier)();
-  int (*permute)(int byte_address, int value);
-  void (*wmma)(int generation, const short* a, const short* b, float* accumulator);
-};
 
 // The one symbol that a compiled kernel exports, as `simulated_module`.
 struct Module {
   const char* name;
   const char* architecture;
-  Machine** machine;
   void (*entry)(void** arguments);
   // One character for each argument: `p` for a pointer, or else its size.
   const char* signature;
   char *shared_start, *shared_end;
 };
+
+namespace simulator {
+
+// The running thread's place, and the size of its grid.
+extern unsigned thread, block, blocks;
+
+// Whole waves call these.
+void block_barrier();
+void wave_barrier();
+unsigned value_of_lane(unsigned lane, unsigned own_value);
+
+}  // namespace simulator

@@ -1,4 +1,4 @@
-// The HIP calls that the engine makes, stricter than any real runtime.
+// The HIP calls that the engine makes, stricter than any real runtime. `cuda/aliases.ld` gives them CUDA's names.
 //
 // Work stays pending until its stream is synchronised. Nothing that pending work uses may be
 // released, a capture allows launches only, and everything must be released by exit.
@@ -21,7 +21,7 @@
 #include "simulator.h"
 
 void violation(const std::string& what) {
-  fprintf(stderr, "simulated HIP: %s\n", what.c_str());
+  fprintf(stderr, "simulated " VENDOR ": %s\n", what.c_str());
   _exit(70);
 }
 
@@ -36,7 +36,6 @@ namespace {
 enum Error { SUCCESS = 0, OUT_OF_MEMORY = 2, INVALID_DEVICE = 101, NO_BINARY = 209, NOT_FOUND = 500,
              NOT_READY = 600, CAPTURE_INVALIDATED = 901, UNKNOWN = 999 };
 constexpr unsigned MAX_THREADS = 1024;
-constexpr size_t MAX_SHARED_BYTES = 64 << 10;
 // Of `hipDeviceProp_tR0600`, as `hip_runtime_api.h` lays it out.
 constexpr size_t PROPERTIES_BYTES = 1472, INTEGRATED_OFFSET = 396, ARCHITECTURE_OFFSET = 1160;
 
@@ -45,6 +44,10 @@ struct Stream { int device; bool capturing = false, spoiled = false; std::vector
 struct Graph { int device; std::vector<Work> nodes; };
 struct Event { bool reached = false; std::chrono::steady_clock::time_point at; };
 struct Loaded { int device; Kernel* kernel; };
+
+size_t most_shared_bytes(const std::string& architecture) {
+  return (architecture == "sm_90" ? 227 : architecture.starts_with("sm_") ? 48 : 64) << 10;
+}
 
 thread_local int current_device = 0;
 std::set<Stream*> streams;
@@ -93,7 +96,7 @@ int injected(const std::string& call) {
     const std::string name = prefix + std::to_string(++counts[prefix]) + ":";
     const std::string text = wanted + std::string(":");
     if (text.rfind(name, 0) != 0) continue;
-    fprintf(stderr, "simulated HIP: failing %s\n", call.c_str());
+    fprintf(stderr, "simulated " VENDOR ": failing %s\n", call.c_str());
     const int code = atoi(text.c_str() + name.size());
     return code ? code : call.find("Malloc") != std::string::npos ? OUT_OF_MEMORY : UNKNOWN;
   }
@@ -242,7 +245,7 @@ int hipModuleLaunchKernel(Loaded* loaded, unsigned blocks, unsigned blocks_y, un
   Kernel* kernel = loaded->kernel;
   if (blocks == 0 || threads == 0 || threads > MAX_THREADS || threads % 32 != 0)
     violation(kernel->name + ": an empty grid, or a block that is not 1 to 32 waves");
-  if (kernel->shared_bytes > MAX_SHARED_BYTES) violation(kernel->name + ": over 64 KiB of shared memory");
+  if (kernel->shared_bytes > most_shared_bytes(kernel->architecture)) violation(kernel->name + ": too much shared memory");
   std::vector<uint64_t> values(kernel->signature.size());
   std::set<const void*> uses = {loaded};
   for (size_t i = 0; i < values.size(); i++) {

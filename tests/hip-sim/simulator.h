@@ -1,4 +1,4 @@
-// What the simulated runtime and its two executors share.
+// What the simulated runtime and its executors share.
 #pragma once
 
 #include <cstdint>

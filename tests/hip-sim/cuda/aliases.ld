@@ -1,0 +1,37 @@
+/* The calls of CUDA and NVRTC that have the shape of HIP's, and here its rules too. */
+cuInit = hipInit;
+cuDriverGetVersion = hipRuntimeGetVersion;
+cuDeviceGetCount = hipGetDeviceCount;
+cuMemGetInfo_v2 = hipMemGetInfo;
+cuMemAlloc_v2 = hipMalloc;
+cuMemFree_v2 = hipFree;
+cuMemHostAlloc = hipHostMalloc;
+cuMemFreeHost = hipHostFree;
+cuMemcpyHtoDAsync_v2 = hipMemcpyHtoDAsync;
+cuMemcpyDtoHAsync_v2 = hipMemcpyDtoHAsync;
+cuStreamCreate = hipStreamCreateWithFlags;
+cuStreamSynchronize = hipStreamSynchronize;
+cuStreamDestroy_v2 = hipStreamDestroy;
+cuModuleLoadData = hipModuleLoadData;
+cuModuleGetFunction = hipModuleGetFunction;
+cuModuleUnload = hipModuleUnload;
+cuLaunchKernel = hipModuleLaunchKernel;
+cuEventCreate = hipEventCreateWithFlags;
+cuEventRecord = hipEventRecord;
+cuEventElapsedTime = hipEventElapsedTime;
+cuEventDestroy_v2 = hipEventDestroy;
+cuStreamBeginCapture_v2 = hipStreamBeginCapture;
+cuStreamEndCapture = hipStreamEndCapture;
+cuGraphInstantiateWithFlags = hipGraphInstantiateWithFlags;
+cuGraphLaunch = hipGraphLaunch;
+cuGraphDestroy = hipGraphDestroy;
+cuGraphExecDestroy = hipGraphExecDestroy;
+
+nvrtcVersion = hiprtcVersion;
+nvrtcCreateProgram = hiprtcCreateProgram;
+nvrtcCompileProgram = hiprtcCompileProgram;
+nvrtcGetProgramLogSize = hiprtcGetProgramLogSize;
+nvrtcGetProgramLog = hiprtcGetProgramLog;
+nvrtcGetCUBINSize = hiprtcGetCodeSize;
+nvrtcGetCUBIN = hiprtcGetCode;
+nvrtcDestroyProgram = hiprtcDestroyProgram;
