@@ -36,7 +36,7 @@ pub struct Options {
     /// Let `--graph auto` use graphs here too, such as gfx1151 or gfx1151:qwen3
     #[arg(long, value_name = "ARCH[:FAMILY]", value_delimiter = ',')]
     pub graph_allow: Vec<Allowance>,
-    /// The tilings of a GPU's matrix products: `auto` for those that were tuned, `none`, or a file
+    /// The tilings of a GPU's matrix products: `auto` for those that were tuned, `none`, a file, or `random:SEED` for tests
     #[arg(long, default_value = "auto")]
     pub plan: String,
     /// Start each kernel while the one before it ends. `auto` does on NVIDIA sm_90 and later

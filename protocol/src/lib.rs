@@ -3,6 +3,7 @@
 //! The engine writes [`Reply::Hello`] or [`Reply::Error`] first. It then answers each [`Command`]
 //! on its standard input, and exits when that closes. `docs/protocol.md` is the reference.
 
+mod dice;
 mod digest;
 mod floats;
 mod handshake;
@@ -18,6 +19,8 @@ pub mod tiling;
 
 use serde::{Deserialize, Serialize};
 
+#[doc(hidden)]
+pub use dice::Dice;
 pub use digest::{Digest, list_files};
 pub use floats::Floats;
 pub use handshake::{Device, Hello, ModelInfo, Settings, Shape, Site, capability};

@@ -131,7 +131,8 @@ impl Plan {
         let pins = pins.chain(self.text_oracles.values().map(|oracle| oracle.pin.clone()));
         let scripts = self.check_files().map(|(name, _)| name.clone());
         let plans = self.trials.values().filter_map(|trial| trial.settings.get("plan").cloned());
-        let plans = plans.filter(|plan| plan != "auto" && plan != "none");
+        let plans =
+            plans.filter(|plan| plan != "auto" && plan != "none" && !plan.starts_with("random:"));
         let named = workloads.chain(pins).chain(scripts).chain(plans);
         [self.spec.clone()].into_iter().chain(named).collect()
     }

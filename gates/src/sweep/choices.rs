@@ -4,7 +4,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::dice::Dice;
+use proofmark_protocol::Dice;
+
 use crate::messages::suggest;
 
 /// An axis, and one of its levels.
@@ -50,6 +51,7 @@ pub const AXES: &[Axis] = &[
     axis("family", &["llama", "qwen3", "qwen3.5"]),
     axis("relative", &["llama", "mistral", "qwen2"]).beside(&[LLAMA]).unpaired(),
     axis("mlp-kind", &["dense", "experts"]).unpaired(),
+    axis("experts", &["few", "many"]).beside(&[EXPERTS]).unpaired(),
     axis("dtype", &["bf16", "f16", "f32"]).beside(&[SAFETENSORS, GGUF]).unpaired(),
     axis("tensor-types", &["alike", "mixed"]).beside(&[SAFETENSORS]).unpaired(),
     axis("tied-head", &["omitted", "stored"]).beside(&[SAFETENSORS]).unpaired(),

@@ -179,6 +179,11 @@ impl Claims {
             let says = "They are the same bits with no launch plan and no overlap.";
             self.claim("plain", says, exact(&["alone", "plain"]))["backends"] =
                 json!(["hip", "cuda"]);
+            let plan = format!("random:{}", draw.dice("plan").between(0, 9999));
+            self.run("random-plan", "busy", concurrency, json!({ "plan": plan }));
+            let says = "They are the same bits under a random launch plan.";
+            self.claim("random-plan", says, exact(&["alone", "random-plan"]))["backends"] =
+                json!(["hip", "cuda"]);
         }
     }
 }

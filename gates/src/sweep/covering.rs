@@ -5,9 +5,10 @@
 
 use std::collections::BTreeSet;
 
+use proofmark_protocol::Dice;
+
 use super::case::{cost, within};
-use super::choices::{AXES, Axis, Choice, Choices, Excluded, HYBRID, SEEDED, parse};
-use super::dice::Dice;
+use super::choices::{AXES, Axis, Choice, Choices, EXPERTS, Excluded, HYBRID, SEEDED, parse};
 use super::draw::{Draw, Scale};
 use super::model::Shape;
 
@@ -24,9 +25,18 @@ const CASE_BYTES: usize = 28_000;
 /// Two choices that must meet. An unpaired choice stands twice, and need only occur.
 pub type Pair = [Choice; 2];
 
+/// There is no room to pair experts with every choice. These are the ones that their own code depends on.
+const EXPERT_PAIRS: [Pair; 4] = [
+    [EXPERTS, ("hidden", "wide")],
+    [EXPERTS, ("context", "splits")],
+    [EXPERTS, ("batch", "wide")],
+    [EXPERTS, ("kernels", "others")],
+];
+
 fn pairs(choices: &Choices) -> Vec<Pair> {
     let made = Vec::from_iter(choices.made());
-    let mut pairs = Vec::new();
+    let mut pairs = Vec::from(EXPERT_PAIRS);
+    pairs.retain(|pair| pair.iter().all(|choice| choices.has(*choice)));
     for (index, (axis, first)) in made.iter().enumerate() {
         let later = made[index + 1..].iter().filter(|(other, _)| axis.is_paired && other.is_paired);
         pairs.extend(later.map(|(_, second)| [*first, *second]).chain([[*first; 2]]));
@@ -61,7 +71,7 @@ pub fn simplest_with(pair: Pair) -> Option<Choices> {
 
 /// Returns every pair that some case within the limits has.
 fn possible_pairs() -> BTreeSet<Pair> {
-    let mut all = BTreeSet::new();
+    let mut all = BTreeSet::from(EXPERT_PAIRS);
     for (index, axis) in AXES.iter().enumerate() {
         let later = AXES[index + 1..].iter().filter(|other| axis.is_paired && other.is_paired);
         for first in axis.choices() {

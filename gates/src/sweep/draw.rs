@@ -1,7 +1,8 @@
 //! A draw: the choices of a case, and the seed that turns them into values.
 
+use proofmark_protocol::Dice;
+
 use super::choices::{Choice, Choices};
-use super::dice::Dice;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Draw {

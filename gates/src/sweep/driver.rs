@@ -5,12 +5,11 @@ use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, Error, Result, anyhow, bail, ensure};
-use proofmark_protocol::{Digest, Hello, Problem};
+use proofmark_protocol::{Dice, Digest, Hello, Problem};
 use serde_json::json;
 
 use super::case::{Case, Interface, cost, within};
 use super::choices::{self, Choice, Choices, Excluded, GGUF, SEEDED};
-use super::dice::Dice;
 use super::draw::{Draw, Scale};
 use super::engine::Swept;
 use super::explainer::Explainer;

@@ -14,7 +14,10 @@ pub struct Experts {
 impl Experts {
     /// An expert's width is a multiple of `step`.
     pub fn of(draw: &Draw, step: usize, is_ragged: bool) -> Self {
-        let count = draw.size("experts", &[4, 7, 8, 32, 40, 128, 256]);
+        let count = match draw.level("experts") {
+            "few" => draw.size("experts", &[4, 7, 8, 32, 40, 128]),
+            _ => draw.size("experts", &[160, 256]),
+        };
         let chosen = draw.size("chosen experts", &[3, 2, 4, 8, 1, 10]).min(count - 1);
         let width = draw.size("expert width", &[32, 64, 96, 160]).next_multiple_of(step);
         Self { count, chosen, width: width + if is_ragged { 16 } else { 0 } }

@@ -7,7 +7,6 @@ pub mod case;
 pub mod choices;
 mod claims;
 pub mod covering;
-mod dice;
 mod draw;
 pub mod driver;
 pub mod engine;

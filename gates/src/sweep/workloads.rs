@@ -4,10 +4,10 @@
 //! the events, and must give the bits that its requests get alone. `sampled` has the filters, and
 //! `sharing` has prompts that start alike.
 
+use proofmark_protocol::Dice;
 use proofmark_protocol::op::BLOCK_TOKENS;
 use serde_json::{Value, json};
 
-use super::dice::Dice;
 use super::draw::{Draw, Scale};
 
 /// How many requests run at once while the cache is too small for them.

@@ -187,6 +187,14 @@ fn another_check_can_take_up_what_a_run_has_missed() {
         .exits(1)
         .says("caught 2 of 3");
 
+    let shard = project.proofmark("mutate --faults faults.toml --shard 1/2 --json");
+    project.write("target/shard.json", shard.stdout);
+    let unlike = "--missed-in target/shard.json --missed-in target/first.json";
+    project
+        .proofmark(&format!("mutate --faults faults.toml {unlike}"))
+        .exits(2)
+        .says("with --merge");
+
     project.write("faults.toml", catalogue(&[["sum", SUM[1], "42"]]));
     project.proofmark(again).exits(2).says("of other mutants");
     project.write("faults.toml", catalogue(&faults));

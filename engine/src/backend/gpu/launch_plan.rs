@@ -5,7 +5,7 @@ use std::fmt;
 use std::io::{ErrorKind, Write};
 use std::path::{Path, PathBuf};
 
-use proofmark_protocol::{Digest, Phase, Problem, hub, input};
+use proofmark_protocol::{Dice, Digest, Phase, Problem, hub, input};
 use serde::{Deserialize, Serialize};
 
 use super::tiling::{Tiling, is_amd, is_hopper};
@@ -14,6 +14,8 @@ use crate::ops::{Command, Linear, Op};
 use crate::{Result, files};
 
 const FORMAT: u32 = 1;
+/// `--plan` has a seed after this.
+const RANDOM: &str = "random:";
 /// Those of an H100 SXM, which serve where there is no device to ask.
 const USUAL_PROCESSORS: usize = 132;
 /// The compute units of a Strix Halo, which serve for every AMD device.
@@ -87,6 +89,12 @@ impl Product {
         tiling
     }
 
+    fn random_tiling(self, architecture: &str, seed: u64) -> Tiling {
+        let mut dice = Dice::new(seed, &self.to_string());
+        let mut tilings = std::iter::repeat_with(|| Tiling::random(&mut dice));
+        tilings.find(|tiling| self.check(*tiling, architecture).is_ok()).expect("there is no end")
+    }
+
     /// Says why the tiling does not suit these weights. Staged ones can be unpacked by producer waves, or where
     /// copies to shared memory pass through registers.
     pub fn check(
@@ -133,6 +141,8 @@ pub struct LaunchPlan {
     /// How many thread blocks that fill a processor run at once.
     pub processors: usize,
     pub tilings: BTreeMap<Product, Tiling>,
+    /// With this, every product gets a random tiling, which puts the kernels to the test.
+    seed: Option<u64>,
 }
 
 impl LaunchPlan {
@@ -141,6 +151,7 @@ impl LaunchPlan {
             architecture: architecture.into(),
             processors: if is_amd(architecture) { AMD_PROCESSORS } else { USUAL_PROCESSORS },
             tilings: BTreeMap::new(),
+            seed: None,
         }
     }
 
@@ -156,6 +167,7 @@ impl LaunchPlan {
     pub fn path(choice: &str, architecture: &str) -> Option<PathBuf> {
         match choice {
             "none" => None,
+            random if random.starts_with(RANDOM) => None,
             "auto" => {
                 Some(hub::user_cache()?.join(format!("proofmark/plans/{architecture}.jsonl")))
             }
@@ -165,6 +177,11 @@ impl LaunchPlan {
 
     /// With `auto`, what was tuned on this machine lies over what was shipped.
     pub fn open(choice: &str, architecture: &str) -> Result<Self> {
+        if let Some(seed) = choice.strip_prefix(RANDOM) {
+            let why = format!("--plan {RANDOM}SEED needs a whole number, and `{seed}` is none");
+            let seed = seed.parse().map_err(|_| Problem::bad_input(why))?;
+            return Ok(Self { seed: Some(seed), ..Self::empty(architecture) });
+        }
         let auto = choice == "auto";
         let plan = if auto { Self::shipped(architecture) } else { Self::empty(architecture) };
         match Self::path(choice, architecture) {
@@ -218,7 +235,8 @@ impl LaunchPlan {
     }
 
     pub fn digest(&self) -> Digest {
-        Digest::of(self.text())
+        let seed = self.seed.map(|seed| format!("{RANDOM}{seed}"));
+        Digest::of(self.text() + &seed.unwrap_or_default())
     }
 
     pub fn save(&self, path: &Path) -> Result<()> {
@@ -227,7 +245,8 @@ impl LaunchPlan {
     }
 
     pub fn covers(&self, command: &Command) -> bool {
-        Product::of(command).is_some_and(|product| self.tilings.contains_key(&product))
+        Product::of(command)
+            .is_some_and(|product| self.seed.is_some() || self.tilings.contains_key(&product))
     }
 
     /// Returns `None` for a command that is in no plan.
@@ -236,10 +255,11 @@ impl LaunchPlan {
     }
 
     pub fn tiling(&self, product: Product) -> Tiling {
-        self.tilings
-            .get(&product)
-            .copied()
-            .unwrap_or_else(|| product.fallback(&self.architecture, self.processors))
+        match (self.tilings.get(&product), self.seed) {
+            (Some(tiling), _) => *tiling,
+            (None, Some(seed)) => product.random_tiling(&self.architecture, seed),
+            (None, None) => product.fallback(&self.architecture, self.processors),
+        }
     }
 }
 
@@ -256,6 +276,25 @@ mod tests {
             assert!(!plan.tilings.is_empty());
             assert_eq!(plan.text(), text);
         }
+    }
+
+    #[test]
+    fn random_plans_have_every_kind_of_tiling_and_are_named_by_their_seeds() {
+        let open = |choice: &str| LaunchPlan::open(choice, "sm_90");
+        let mut kinds = std::collections::BTreeSet::new();
+        for seed in 0..8 {
+            let plan = open(&format!("random:{seed}")).unwrap();
+            for product in LaunchPlan::shipped("sm_90").tilings.into_keys() {
+                let tiling = plan.tiling(product);
+                assert_eq!(product.check(tiling, "sm_90"), Ok(()));
+                assert_eq!(plan.tiling(product), tiling);
+                kinds.insert([tiling.staged, tiling.pipelined, tiling.matrix_unpacks]);
+            }
+        }
+        assert_eq!(kinds.len(), 4);
+        let digests = ["none", "random:1", "random:2"].map(|choice| open(choice).unwrap().digest());
+        assert!(digests[0] != digests[1] && digests[1] != digests[2]);
+        assert!(open("random:x").unwrap_err().to_string().contains("`x` is none"));
     }
 
     #[test]

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use proofmark_protocol::Phase;
+use proofmark_protocol::{Dice, Phase};
 use serde::{Deserialize, Serialize};
 
 use super::kernel::{Entry, Kernel};
@@ -140,6 +140,25 @@ impl Tiling {
             let depth = (108 / (n + 8 * m) * 2).min(16);
             Self { pipelined: true, lead: 1, ..Self::of_shape(true, [1, 8], tiles, depth) }
         })
+    }
+
+    /// Draws a tiling of any kind, which `check` may well refuse.
+    pub fn random(dice: &mut Dice) -> Self {
+        let staged = dice.flip();
+        let shape = if staged && dice.flip() {
+            dice.pick(&Vec::from_iter(Self::all_pipelined()))
+        } else {
+            let waves = [dice.pick(&[1, 1, 2, 3, 4, 4, 8]), dice.pick(&[1, 1, 2, 4])];
+            let tiles = [dice.pick(&[1, 1, 2, 3, 4, 5]), dice.pick(&[1, 1, 2, 2, 3, 4, 6, 8])];
+            Self::of_shape(staged, waves, tiles, 10)
+        };
+        Self {
+            matrix_unpacks: !staged && dice.flip(),
+            depth: dice.between(2, shape.depth.into()) as u8,
+            ahead: dice.pick(&[0, 1, 3, 16]),
+            lead: dice.pick(&[0, 1, 3, 1000]),
+            ..shape
+        }
     }
 
     /// The thread blocks of a product. Each pipelined one has a processor to itself, and takes

@@ -5,6 +5,7 @@ use std::num::NonZeroUsize;
 use std::sync::{Mutex, MutexGuard};
 
 use anyhow::Result;
+use rayon::prelude::*;
 
 use super::groups::{self, Answer};
 use super::list::Listed;
@@ -16,7 +17,6 @@ use crate::plan::Symptom;
 use crate::project::Project;
 use crate::project::builds::Binary;
 use crate::run::lab::{Lab, Subject};
-use crate::run::mutants::in_parallel;
 
 /// A mutant hangs if it is silent for this many times its check's slowest trial, and a little more.
 const PATIENCE: u32 = 10;
@@ -30,10 +30,10 @@ pub struct Batch<'a> {
     caught: Mutex<BTreeMap<String, Row>>,
 }
 
+/// What one check has found, once its control run has held.
 pub struct Results {
-    /// By the mutants' ids.
-    pub caught: BTreeMap<String, Row>,
-    /// A mutant's id, once for each check that reached it.
+    pub caught: Vec<Row>,
+    /// The ids of the mutants that it reaches.
     pub reached: Vec<String>,
 }
 
@@ -48,30 +48,40 @@ impl<'a> Batch<'a> {
         Self { labs, woven, unviable, mutants, caught: Mutex::default() }
     }
 
-    pub fn run(self, checks: &[&Check], jobs: NonZeroUsize) -> Result<Results> {
+    /// Gives each check's results to `keep`, as soon as it has them.
+    pub fn run(
+        self,
+        checks: &[&Check],
+        jobs: NonZeroUsize,
+        keep: impl Fn(&Check, Results) -> Result<()> + Sync,
+    ) -> Result<()> {
         // Each job starts at another mutant, or all would spend their time on the same ones.
         let starts = (0..jobs.get()).map(|job| job * self.mutants.len() / jobs).cycle();
-        let work = Vec::from_iter(checks.iter().zip(starts));
-        let reached = in_parallel(&work, jobs, |(check, start)| self.run_check(check, *start))?;
-        in_parallel(checks, jobs, |check| self.control(check))?;
-        let caught = self.caught.into_inner().expect("no holder panics");
-        Ok(Results { caught, reached: reached.concat() })
+        let work = checks.iter().zip(starts).par_bridge();
+        let pool = rayon::ThreadPoolBuilder::new().num_threads(jobs.get()).build()?;
+        pool.install(|| {
+            work.try_for_each(|(check, start)| keep(check, self.run_check(check, start)?))
+        })
     }
 
     fn caught(&self) -> MutexGuard<'_, BTreeMap<String, Row>> {
         self.caught.lock().expect("no holder panics")
     }
 
-    /// Returns the ids of the mutants that the check reaches.
-    fn run_check(&self, check: &Check, start: usize) -> Result<Vec<String>> {
+    fn run_check(&self, check: &Check, start: usize) -> Result<Results> {
         let survey = Survey::of(&self.labs[check.lab], [check.claim], self.woven)?;
         let mut mutants = self.mutants.clone();
         mutants.rotate_left(start);
         mutants.retain(|mutant| survey.reaches(&mutant.change.id));
         let reached = mutants.iter().map(|mutant| mutant.change.id.clone()).collect();
         let is_open = |mutant: &&Listed| !self.caught().contains_key(&mutant.change.id);
-        groups::sift(mutants, is_open, |group| self.run_group(check, &survey, group))?;
-        Ok(reached)
+        groups::sift(mutants, &is_open, &|group| self.run_group(check, &survey, group))?;
+        let is_own = |row: &&Row| row.check.as_ref() == Some(&check.name);
+        let caught = Vec::from_iter(self.caught().values().filter(is_own).cloned());
+        if !caught.is_empty() {
+            self.control(check)?;
+        }
+        Ok(Results { caught, reached })
     }
 
     fn run_group(
@@ -96,7 +106,7 @@ impl<'a> Batch<'a> {
             && let Some(outcome) = self.outcome(mutant, &fate)
         {
             let row = Row { check: Some(check.name.clone()), ..mutant.row(outcome, &fate.detail) };
-            self.caught().insert(row.id.clone(), row);
+            self.caught().entry(row.id.clone()).or_insert(row);
         }
         Ok(Answer::DoesNotHold)
     }
@@ -115,9 +125,6 @@ impl<'a> Batch<'a> {
 
     /// A machine that breaks looks like a kill, so a check that caught something must then hold.
     fn control(&self, check: &Check) -> Result<()> {
-        if !self.caught().values().any(|row| row.check.as_ref() == Some(&check.name)) {
-            return Ok(());
-        }
         let lab = &self.labs[check.lab];
         let mut observations = lab.observations(self.woven);
         let finding = lab.decide(check.claim, self.woven.into(), &mut observations)?;

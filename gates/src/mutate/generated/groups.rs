@@ -4,6 +4,7 @@
 //! caught only in a run of its own. Two faults that cancel can thus cost a kill, and never earn one.
 
 use anyhow::Result;
+use rayon::prelude::*;
 
 /// A group that fails is split into this many. That costs little more than the best choice both
 /// when one of its mutants is at fault, and when all are.
@@ -19,39 +20,39 @@ pub enum Answer<M> {
 }
 
 /// Runs groups until each mutant has fired in one that holds, or has run alone. `is_open` drops
-/// those that have been caught elsewhere in the meantime.
-pub fn sift<M: Copy>(
-    mutants: Vec<M>,
-    is_open: impl Fn(&M) -> bool,
-    mut run: impl FnMut(&[M]) -> Result<Answer<M>>,
+/// those that have been caught elsewhere in the meantime. A job that has no check of its own helps with the parts.
+pub fn sift<M: Copy + Send + Sync>(
+    mut group: Vec<M>,
+    is_open: &(impl Fn(&M) -> bool + Sync),
+    run: &(impl Fn(&[M]) -> Result<Answer<M>> + Sync),
 ) -> Result<()> {
-    let mut groups = vec![mutants];
-    while let Some(mut group) = groups.pop() {
-        group.retain(&is_open);
-        if group.is_empty() {
-            continue;
-        }
-        match run(&group)? {
-            _ if group.len() == 1 => {}
-            Answer::Holds { hidden } if hidden.len() < group.len() => groups.push(hidden),
-            _ => groups.extend(group.chunks(group.len().div_ceil(PARTS)).map(Vec::from)),
+    group.retain(is_open);
+    if group.is_empty() {
+        return Ok(());
+    }
+    match run(&group)? {
+        _ if group.len() == 1 => Ok(()),
+        Answer::Holds { hidden } if hidden.len() < group.len() => sift(hidden, is_open, run),
+        _ => {
+            let parts = group.par_chunks(group.len().div_ceil(PARTS)).with_max_len(1);
+            parts.try_for_each(|part| sift(part.to_vec(), is_open, run))
         }
     }
-    Ok(())
 }
 
 #[cfg(test)]
 mod tests {
     use std::collections::BTreeSet;
+    use std::sync::Mutex;
 
     use super::*;
 
     /// Returns those that failed alone, and the number of runs. An even mutant hides the next one.
     fn sifted(count: usize, faulty: &BTreeSet<usize>) -> (BTreeSet<usize>, usize) {
-        let mut caught = BTreeSet::new();
-        let mut runs = 0;
+        let seen = Mutex::new((BTreeSet::new(), 0));
         let run = |group: &[usize]| {
-            runs += 1;
+            let (caught, runs) = &mut *seen.lock().unwrap();
+            *runs += 1;
             let is_hidden = |it: &usize| it % 2 == 1 && group.contains(&(it - 1));
             let (hidden, fired): (Vec<_>, Vec<_>) = group.iter().copied().partition(is_hidden);
             if !fired.iter().any(|it| faulty.contains(it)) {
@@ -60,8 +61,8 @@ mod tests {
             caught.extend(group.first().filter(|_| group.len() == 1));
             Ok(Answer::DoesNotHold)
         };
-        sift(Vec::from_iter(0..count), |_| true, run).unwrap();
-        (caught, runs)
+        sift(Vec::from_iter(0..count), &|_| true, &run).unwrap();
+        seen.into_inner().unwrap()
     }
 
     #[test]
@@ -81,12 +82,14 @@ mod tests {
 
     #[test]
     fn a_group_in_which_none_fires_is_split_and_a_caught_mutant_is_not_run() {
-        let mut seen = Vec::new();
+        let seen = Mutex::new(Vec::new());
         let run = |group: &[u8]| {
-            seen.push(group.to_vec());
+            seen.lock().unwrap().push(group.to_vec());
             Ok(Answer::Holds { hidden: group.to_vec() })
         };
-        sift(vec![1, 2, 3], |it| *it != 2, run).unwrap();
-        assert_eq!(seen, [vec![1, 3], vec![3], vec![1]]);
+        sift(vec![1, 2, 3], &|it| *it != 2, &run).unwrap();
+        let mut seen = seen.into_inner().unwrap();
+        seen.sort();
+        assert_eq!(seen, [vec![1], vec![1, 3], vec![3]]);
     }
 }

@@ -116,6 +116,10 @@ impl Report {
         Self { status: if passes { Status::Pass } else { Status::Fail }, ..self }
     }
 
+    fn has(&self, id: &str) -> bool {
+        self.mutants.iter().any(|row| row.id == id)
+    }
+
     fn unsettled(&self) -> BTreeSet<&str> {
         self.mutants.iter().filter(|row| !row.outcome.is_settled()).map(|row| &*row.id).collect()
     }

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
+use std::sync::Mutex;
 
 use anyhow::{Result, bail, ensure};
 use proofmark_mutations::Sources;
@@ -25,7 +26,7 @@ use crate::run::snapshot::Snapshot;
 use crate::system::files;
 use crate::system::version::this_verifier;
 
-/// The checks for each job between two control runs, and so the most that an interruption loses.
+/// The checks for each job, after which the build may be replaced by one with fewer mutants.
 const BATCH: usize = 4;
 
 pub struct Options<'a> {
@@ -56,6 +57,12 @@ impl Progress {
         mutants.iter().copied().filter(|it| !self.decided.contains_key(&it.change.id)).collect()
     }
 
+    fn add(&mut self, check: &str, Results { caught, reached }: Results) {
+        self.checks.insert(check.into());
+        self.decided.extend(caught.into_iter().map(|row| (row.id.clone(), row)));
+        reached.into_iter().for_each(|id| *self.reached.entry(id).or_default() += 1);
+    }
+
     fn row(&self, mutant: &Listed) -> Row {
         let id = &mutant.change.id;
         self.decided.get(id).cloned().unwrap_or_else(|| match self.reached.get(id) {
@@ -73,8 +80,7 @@ pub fn run(project: &Project, labs: &[Lab], options: &Options) -> Result<Report>
     let engine = labs[0].shipped()?;
     let changes = format!("{:?}", Vec::from_iter(all.iter().map(|mutant| &mutant.change)));
     let list = Digest::of(format!("{}{changes}", engine.build));
-    let earlier = options.missed_in.iter().map(|path| earlier_report(path, &list));
-    let earlier = earlier.collect::<Result<Vec<_>>>()?.into_iter().reduce(Report::followed_by);
+    let earlier = earlier_reports(options.missed_in, &list)?;
     let run = json!([matrix::bindings(labs, &engine), changes, options.only, equivalent]);
     let run = Digest::of(run.to_string());
 
@@ -115,20 +121,21 @@ pub fn run(project: &Project, labs: &[Lab], options: &Options) -> Result<Report>
         };
         progress.decided.extend(build.left_out.iter().map(|row| (row.id.clone(), row.clone())));
         let batch = Batch::of(project, labs, &build.binary, progress.open(&wanted));
-        let Results { caught, reached } = batch.run(checks_of_batch, options.jobs)?;
-        snapshot.require_unchanged()?;
+        let progress = Mutex::new(&mut progress);
+        batch.run(checks_of_batch, options.jobs, |check, results| {
+            snapshot.require_unchanged()?;
+            let mut progress = progress.lock().expect("no holder panics");
+            progress.add(&check.name, results);
+            eprintln!(
+                "{} of {} checks are done, and {} of {} mutants are left",
+                progress.checks.len(),
+                checks.len(),
+                progress.open(&wanted).len(),
+                wanted.len()
+            );
+            files::write_compact_json(&path, &**progress)
+        })?;
         woven = Some(build);
-        progress.checks.extend(checks_of_batch.iter().map(|check| check.name.clone()));
-        progress.decided.extend(caught);
-        reached.into_iter().for_each(|id| *progress.reached.entry(id).or_default() += 1);
-        files::write_compact_json(&path, &progress)?;
-        eprintln!(
-            "{} of {} checks are done, and {} of {} mutants are left",
-            progress.checks.len(),
-            checks.len(),
-            progress.open(&wanted).len(),
-            wanted.len()
-        );
     }
     files::remove(&path)?;
     let mutants = wanted.iter().map(|mutant| progress.row(mutant)).collect();
@@ -147,12 +154,26 @@ pub fn run(project: &Project, labs: &[Lab], options: &Options) -> Result<Report>
     })
 }
 
-fn earlier_report(path: &Path, list: &Digest) -> Result<Report> {
-    let report: Report = files::read_json(path)?;
-    let why =
-        "is of another build of the engine or of other mutants, so its kills do not count here";
-    ensure!(report.list.as_ref() == Some(list), "{} {why}", path.display());
-    Ok(report)
+/// Returns the reports as one.
+fn earlier_reports(paths: &[PathBuf], list: &Digest) -> Result<Option<Report>> {
+    let mut joined: Option<Report> = None;
+    for path in paths {
+        let report: Report = files::read_json(path)?;
+        let name = path.display();
+        let why =
+            "is of another build of the engine or of other mutants, so its kills do not count here";
+        ensure!(report.list.as_ref() == Some(list), "{name} {why}");
+        joined = Some(match joined {
+            None => report,
+            Some(first) => {
+                let is_within = report.mutants.iter().all(|row| first.has(&row.id));
+                let why = "has mutants that the first report lacks: join shards with --merge";
+                ensure!(is_within, "{name} {why}");
+                first.followed_by(report)
+            }
+        });
+    }
+    Ok(joined)
 }
 
 /// A bundle's mutants come with their build.

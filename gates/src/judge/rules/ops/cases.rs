@@ -1,7 +1,8 @@
 //! The operations that the ops rule runs.
 //!
 //! Most sets have a small shape, where bounds are tight, and row counts on both sides of every tile
-//! size. The others have the model's own inner dimensions, which choose its kernels.
+//! size. The others have the model's own inner dimensions, which choose its kernels. Those of `drawn`
+//! have sizes that nobody chose.
 
 use proofmark_protocol::op::{
     BLOCK_TOKENS, Call, DeltaHeads, Heads, Hybrid, Operation, Product, Row, SQUARE_GROUP,
@@ -9,6 +10,7 @@ use proofmark_protocol::op::{
 use proofmark_protocol::quant::Quant;
 use proofmark_protocol::{Phase, Seeded, Shape};
 
+mod drawn;
 #[cfg(test)]
 mod tests;
 
@@ -34,6 +36,9 @@ const MOST_HEADS: usize = 4096;
 const OUTPUTS: usize = 160;
 /// Around the edges of blocks and of KV splits. Zero is a padding row.
 const DECODE_LENGTHS: [u32; 10] = [289, 33, 0, 1, 32, 31, 256, 257, 64, 600];
+
+/// A sequence's length, and how many of its last positions are rows.
+type Span = (u32, u32);
 
 pub fn kind(operation: &Operation) -> &'static str {
     match operation {
@@ -103,28 +108,21 @@ pub fn op_cases(model: &Shape) -> Result<Vec<Call>, String> {
         let operations = operations(shape, phase, count, seed).into_iter();
         operations.map(move |operation| call(phase, count, operation))
     });
-    let alone = |(rows, tables): (Vec<Row>, Vec<Vec<u32>>), wanted: &'static str| {
-        let calls = operations(&SMALL, Phase::Decode, 1, 1).into_iter().map(move |operation| {
-            Call { phase: Phase::Decode, rows: rows.clone(), tables: tables.clone(), operation }
-        });
-        calls.filter(move |call| kind(&call.operation) == wanted)
-    };
     // Errors in the rotary table grow with the position.
-    let (mut rows, tables) = batch(Phase::Decode, 2);
-    (rows[0].position, rows[1].position) = (4095, 32_767);
-    let far = alone((rows, tables), "rope");
+    let far = of_kind(&SMALL, Phase::Decode, 2, 1, "rope").map(|operation| {
+        let mut far = call(Phase::Decode, 2, operation);
+        far.rows[0].position = 4095;
+        far.rows[1].position = 32_767;
+        far
+    });
+    let attending = |spans: &[Span]| placed(spans, one(&SMALL, Phase::Decode, 1, "attend"));
     // More KV splits than decode attention merges at once.
-    let long = alone(place(&[(5300, 1)]), "attend");
+    let long = [attending(&[(5300, 1)])];
     // So many rows beside it that even a large GPU has fewer thread blocks for it than it has splits.
-    let crowded = alone(place(&[&[(5300, 1)][..], &[(2, 1); 129]].concat()), "attend");
+    let crowded = [attending(&[&[(5300, 1)][..], &[(2, 1); 129]].concat())];
     // Heads that a GPU takes in two slices.
     let widest = Shape { heads: 2, kv_heads: 1, head_size: 256, hybrid: model.hybrid, ..SMALL };
-    let widest = [Phase::Decode, Phase::Prefill].into_iter().flat_map(|phase| {
-        let attends = operations(&widest, phase, 3, 1)
-            .into_iter()
-            .filter(|op| matches!(op, Operation::Attend { .. }));
-        attends.map(move |operation| call(phase, 3, operation))
-    });
+    let widest = [Phase::Decode, Phase::Prefill].map(|phase| one(&widest, phase, 3, "attend"));
     let hybrid = model.hybrid.into_iter().flat_map(hybrid_cases);
     let types = Quant::ALL.into_iter().filter(|_| model.quantized);
     let quantized = types.flat_map(|quant| quantized_cases(model, quant));
@@ -138,7 +136,8 @@ pub fn op_cases(model: &Shape) -> Result<Vec<Call>, String> {
         .chain(widest)
         .chain(hybrid)
         .chain(quantized);
-    Ok(calls.chain(extreme_cases(model)).chain(crowded).chain(edge_cases(model)).collect())
+    let chosen = calls.chain(extreme_cases(model)).chain(crowded).chain(edge_cases(model));
+    Ok(chosen.chain(drawn::cases(model)).collect())
 }
 
 /// Sizes at which a kernel's loops take another turn, or its tiles another shape, whatever the model's are.
@@ -150,18 +149,15 @@ fn edge_cases(model: &Shape) -> Vec<Call> {
         calls.extend([Phase::Decode, Phase::Prefill].map(|phase| one(&shape, phase, 3, "attend")));
     }
     // The second sequence goes on from the position at which the first ends.
-    let (rows, tables) = place(&[(5, 5), (9, 4)]);
-    calls.push(Call { rows, tables, ..one(&SMALL, Phase::Prefill, 3, "attend") });
+    calls.push(placed(&[(5, 5), (9, 4)], one(&SMALL, Phase::Prefill, 3, "attend")));
     // The second sequence's block lies so far into the cache that no one copy reaches it.
-    let (rows, tables) = place(&[(12_000, 1), (2, 1)]);
-    calls.push(Call { rows, tables, ..one(&WIDE_HEADS, Phase::Decode, 2, "rope") });
-    // More squares than a norm loads at once. Terms of one sign keep the bound of so long a sum tight.
+    calls.push(placed(&[(12_000, 1), (2, 1)], one(&WIDE_HEADS, Phase::Decode, 2, "rope")));
+    // More squares than a norm loads at once.
     let wide = Shape { hidden: 10_272, ..SMALL };
     for (phase, count) in [(Phase::Decode, 1), (Phase::Prefill, 9)] {
         let mut call = one(&wide, phase, count, "project");
         if let Operation::Project { product, .. } = &mut call.operation {
-            product.operand = Seeded::positive(0, "operand", 1.0);
-            product.weight = Seeded::positive(0, "weight", 1.0 / wide.hidden as f64);
+            make_positive(product);
         }
         calls.push(call);
     }
@@ -173,10 +169,32 @@ fn edge_cases(model: &Shape) -> Vec<Call> {
     calls
 }
 
+/// Terms of one sign keep the bound of a long sum tight.
+fn make_positive(product: &mut Product) {
+    product.operand = Seeded::positive(0, "operand", 1.0);
+    product.weight = Seeded::positive(0, "weight", 1.0 / product.inputs as f64);
+}
+
+fn of_kind(
+    shape: &Shape,
+    phase: Phase,
+    count: u32,
+    seed: u64,
+    wanted: &'static str,
+) -> impl Iterator<Item = Operation> + use<> {
+    operations(shape, phase, count, seed).into_iter().filter(move |it| kind(it) == wanted)
+}
+
 /// Returns the first case of a kind.
-fn one(shape: &Shape, phase: Phase, count: u32, wanted: &str) -> Call {
-    let operation = operations(shape, phase, count, 1).into_iter().find(|it| kind(it) == wanted);
+fn one(shape: &Shape, phase: Phase, count: u32, wanted: &'static str) -> Call {
+    let operation = of_kind(shape, phase, count, 1, wanted).next();
     call(phase, count, operation.expect("every kind has a case"))
+}
+
+/// Returns the case with other rows.
+fn placed(spans: &[Span], call: Call) -> Call {
+    let (rows, tables) = place(spans);
+    Call { rows, tables, ..call }
 }
 
 fn quantized(mut call: Call, quant: Quant) -> Call {
@@ -220,7 +238,8 @@ fn extreme_cases(model: &Shape) -> impl Iterator<Item = Call> {
 
 /// The first slot stays unused.
 fn with_states(mut call: Call) -> Call {
-    call.rows.iter_mut().for_each(|row| row.state = row.slot.map(|_| 4 - row.table));
+    let last = call.tables.len().max(4) as u32;
+    call.rows.iter_mut().for_each(|row| row.state = row.slot.map(|_| last - row.table));
     call
 }
 
@@ -232,26 +251,28 @@ fn call(phase: Phase, count: u32, operation: Operation) -> Call {
 /// With few heads, which the kernel takes as arguments. Decode has padding and a new sequence, and
 /// prefill a new sequence and one that goes on for more rows than a kernel stages at once.
 fn hybrid_cases(Hybrid { delta, .. }: Hybrid) -> [Call; 3] {
-    [(Phase::Decode, 4, false), (Phase::Decode, 2, true), (Phase::Prefill, 28, false)].map(
-        |(phase, count, tiled)| {
-            let centred = |name, deviation| Seeded::centred(count.into(), name, deviation);
-            let positive = |name, mean| Seeded::positive(count.into(), name, mean);
-            // One case has inputs so small that the epsilons matter. The rates make a state decay
-            // faster than the bound on its error grows.
-            let size = if tiled { 1e-3 } else { 1.0 };
-            let constants = [
-                centred("taps", 0.5),
-                positive("rates", -0.5),
-                positive("biases", 1.0),
-                positive("gains", 1.0),
-            ];
-            let inputs = centred("inputs", size);
-            let states = centred("states", size);
-            let heads = DeltaHeads { key: 2, value: 4, tiled, ..delta };
-            let delta = Operation::Delta { heads, inputs, constants, states, epsilon: EPSILON };
-            with_states(call(phase, count, delta))
-        },
-    )
+    let cases = [(Phase::Decode, 4, false), (Phase::Decode, 2, true), (Phase::Prefill, 28, false)];
+    cases.map(|(phase, count, tiled)| {
+        let heads = DeltaHeads { key: 2, value: 4, tiled, ..delta };
+        // One case has inputs so small that the epsilons matter.
+        let size = if tiled { 1e-3 } else { 1.0 };
+        with_states(call(phase, count, delta_operation(heads, count.into(), size)))
+    })
+}
+
+/// The rates make a state decay faster than the bound on its error grows.
+fn delta_operation(heads: DeltaHeads, seed: u64, size: f64) -> Operation {
+    let centred = |name, deviation| Seeded::centred(seed, name, deviation);
+    let positive = |name, mean| Seeded::positive(seed, name, mean);
+    let constants = [
+        centred("taps", 0.5),
+        positive("rates", -0.5),
+        positive("biases", 1.0),
+        positive("gains", 1.0),
+    ];
+    let inputs = centred("inputs", size);
+    let states = centred("states", size);
+    Operation::Delta { heads, inputs, constants, states, epsilon: EPSILON }
 }
 
 /// The model's own inner dimensions where they are whole blocks, and three blocks.
@@ -268,7 +289,7 @@ fn quantized_cases(model: &Shape, quant: Quant) -> Vec<Call> {
 }
 
 fn batch(phase: Phase, count: u32) -> (Vec<Row>, Vec<Vec<u32>>) {
-    let spans: Vec<(u32, u32)> = match phase {
+    let spans: Vec<Span> = match phase {
         Phase::Decode => {
             (0..count).map(|row| (*DECODE_LENGTHS.get(row as usize).unwrap_or(&row), 1)).collect()
         }
@@ -277,9 +298,8 @@ fn batch(phase: Phase, count: u32) -> (Vec<Row>, Vec<Vec<u32>>) {
     place(&spans)
 }
 
-/// Each span is a sequence's length, and how many of its last positions are rows. Sequences get
-/// interleaved blocks, in descending order.
-fn place(spans: &[(u32, u32)]) -> (Vec<Row>, Vec<Vec<u32>>) {
+/// Sequences get interleaved blocks, in descending order.
+fn place(spans: &[Span]) -> (Vec<Row>, Vec<Vec<u32>>) {
     let block = BLOCK_TOKENS as u32;
     let mut tables = vec![Vec::new(); spans.len()];
     let mut unused: u32 = spans.iter().map(|(length, _)| length.div_ceil(block)).sum();

@@ -37,8 +37,25 @@ fn a_model_gets_its_own_sizes_and_only_the_kinds_that_it_has() {
     assert!(kinds(&every).contains("delta"));
     for quant in Quant::ALL {
         let own = Vec::from_iter(products(&every).filter(|(_, it)| it.quant == Some(quant)));
-        assert!(own.len() == 5 && own.iter().all(|(_, it)| it.inputs % quant.block() == 0));
+        assert!(own.len() >= 5 && own.iter().all(|(_, it)| it.inputs % quant.block() == 0));
     }
+}
+
+#[test]
+fn drawn_cases_follow_the_shape_and_reach_from_the_least_sizes_to_those_of_large_models() {
+    assert_eq!(drawn::cases(&MODEL), drawn::cases(&MODEL));
+    let calls = Vec::from_iter((1..=40).flat_map(|vocab| drawn::cases(&Shape { vocab, ..MODEL })));
+    let inputs = BTreeSet::from_iter(products(&calls).map(|(_, product)| product.inputs));
+    assert!(inputs.len() > 100 && inputs.contains(&32) && inputs.last() > Some(&12_000));
+    let mut groups = BTreeSet::new();
+    let mut longest = 0;
+    for call in &calls {
+        if let Operation::Attend { heads, .. } = call.operation {
+            groups.insert(heads.query / heads.kv);
+            longest = call.rows.iter().map(|row| row.length).fold(longest, u32::max);
+        }
+    }
+    assert!(groups.into_iter().eq(1..=16) && longest > 2500);
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! Seeded random numbers.
 
-use proofmark_protocol::Digest;
+use crate::Digest;
 
 /// Each label has numbers of its own, so changing one part of a case leaves the others as they were.
 pub struct Dice {
