@@ -4,7 +4,8 @@
 // released, a capture allows launches only, and everything must be released by exit.
 //
 // PROOFMARK_SIM_FAIL=N fails the Nth call, and NAME:N the Nth call of that function. With `:CODE`
-// after that, it fails with that error.
+// after that, it fails with that error. PROOFMARK_SIM_FLAW=N adds 0.01 to the last F32 of the allocation
+// that the Nth copy to the host reads.
 #include <unistd.h>
 
 #include <chrono>
@@ -176,6 +177,12 @@ int hipMemcpyHtoDAsync(char* target, char* source, size_t bytes, Stream* stream)
 
 int hipMemcpyDtoHAsync(char* target, char* source, size_t bytes, Stream* stream) {
   MAY_FAIL;
+  static const char* const flawed = getenv("PROOFMARK_SIM_FLAW");
+  static int downloads = 0;
+  if (flawed && ++downloads == atoi(flawed)) {
+    float* last = (float*)allocation_at(source).end - 1;
+    submit(stream, stream->device, {[=] { *last += 0.01f; }, {}});
+  }
   return copy(target, PINNED, source, stream->device, bytes, stream);
 }
 

@@ -58,6 +58,8 @@ pub struct GeneratedConfig {
     pub equivalent: Option<String>,
     /// What the engine says when a text that it compiles at run time is not valid.
     pub unviable: Option<String>,
+    /// What a stand-in runtime says when it cannot run something that a real one could.
+    pub unsupported: Option<String>,
 }
 
 #[derive(Default, Deserialize)]

@@ -21,7 +21,7 @@ use proofmark_protocol::{Digest, Problem, hub, list_files};
 use serde::{Deserialize, Serialize};
 
 use self::builds::{Binary, MutantBuilds};
-pub use self::config::{Config, EngineConfig, Runtime};
+pub use self::config::{Config, EngineConfig, GeneratedConfig, Runtime};
 use self::git::Git;
 use crate::messages;
 use crate::messages::suggest;

@@ -112,6 +112,10 @@ void add_integers(Opcodes& all) {
   all["s_bfe_u32"] = of([](u32 a, u32 field) {
     return nonzero(u32(a >> (field & 31) & ((u64(1) << std::min(field >> 16 & 127, 32u)) - 1)));
   });
+  all["s_bfe_i32"] = of([](int a, u32 field) {
+    const u32 width = std::min(field >> 16 & 127, 32u);
+    return nonzero(width ? int(u32(a >> (field & 31)) << (32 - width)) >> (32 - width) : 0);
+  });
   all["s_bitset0_b32"] = of<0>([](u32 a, u32 bit) { return a & ~(1u << (bit & 31)); });
   all["s_bitset1_b32"] = of<0>([](u32 a, u32 bit) { return a | 1u << (bit & 31); });
   all["s_bcnt1_i32_b32"] = of([](u32 a) { return nonzero(std::popcount(a)); });

@@ -213,3 +213,15 @@ fn a_mutant_that_finds_something_absent_is_caught_where_the_control_finds_it_pre
     let report = project.proofmark("mutate --faults faults.toml --json").exits(0);
     assert_eq!(outcomes(&report.json_lines()[0]), ["crashed"]);
 }
+
+#[test]
+fn what_a_stand_in_cannot_run_is_not_caught() {
+    let project = project();
+    let stops = r#"({ eprintln!("no such opcode"); std::process::abort() as u32 })"#;
+    project.write("faults.toml", catalogue(&[["stops", "number(0)", stops]]));
+    for (setting, outcome) in [("", "crashed"), ("unsupported = 'no such opcode'", "survived")] {
+        project.write("proofmark.toml", format!("{PROJECT}{setting}\n"));
+        let report = project.proofmark("mutate --faults faults.toml --json").json_lines().remove(0);
+        assert_eq!(outcomes(&report), [outcome]);
+    }
+}

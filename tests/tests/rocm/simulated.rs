@@ -51,6 +51,18 @@ fn every_call_can_fail_cleanly() {
 }
 
 #[test]
+fn a_device_that_gets_one_value_a_little_wrong_is_not_trusted() {
+    run(&mut command(root().join("tests/hip-sim/build.sh")), "").exits(0);
+    for (download, test) in [("1", "the matrix tile"), ("2", "a graph replay")] {
+        let mut engine = speaker("hip");
+        engine.arg("--graph=on").env("ROCM_PATH", "target/hip-sim");
+        let ran = run(engine.env("PROOFMARK_SIM_FLAW", download), "");
+        let is_refused = ran.stderr.contains(&format!("fails the known-answer test of {test}"));
+        assert!(ran.code == Some(1) && is_refused, "a flawed device was trusted: {ran:?}");
+    }
+}
+
+#[test]
 fn a_model_that_cannot_fit_the_device_is_refused_with_its_sizes_before_it_loads() {
     run(&mut command(root().join("tests/hip-sim/build.sh")), "").exits(0);
     let mut engine = engine();

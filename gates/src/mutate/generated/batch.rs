@@ -14,8 +14,8 @@ use super::{Outcome, Row};
 use crate::judge::verdict::{self, Fate, fate_under};
 use crate::mutate::rows::Check;
 use crate::plan::Symptom;
-use crate::project::Project;
 use crate::project::builds::Binary;
+use crate::project::{GeneratedConfig, Project};
 use crate::run::lab::{Lab, Subject};
 
 /// A mutant hangs if it is silent for this many times its check's slowest trial, and a little more.
@@ -25,7 +25,7 @@ const LEAST_TIMEOUT_S: u64 = 3;
 pub struct Batch<'a> {
     labs: &'a [Lab<'a>],
     woven: &'a Binary,
-    unviable: Option<&'a str>,
+    config: &'a GeneratedConfig,
     mutants: Vec<&'a Listed>,
     caught: Mutex<BTreeMap<String, Row>>,
 }
@@ -44,8 +44,7 @@ impl<'a> Batch<'a> {
         woven: &'a Binary,
         mutants: Vec<&'a Listed>,
     ) -> Self {
-        let unviable = project.config.generated.unviable.as_deref();
-        Self { labs, woven, unviable, mutants, caught: Mutex::default() }
+        Self { labs, woven, config: &project.config.generated, mutants, caught: Mutex::default() }
     }
 
     /// Gives each check's results to `keep`, as soon as it has them.
@@ -112,9 +111,12 @@ impl<'a> Batch<'a> {
     }
 
     fn outcome(&self, mutant: &Listed, fate: &Fate) -> Option<Outcome> {
-        let is_unviable = self.unviable.is_some_and(|words| fate.detail.contains(words));
+        let says =
+            |words: &Option<String>| words.as_ref().is_some_and(|it| fate.detail.contains(it));
+        let is_compiled_at_run_time = !mutant.change.file.ends_with(".rs");
         match fate.outcome {
-            _ if is_unviable && !mutant.change.file.ends_with(".rs") => Some(Outcome::Unviable),
+            _ if is_compiled_at_run_time && says(&self.config.unviable) => Some(Outcome::Unviable),
+            _ if says(&self.config.unsupported) => None,
             verdict::Outcome::Killed | verdict::Outcome::KilledByAnother => Some(Outcome::Killed),
             // It finds its device or a library absent, where the survey and the control do not.
             verdict::Outcome::Crashed | verdict::Outcome::NotRun => Some(Outcome::Crashed),
