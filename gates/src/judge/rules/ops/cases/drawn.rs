@@ -9,8 +9,6 @@ use proofmark_protocol::{Dice, Phase, Shape};
 
 use super::{SMALL, Span, delta_operation, make_positive, of_kind, place, quantized, with_states};
 
-/// How often each kind is drawn, in each phase that has it.
-const ROUNDS: usize = 2;
 /// Every width is a multiple of this.
 const STEP: usize = 32;
 const HEAD_SIZES: [usize; 6] = [32, 64, 96, 128, 192, 256];
@@ -19,13 +17,19 @@ pub fn cases(model: &Shape) -> Vec<Call> {
     let Shape { hidden, mlp, heads, head_size, vocab, .. } = *model;
     let mut dice = Dice::new(0, &format!("{hidden} {mlp} {heads} {head_size} {vocab}"));
     let mut calls = Vec::new();
-    for phase in [[Phase::Decode, Phase::Prefill]; ROUNDS].concat() {
-        let mut draw = Draw { model, phase, dice: &mut dice };
-        calls.extend(["project", "gated", "residual"].map(|kind| draw.product(kind)));
-        calls.extend([draw.embed(), draw.rope(), draw.attend(), draw.attend()]);
-        calls.extend(model.hybrid.map(|_| draw.delta()));
+    for phase in [Phase::Decode, Phase::Prefill] {
+        let corner = dice.between(0, 1000);
+        let mut draw = Draw { model, phase, corner, dice: &mut dice };
+        // Three sizes have seven corners, and two have three.
+        let kinds = ["project", "gated", "residual"].into_iter().cycle();
+        calls.extend(kinds.take(7).map(|kind| draw.product(kind)));
+        calls.extend([draw.attend(), draw.attend(), draw.attend()]);
+        calls.extend([draw.embed(), draw.embed(), draw.rope(), draw.rope()]);
+        if model.hybrid.is_some() {
+            calls.extend([draw.delta(), draw.delta(), draw.delta()]);
+        }
         if phase == Phase::Decode {
-            calls.extend([draw.gather(), draw.pick()]);
+            calls.extend([draw.pick(), draw.pick(), draw.pick(), draw.gather()]);
         }
     }
     calls
@@ -34,49 +38,59 @@ pub fn cases(model: &Shape) -> Vec<Call> {
 struct Draw<'a> {
     model: &'a Shape,
     phase: Phase,
+    /// Counts through the choices of which sizes are large.
+    corner: usize,
     dice: &'a mut Dice,
 }
 
 impl Draw<'_> {
-    /// Each power of two is as likely as another, but a quarter of all sizes lie in the upper half.
+    /// Each power of two is as likely as another.
     fn size(&mut self, most: usize) -> usize {
-        let halvings = match self.dice.between(0, 3) {
-            0 => 0,
-            _ => self.dice.between(0, most.ilog2() as usize),
-        };
-        let top = most >> halvings;
+        let top = most >> self.dice.between(0, most.ilog2() as usize);
         self.dice.between(top / 2 + 1, top)
     }
 
-    /// Draws sizes whose product fits the room, which bounds the reference's work. Any may be the one
-    /// that is drawn first, and so can be large.
-    fn sizes<const N: usize>(&mut self, mut sizes: [usize; N], mut room: usize) -> [usize; N] {
-        let mut order = Vec::from_iter(0..N);
-        order.sort_by_cached_key(|_| self.dice.roll());
-        for index in order {
-            sizes[index] = self.size(sizes[index].min(room).max(1));
-            room /= sizes[index];
+    /// Draws sizes up to these, at the next corner. So a few cases have each size large, alone and
+    /// beside each other one. Their product fits the room, which bounds the reference's work.
+    fn sizes<const N: usize>(&mut self, most: [usize; N], room: usize) -> [usize; N] {
+        self.corner += 1;
+        let large_bits = 1 + self.corner % ((1 << N) - 1);
+        let is_large = |index: usize| large_bits >> index & 1 == 1;
+        let mut sizes = std::array::from_fn(|index| match is_large(index) {
+            true => self.dice.between(most[index] / 2 + 1, most[index]),
+            false => self.dice.between(1, most[index].isqrt()),
+        });
+        while sizes.iter().product::<usize>() > room {
+            let small = (0..N).find(|index| !is_large(*index) && sizes[*index] > 1);
+            let largest = (0..N).max_by_key(|index| sizes[*index]);
+            let shrinking = &mut sizes[small.or(largest).expect("there are sizes")];
+            *shrinking = *shrinking * 3 / 4;
         }
         sizes
     }
 
-    /// Half of all lengths end beside the edge of a cache block.
-    fn length(&mut self, most: usize) -> u32 {
-        let length = self.size(most);
+    /// Returns about this length. Half of the time it ends beside the edge of a cache block.
+    fn about(&mut self, length: usize) -> u32 {
         let beside_edge = length.next_multiple_of(BLOCK_TOKENS) + self.dice.between(0, 2) - 1;
         self.dice.pick(&[length, beside_edge]) as u32
     }
 
-    /// Divides so many rows among sequences, which have up to `context` tokens before them.
+    /// Divides so many rows among sequences, of which the first has about `context` tokens before them.
     fn spans(&mut self, rows: usize, context: usize) -> Vec<Span> {
         let mut spans: Vec<Span> = Vec::new();
         let mut left = rows;
         while left > 0 {
-            let own = if self.phase == Phase::Decode { 1 } else { self.size(left) };
-            // A sequence may start, or go on from where the one before it ends, which is no reason to join them.
-            let last_end = spans.last().map_or(0, |(length, _)| *length);
-            let earlier = [0, last_end, self.length(context), self.length(context)];
-            let length = self.dice.pick(&earlier) + own as u32;
+            let own = if self.phase == Phase::Decode { 1 } else { self.dice.between(1, left) };
+            let shorter = self.size(context);
+            let earlier = match spans.last() {
+                None => self.about(context),
+                // A sequence may go on from where the one before it ends, which is no reason to join them.
+                Some(&(last_end, _)) => {
+                    let lengths = [0, last_end, self.about(shorter), self.about(shorter)];
+                    self.dice.pick(&lengths)
+                }
+            };
+            let length = earlier + own as u32;
             let is_padding = self.phase == Phase::Decode && self.dice.between(0, 7) == 0;
             spans.push((if is_padding && !spans.is_empty() { 0 } else { length }, own as u32));
             left -= own;
@@ -107,7 +121,7 @@ impl Draw<'_> {
 
     fn product(&mut self, kind: &'static str) -> Call {
         let most_rows = if self.phase == Phase::Decode { 80 } else { 300 };
-        let [input_steps, output_steps, rows] = self.sizes([400, 40, most_rows], 2000);
+        let [input_steps, output_steps, rows] = self.sizes([400, 40, most_rows], 25 * most_rows);
         let (quant, inputs) = self.weights(input_steps);
         let mut call = self.plain(&Shape { hidden: inputs, mlp: inputs, ..SMALL }, rows, kind);
         match &mut call.operation {
@@ -144,7 +158,7 @@ impl Draw<'_> {
 
     fn heads(&mut self) -> Shape {
         let group = self.dice.between(1, 16);
-        let kv_heads = self.size(24 / group);
+        let kv_heads = self.dice.between(1, if group > 4 { 2 } else { 4 });
         let head_size = self.dice.pick(&HEAD_SIZES);
         let rotated = 2 * self.dice.between(1, head_size / 2);
         let hybrid = self.model.hybrid.map(|hybrid| Hybrid { rotated, ..hybrid });
@@ -163,7 +177,7 @@ impl Draw<'_> {
         let shape = self.heads();
         let width = shape.heads * shape.head_size;
         let most_rows = (80_000 / width).min(200);
-        let [rows, context] = self.sizes([most_rows, 3000], 4_000_000 / width);
+        let [rows, context] = self.sizes([most_rows, 3000], 12_000_000 / width);
         let operation = self.operations(&shape, rows, "attend").remove(0);
         self.call(rows, context, operation)
     }
@@ -178,7 +192,7 @@ impl Draw<'_> {
             taps: self.dice.between(2, 8),
             tiled: self.dice.flip(),
         };
-        let rows = self.size(if self.phase == Phase::Decode { 3 } else { 40 });
+        let rows = self.dice.between(1, if self.phase == Phase::Decode { 3 } else { 40 });
         let size = self.dice.pick(&[1e-3, 1.0]);
         let operation = delta_operation(heads, self.dice.roll(), size);
         with_states(self.call(rows, 100, operation))
