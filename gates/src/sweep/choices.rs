@@ -67,6 +67,7 @@ pub const AXES: &[Axis] = &[
     axis("layers", &["fewest", "few", "many"]),
     axis("alignment", &["32", "16"]),
     axis("hidden", &["narrow", "odd", "as-heads", "wide"]),
+    axis("wide-hidden", &["hundreds", "thousands"]).beside(&[("hidden", "wide")]).unpaired(),
     axis("mlp", &["narrow", "odd", "wide"]),
     axis("kv-heads", &["one", "several"]),
     axis("group", &["one", "even", "odd", "large"]),

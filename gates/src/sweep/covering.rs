@@ -25,17 +25,20 @@ const CASE_BYTES: usize = 28_000;
 /// Two choices that must meet. An unpaired choice stands twice, and need only occur.
 pub type Pair = [Choice; 2];
 
-/// There is no room to pair experts with every choice. These are the ones that their own code depends on.
-const EXPERT_PAIRS: [Pair; 4] = [
-    [EXPERTS, ("hidden", "wide")],
+/// There is no room to pair experts and the prefix cache with every choice. These are the ones that
+/// their own code depends on.
+const FURTHER_PAIRS: [Pair; 6] = [
+    [EXPERTS, ("wide-hidden", "thousands")],
     [EXPERTS, ("context", "splits")],
-    [EXPERTS, ("batch", "wide")],
     [EXPERTS, ("kernels", "others")],
+    [("experts", "few"), ("batch", "wide")],
+    [("prefix-cache", "on"), HYBRID],
+    [("prefix-cache", "on"), ("prefill-chunk", "odd")],
 ];
 
 fn pairs(choices: &Choices) -> Vec<Pair> {
     let made = Vec::from_iter(choices.made());
-    let mut pairs = Vec::from(EXPERT_PAIRS);
+    let mut pairs = Vec::from(FURTHER_PAIRS);
     pairs.retain(|pair| pair.iter().all(|choice| choices.has(*choice)));
     for (index, (axis, first)) in made.iter().enumerate() {
         let later = made[index + 1..].iter().filter(|(other, _)| axis.is_paired && other.is_paired);
@@ -71,7 +74,7 @@ pub fn simplest_with(pair: Pair) -> Option<Choices> {
 
 /// Returns every pair that some case within the limits has.
 fn possible_pairs() -> BTreeSet<Pair> {
-    let mut all = BTreeSet::from(EXPERT_PAIRS);
+    let mut all = BTreeSet::from(FURTHER_PAIRS);
     for (index, axis) in AXES.iter().enumerate() {
         let later = AXES[index + 1..].iter().filter(|other| axis.is_paired && other.is_paired);
         for first in axis.choices() {
@@ -131,16 +134,17 @@ fn gain(choices: &Choices, open: &BTreeSet<Pair>) -> usize {
     pairs(choices).iter().filter(|pair| open.contains(*pair)).map(weight).sum()
 }
 
-/// Starts from one pair, and changes one axis at a time for as long as that covers more.
+/// Starts from one pair, and changes an axis or two at a time for as long as that covers more.
 fn grow(start: Pair, open: &BTreeSet<Pair>, dice: &mut Dice) -> Choices {
     let mut best = simplest_with(start).expect("an open pair is possible");
     let budget = BUDGET.max(cost(&smallest(&best)) * 5 / 4);
     let is_seeded = best.has(SEEDED);
-    let mut all = Vec::from_iter(AXES.iter().flat_map(Axis::choices));
+    let alone = AXES.iter().flat_map(Axis::choices).map(|choice| [choice; 2]);
+    let mut all = Vec::from_iter(alone.chain(FURTHER_PAIRS));
     all.sort_by_cached_key(|_| dice.roll());
     let mut most = gain(&best, open);
-    for choice in all.iter().chain(&all) {
-        let changed = best.with(*choice);
+    for [first, second] in all.iter().chain(&all) {
+        let changed = best.with(*first).with(*second);
         let is_allowed = start.iter().all(|choice| changed.has(*choice))
             && changed.has(SEEDED) == is_seeded
             && can_be_committed(&changed)

@@ -93,7 +93,8 @@ impl Shape {
             "narrow" => width("hidden", &[32, 64, 128]),
             "odd" => width("hidden", &[96, 160, 224]),
             "as-heads" => heads * head_size,
-            _ => width("hidden", &[288, 320, 512, 576, 1024, 2560, 4096]),
+            _ if draw.has(("wide-hidden", "thousands")) => width("hidden", &[2560, 4096]),
+            _ => width("hidden", &[288, 320, 512, 576, 1024, 2048]),
         };
         let mut mlp = match draw.level("mlp") {
             "narrow" => width("mlp", &[32, 64, 128]),

@@ -80,9 +80,15 @@ fn a_model_that_cannot_fit_the_device_is_refused_with_its_sizes_before_it_loads(
 
 #[test]
 fn a_servers_cache_sizes_itself_to_the_contexts_and_to_a_share_of_the_free_memory() {
+    run(&mut command(root().join("tests/hip-sim/build.sh")), "").exits(0);
+    assert_cache_sizes("hip");
+    run(command(root().join("tests/hip-sim/build.sh")).arg("cuda"), "").exits(0);
+    assert_cache_sizes("cuda");
+}
+
+fn assert_cache_sizes(backend: &str) {
     const RESERVE_BYTES: u64 = 2 << 30;
     const TOKEN_BYTES: u64 = 512;
-    run(&mut command(root().join("tests/hip-sim/build.sh")), "").exits(0);
     let config = root().join("specs/fixtures/models/qwen3-micro/config.json");
     let mut config: Value = serde_json::from_slice(&std::fs::read(config).unwrap()).unwrap();
     config["max_position_embeddings"] = 32_000.into();
@@ -92,9 +98,10 @@ fn a_servers_cache_sizes_itself_to_the_contexts_and_to_a_share_of_the_free_memor
         let free = RESERVE_BYTES + spare_tokens * TOKEN_BYTES;
         let mut engine = engine();
         engine.env("ROCM_PATH", root().join("target/hip-sim"));
+        engine.env("CUDA_PATH", root().join("target/cuda-sim"));
         engine.env("PROOFMARK_SIM_MEMORY", free.to_string());
         engine.envs(is_apu.then_some(("PROOFMARK_SIM_APU", "1")));
-        let server = Server::from_command(engine, model, "--backend=hip --slots=2");
+        let server = Server::from_command(engine, model, &format!("--backend={backend} --slots=2"));
         let info = json_of(server.request("GET", "/info").call().unwrap());
         info["settings"]["kv-tokens"].as_str().unwrap().parse::<u64>().unwrap()
     };
