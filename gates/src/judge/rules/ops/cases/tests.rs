@@ -96,5 +96,5 @@ fn a_shape_that_no_model_has_gets_no_cases() {
 #[test]
 fn the_cases_are_those_that_the_mutants_were_caught_by() {
     let text = serde_json::to_string(&op_cases(&EVERYTHING).unwrap()).unwrap();
-    assert_eq!(Digest::of(text).short(), "c3b1b0de59e6");
+    assert_eq!(Digest::of(text).short(), "43f1e908252b");
 }
