@@ -217,7 +217,7 @@ fn a_mutant_that_finds_something_absent_is_caught_where_the_control_finds_it_pre
 #[test]
 fn what_a_stand_in_cannot_run_is_not_caught() {
     let project = project();
-    let stops = r#"({ eprintln!("no such opcode"); std::process::abort() as u32 })"#;
+    let stops = r#"({ eprintln!("no such opcode"); std::process::exit(1) as u32 })"#;
     project.write("faults.toml", catalogue(&[["stops", "number(0)", stops]]));
     for (setting, outcome) in [("", "crashed"), ("unsupported = 'no such opcode'", "survived")] {
         project.write("proofmark.toml", format!("{PROJECT}{setting}\n"));
