@@ -1,6 +1,7 @@
 //! `proofmark sweep` and a capture, with the real oracle.
 
-use proofmark_oracles::{Capture, Pin, Sequence};
+use proofmark_oracles::{Capture, CaptureJob, Pin, Sequence, Worker};
+use proofmark_protocol::{Digest, Request};
 use proofmark_tests::project::Project;
 use proofmark_tests::{command, root, run};
 
@@ -92,4 +93,43 @@ fn the_library_captures_a_pin_by_itself_and_only_of_the_pinned_files() {
     assert!(capture(&none).unwrap_err().to_string().contains("other model files"));
     let captured = capture(&pinned.manifest.model_files).unwrap();
     assert_eq!(captured.truth.sequences, pinned.truth.sequences[..1]);
+}
+
+/// Counts the nudged runs that are further than `nats` from the FP32 run, for a case of `tests/sensitive`.
+fn nudged_runs_beyond(name: &str, nats: f64) -> usize {
+    let text = std::fs::read(root().join(format!("tests/sensitive/{name}.json"))).unwrap();
+    let case: serde_json::Value = serde_json::from_slice(&text).unwrap();
+    let requests: Vec<Request> = serde_json::from_value(case["requests"].clone()).unwrap();
+    let folder = tempfile::tempdir().unwrap();
+    let model = folder.path().join("model");
+    let mut worker = Worker::start_batch(&root().join("target/engines/bin/python")).unwrap();
+    let job = serde_json::json!({ "folder": model, "recipe": case["recipe"], "llama_cpp": null });
+    worker.save_model(job).unwrap();
+    let job = CaptureJob {
+        device: "cpu",
+        model: &worker.locate(model.to_str().unwrap(), None).unwrap(),
+        revision: None,
+        requests: &requests,
+        workload: &Digest::of(name),
+        fp8_cache: case["fp8_cache"] == true,
+        nudged_runs: 16,
+        with_names: false,
+        command: String::new(),
+    };
+    let captured = job.run(&mut worker, &folder.path().join("pin")).unwrap();
+    let errors = captured.nudged.iter().map(|run| captured.pin.truth.deviation(run).unwrap().max);
+    errors.filter(|error| *error > nats).count()
+}
+
+/// Two of a router's logits all but tie in FP32, and BF16 happens to put them well apart. The other expert moves a
+/// log-probability by 0.75 nat.
+#[test]
+fn a_nudged_run_breaks_a_tie_that_only_fp32_has() {
+    assert!(nudged_runs_beyond("near-tie", 0.6) >= 1);
+}
+
+/// An FP8 cache moves one log-probability by 0.8 nat in BF16, and by 1.2 in FP32.
+#[test]
+fn nudged_runs_round_a_cache_as_an_engine_with_more_precision_does() {
+    assert!(nudged_runs_beyond("fp8-cache", 1.1) >= 3);
 }
