@@ -28,6 +28,8 @@ BF16_STEP = 2**-8
 EXACT_UPDATE = transformers.DynamicCache.update
 
 Ids = list[int]
+# A run's log-probabilities of the pinned tokens, and its own choices.
+Rerun = tuple[list[float], Ids]
 
 
 def pretrained(kind: Any, source: Path, **options: Any) -> Any:
@@ -166,7 +168,8 @@ def prompt_ids(source: Path, requests: list[dict[str, Any]]) -> list[Ids]:
     return [r.get("prompt_ids") or tokenizer(r["prompt"]).input_ids for r in requests]
 
 
-def capture(source: Path, job: dict[str, Any]) -> dict[str, torch.Tensor]:
+def capture(source: Path, job: dict[str, Any]) -> tuple[dict[str, torch.Tensor], list[Rerun]]:
+    """Returns the pin's tensors, and the nudged runs."""
     requests, device = job["requests"], job["device"]
     prompts = prompt_ids(source, requests)
     model = load(source, torch.float32, device)
@@ -207,16 +210,30 @@ def capture(source: Path, job: dict[str, Any]) -> dict[str, torch.Tensor]:
     for attention in ("eager", "sdpa"):
         model.set_attn_implementation(attention)
         record(f"bf16-{attention}", each)
+    rounded = experts.router_logits(model, each) if routed else []
+    router_errors = [a - b for a, b in zip(rounded, routed, strict=True)]
     if routed:
-        rounded = experts.router_logits(model, each)
-        with experts.breaking_ties(model, [a - b for a, b in zip(rounded, routed, strict=True)]):
+        with experts.breaking_ties(model, router_errors):
             record("bf16-near-ties", each)
     record("held-out", lambda: in_one_batch(model, prompts, counts, tokens))
+
+    nudged: list[Rerun] = []
+
+    def record_nudged(nudge: float) -> None:
+        round_caches(job["fp8_cache"], nudge)
+        rows = torch.cat(each())
+        nudged.append((rows.gather(-1, top.indices).flatten().tolist(), rows.argmax(-1).tolist()))
+
     torch.manual_seed(0)
-    for number in range(job["nudged_runs"]):
-        round_caches(job["fp8_cache"], BF16_STEP)
-        record(f"nudged-{number}", each)
-    return {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
+    # BF16 runs share most of their roundings, and an engine that rounds less shares none of those.
+    for dtype in (torch.bfloat16, torch.float32) if job["nudged_runs"] else ():
+        model = model if model.dtype == dtype else load(source, dtype, device)
+        for _ in range(job["nudged_runs"]):
+            record_nudged(BF16_STEP)
+    if nudged and routed:
+        with experts.breaking_ties(model, router_errors):
+            record_nudged(0)
+    return {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}, nudged
 
 
 def sha256(path: Path) -> str:
@@ -246,11 +263,7 @@ def locate(job: dict[str, Any]) -> None:
 def run(job: dict[str, Any]) -> None:
     torch.set_float32_matmul_precision("highest")
     source, device, out = Path(job["model"]), job["device"], Path(job["out"])
-    tensors = capture(source, job)
-    nudged = [
-        [tensors.pop(f"nudged-{number}.{it}").flatten().tolist() for it in ("logprobs", "choices")]
-        for number in range(job["nudged_runs"])
-    ]
+    tensors, nudged = capture(source, job)
     save_file(tensors, out / "outputs.safetensors")
     facts: dict[str, Any] = {
         "nudged": nudged,

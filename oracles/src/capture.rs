@@ -67,8 +67,8 @@ pub struct CaptureJob<'a> {
     pub workload: &'a Digest,
     /// Whether the BF16 runs round their cache to FP8.
     pub fp8_cache: bool,
-    /// How many more BF16 runs to make, in which each key and value moves by up to one step of BF16
-    /// before the cache rounds it.
+    /// How many more runs to make in BF16, and again in FP32, in which each key and value moves by up to
+    /// one step of BF16 before the cache rounds it. With experts, a last one breaks the FP32 routers' near-ties.
     pub nudged_runs: usize,
     /// Whether the pin also holds the text of its tokens.
     pub with_names: bool,

@@ -22,7 +22,7 @@ use crate::system::files;
 /// How many sets of weights a draw gets, for the oracle to find one whose band is sound.
 const ATTEMPTS: usize = 4;
 /// The one held-out run rounds much as the band's own runs do, and so misses a position that turns
-/// one rounding into a large error. The band must also admit this many runs that round otherwise.
+/// one rounding into a large error. The band must also admit runs that round otherwise, this many in each precision.
 const NUDGED_RUNS: usize = 16;
 /// This is written last, so a folder that has it is complete.
 pub const CASE: &str = "case.json";
@@ -150,7 +150,7 @@ fn objections(Captured { pin, nudged, .. }: &Captured) -> Result<Vec<String>> {
     }
     let is_admitted = |run| pin.truth.deviation(run).is_some_and(|it| band.admits(&it));
     if !nudged.iter().all(is_admitted) {
-        objections.push("the oracle fails it once its cache rounds a little otherwise".into());
+        objections.push("the oracle fails it once it rounds a little otherwise".into());
     }
     Ok(objections)
 }
