@@ -12,6 +12,9 @@ use crate::op::Hybrid;
 /// Flag names without their dashes, and their values.
 pub type Settings = BTreeMap<String, String>;
 
+/// The setting `plan` has a seed after this, in place of a file's name.
+pub const RANDOM_PLAN: &str = "random:";
+
 pub mod capability {
     pub const TEACHER_FORCING: &str = "teacher-forcing";
     pub const PROMPT_SCORING: &str = "prompt-scoring";

@@ -23,7 +23,7 @@ use serde::{Deserialize, Serialize};
 pub use dice::Dice;
 pub use digest::{Digest, list_files};
 pub use floats::Floats;
-pub use handshake::{Device, Hello, ModelInfo, Settings, Shape, Site, capability};
+pub use handshake::{Device, Hello, ModelInfo, RANDOM_PLAN, Settings, Shape, Site, capability};
 pub use job::{
     Action, Completion, Event, FinishReason, Job, Phase, Request, Step, StepState, Summary, counter,
 };

@@ -14,7 +14,7 @@ mod workload;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use proofmark_protocol::Digest;
+use proofmark_protocol::{Digest, RANDOM_PLAN};
 use serde::{Deserialize, Serialize};
 
 pub use self::capabilities::strongest_forced_rule;
@@ -132,7 +132,7 @@ impl Plan {
         let scripts = self.check_files().map(|(name, _)| name.clone());
         let plans = self.trials.values().filter_map(|trial| trial.settings.get("plan").cloned());
         let plans =
-            plans.filter(|plan| plan != "auto" && plan != "none" && !plan.starts_with("random:"));
+            plans.filter(|plan| plan != "auto" && plan != "none" && !plan.starts_with(RANDOM_PLAN));
         let named = workloads.chain(pins).chain(scripts).chain(plans);
         [self.spec.clone()].into_iter().chain(named).collect()
     }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use proofmark_protocol::{RANDOM_PLAN, counter};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -47,8 +48,7 @@ impl Claims {
         if draw.has(("prefix-cache", "on")) {
             claims.run("cold", "sharing", 1, json!({}));
             claims.run("warm", "sharing", SHARING_CONCURRENCY, json!({ "prefix-cache": "on" }));
-            let warm = claims.runs.get_mut("warm").expect("it was just added");
-            warm["expect"] = json!({ "cached_tokens": { "at_least": 1 } });
+            claims.expect_some("warm", counter::CACHED_TOKENS);
             let says =
                 "A request's logits are the same bits when the prefix cache gives its prompt.";
             let check = json!({ "rule": "exact", "compare": "logits", "runs": ["cold", "warm"] });
@@ -101,6 +101,12 @@ impl Claims {
             run["settings"] = settings;
         }
         self.runs.insert(name.into(), run);
+    }
+
+    /// An engine that ignores one of the run's settings would leave this counter at zero.
+    fn expect_some(&mut self, run: &str, counter: &str) {
+        let run = self.runs.get_mut(run).expect("it was just added");
+        run["expect"] = json!({ counter: { "at_least": 1 } });
     }
 
     fn claim(&mut self, id: &str, says: &str, check: Value) -> &mut Value {
@@ -160,8 +166,8 @@ impl Claims {
         if draw.has(("pressure", "preemption")) {
             let (kv_tokens, runs_out) = workloads.squeezed_kv_tokens();
             self.run("squeezed", "busy", workloads.squeezed(), json!({ "kv-tokens": kv_tokens }));
-            if let Some(run) = self.runs.get_mut("squeezed").filter(|_| runs_out) {
-                run["expect"] = json!({ "preemptions": { "at_least": 1 } });
+            if runs_out {
+                self.expect_some("squeezed", counter::PREEMPTIONS);
             }
             runs.push("squeezed");
         }
@@ -179,8 +185,9 @@ impl Claims {
             let says = "They are the same bits with no launch plan and no overlap.";
             self.claim("plain", says, exact(&["alone", "plain"]))["backends"] =
                 json!(["hip", "cuda"]);
-            let plan = format!("random:{}", draw.dice("plan").between(0, 9999));
+            let plan = format!("{RANDOM_PLAN}{}", draw.dice("plan").between(0, 9999));
             self.run("random-plan", "busy", concurrency, json!({ "plan": plan }));
+            self.expect_some("random-plan", counter::PLANNED_PASSES);
             let says = "They are the same bits under a random launch plan.";
             self.claim("random-plan", says, exact(&["alone", "random-plan"]))["backends"] =
                 json!(["hip", "cuda"]);

@@ -5,7 +5,7 @@ use std::fmt;
 use std::io::{ErrorKind, Write};
 use std::path::{Path, PathBuf};
 
-use proofmark_protocol::{Dice, Digest, Phase, Problem, hub, input};
+use proofmark_protocol::{Dice, Digest, Phase, Problem, RANDOM_PLAN, hub, input};
 use serde::{Deserialize, Serialize};
 
 use super::tiling::{Tiling, is_amd, is_hopper};
@@ -14,8 +14,6 @@ use crate::ops::{Command, Linear, Op};
 use crate::{Result, files};
 
 const FORMAT: u32 = 1;
-/// `--plan` has a seed after this.
-const RANDOM: &str = "random:";
 /// Those of an H100 SXM, which serve where there is no device to ask.
 const USUAL_PROCESSORS: usize = 132;
 /// The compute units of a Strix Halo, which serve for every AMD device.
@@ -167,7 +165,7 @@ impl LaunchPlan {
     pub fn path(choice: &str, architecture: &str) -> Option<PathBuf> {
         match choice {
             "none" => None,
-            random if random.starts_with(RANDOM) => None,
+            random if random.starts_with(RANDOM_PLAN) => None,
             "auto" => {
                 Some(hub::user_cache()?.join(format!("proofmark/plans/{architecture}.jsonl")))
             }
@@ -177,8 +175,9 @@ impl LaunchPlan {
 
     /// With `auto`, what was tuned on this machine lies over what was shipped.
     pub fn open(choice: &str, architecture: &str) -> Result<Self> {
-        if let Some(seed) = choice.strip_prefix(RANDOM) {
-            let why = format!("--plan {RANDOM}SEED needs a whole number, and `{seed}` is none");
+        if let Some(seed) = choice.strip_prefix(RANDOM_PLAN) {
+            let why =
+                format!("--plan {RANDOM_PLAN}SEED needs a whole number, and `{seed}` is none");
             let seed = seed.parse().map_err(|_| Problem::bad_input(why))?;
             return Ok(Self { seed: Some(seed), ..Self::empty(architecture) });
         }
@@ -235,7 +234,7 @@ impl LaunchPlan {
     }
 
     pub fn digest(&self) -> Digest {
-        let seed = self.seed.map(|seed| format!("{RANDOM}{seed}"));
+        let seed = self.seed.map(|seed| format!("{RANDOM_PLAN}{seed}"));
         Digest::of(self.text() + &seed.unwrap_or_default())
     }
 
