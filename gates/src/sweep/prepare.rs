@@ -92,32 +92,43 @@ impl Preparer<'_> {
             worker.save_model(job)?;
         }
         let pinned = workload::load(root, &folder.workload("pinned"))?;
-        let source = root.join(folder.model(case));
-        let capture = CaptureJob {
-            device: "cpu",
-            model: &Located { path: source, files: model_files(&model)? },
-            revision: None,
-            requests: &pinned.requests,
-            workload: &pinned.digest,
-            fp8_cache: case.claims.settings["kv-dtype"] == "fp8",
-            nudged_runs: NUDGED_RUNS,
-            with_names: false,
-            command: format!("proofmark oracle capture SPEC --pin {ORACLE}"),
-        };
+        let model = &Located { path: root.join(folder.model(case)), files: model_files(&model)? };
         let pin_folder = root.join(folder.file("pin"));
-        let objections = match capture.run(worker, &pin_folder) {
-            Ok(captured) => match objections(&captured)? {
-                objections if !objections.is_empty() => objections.join("\n"),
-                _ => {
-                    let pin = &captured.pin;
-                    files::write_json(&Ratified::path(&pin_folder, pin), &Ratified::new(pin)?)?;
-                    return files::write_json(&root.join(folder.file(CASE)), case);
-                }
-            },
-            Err(error) => error.downcast::<Degenerate>()?.to_string(),
+        let mut sound_pin = |nudged_runs| {
+            let capture = CaptureJob {
+                device: "cpu",
+                model,
+                revision: None,
+                requests: &pinned.requests,
+                workload: &pinned.digest,
+                fp8_cache: case.claims.settings["kv-dtype"] == "fp8",
+                nudged_runs,
+                with_names: false,
+                command: format!("proofmark oracle capture SPEC --pin {ORACLE}"),
+            };
+            match capture.run(worker, &pin_folder) {
+                Ok(captured) => match objections(&captured)? {
+                    objections if objections.is_empty() => anyhow::Ok(Ok(captured.pin)),
+                    objections => Ok(Err(objections.join("\n"))),
+                },
+                Err(error) => Ok(Err(error.downcast::<Degenerate>()?.to_string())),
+            }
         };
-        files::remove(&root.join(&folder.0))?;
-        files::write(&root.join(folder.file(UNSOUND)), (objections + "\n").as_bytes())
+        // The nudged runs take most of the time, and most unsound bands show without them.
+        let found = match sound_pin(0)? {
+            Ok(_) => sound_pin(NUDGED_RUNS)?,
+            unsound => unsound,
+        };
+        match found {
+            Ok(pin) => {
+                files::write_json(&Ratified::path(&pin_folder, &pin), &Ratified::new(&pin)?)?;
+                files::write_json(&root.join(folder.file(CASE)), case)
+            }
+            Err(objections) => {
+                files::remove(&root.join(&folder.0))?;
+                files::write(&root.join(folder.file(UNSOUND)), (objections + "\n").as_bytes())
+            }
+        }
     }
 }
 
