@@ -15,26 +15,26 @@ constexpr bool IS_NORMED = FINISH == PROJECT || FINISH == GATED || FINISH == UP;
 
 constexpr int WAVES = K_WAVES * N_WAVES * M_WAVES;
 constexpr int THREADS = 32 * WAVES;
-constexpr int BLOCK_ROWS = 16 * M_TILES * M_WAVES;
+constexpr int BLOCK_ROWS = 16 * M_TILES * M_WAVES, BLOCK_OUTPUTS = 16 * N_TILES * N_WAVES;
 // Of one row of tiles, for each of the threads that share it.
 constexpr int QUADS = (N_TILES * 2 + K_WAVES - 1) / K_WAVES;
 
-// The rows of experts come in segments of BLOCK_ROWS, and `outputs` are those of one expert. A block
-// learns its weights from the kernels before it, so it can load none early.
-#if ROUTED
+// The rows of experts come in segments, and `outputs` are those of one expert. A block takes one segment, or a part of one.
+#ifdef SEGMENT_ROWS
+#define ROUTED 1
+constexpr int ROWS_TAKEN = SEGMENT_ROWS < BLOCK_ROWS ? SEGMENT_ROWS : BLOCK_ROWS;
+static_assert(SEGMENT_ROWS % ROWS_TAKEN == 0);
 #define SEGMENTS , const Segment* segments
-#define TAKE_SEGMENT(at)                                          \
-  release_next();                                                 \
-  await_previous();                                               \
-  const Segment segment = segments[at.block_row / BLOCK_ROWS];    \
-  if (segment.rows == 0) return;                                  \
-  weights += u64(segment.expert) * (outputs / 16) * STRIP_BYTES;  \
-  rows = at.block_row + segment.rows
+#define TAKE_SEGMENT(at) take_segment(segments, at, outputs, weights, rows)
 #else
 #define ROUTED 0
+constexpr int ROWS_TAKEN = BLOCK_ROWS;
 #define SEGMENTS
-#define TAKE_SEGMENT(at)
+#define TAKE_SEGMENT(at) true
 #endif
+// The first product of experts learns its weights from the kernel before it, so it can load none early.
+// It lets the next start only after that, so the others find the segments written.
+constexpr bool AWAITS_SEGMENTS = ROUTED && (FINISH == PROJECT || FINISH == GATED);
 
 // With PROJECT or PLAIN, rows of `out` lie `stride` apart. With RESIDUAL, `out` is the residual stream and
 // `squares` is written. With UP, `gain` has the gates of each row. `ahead` and `lead` change only when memory is read.
@@ -61,11 +61,28 @@ struct Product {
 // The first row, and the first row of weight tiles, of a block and of a wave within it.
 struct Corner { u32 block_row, block_tile, row, tile; };
 
-DEVICE Corner corner(u32 block, u32 rows) {
-  const u32 row_blocks = NARROW && !ROUTED ? 1 : (rows + BLOCK_ROWS - 1) / BLOCK_ROWS, group = wave() / K_WAVES;
-  return {block % row_blocks * BLOCK_ROWS, block / row_blocks * N_TILES * N_WAVES,
-          group / N_WAVES * M_TILES * 16, group % N_WAVES * N_TILES};
+DEVICE u32 row_blocks(u32 rows) { return NARROW && !ROUTED ? 1 : (rows + ROWS_TAKEN - 1) / ROWS_TAKEN; }
+DEVICE u32 output_blocks(u32 outputs) { return (outputs + BLOCK_OUTPUTS - 1) / BLOCK_OUTPUTS; }
+
+// Neighbouring blocks share their weights. Those of experts share their rows, so that unused segments come last.
+DEVICE Corner corner(u32 block, u32 rows, u32 outputs) {
+  const u32 row_block = ROUTED ? block / output_blocks(outputs) : block % row_blocks(rows);
+  const u32 output_block = ROUTED ? block % output_blocks(outputs) : block / row_blocks(rows);
+  const u32 group = wave() / K_WAVES;
+  return {row_block * ROWS_TAKEN, output_block * N_TILES * N_WAVES, group / N_WAVES * M_TILES * 16, group % N_WAVES * N_TILES};
 }
+
+#if ROUTED
+// Moves `weights` to the expert of the block's segment, and ends `rows` with that. Returns whether the block has any.
+DEVICE bool take_segment(const Segment* segments, Corner at, u32 outputs, const char*& weights, u32& rows) {
+  if (AWAITS_SEGMENTS) await_previous();
+  const u32 index = at.block_row / SEGMENT_ROWS;
+  const FRESH Segment& segment = segments[index];
+  weights += u64(segment.expert) * (outputs / 16) * STRIP_BYTES;
+  rows = index * SEGMENT_ROWS + segment.rows;
+  return at.block_row < rows;
+}
+#endif
 
 // As `weight_strip`.
 DEVICE const u16* operand_strip(const u16* operand, u32 tile, u32 rows) {
@@ -81,7 +98,9 @@ DEVICE void compute_scales(float* scales, Product product, u32 first) {
   // So many load before any is added, or each would wait for the one before.
   constexpr u32 AT_ONCE = LOADS * WIDTH < 20 ? LOADS : 20 / WIDTH;
   struct alignas(4 * WIDTH) Squares { float of[WIDTH]; };
-  const u32 end = WIDTH == 1 ? product.rows - first : BLOCK_ROWS, own_group = lane() % LANES * WIDTH;
+  // A wave takes WIDTH rows at once. Those of a segment seldom fill a block.
+  const u32 live = (product.rows - first + WIDTH - 1) / WIDTH * WIDTH, own_group = lane() % LANES * WIDTH;
+  const u32 end = WIDTH == 1 ? live : ROUTED ? smaller(live, BLOCK_ROWS) : BLOCK_ROWS;
 #pragma unroll 1
   for (u32 row = thread_index() / LANES; row < end; row += THREADS / LANES) {
     const float* squares = product.squares + u64(smaller(first + row, product.rows - 1)) * GROUPS + own_group;

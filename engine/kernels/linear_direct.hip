@@ -13,7 +13,7 @@ constexpr int RING = DEPTH * 2 / PARTS;
 constexpr int TURN = K_WAVES * TILE, TURN_BYTES = K_WAVES * TILE_BYTES;
 // Unpacking bounds a quantised decode step, so these turns are unpacked while the kernel before ends.
 // No loop is then left, which only a product of moderate width can afford.
-constexpr bool UNPACKS_EARLY = KERNELS_OVERLAP && !ROUTED && BITS < 16 && K_WAVES > 1 && STEPS / K_WAVES >= RING && TURNS <= 64;
+constexpr bool UNPACKS_EARLY = KERNELS_OVERLAP && !AWAITS_SEGMENTS && BITS < 16 && K_WAVES > 1 && STEPS / K_WAVES >= RING && TURNS <= 64;
 constexpr int EARLY = !UNPACKS_EARLY ? 0 : N_TILES > 1 || !NARROW && RING <= 4 ? 2 : RING < 4 ? RING : 4;
 // A few rows of operand come from L1 or L2, and so leave registers for more weights.
 constexpr int OPERAND_RING = UNPACKS_EARLY && NARROW && RING > 2 ? (RING + 1) / 2 : RING;
@@ -48,7 +48,7 @@ DEVICE void multiply_directly(Product product, Corner at, const u16* operand, co
   auto fetch_operand = [&](int turn) {
 #pragma unroll
     for (int m = 0; m < M_TILES; m++)
-      ring_b[turn % OPERAND_RING][m] = load<NARROW, STAGEABLE>(b[m] + turn * TURN, NARROW ? rows - (ROUTED ? at.block_row : 0) : 16);
+      ring_b[turn % OPERAND_RING][m] = load<NARROW, STAGEABLE>(b[m] + turn * TURN, ROUTED ? rows - first_row - 16 * m : NARROW ? rows : 16);
   };
   auto prefetch = [&](int first, int turn) {
 #pragma unroll
@@ -121,8 +121,8 @@ DEVICE void multiply_directly(Product product, Corner at, const u16* operand, co
 KERNEL(THREADS) linear_direct(PRODUCT_ARGUMENTS) {
   SHARED Partial partials[WAVES];
   SHARED float scales[BLOCK_ROWS];
-  const Corner at = corner(block_index(), rows);
-  TAKE_SEGMENT(at);
+  const Corner at = corner(block_index(), rows, outputs);
+  if (!TAKE_SEGMENT(at)) return;
   multiply_directly(PRODUCT, at, operand, weights, ahead, lead, partials, scales);
 }
 #endif

@@ -9,10 +9,10 @@ KERNEL(first::THREADS) linear_paired(PRODUCT_ARGUMENTS, const char* second_weigh
   SHARED union { first::Partial of_first[first::WAVES]; second::Partial of_second[second::WAVES]; } partials;
   SHARED float scales[first::BLOCK_ROWS];
   if (block_index() >= second_blocks) {
-    const first::Corner at = first::corner(block_index() - second_blocks, rows);
+    const first::Corner at = first::corner(block_index() - second_blocks, rows, outputs);
     return first::multiply_directly(PRODUCT, at, operand, weights, ahead, lead, partials.of_first, scales);
   }
   outputs = second_outputs, out = second_out;
-  const second::Corner at = second::corner(block_index(), rows);
+  const second::Corner at = second::corner(block_index(), rows, outputs);
   second::multiply_directly(PRODUCT, at, operand, second_weights, ahead, lead, partials.of_second, scales);
 }

@@ -1,9 +1,9 @@
 // The product for many rows on Hopper. Producer waves fill a ring of DEPTH steps, and unpack
 // quantised weights on the way. Eight consumer waves multiply, and finish from their registers.
 //
-// A thread block keeps its rows, and takes one block of outputs after another. So it needs its scales
-// once, and the ring fills again while sums are written. The next kernel may start during the last
-// block of outputs, unless `lead` is 0. It has no use for `ahead`.
+// A thread block takes one block of outputs after another, so the ring fills again while sums are
+// written. It keeps its rows, and so its scales, unless they are those of experts. The next kernel may
+// start during the last block of outputs, unless `lead` is 0. It has no use for `ahead`.
 // Bytes: each weight once for each block of rows, and the operand once for each block of outputs.
 
 constexpr int ROW_TILES = M_TILES * M_WAVES, TILES = ROW_TILES + N_TILES;
@@ -37,10 +37,12 @@ DEVICE void produce(Shared& block, Cursor<STAGES>& cursor, const u16* operand, c
   const u32 thread = thread_index() - THREADS, part = thread % TILE_PARTS;
   auto strip_of = [&](u32 tile) { return weight_strip(weights, at.block_tile + tile, product.outputs); };
   const Part* sources[COPIES];
+  bool is_needed[COPIES];
 #pragma unroll
   for (int copy = 0; copy < COPIES; copy++) {
     const u32 tile = copy * AT_ONCE + thread / TILE_PARTS;
     const u32 row_tile = at.block_row / 16 + tile % M_WAVES * M_TILES + tile / M_WAVES;
+    is_needed[copy] = !ROUTED || copy * AT_ONCE >= ROW_TILES || row_tile * 16 < product.rows;
     sources[copy] = part + (copy * AT_ONCE < ROW_TILES ? (const Part*)operand_strip(operand, row_tile, product.rows)
                                                        : (const Part*)strip_of(tile - ROW_TILES));
   }
@@ -52,7 +54,7 @@ DEVICE void produce(Shared& block, Cursor<STAGES>& cursor, const u16* operand, c
       Part* target = tiles + copy * PRODUCERS + (copy * AT_ONCE < ROW_TILES ? swizzled(part) : weight_place(part));
 #pragma unroll
       for (int step = 0; step < TURN_STEPS; step++)
-        start_copy(target + step * TILES * TILE_PARTS, sources[copy] + step * TILE_PARTS);
+        if (is_needed[copy]) start_copy(target + step * TILES * TILE_PARTS, sources[copy] + step * TILE_PARTS);
       sources[copy] += TURN_STEPS * TILE_PARTS;
     }
     block.ring.full[cursor.stage].arrive_with_copies();
@@ -141,6 +143,11 @@ DEVICE void finish_own(Product product, Corner at, const Accumulator (&sums)[N_T
 
 DEVICE void consume(Shared& block, Cursor<STAGES>& cursor, Product product, Corner at) {
   const u32 first_of_group = uniform_wave() / 4 * 4;
+  // An expert's last segment often has no rows for the second group.
+  if (ROUTED && at.block_row + first_of_group * M_TILES * 16 >= product.rows) {
+    for (u32 turn = 0; turn < TURNS; turn++, cursor.advance()) block.ring.await_full(cursor), block.ring.release(cursor.stage);
+    return;
+  }
   Accumulator sums[N_TILES][M_TILES] = {};
   u32 spent = 0;
   pin(sums);
@@ -166,11 +173,32 @@ DEVICE void consume(Shared& block, Cursor<STAGES>& cursor, Product product, Corn
   finish_own(product, at, sums, block.scales);
 }
 
+// Every consumer calls this. With experts, some may still be reading the last segment's scales.
+DEVICE void share_scales(Shared& block, Product product, Corner at) {
+  if (ROUTED) named_sync(2, THREADS);
+  compute_scales(block.scales, product, at.block_row);
+  named_sync(1, THREADS);
+}
+
 KERNEL(THREADS + PRODUCERS, true) linear_pipelined(PRODUCT_ARGUMENTS) {
   SHARED Shared block;
-  const Product product = PRODUCT;
-  const u32 leap = gridDim.x / ((rows + BLOCK_ROWS - 1) / BLOCK_ROWS) * N_TILES;
-  Corner at = corner(block_index(), rows);
+  const Corner first = corner(block_index(), rows, outputs);
+  // `act` is told where each block lies, and whether it is the last. `rows` and `weights` are then that block's.
+#if ROUTED
+  auto each_block = [&, all_rows = rows, all_weights = weights](auto act) {
+    const u32 blocks = row_blocks(all_rows) * output_blocks(outputs);
+    for (u32 index = block_index(); index < blocks; index += gridDim.x) {
+      const Corner at = corner(index, all_rows, outputs);
+      weights = all_weights;
+      if (TAKE_SEGMENT(at)) act(at, index + gridDim.x >= blocks);
+    }
+  };
+#else
+  const u32 leap = gridDim.x / row_blocks(rows) * N_TILES;
+  auto each_block = [&](auto act) {
+    for (Corner at = first; at.block_tile * 16 < outputs; at.block_tile += leap) act(at, (at.block_tile + leap) * 16 >= outputs);
+  };
+#endif
   Cursor<STAGES> cursor;
   block.ring.open(PRODUCERS + (BITS == 16 ? 0 : PRODUCER_WAVES), WAVES);
   block_sync();
@@ -178,15 +206,15 @@ KERNEL(THREADS + PRODUCERS, true) linear_pipelined(PRODUCT_ARGUMENTS) {
 
   if (uniform_wave() >= WAVES) {
     shrink_registers<PRODUCER_REGISTERS>();
-    for (; at.block_tile * 16 < outputs; at.block_tile += leap) produce(block, cursor, operand, weights, product, at);
+    each_block([&](Corner at, bool) { produce(block, cursor, operand, weights, PRODUCT, at); });
     await_all_copies();
   } else {
     grow_registers<CONSUMER_REGISTERS>();
-    compute_scales(block.scales, product, at.block_row);
-    named_sync(1, THREADS);
-    for (; at.block_tile * 16 < outputs; at.block_tile += leap) {
-      if (lead > 0 && (at.block_tile + leap) * 16 >= outputs) release_next();
-      consume(block, cursor, product, at);
-    }
+    if (!ROUTED) share_scales(block, PRODUCT, first);
+    each_block([&](Corner at, bool is_last) {
+      if (ROUTED && IS_NORMED) share_scales(block, PRODUCT, at);
+      if (lead > 0 && is_last) release_next();
+      consume(block, cursor, PRODUCT, at);
+    });
   }
 }

@@ -36,8 +36,8 @@ union alignas(512) Shared {
 KERNEL(THREADS) linear_staged(PRODUCT_ARGUMENTS) {
   SHARED Shared block;
   SHARED float scales[BLOCK_ROWS];
-  const Corner at = corner(block_index(), rows);
-  TAKE_SEGMENT(at);
+  const Corner at = corner(block_index(), rows, outputs);
+  if (!TAKE_SEGMENT(at)) return;
   const Product product = PRODUCT;
   auto strip_of = [&](u32 tile) {
     return weight_strip(weights, at.block_tile + tile % N_WAVES * N_TILES + tile / N_WAVES, outputs);

@@ -13,7 +13,8 @@
 //
 // A kernel may start before the one ahead of it ends, once that has called `release_next`. Until
 // it has called `await_previous` it writes nothing, and reads nothing that its own pass writes
-// before it. Every kernel of a pass calls it, so that the wait covers all earlier ones.
+// before it, but for what the kernel ahead awaited before its release. Every kernel of a pass calls it,
+// so that the wait covers all earlier ones.
 
 typedef unsigned short u16;
 typedef unsigned int u32;

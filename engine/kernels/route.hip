@@ -1,58 +1,15 @@
-// Chooses each row's experts from its router logits. One wave to a row.
+// Chooses each row's experts. One wave to a row.
 //
 // A choice's place is, for now, its rank among those of its expert, in whatever order they come.
 // No result depends on a place. `counts` starts at zero, and `combine` leaves it so.
-// Order: the highest logit first, and the lower expert in a tie. The mass adds the lanes pairwise.
-
-constexpr int OWN = (EXPERTS + 31) / 32;
-
-// Orders floats as numbers, with room below them all for an expert that is taken or not there.
-DEVICE u32 key_of(float logit) {
-  const u32 bits = bits_of(logit), key = bits >> 31 ? ~bits : bits | 0x80000000;
-  return key == 0 ? 1 : key;
-}
-
-DEVICE float logit_of(u32 key) { return float_of(key >> 31 ? key & 0x7fffffff : ~key); }
 
 KERNEL(128) route(const Row* rows, u32 count, const float* logits, u32 stride, Choice* choices, u32* counts) {
   const u32 row = block_index() * 4 + wave();
   release_next();
   await_previous();
   if (row >= count) return;
-  Choice* own_choice = choices + row * CHOSEN + lane();
-  float own[OWN];
-#pragma unroll
-  for (int i = 0; i < OWN; i++) own[i] = logits[u64(row) * stride + smaller(i * 32 + lane(), EXPERTS - 1)];
-  if (rows[row].length == 0) {
-    if (lane() < CHOSEN) *own_choice = {NONE, 0, 0};
-    return;
-  }
-
-  u32 keys[OWN], expert = 0;
-#pragma unroll
-  for (int i = 0; i < OWN; i++) keys[i] = i * 32 + lane() < EXPERTS ? key_of(own[i]) : 0;
-  float peak = 0, share = 0;
-#pragma unroll 1
-  for (u32 choice = 0; choice < CHOSEN; choice++) {
-    u32 best = 0, at = 0;
-#pragma unroll
-    for (int i = 0; i < OWN; i++)
-      if (keys[i] > best) best = keys[i], at = i * 32 + lane();
-#pragma unroll
-    for (u32 mask = 16; mask > 0; mask /= 2) {
-      const u32 other = shuffle_xor(best, mask), other_at = shuffle_xor(at, mask);
-      if (other > best || other == best && other_at < at) best = other, at = other_at;
-    }
-#pragma unroll
-    for (int i = 0; i < OWN; i++)
-      if (at == i * 32 + lane()) keys[i] = 0;
-    if (choice == 0) peak = logit_of(best);
-    if (lane() == choice) expert = at, share = exponential(logit_of(best) - peak);
-  }
-  float mass = RENORMALISES ? share : 0;
-#pragma unroll
-  for (int i = 0; i < OWN; i++)
-    if (!RENORMALISES && i * 32 + lane() < EXPERTS) mass += exponential(own[i] - peak);
-  mass = lane_sum<32>(mass);
-  if (lane() < CHOSEN) *own_choice = {expert, take_ticket(counts + expert), share * reciprocal(mass)};
+  Choice choice = choose(rows, row, logits, stride);
+  if (lane() >= CHOSEN) return;
+  if (choice.expert != NONE) choice.place = take_ticket(counts + choice.expert);
+  choices[row * CHOSEN + lane()] = choice;
 }

@@ -122,7 +122,7 @@ pub struct Routing {
 }
 
 impl Routing {
-    pub const MOST_SEGMENT_ROWS: usize = 64;
+    pub const MOST_SEGMENT_ROWS: usize = 128;
 
     /// The most that so many rows can fill.
     pub fn segments(self, rows: usize) -> usize {

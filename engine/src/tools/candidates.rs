@@ -6,7 +6,7 @@ use crate::backend::gpu::tiling::Tiling;
 /// `waves`, `tiles` and `depth`.
 type Shape = ([u8; 2], [u8; 2], u8);
 
-const DIRECT: [Shape; 21] = [
+const DIRECT: [Shape; 28] = [
     ([1, 1], [1, 1], 4),
     ([2, 1], [1, 1], 4),
     ([1, 1], [2, 1], 2),
@@ -28,6 +28,14 @@ const DIRECT: [Shape; 21] = [
     ([2, 1], [2, 4], 2),
     ([2, 1], [1, 8], 2),
     ([2, 1], [2, 8], 2),
+    // These need fewer waves to a sum than a dense model's decode step has.
+    ([4, 1], [1, 1], 4),
+    ([4, 1], [2, 1], 3),
+    ([4, 1], [1, 2], 4),
+    ([4, 1], [2, 2], 3),
+    ([4, 1], [4, 2], 2),
+    ([4, 1], [1, 4], 2),
+    ([4, 1], [2, 4], 2),
 ];
 
 const STAGED: [Shape; 32] = [
@@ -76,15 +84,11 @@ pub fn neighbours(
     product: Product,
     architecture: &str,
 ) -> Vec<Tiling> {
-    let shaped = |staged, (waves, tiles, depth): Shape| Tiling {
-        staged,
-        pipelined: false,
+    let shaped = |staged: bool, (waves, tiles, depth): Shape| Tiling {
         matrix_unpacks: tiling.matrix_unpacks && !staged,
-        waves,
-        tiles,
-        depth,
         ahead: if staged { 0 } else { tiling.ahead },
-        ..tiling
+        lead: tiling.lead,
+        ..Tiling::of_shape(staged, waves, tiles, depth)
     };
     let mut all: Vec<Tiling> = match field {
         0 => (DIRECT.map(|shape| shaped(false, shape)).into_iter())
@@ -102,28 +106,29 @@ pub fn neighbours(
         }
     };
     // A block that is taller than the batch, or a small part of it, never wins.
-    let heights = (product.rows / 8).min(64)..=product.rows.max(16);
+    let rows = product.segment_rows.unwrap_or(product.rows);
+    let heights = (rows / 8).min(64)..=rows.max(16);
+    // But a pipelined one skips most of the work on rows that a segment lacks.
+    let skips_rows =
+        |it: &Tiling| it.pipelined && product.segment_rows.is_some() && it.tiles[1] == 1;
     all.retain(|other| {
         *other != tiling
             && product.check(*other, architecture).is_ok()
-            && heights.contains(&other.block()[1])
+            && (heights.contains(&other.block()[1]) || skips_rows(other))
     });
     all
 }
 
 #[cfg(test)]
 mod tests {
-    use proofmark_protocol::Phase;
-
     use super::*;
 
     #[test]
     fn every_listed_shape_can_be_launched() {
-        let lists = [(false, Phase::Decode, &DIRECT[..]), (true, Phase::Prefill, &STAGED)];
-        for (staged, phase, shapes) in lists {
+        for (staged, k_waves, shapes) in [(false, 4, &DIRECT[..]), (true, 1, &STAGED)] {
             for &(waves, tiles, depth) in shapes {
                 let tiling = Tiling::of_shape(staged, waves, tiles, depth);
-                assert_eq!(tiling.check(phase, "sm_90"), Ok(()), "{tiling:?}");
+                assert_eq!(tiling.check(k_waves, "sm_90"), Ok(()), "{tiling:?}");
             }
         }
     }

@@ -2,9 +2,9 @@
 
 use proofmark_protocol::Phase;
 
-use super::attention;
 use super::launch::{self, Launch};
 use super::launch_plan::LaunchPlan;
+use super::{attention, experts};
 use crate::ops::{Command, Finish, Linear, Op};
 
 /// Returns each launch of a graph, with the first of its commands.
@@ -28,6 +28,9 @@ fn fused(first: &Command, second: &Command, plan: &LaunchPlan) -> Option<Launch>
     match (first.phase, &first.op, &second.op) {
         (Phase::Decode, Op::Rope(rope), Op::Attend(attend)) => {
             Some(attention::decode(attend, Some(rope), first.rows, plan))
+        }
+        (Phase::Decode, Op::Route(route), Op::Dispatch(dispatch)) => {
+            experts::route_and_dispatch(route, dispatch, first.rows)
         }
         (Phase::Decode, Op::Linear(linear), Op::Linear(next)) if are_a_pair(linear, next) => {
             let Finish::Project { out, .. } = next.finish else { return None };

@@ -27,6 +27,7 @@ pub enum Entry {
     Delta,
     Route,
     Dispatch,
+    RouteAndDispatch,
     Combine,
     Gather,
     Tap,
@@ -75,6 +76,7 @@ impl Kernel {
         let pipeline = || include_str!("../../../kernels/pipeline.hip");
         let rotary = || include_str!("../../../kernels/rotary.hip");
         let attend_decode = || include_str!("../../../kernels/attend_decode.hip");
+        let choose = || include_str!("../../../kernels/choose.hip");
         match self.entry {
             Entry::Pack => ("pack", vec![include_str!("../../../kernels/pack.hip")]),
             Entry::Embed => ("embed", vec![weights(), include_str!("../../../kernels/embed.hip")]),
@@ -125,7 +127,11 @@ impl Kernel {
                 ("attend_decode", vec![cache(), rotary(), attention(), attend_decode()])
             }
             Entry::Delta => ("delta", vec![include_str!("../../../kernels/delta.hip")]),
-            Entry::Route => ("route", vec![include_str!("../../../kernels/route.hip")]),
+            Entry::Route => ("route", vec![choose(), include_str!("../../../kernels/route.hip")]),
+            Entry::RouteAndDispatch => (
+                "route_and_dispatch",
+                vec![choose(), include_str!("../../../kernels/route_and_dispatch.hip")],
+            ),
             Entry::Dispatch => ("dispatch", vec![include_str!("../../../kernels/dispatch.hip")]),
             Entry::Combine => ("combine", vec![include_str!("../../../kernels/combine.hip")]),
             Entry::Gather => ("gather", vec![include_str!("../../../kernels/gather.hip")]),

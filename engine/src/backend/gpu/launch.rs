@@ -6,9 +6,8 @@ use proofmark_protocol::{Phase, Problem, Seeded};
 
 use super::attention::SLICE;
 use super::kernel::{Entry, Kernel};
-use super::launch_plan::LaunchPlan;
+use super::launch_plan::{LaunchPlan, Product};
 use super::queue::MAX_ARGUMENTS;
-use super::tiling::Tiling;
 use super::{attention, experts};
 use crate::Result;
 use crate::ops::{
@@ -94,21 +93,7 @@ pub fn of(command: &Command, plan: &LaunchPlan) -> Launch {
             let launch = Launch::new(kernel.reading(op.table), rows, 256);
             launch.with(op.rows).with(op.table).with_stream(op.stream, op.gain).with(op.multiplier)
         }
-        Op::Linear(op @ Linear { routing: Some(routing), .. }) => {
-            let quantized = op.weight.quant.is_some();
-            let tiling = Tiling::routed(
-                command.phase,
-                rows,
-                routing.segment_rows,
-                quantized,
-                &plan.architecture,
-            );
-            linear(&op, command.phase, rows, tiling, plan.processors).with(routing.segments)
-        }
-        Op::Linear(op) => {
-            let planned = plan.tiling_of(command).expect("it is a product");
-            linear(&op, command.phase, rows, planned, plan.processors)
-        }
+        Op::Linear(op) => linear(&op, Product::of(command).expect("it is one"), rows, plan),
         Op::Rope(op) => attention::rope(&op, command.phase, rows),
         Op::Attend(op) => attention::attend(&op, command.phase, rows, plan),
         Op::Gather(op) => {
@@ -159,15 +144,24 @@ pub fn check(command: &Command) -> Result<()> {
     }
 }
 
-fn linear(op: &Linear, phase: Phase, rows: usize, tiling: Tiling, processors: usize) -> Launch {
+fn linear(op: &Linear, product: Product, rows: usize, plan: &LaunchPlan) -> Launch {
+    let tiling = plan.tiling(product);
+    let k_waves = product.k_waves();
     let quantized = op.weight.quant.is_some();
     let outputs = op.outputs();
     let all_rows = op.routing.map_or(rows, |routing| routing.segments(rows) * routing.segment_rows);
+    let blocks = match op.routing {
+        Some(it) => {
+            tiling.routed_blocks(outputs, it.segments(rows), it.segment_rows, plan.processors)
+        }
+        None => tiling.blocks(outputs, all_rows, plan.processors),
+    };
     let start = |finish| {
-        let kernel = tiling.kernel(phase, rows, finish, quantized).reading(op.weight);
-        let kernel = op.routing.map_or(kernel, |_| kernel.with([("ROUTED", 1)]));
-        let threads = tiling.threads(phase) + 32 * tiling.producer_waves(quantized);
-        let launch = Launch::new(kernel, tiling.blocks(outputs, all_rows, processors), threads);
+        let kernel = tiling.kernel(k_waves, rows, finish, quantized).reading(op.weight);
+        let kernel =
+            op.routing.map_or(kernel, |it| kernel.with([("SEGMENT_ROWS", it.segment_rows)]));
+        let threads = tiling.threads(k_waves) + 32 * tiling.producer_waves(quantized);
+        let launch = Launch::new(kernel, blocks, threads);
         launch.with(op.operand).with(op.weight).with(all_rows).with(outputs)
     };
     let normed = |finish, norm: Norm, out: Buffer| {
@@ -184,7 +178,11 @@ fn linear(op: &Linear, phase: Phase, rows: usize, tiling: Tiling, processors: us
         Finish::Residual { gain, stream } => (start(2).with_stream(stream, gain).with(0.0), 0),
         Finish::Plain { out } => (normed(3, Norm { squares: out, epsilon: 0.0 }, out), outputs),
     };
-    launch.with(stride).with(usize::from(tiling.ahead)).with(usize::from(tiling.lead))
+    let launch = launch.with(stride).with(usize::from(tiling.ahead)).with(usize::from(tiling.lead));
+    match op.routing {
+        Some(routing) => launch.with(routing.segments),
+        None => launch,
+    }
 }
 
 fn delta(op: &Delta, phase: Phase, rows: usize, processors: usize) -> Launch {

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::tiling::{Tiling, is_amd, is_hopper};
 use crate::checkpoint::quant::BlockType;
-use crate::ops::{Command, Linear, Op};
+use crate::ops::{Command, Op};
 use crate::{Result, files};
 
 const FORMAT: u32 = 1;
@@ -56,25 +56,48 @@ pub struct Product {
     outputs: usize,
     inputs: usize,
     weights: Weights,
+    /// Only a product of experts has segments. Its outputs are those of all its experts.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub segment_rows: Option<usize>,
 }
 
 pub fn bucket(phase: Phase, rows: usize) -> usize {
     rows.next_power_of_two().max(if phase == Phase::Decode { 4 } else { 16 })
 }
 
+/// Each further row brings other experts, so even few rows have buckets of their own.
+fn bucket_of_product(phase: Phase, rows: usize, segment_rows: Option<usize>) -> usize {
+    let is_exact = phase == Phase::Decode && segment_rows.is_some();
+    if is_exact { rows.next_power_of_two() } else { bucket(phase, rows) }
+}
+
 impl Product {
-    /// The products of experts are in no plan.
     pub fn of(&Command { phase, rows, op }: &Command) -> Option<Self> {
-        let Op::Linear(op @ Linear { routing: None, .. }) = op else { return None };
+        let Op::Linear(op) = op else { return None };
         let outputs = op.weight.rows;
         let inputs = op.weight.columns;
         let weights = op.weight.quant.map_or(Weights::Bf16, Weights::Quantized);
-        Some(Self { phase, rows: bucket(phase, rows), outputs, inputs, weights })
+        let segment_rows = op.routing.map(|routing| routing.segment_rows);
+        let rows = bucket_of_product(phase, rows, segment_rows);
+        Some(Self { phase, rows, outputs, inputs, weights, segment_rows })
+    }
+
+    /// Returns how many waves share a sum. This is all that decides its order.
+    pub fn k_waves(self) -> usize {
+        match (self.phase, self.segment_rows) {
+            (Phase::Prefill, _) => 1,
+            (Phase::Decode, None) => 8,
+            // Several experts at once have strips enough, and their sums are short.
+            (Phase::Decode, Some(_)) => 2,
+        }
     }
 
     pub fn fallback(self, architecture: &str, processors: usize) -> Tiling {
         let Self { phase, rows, outputs, .. } = self;
         let quantized = self.weights != Weights::Bf16;
+        if let Some(segment_rows) = self.segment_rows {
+            return Tiling::routed(phase, rows, segment_rows, quantized, architecture);
+        }
         let fewest_rows = if quantized { 32 } else { 128 };
         if phase == Phase::Prefill && rows >= fewest_rows && is_hopper(architecture) {
             let cost = |tiling: &Tiling| tiling.cost(outputs, rows, quantized, processors);
@@ -100,6 +123,11 @@ impl Product {
         tiling: Tiling,
         architecture: &str,
     ) -> std::result::Result<(), &'static str> {
+        tiling.check(self.k_waves(), architecture)?;
+        let [_, block_rows] = tiling.block();
+        if self.segment_rows.is_some_and(|rows| rows > block_rows && rows % block_rows != 0) {
+            return Err("has thread blocks whose rows neither hold a segment nor divide one");
+        }
         match self.weights {
             Weights::Bf16 if tiling.matrix_unpacks => Err("unpacks, and these weights are BF16"),
             Weights::Quantized(_)
@@ -107,15 +135,20 @@ impl Product {
             {
                 Err("is staged, which here is for BF16 weights")
             }
-            _ => tiling.check(self.phase, architecture),
+            _ => Ok(()),
         }
     }
 }
 
 impl fmt::Display for Product {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { phase, rows, outputs, inputs, weights } = self;
-        write!(f, "{phase:?} of {rows} rows, {outputs} x {inputs}")?;
+        let Self { phase, rows, outputs, inputs, weights, segment_rows } = self;
+        let segments = segment_rows.map(|rows| format!(" in segments of {rows}"));
+        write!(
+            f,
+            "{phase:?} of {rows} rows{}, {outputs} x {inputs}",
+            segments.unwrap_or_default()
+        )?;
         if let Weights::Quantized(quant) = weights { write!(f, " {quant:?}") } else { Ok(()) }
     }
 }
@@ -214,7 +247,8 @@ impl LaunchPlan {
         for (line, number) in lines {
             let Line { product, tiling } =
                 serde_json::from_str(line).map_err(|why| format!("line {number}: {why}"))?;
-            if !product.rows.is_power_of_two() || product.rows < bucket(product.phase, 1) {
+            let least = bucket_of_product(product.phase, 1, product.segment_rows);
+            if !product.rows.is_power_of_two() || product.rows < least {
                 return Err(format!("line {number}: {} rows is no bucket", product.rows));
             }
             product
@@ -297,6 +331,26 @@ mod tests {
     }
 
     #[test]
+    fn every_fallback_can_be_launched() {
+        let q4_k = Weights::try_from("q4_k".to_string()).unwrap();
+        let segments = [None, Some(16), Some(32), Some(64), Some(128)];
+        for (phase, kinds) in [(Phase::Prefill, &segments[..]), (Phase::Decode, &segments[..3])] {
+            for rows in [1, 16, 17, 33, 256, 8192] {
+                for (&segment_rows, weights) in
+                    kinds.iter().flat_map(|it| [(it, Weights::Bf16), (it, q4_k)])
+                {
+                    let product =
+                        Product { phase, rows, outputs: 4096, inputs: 768, weights, segment_rows };
+                    for architecture in ["sm_80", "sm_90", "gfx1151"] {
+                        let tiling = LaunchPlan::empty(architecture).tiling(product);
+                        assert_eq!(product.check(tiling, architecture), Ok(()), "{product}");
+                    }
+                }
+            }
+        }
+    }
+
+    #[test]
     fn a_plan_that_does_not_fit_is_refused_with_its_line() {
         let text = r#"{"format":1,"architecture":"gfx1151"}
 {"product":{"phase":"decode","rows":4,"outputs":64,"inputs":32,"weights":"bf16"},"tiling":{"staged":false,"waves":[1,1],"tiles":[2,1],"depth":4,"ahead":0,"lead":0}}"#;
@@ -305,6 +359,7 @@ mod tests {
             ("\"format\":1", "\"format\":2", "its format is 2"),
             ("gfx1151", "sm_90", "it is for sm_90, not gfx1151"),
             ("\"rows\":4", "\"rows\":5", "line 2: 5 rows is no bucket"),
+            ("\"rows\":4", "\"rows\":1,\"segment_rows\":24", "neither hold a segment nor divide"),
             ("false", "true", "line 2: the tiling is staged"),
             ("false", "false,\"pipelined\":true", "cannot be pipelined"),
             ("false", "false,\"matrix_unpacks\":true", "these weights are BF16"),

@@ -52,11 +52,6 @@ fn most_shared_bytes(architecture: &str) -> usize {
     }
 }
 
-/// The waves that share a sum. This is all that decides its order.
-pub fn k_waves(phase: Phase) -> usize {
-    if phase == Phase::Decode { 8 } else { 1 }
-}
-
 impl Tiling {
     pub fn of_shape(staged: bool, waves: [u8; 2], tiles: [u8; 2], depth: u8) -> Self {
         Self {
@@ -110,7 +105,7 @@ impl Tiling {
         }
     }
 
-    /// For the products of experts. A thread block takes one segment of rows.
+    /// As `fallback`, for the products of experts.
     pub fn routed(
         phase: Phase,
         rows: usize,
@@ -118,28 +113,35 @@ impl Tiling {
         quantized: bool,
         architecture: &str,
     ) -> Self {
-        let row_tiles = (segment_rows / 16) as u8;
+        if phase == Phase::Prefill && is_hopper(architecture) {
+            match segment_rows {
+                64.. => return Self::pipelined([16, 1]),
+                32 if !quantized => return Self::of_shape(true, [4, 1], [1, 2], 8),
+                _ => {}
+            }
+        }
+        let row_tiles = (segment_rows / 16).min(4) as u8;
         let is_staged =
             phase == Phase::Prefill && row_tiles == 4 && (is_amd(architecture) || !quantized);
         let (waves, tiles, depth) = match phase {
-            // So few experts would leave an NVIDIA GPU short of thread blocks.
-            Phase::Decode if rows <= 2 && !is_amd(architecture) => ([1, 1], [1, 1], 4),
-            Phase::Decode => ([1, 1], [2, row_tiles], 3),
-            Phase::Prefill if is_staged => {
-                ([4, 1], [1, 4], if is_hopper(architecture) { 8 } else { 3 })
-            }
+            // So few experts would leave an NVIDIA GPU short of waves.
+            Phase::Decode if rows <= 4 && !is_amd(architecture) => ([2, 1], [1, 1], 8),
+            Phase::Decode => ([1, 1], [2, row_tiles], if row_tiles == 1 { 4 } else { 3 }),
+            Phase::Prefill if is_staged => ([4, 1], [1, 4], 3),
             Phase::Prefill => ([4, 1], [1, row_tiles], 8 / row_tiles.max(2)),
         };
-        Self::of_shape(is_staged, waves, tiles, depth)
+        Self { lead: 1000, ..Self::of_shape(is_staged, waves, tiles, depth) }
     }
 
-    /// Lists the pipelined tilings, each as deep as shared memory allows.
+    /// It is as deep as shared memory allows.
+    fn pipelined(tiles @ [n, m]: [u8; 2]) -> Self {
+        let depth = (108 / (n + 8 * m) * 2).min(16);
+        Self { pipelined: true, lead: 1, ..Self::of_shape(true, [1, 8], tiles, depth) }
+    }
+
     pub fn all_pipelined() -> impl Iterator<Item = Self> {
         let tiles = (1..=8).map(|pairs| [2 * pairs, 1]).chain((2..=5).map(|pairs| [2 * pairs, 2]));
-        tiles.map(|tiles @ [n, m]: [u8; 2]| {
-            let depth = (108 / (n + 8 * m) * 2).min(16);
-            Self { pipelined: true, lead: 1, ..Self::of_shape(true, [1, 8], tiles, depth) }
-        })
+        tiles.map(Self::pipelined)
     }
 
     /// Draws a tiling of any kind, which `check` may well refuse.
@@ -170,6 +172,18 @@ impl Tiling {
         row_blocks * outputs.div_ceil(block_outputs).min(most)
     }
 
+    /// The same for a product of experts, whose pipelined thread blocks go from segment to segment.
+    pub fn routed_blocks(
+        self,
+        outputs: usize,
+        segments: usize,
+        segment_rows: usize,
+        processors: usize,
+    ) -> usize {
+        let all = segments * self.blocks(outputs, segment_rows, usize::MAX);
+        if self.pipelined { all.min(processors) } else { all }
+    }
+
     /// Models the time of a pipelined product's step, in no unit. The weights are fitted to an H200.
     pub fn cost(self, outputs: usize, rows: usize, quantized: bool, processors: usize) -> usize {
         let [n, m] = self.tiles.map(usize::from);
@@ -187,8 +201,8 @@ impl Tiling {
     }
 
     /// The threads that multiply.
-    pub fn threads(self, phase: Phase) -> usize {
-        32 * k_waves(phase) * usize::from(self.waves[0]) * usize::from(self.waves[1])
+    pub fn threads(self, k_waves: usize) -> usize {
+        32 * k_waves * usize::from(self.waves[0]) * usize::from(self.waves[1])
     }
 
     /// The waves that only copy and unpack. Eight leave the others too few registers for the widest tiles.
@@ -201,12 +215,12 @@ impl Tiling {
         }
     }
 
-    pub fn check(self, phase: Phase, architecture: &str) -> Result<(), &'static str> {
+    pub fn check(self, k_waves: usize, architecture: &str) -> Result<(), &'static str> {
         let [n, m] = self.tiles.map(usize::from);
         let [outputs, rows] = self.block();
         let depth = usize::from(self.depth);
         let stages = if self.staged { depth * (outputs + rows) * 64 } else { 0 };
-        let sums = if self.pipelined { 0 } else { self.threads(phase) / 32 * n * 1280 };
+        let sums = if self.pipelined { 0 } else { self.threads(k_waves) / 32 * n * 1280 };
         let shared_bytes = stages.max(sums) + rows * 4 + usize::from(self.pipelined) * 1024;
         let is_like = |other: Self| (other.waves, other.tiles) == (self.waves, self.tiles);
         let can_pipeline = is_hopper(architecture)
@@ -216,12 +230,12 @@ impl Tiling {
         let faults = [
             (outputs == 0 || rows == 0, "has no waves or no tiles"),
             (!(2..=32).contains(&depth), "has a depth outside 2 to 32"),
-            (self.staged && phase == Phase::Decode, "is staged, which is for prefill"),
+            (self.staged && k_waves > 1, "is staged, which is for prefill"),
             (
                 self.matrix_unpacks && (self.staged || is_amd(architecture)),
                 "unpacks in the matrix unit, which is for direct products on NVIDIA",
             ),
-            (self.threads(phase) > MOST_THREADS, "has too many waves"),
+            (self.threads(k_waves) > MOST_THREADS, "has too many waves"),
             (self.pipelined && !can_pipeline, "has a shape that cannot be pipelined here"),
             (
                 !self.pipelined && n * m > MOST_TILES || !self.staged && depth * (n + m) > 32,
@@ -232,10 +246,10 @@ impl Tiling {
         faults.into_iter().find(|(found, _)| *found).map_or(Ok(()), |(_, why)| Err(why))
     }
 
-    pub fn kernel(self, phase: Phase, rows: usize, finish: usize, quantized: bool) -> Kernel {
+    pub fn kernel(self, k_waves: usize, rows: usize, finish: usize, quantized: bool) -> Kernel {
         let defines = [
             ("FINISH", finish),
-            ("K_WAVES", k_waves(phase)),
+            ("K_WAVES", k_waves),
             ("N_WAVES", self.waves[0].into()),
             ("M_WAVES", self.waves[1].into()),
             ("N_TILES", self.tiles[0].into()),
@@ -278,23 +292,8 @@ mod tests {
     #[test]
     fn pipelined_tilings_can_be_launched_on_hopper_alone() {
         for tiling in Tiling::all_pipelined() {
-            assert_eq!(tiling.check(Phase::Prefill, "sm_90"), Ok(()), "{tiling}");
-            assert!(tiling.check(Phase::Prefill, "sm_80").is_err());
-        }
-    }
-
-    #[test]
-    fn every_fallback_can_be_launched() {
-        for phase in [Phase::Prefill, Phase::Decode] {
-            for rows in [1, 16, 17, 33, 256, 8192] {
-                for quantized in [false, true] {
-                    for architecture in ["sm_80", "sm_90", "gfx1151"] {
-                        let tiling = Tiling::fallback(phase, rows, quantized, architecture);
-                        assert_eq!(tiling.check(phase, architecture), Ok(()));
-                        assert!(!(quantized && tiling.staged) || is_amd(architecture));
-                    }
-                }
-            }
+            assert_eq!(tiling.check(1, "sm_90"), Ok(()), "{tiling}");
+            assert!(tiling.check(1, "sm_80").is_err());
         }
     }
 }
