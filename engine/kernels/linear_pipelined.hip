@@ -173,6 +173,11 @@ DEVICE void consume(Shared& block, Cursor<STAGES>& cursor, Product product, Corn
   finish_own(product, at, sums, block.scales);
 }
 
+DEVICE void open_ring(Shared& block) {
+  block.ring.open(PRODUCERS + (BITS == 16 ? 0 : PRODUCER_WAVES), WAVES);
+  block_sync();
+}
+
 // Every consumer calls this. With experts, some may still be reading the last segment's scales.
 DEVICE void share_scales(Shared& block, Product product, Corner at) {
   if (ROUTED) named_sync(2, THREADS);
@@ -180,11 +185,11 @@ DEVICE void share_scales(Shared& block, Product product, Corner at) {
   named_sync(1, THREADS);
 }
 
+// One loop could serve both kinds, but a dense model's prompts then take 1% longer.
+#if ROUTED
 KERNEL(THREADS + PRODUCERS, true) linear_pipelined(PRODUCT_ARGUMENTS) {
   SHARED Shared block;
-  const Corner first = corner(block_index(), rows, outputs);
   // `act` is told where each block lies, and whether it is the last. `rows` and `weights` are then that block's.
-#if ROUTED
   auto each_block = [&, all_rows = rows, all_weights = weights](auto act) {
     const u32 blocks = row_blocks(all_rows) * output_blocks(outputs);
     for (u32 index = block_index(); index < blocks; index += gridDim.x) {
@@ -193,15 +198,8 @@ KERNEL(THREADS + PRODUCERS, true) linear_pipelined(PRODUCT_ARGUMENTS) {
       if (TAKE_SEGMENT(at)) act(at, index + gridDim.x >= blocks);
     }
   };
-#else
-  const u32 leap = gridDim.x / row_blocks(rows) * N_TILES;
-  auto each_block = [&](auto act) {
-    for (Corner at = first; at.block_tile * 16 < outputs; at.block_tile += leap) act(at, (at.block_tile + leap) * 16 >= outputs);
-  };
-#endif
   Cursor<STAGES> cursor;
-  block.ring.open(PRODUCERS + (BITS == 16 ? 0 : PRODUCER_WAVES), WAVES);
-  block_sync();
+  open_ring(block);
   await_previous();
 
   if (uniform_wave() >= WAVES) {
@@ -210,11 +208,34 @@ KERNEL(THREADS + PRODUCERS, true) linear_pipelined(PRODUCT_ARGUMENTS) {
     await_all_copies();
   } else {
     grow_registers<CONSUMER_REGISTERS>();
-    if (!ROUTED) share_scales(block, PRODUCT, first);
     each_block([&](Corner at, bool is_last) {
-      if (ROUTED && IS_NORMED) share_scales(block, PRODUCT, at);
+      if (IS_NORMED) share_scales(block, PRODUCT, at);
       if (lead > 0 && is_last) release_next();
       consume(block, cursor, PRODUCT, at);
     });
   }
 }
+#else
+KERNEL(THREADS + PRODUCERS, true) linear_pipelined(PRODUCT_ARGUMENTS) {
+  SHARED Shared block;
+  const Product product = PRODUCT;
+  const u32 leap = gridDim.x / row_blocks(rows) * N_TILES;
+  Corner at = corner(block_index(), rows, outputs);
+  Cursor<STAGES> cursor;
+  open_ring(block);
+  await_previous();
+
+  if (uniform_wave() >= WAVES) {
+    shrink_registers<PRODUCER_REGISTERS>();
+    for (; at.block_tile * 16 < outputs; at.block_tile += leap) produce(block, cursor, operand, weights, product, at);
+    await_all_copies();
+  } else {
+    grow_registers<CONSUMER_REGISTERS>();
+    share_scales(block, product, at);
+    for (; at.block_tile * 16 < outputs; at.block_tile += leap) {
+      if (lead > 0 && (at.block_tile + leap) * 16 >= outputs) release_next();
+      consume(block, cursor, product, at);
+    }
+  }
+}
+#endif
