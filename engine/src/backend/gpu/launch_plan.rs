@@ -116,18 +116,13 @@ impl Product {
         tilings.find(|tiling| self.check(*tiling, architecture).is_ok()).expect("there is no end")
     }
 
-    /// Says why the tiling does not suit these weights. Staged ones can be unpacked by producer waves, or where
+    /// Says why the tiling does not suit this product. Staged weights can be unpacked by producer waves, or where
     /// copies to shared memory pass through registers.
     pub fn check(
         self,
         tiling: Tiling,
         architecture: &str,
     ) -> std::result::Result<(), &'static str> {
-        tiling.check(self.k_waves(), architecture)?;
-        let [_, block_rows] = tiling.block();
-        if self.segment_rows.is_some_and(|rows| rows > block_rows && rows % block_rows != 0) {
-            return Err("has thread blocks whose rows neither hold a segment nor divide one");
-        }
         match self.weights {
             Weights::Bf16 if tiling.matrix_unpacks => Err("unpacks, and these weights are BF16"),
             Weights::Quantized(_)
@@ -135,8 +130,13 @@ impl Product {
             {
                 Err("is staged, which here is for BF16 weights")
             }
-            _ => Ok(()),
+            _ => tiling.check(self.k_waves(), architecture),
+        }?;
+        let [_, block_rows] = tiling.block();
+        if self.segment_rows.is_some_and(|rows| rows > block_rows && rows % block_rows != 0) {
+            return Err("has thread blocks whose rows neither hold a segment nor divide one");
         }
+        Ok(())
     }
 }
 
