@@ -133,3 +133,22 @@ fn a_nudged_run_breaks_a_tie_that_only_fp32_has() {
 fn nudged_runs_round_a_cache_as_an_engine_with_more_precision_does() {
     assert!(nudged_runs_beyond("fp8-cache", 1.1) >= 3);
 }
+
+#[test]
+fn on_the_cpu_a_case_with_no_sound_band_is_still_judged() {
+    let python = root().join("target/engines/bin/python");
+    let project = Project::workspace();
+    let others = "mlp-kind=dense,experts=few,storage=gguf,context=long,vocabulary=large";
+    let sweep = format!("sweep --python {} --without {others} --cases 2 --json", python.display());
+    let drawn = project.proofmark(&format!("{sweep} --list")).exits(0).json_lines().remove(0);
+    let report = project.proofmark(&sweep).exits(0).json_lines().remove(0);
+    let mut specs = String::new();
+    for index in 0..2 {
+        let case = &report["cases"][index];
+        assert_eq!(case["choices"], drawn[index]["choices"], "it was drawn again");
+        specs += &std::fs::read_to_string(project.path(case["spec"].as_str().unwrap())).unwrap();
+    }
+    let claims = |id| specs.matches(&format!("id = \"{id}\"")).count();
+    assert_eq!([claims("precise"), claims("invariant")], [2, 2]);
+    assert!(claims("distributional") + claims("prefix") < 2, "both have a band");
+}
