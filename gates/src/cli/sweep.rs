@@ -90,6 +90,7 @@ pub fn run(arguments: &Arguments, format: Format) -> Result<Status> {
         jobs: arguments.jobs,
         interface: engine.interface(None),
         excluded: Excluded::new(),
+        is_on_cpu: false,
         idle: Pool::new(),
         explainer: arguments.explain.then(|| Explainer::new(&python)),
     };

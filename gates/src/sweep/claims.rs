@@ -23,6 +23,10 @@ pub struct Claims {
     pub claims: Vec<Value>,
 }
 
+fn needs_band(claim: &Value) -> bool {
+    matches!(claim["check"]["rule"].as_str(), Some("distributional" | "prefix"))
+}
+
 impl Claims {
     /// For an engine that has the whole interface of `docs/protocol.md`.
     pub fn full(draw: &Draw, workloads: &Workloads, with_ops: bool) -> Self {
@@ -88,6 +92,22 @@ impl Claims {
             None => claims.add_prefix(),
         }
         claims
+    }
+
+    pub fn needs_band(&self) -> bool {
+        self.claims.iter().any(needs_band)
+    }
+
+    /// Keeps what holds on the CPU with no band. The precise rule then ties the case to the oracle.
+    pub fn without_band(mut self) -> Self {
+        let cpu = Value::from("cpu");
+        let is_for_cpu =
+            |claim: &Value| claim["backends"].as_array().is_none_or(|all| all.contains(&cpu));
+        self.claims.retain(|claim| is_for_cpu(claim) && !needs_band(claim));
+        let lists = self.claims.iter().filter_map(|claim| claim["check"]["runs"].as_array());
+        let checked = Vec::from_iter(lists.flatten());
+        self.runs.retain(|name, _| checked.iter().any(|run| *run == name));
+        Self { backends: vec!["cpu".into()], ..self }
     }
 
     fn new(backends: &[&str], settings: Value) -> Self {

@@ -34,7 +34,7 @@ use crate::system::version::this_verifier;
 const BUDGET: usize = 4_000_000_000;
 /// One case in this many may cost this many budgets, so that large sizes can meet.
 const COSTLY: usize = 8;
-/// How many draws a case gets, for the oracle to find one whose band is sound.
+/// How many draws a case gets, for the oracle to find one that it can judge.
 const REDRAWS: usize = 20;
 
 pub struct Sweep<'a> {
@@ -46,6 +46,8 @@ pub struct Sweep<'a> {
     pub jobs: NonZeroUsize,
     pub interface: Interface,
     pub excluded: Excluded,
+    /// Whether the cases run on the CPU alone. Those of a covering set do not.
+    pub is_on_cpu: bool,
     pub idle: Pool<proofmark_oracles::Worker>,
     /// With one, a case passes only if no layer is at fault either.
     pub explainer: Option<Explainer>,
@@ -84,7 +86,8 @@ impl Sweep<'_> {
         let excluded = &mut self.excluded;
         excluded.insert(SEEDED, "only the covering set has such models".into());
         excluded.extend(unwanted.iter().map(|choice| (*choice, "--without names it".into())));
-        if backend.is_some_and(|backend| backend != "cpu") {
+        self.is_on_cpu = backend.is_none_or(|backend| backend == "cpu");
+        if !self.is_on_cpu {
             let choices = [("alignment", "16"), ("kv-dtype", "f32")];
             excluded.extend(choices.map(|choice| (choice, "it is for the CPU".into())));
         }
@@ -133,6 +136,7 @@ impl Sweep<'_> {
             python: self.python,
             llama_cpp: self.llama_cpp.as_ref().ok(),
             interface: self.interface,
+            has_precise_rule: self.is_on_cpu && matches!(self.interface, Interface::Full { .. }),
             worker: self.idle.take(),
         };
         let prepared = preparer.prepare(draw)?;
@@ -140,7 +144,7 @@ impl Sweep<'_> {
         Ok(prepared)
     }
 
-    /// Returns the first of the draws for which the oracle finds a sound band.
+    /// Returns the first of the draws that the oracle can judge.
     pub(super) fn first_sound(
         &self,
         draw: impl Fn(usize) -> Result<Draw>,

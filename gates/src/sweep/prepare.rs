@@ -41,6 +41,8 @@ pub struct Preparer<'a> {
     pub python: &'a Path,
     pub llama_cpp: Option<&'a LlamaCpp>,
     pub interface: Interface,
+    /// Whether the precise rule will run, and so can judge a case that has no sound band.
+    pub has_precise_rule: bool,
     /// It starts when it is first needed.
     pub worker: Option<Worker>,
 }
@@ -51,11 +53,15 @@ pub struct Prepared {
 }
 
 impl Preparer<'_> {
-    /// Returns nothing if no band of the draw is sound. The oracle alone decides that.
+    /// Returns nothing if the oracle cannot judge the draw. The oracle alone decides that.
     pub fn prepare(&mut self, draw: &Draw) -> Result<Option<Prepared>> {
         let project = self.engine.project;
-        for attempt in 0..ATTEMPTS {
-            let case = Case::of(draw, attempt, self.interface);
+        let cases = Vec::from_iter((0..ATTEMPTS).map(|it| Case::of(draw, it, self.interface)));
+        // Some choices, such as hundreds of experts, hardly ever have a sound band.
+        let unbanded = cases.iter().filter(|_| self.has_precise_rule).cloned();
+        let unbanded = unbanded.map(|case| Case { claims: case.claims.without_band(), ..case });
+        let unbanded = Vec::from_iter(unbanded);
+        for case in cases.into_iter().chain(unbanded) {
             let identity = json!([case, self.python, scripts_digest(), self.engine.declaration()]);
             let name = Digest::of(identity.to_string());
             let path = project.output().join("sweep/cases").join(name.short());
@@ -94,6 +100,7 @@ impl Preparer<'_> {
         let pinned = workload::load(root, &folder.workload("pinned"))?;
         let model = &Located { path: root.join(folder.model(case)), files: model_files(&model)? };
         let pin_folder = root.join(folder.file("pin"));
+        let needs_band = case.claims.needs_band();
         let mut sound_pin = |nudged_runs| {
             let capture = CaptureJob {
                 device: "cpu",
@@ -107,8 +114,9 @@ impl Preparer<'_> {
                 command: format!("proofmark oracle capture SPEC --pin {ORACLE}"),
             };
             match capture.run(worker, &pin_folder) {
+                Ok(captured) if !needs_band => anyhow::Ok(Ok(captured.pin)),
                 Ok(captured) => match objections(&captured)? {
-                    objections if objections.is_empty() => anyhow::Ok(Ok(captured.pin)),
+                    objections if objections.is_empty() => Ok(Ok(captured.pin)),
                     objections => Ok(Err(objections.join("\n"))),
                 },
                 Err(error) => Ok(Err(error.downcast::<Degenerate>()?.to_string())),
@@ -116,12 +124,14 @@ impl Preparer<'_> {
         };
         // The nudged runs take most of the time, and most unsound bands show without them.
         let found = match sound_pin(0)? {
-            Ok(_) => sound_pin(NUDGED_RUNS)?,
-            unsound => unsound,
+            Ok(_) if needs_band => sound_pin(NUDGED_RUNS)?,
+            found => found,
         };
         match found {
             Ok(pin) => {
-                files::write_json(&Ratified::path(&pin_folder, &pin), &Ratified::new(&pin)?)?;
+                if needs_band {
+                    files::write_json(&Ratified::path(&pin_folder, &pin), &Ratified::new(&pin)?)?;
+                }
                 files::write_json(&root.join(folder.file(CASE)), case)
             }
             Err(objections) => {
