@@ -135,7 +135,7 @@ fn nudged_runs_round_a_cache_as_an_engine_with_more_precision_does() {
 }
 
 #[test]
-fn on_the_cpu_a_case_with_no_sound_band_is_still_judged() {
+fn on_the_cpu_a_case_with_no_sound_band_is_judged_by_its_layers() {
     let python = root().join("target/engines/bin/python");
     let project = Project::workspace();
     let others = "mlp-kind=dense,experts=few,storage=gguf,context=long,vocabulary=large";
@@ -150,5 +150,7 @@ fn on_the_cpu_a_case_with_no_sound_band_is_still_judged() {
     }
     let claims = |id| specs.matches(&format!("id = \"{id}\"")).count();
     assert_eq!([claims("precise"), claims("invariant")], [2, 2]);
-    assert!(claims("distributional") + claims("prefix") < 2, "both have a band");
+    let banded = claims("distributional") + claims("prefix");
+    assert!(banded < 2, "both have a band");
+    assert_eq!(banded + claims("layers"), 2, "a case does not meet the oracle in BF16");
 }
