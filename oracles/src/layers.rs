@@ -104,7 +104,8 @@ impl LayerOracle {
         let script = crate::python::unpack(scripts.path())?.join("layers.py");
         let mut command = Command::new(&self.python);
         command.arg(script).arg(&self.torch_device).stdin(Stdio::piped()).stdout(Stdio::piped());
-        let mut child = command.spawn()?;
+        // transformers' GGUF reader draws bars of its own, whatever its logging is told.
+        let mut child = command.env("TQDM_DISABLE", "1").spawn()?;
         let replies = BufReader::new(child.stdout.take().expect("it is piped"));
         Ok(Process { child, replies, _scripts: scripts })
     }

@@ -90,8 +90,8 @@ pub fn run(arguments: &Arguments, format: Format) -> Result<Status> {
         jobs: arguments.jobs,
         interface: engine.interface(None),
         excluded: Excluded::new(),
-        is_on_cpu: false,
         idle: Pool::new(),
+        idle_layer_oracles: Pool::new(),
         explainer: arguments.explain.then(|| Explainer::new(&python)),
     };
     if let Some(folder) = &arguments.covering {

@@ -30,8 +30,13 @@ impl OraclePython {
     /// The commands that messages suggest then work as they are printed.
     pub fn remember(&self, project: &Project) -> Result<()> {
         let Some(python) = &self.python else { return Ok(()) };
-        let is_bare = python.parent() == Some(Path::new(""));
-        let python = if is_bare { python.clone() } else { std::path::absolute(python)? };
+        let python = from_anywhere(python)?;
         files::write(&project.output().join(REMEMBERED), python.as_os_str().as_encoded_bytes())
     }
+}
+
+/// Returns a name of the program that holds in any working folder. A bare one is looked for on the path.
+pub fn from_anywhere(python: &Path) -> Result<PathBuf> {
+    let is_bare = python.parent() == Some(Path::new(""));
+    Ok(if is_bare { python.into() } else { std::path::absolute(python)? })
 }

@@ -46,6 +46,9 @@ impl<'a> From<&'a Binary> for Subject<'a> {
     }
 }
 
+/// Each serves every trial of the layers rule that names it, mutants' included.
+pub type LayerOracles = Mutex<BTreeMap<Python, LayerOracle>>;
+
 pub struct Lab<'a> {
     pub project: &'a Project,
     pub plan: Plan,
@@ -56,8 +59,7 @@ pub struct Lab<'a> {
     /// Each trial checks the model again, but a file is hashed again only if it was touched.
     digests: Mutex<BTreeMap<(PathBuf, Stamp), Digest>>,
     pub(super) dead_engine_runs: DeadEngineRuns,
-    /// Each serves every trial of the layers rule that names it, mutants' included.
-    pub(super) layer_oracles: Mutex<BTreeMap<Python, LayerOracle>>,
+    pub layer_oracles: LayerOracles,
 }
 
 impl<'a> Lab<'a> {

@@ -15,8 +15,8 @@ use crate::system::files;
 /// What the engine under test can be asked.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Interface {
-    /// It takes every setting, and can be forced.
-    Full { with_ops: bool },
+    /// It takes every setting, and can be forced. With layers, a case needs no sound band.
+    Full { with_ops: bool, with_layers: bool },
     /// It is sent prompts one at a time, and perhaps told its capacity.
     Plain { is_sized: bool, forced_rule: Option<Rule> },
 }
@@ -38,7 +38,7 @@ impl Case {
         let shape = Shape::of(draw);
         let workloads = Workloads::of(draw, shape.vocab);
         let claims = match interface {
-            Interface::Full { with_ops } => Claims::full(draw, &workloads, with_ops),
+            Interface::Full { with_ops, .. } => Claims::full(draw, &workloads, with_ops),
             Interface::Plain { is_sized, forced_rule } => {
                 Claims::plain(&workloads, is_sized, forced_rule)
             }

@@ -27,6 +27,10 @@ fn needs_band(claim: &Value) -> bool {
     matches!(claim["check"]["rule"].as_str(), Some("distributional" | "prefix"))
 }
 
+fn runs_of(claims: &[Value]) -> Vec<&Value> {
+    claims.iter().filter_map(|claim| claim["check"]["runs"].as_array()).flatten().collect()
+}
+
 impl Claims {
     /// For an engine that has the whole interface of `docs/protocol.md`.
     pub fn full(draw: &Draw, workloads: &Workloads, with_ops: bool) -> Self {
@@ -98,14 +102,15 @@ impl Claims {
         self.claims.iter().any(needs_band)
     }
 
-    /// Keeps what holds on the CPU with no band. The precise rule then ties the case to the oracle.
-    pub fn without_band(mut self) -> Self {
+    /// Keeps what holds on the CPU, and gives the layers rule the runs that a band would have judged.
+    pub fn without_band(mut self, python: &str) -> Self {
         let cpu = Value::from("cpu");
-        let is_for_cpu =
-            |claim: &Value| claim["backends"].as_array().is_none_or(|all| all.contains(&cpu));
-        self.claims.retain(|claim| is_for_cpu(claim) && !needs_band(claim));
-        let lists = self.claims.iter().filter_map(|claim| claim["check"]["runs"].as_array());
-        let checked = Vec::from_iter(lists.flatten());
+        self.claims.retain(|it| it["backends"].as_array().is_none_or(|all| all.contains(&cpu)));
+        let banded = Vec::from_iter(self.claims.extract_if(.., |claim| needs_band(claim)));
+        let says = "In BF16, no part stands above the oracle's own noise.";
+        let check = json!({ "rule": "layers", "runs": runs_of(&banded), "python": python });
+        self.claim("layers", says, check);
+        let checked = runs_of(&self.claims);
         self.runs.retain(|name, _| checked.iter().any(|run| *run == name));
         Self { backends: vec!["cpu".into()], ..self }
     }

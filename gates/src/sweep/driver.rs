@@ -23,7 +23,7 @@ use crate::judge::rules::Finding;
 use crate::messages::suggest;
 use crate::mutate::Shard;
 use crate::project::builds::{Binary, MutantBuilds};
-use crate::run::lab::{Lab, Subject};
+use crate::run::lab::{Lab, LayerOracles, Subject};
 use crate::run::mutants::in_parallel;
 use crate::run::placement::Placement;
 use crate::spec::Mutants;
@@ -46,9 +46,8 @@ pub struct Sweep<'a> {
     pub jobs: NonZeroUsize,
     pub interface: Interface,
     pub excluded: Excluded,
-    /// Whether the cases run on the CPU alone. Those of a covering set do not.
-    pub is_on_cpu: bool,
     pub idle: Pool<proofmark_oracles::Worker>,
+    pub idle_layer_oracles: Pool<LayerOracles>,
     /// With one, a case passes only if no layer is at fault either.
     pub explainer: Option<Explainer>,
 }
@@ -86,8 +85,7 @@ impl Sweep<'_> {
         let excluded = &mut self.excluded;
         excluded.insert(SEEDED, "only the covering set has such models".into());
         excluded.extend(unwanted.iter().map(|choice| (*choice, "--without names it".into())));
-        self.is_on_cpu = backend.is_none_or(|backend| backend == "cpu");
-        if !self.is_on_cpu {
+        if backend.is_some_and(|backend| backend != "cpu") {
             let choices = [("alignment", "16"), ("kv-dtype", "f32")];
             excluded.extend(choices.map(|choice| (choice, "it is for the CPU".into())));
         }
@@ -136,7 +134,6 @@ impl Sweep<'_> {
             python: self.python,
             llama_cpp: self.llama_cpp.as_ref().ok(),
             interface: self.interface,
-            has_precise_rule: self.is_on_cpu && matches!(self.interface, Interface::Full { .. }),
             worker: self.idle.take(),
         };
         let prepared = preparer.prepare(draw)?;
@@ -194,7 +191,8 @@ impl Sweep<'_> {
     }
 
     fn judge(&self, index: usize, prepared: &Prepared, subject: Subject) -> Result<Outcome> {
-        let lab = self.lab(prepared)?;
+        let mut lab = self.lab(prepared)?;
+        lab.layer_oracles = self.idle_layer_oracles.take().unwrap_or_default();
         let mut observations = lab.observations(subject.binary);
         let mut findings = Vec::new();
         for claim in &lab.plan.claims {
@@ -217,10 +215,12 @@ impl Sweep<'_> {
             is_engines_failure: lab.judge().engine_failure(claim, &observations).is_some(),
             diagnosis: lab.judge().diagnose(claim, &observations),
         };
-        match self.explainer.as_ref().filter(|_| status == Status::Pass) {
-            Some(explainer) => explainer.examine(&lab, subject, outcome),
-            None => Ok(outcome),
-        }
+        let outcome = match self.explainer.as_ref().filter(|_| status == Status::Pass) {
+            Some(explainer) => explainer.examine(&lab, subject, outcome)?,
+            None => outcome,
+        };
+        self.idle_layer_oracles.give_back(Some(lab.layer_oracles));
+        Ok(outcome)
     }
 
     pub fn run(mut self, scope: &Scope) -> Result<Report> {

@@ -106,11 +106,15 @@ impl<'p> Swept<'p> {
     /// Returns what it can be asked. Until its handshake is known, that is the least.
     pub fn interface(&self, hello: Option<&Hello>) -> Interface {
         if self.has_full_interface() {
-            // On the CPU the precise rule sees more. No corruption of a comparator's replies fits `ops`.
-            let has_ops = |it: &Hello| {
-                it.capabilities.contains(capability::OPS) && it.device.site != Site::Cpu
+            // No corruption of a comparator's replies fits `ops` or `layers`.
+            let hello = hello.filter(|_| self.has_source());
+            let has = |name| hello.is_some_and(|it| it.capabilities.contains(name));
+            let is_on_cpu = hello.is_some_and(|it| it.device.site == Site::Cpu);
+            // Only the CPU has the precise rule, which sees more than `ops`.
+            return Interface::Full {
+                with_ops: has(capability::OPS) && !is_on_cpu,
+                with_layers: has(capability::TAPS) && is_on_cpu,
             };
-            return Interface::Full { with_ops: self.has_source() && hello.is_some_and(has_ops) };
         }
         let reports_its_cache = hello.is_some_and(|it| it.settings.contains_key("kv-tokens"));
         Interface::Plain {

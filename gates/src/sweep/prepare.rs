@@ -16,13 +16,15 @@ use super::claims::ORACLE;
 use super::draw::Draw;
 use super::engine::Swept;
 use super::render::{self, Folder};
+use crate::project::python;
 use crate::spec::{workload, write};
 use crate::system::files;
 
 /// How many sets of weights a draw gets, for the oracle to find one whose band is sound.
 const ATTEMPTS: usize = 4;
 /// The one held-out run rounds much as the band's own runs do, and so misses a position that turns
-/// one rounding into a large error. The band must also admit runs that round otherwise, this many in each precision.
+/// one rounding into a large error. The band must also admit runs that round otherwise, this many
+/// in each precision.
 const NUDGED_RUNS: usize = 16;
 /// This is written last, so a folder that has it is complete.
 pub const CASE: &str = "case.json";
@@ -41,8 +43,6 @@ pub struct Preparer<'a> {
     pub python: &'a Path,
     pub llama_cpp: Option<&'a LlamaCpp>,
     pub interface: Interface,
-    /// Whether the precise rule will run, and so can judge a case that has no sound band.
-    pub has_precise_rule: bool,
     /// It starts when it is first needed.
     pub worker: Option<Worker>,
 }
@@ -58,8 +58,10 @@ impl Preparer<'_> {
         let project = self.engine.project;
         let cases = Vec::from_iter((0..ATTEMPTS).map(|it| Case::of(draw, it, self.interface)));
         // Some choices, such as hundreds of experts, hardly ever have a sound band.
-        let unbanded = cases.iter().filter(|_| self.has_precise_rule).cloned();
-        let unbanded = unbanded.map(|case| Case { claims: case.claims.without_band(), ..case });
+        let python = project.relative(&python::from_anywhere(self.python)?);
+        let unband = |case: Case| Case { claims: case.claims.without_band(&python), ..case };
+        let has_layers = matches!(self.interface, Interface::Full { with_layers: true, .. });
+        let unbanded = cases.iter().filter(|_| has_layers).cloned().map(unband);
         let unbanded = Vec::from_iter(unbanded);
         for case in cases.into_iter().chain(unbanded) {
             let identity = json!([case, self.python, scripts_digest(), self.engine.declaration()]);

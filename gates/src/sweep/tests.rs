@@ -9,6 +9,8 @@ use super::covering::{open_pairs, simplest_with};
 use super::draw::{Draw, Scale};
 use super::shrink::shrink;
 
+const ON_A_GPU: Interface = Interface::Full { with_ops: true, with_layers: false };
+
 fn draw(seed: u64, excluded: &Excluded) -> Draw {
     Draw { choices: Choices::random(seed, excluded).unwrap(), seed, scale: Scale::Full }
 }
@@ -21,7 +23,7 @@ fn excluding<const N: usize>(names: [&str; N]) -> Excluded {
 fn a_seed_decides_its_case_and_an_attempt_changes_only_the_weights() {
     let case = |seed, attempt| {
         let draw = draw(seed, &excluding(["storage=seeded"]));
-        serde_json::json!(Case::of(&draw, attempt, Interface::Full { with_ops: true }))
+        serde_json::json!(Case::of(&draw, attempt, ON_A_GPU))
     };
     assert_eq!(case(1, 0), case(1, 0));
     assert_ne!(case(1, 0)["model"]["config"], case(2, 0)["model"]["config"]);
@@ -35,7 +37,7 @@ fn a_seed_decides_its_case_and_an_attempt_changes_only_the_weights() {
 fn a_scaling_that_was_added_by_hand_reaches_the_engine_as_it_was_written() {
     let excluded = excluding(["storage=seeded", "storage=gguf"]);
     let model = |seed| {
-        let case = Case::of(&draw(seed, &excluded), 0, Interface::Full { with_ops: true });
+        let case = Case::of(&draw(seed, &excluded), 0, ON_A_GPU);
         serde_json::json!(case.model)
     };
     let has_both = |model: &serde_json::Value| {
