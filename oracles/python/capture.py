@@ -16,7 +16,7 @@ import names
 import torch
 import transformers
 import widening
-from checkpoint import MODEL_FILES, compact, fill, original_config
+from checkpoint import MODEL_FILES, SHARD_INDEX, compact, fill, original_config
 from huggingface_hub import snapshot_download
 from safetensors.torch import save_file
 
@@ -254,6 +254,8 @@ def locate(job: dict[str, Any]) -> None:
     try:
         source = source_of(job)
         files = [source] if source.is_file() else [f for it in MODEL_FILES for f in source.glob(it)]
+        if (source / "model.safetensors").exists():
+            files = [path for path in files if path.name != SHARD_INDEX]
         found = {"Ok": {"path": str(source), "files": {path.name: sha256(path) for path in files}}}
     except (OSError, ValueError) as error:
         found = {"Err": str(error)}

@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from widening import Widen
 
+SHARD_INDEX = "model.safetensors.index.json"
 MODEL_FILES = [
     "config.json",
     "generation_config.json",
     "tokenizer.json",
     "model*.safetensors",
-    "model.safetensors.index.json",
+    SHARD_INDEX,
 ]
 TABLES = ("model.embed_tokens.weight", "lm_head.weight")
 EMBEDDING_DEVIATION = 0.02

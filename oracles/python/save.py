@@ -17,13 +17,19 @@ import tokenizers
 import torch
 import transformers
 from checkpoint import original_config, spread
+from tokenizers import decoders, normalizers, processors
 
 # The fewest tokens that hold every byte, an end token and some merges.
 TOKENS = 272
+END_TOKEN = "<|endoftext|>"
 TYPES = {"f16": torch.float16, "bf16": torch.bfloat16, "f32": torch.float32}
 # The converter knows pre-tokenizers by the hashes of published vocabularies, and ours is not one.
 PRE_TOKENIZERS = {"llama": "smollm", "mistral": "smollm", "granitemoe": "refact"}
 PRE_TOKENIZERS |= dict.fromkeys(["qwen2", "qwen3", "qwen3_moe"], "qwen2")
+
+
+def write_json(path: Path, content: Any) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n")
 
 
 def random_model(folder: Path, seed: int) -> Any:
@@ -31,6 +37,7 @@ def random_model(folder: Path, seed: int) -> Any:
     config = transformers.AutoConfig.from_pretrained(folder)
     sees = hasattr(config, "vision_config")
     kind = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
+    config.tie_word_embeddings = config.get_text_config().tie_word_embeddings
     torch.manual_seed(seed)
     model = kind.from_config(config, dtype=torch.float32)
     for name, weight in model.named_parameters():
@@ -40,13 +47,42 @@ def random_model(folder: Path, seed: int) -> Any:
     return model
 
 
-def save_tokenizer(folder: Path) -> None:
+def byte_level_tokenizer() -> Any:
     tokenizer = tokenizers.ByteLevelBPETokenizer()
     text = ["the rate of the other gate is then the rate that the gates state"] * 2
     tokenizer.train_from_iterator(
-        text, vocab_size=TOKENS, special_tokens=["<|endoftext|>"], show_progress=False
+        text, vocab_size=TOKENS, special_tokens=[END_TOKEN], show_progress=False
     )
-    tokenizer.save(str(folder / "tokenizer.json"))
+    return tokenizer
+
+
+def byte_fallback_tokenizer() -> Any:
+    """As Llama 2's is: it starts each text with a token and a space."""
+    special = [END_TOKEN, "<s>", "<unk>"]
+    merges = [("t", "h"), ("th", "e"), ("▁", "the"), ("r", "a"), ("▁", "▁")]
+    names = [*special, *(f"<0x{byte:02X}>" for byte in range(256)), *"▁theraé"]
+    names += ["".join(pair) for pair in merges]
+    vocabulary = {name: index for index, name in enumerate(names)}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, merges, byte_fallback=True))
+    spaces = [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+    tokenizer.normalizer = normalizers.Sequence(spaces)
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    tokenizer.decoder = decoders.Sequence([*steps, decoders.Strip(" ", left=1)])
+    tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    tokenizer.add_special_tokens(special)
+    return tokenizer
+
+
+def save_text_files(folder: Path, tokenizer_config: Any, generation_config: Any) -> None:
+    is_llama = tokenizer_config["tokenizer_class"].startswith("Llama")
+    tokenizer = byte_fallback_tokenizer() if is_llama else byte_level_tokenizer()
+    tokenizer.save(str(folder / "tokenizer.json"), pretty=False)
+    write_json(folder / "tokenizer_config.json", tokenizer_config | {"eos_token": END_TOKEN})
+    write_json(folder / "generation_config.json", generation_config)
+
+
+def save_tokenizer(folder: Path) -> None:
+    byte_level_tokenizer().save(str(folder / "tokenizer.json"))
     fast = transformers.PreTrainedTokenizerFast(tokenizer_file=str(folder / "tokenizer.json"))
     fast.save_pretrained(folder)
 
@@ -86,10 +122,13 @@ def repad(file: Path) -> None:
     file.write_bytes(len(header).to_bytes(8, "little") + header + content[end:])
 
 
+def save_config(folder: Path, config: dict[str, Any]) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    write_json(folder / "config.json", config)
+
+
 def save_safetensors(folder: Path, recipe: dict[str, Any]) -> None:
-    folder.mkdir(parents=True)
-    config_file = folder / "config.json"
-    config_file.write_text(json.dumps(recipe["config"]))
+    save_config(folder, recipe["config"])
     model = random_model(folder, recipe["seed"])
     types = TYPES.values() if recipe["mixes_types"] else [TYPES[recipe["dtype"]]]
     for weight, dtype in zip(model.parameters(), itertools.cycle(types)):
@@ -99,11 +138,15 @@ def save_safetensors(folder: Path, recipe: dict[str, Any]) -> None:
         head[-1] = 4 * head[-1].flip(0)
         model.lm_head.weight = torch.nn.Parameter(head)
     size = sum(weight.nbytes for weight in model.parameters())
-    most = size // 3 if recipe["sharded"] else 2 * size
-    model.save_pretrained(folder, max_shard_size=most, save_original_format=not recipe.get("fused"))
+    saves = [True] if recipe.get("was_sharded") else []
+    for is_sharded in [*saves, recipe["sharded"]]:
+        model.save_pretrained(
+            folder,
+            max_shard_size=size // 3 if is_sharded else 2 * size,
+            save_original_format=not recipe.get("fused"),
+        )
     if recipe["keeps_spelling"]:
-        config = {"architectures": [type(model).__name__], **recipe["config"]}
-        config_file.write_text(json.dumps(config, indent=2) + "\n")
+        save_config(folder, {"architectures": [type(model).__name__], **recipe["config"]})
     save_tokenizer(folder)
 
 
@@ -156,11 +199,15 @@ def save_gguf(folder: Path, recipe: dict[str, Any], tools: dict[str, str]) -> No
 
 
 def run(job: dict[str, Any]) -> None:
-    folder = Path(job["folder"])
-    if job["recipe"]["storage"] == "gguf":
-        save_gguf(folder, job["recipe"], job["llama_cpp"])
+    folder, recipe = Path(job["folder"]), job["recipe"]
+    if recipe["storage"] == "gguf":
+        save_gguf(folder, recipe, job["llama_cpp"])
+    elif recipe["storage"] == "seeded":
+        save_config(folder, recipe["config"])
     else:
-        save_safetensors(folder, job["recipe"])
-        if job["recipe"]["repadded"]:
+        save_safetensors(folder, recipe)
+        if recipe["repadded"]:
             for file in folder.glob("*.safetensors"):
                 repad(file)
+    if text_files := recipe.get("text_files"):
+        save_text_files(folder, **text_files)

@@ -11,11 +11,17 @@ import traceback
 from typing import Any
 
 import capture
+import generation
 import save
 import torch
 import transformers
 
-JOBS = {"locate": capture.locate, "capture": capture.run, "save": save.run}
+JOBS = {
+    "locate": capture.locate,
+    "capture": capture.run,
+    "generation": generation.run,
+    "save": save.run,
+}
 
 
 def work(job: dict[str, Any]) -> None:

@@ -5,6 +5,7 @@
 
 mod band;
 mod capture;
+mod generation;
 mod layers;
 mod located;
 mod names;
@@ -16,6 +17,7 @@ mod worker;
 
 pub use band::{Band, Calibration, Deviation, Ratified, View};
 pub use capture::{Capture, CaptureJob, Captured};
+pub use generation::{Generation, GenerationJob, GenerationPin, PinnedToken};
 pub use layers::{Distances, LayerOracle, RecordedSequence, RowDistances, TapsJob, TapsSource};
 pub use located::Located;
 pub use names::Names;

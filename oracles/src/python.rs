@@ -12,6 +12,7 @@ const FILES: &[(&str, &str)] = &[
     ("checkpoint.py", include_str!("../python/checkpoint.py")),
     ("decoder.py", include_str!("../python/decoder.py")),
     ("experts.py", include_str!("../python/experts.py")),
+    ("generation.py", include_str!("../python/generation.py")),
     ("layers.py", include_str!("../python/layers.py")),
     ("names.py", include_str!("../python/names.py")),
     ("taps.py", include_str!("../python/taps.py")),

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Result, ensure};
-use proofmark_oracles::{Calibration, Pin, Ratified, TextCapture, Worker};
+use proofmark_oracles::{Calibration, GenerationJob, Pin, Ratified, TextCapture, Worker};
 use proofmark_protocol::Problem;
 
 use super::output::Format;
@@ -92,19 +92,37 @@ fn capture_text(project: &Project, plan: &Plan, name: &str, arguments: &Argument
     let oracle = &plan.text_oracles[name];
     let model = &plan.model;
     let workload = &plan.workloads[&oracle.workload];
-    let folder = project.root.join(model.folder()).to_string_lossy().into_owned();
-    let capture = TextCapture {
-        python: &arguments.python.path(),
-        model: if model.revision.is_some() { &model.source } else { &folder },
-        revision: model.revision.as_deref(),
-        files: &oracle.files,
-        requests: &workload.requests,
-        chats: serde_json::json!(workload.chats),
-        workload: &workload.digest,
-        command: format!("proofmark oracle capture {} --pin {}", quote(&plan.spec), quote(name)),
-    };
+    let python = arguments.python.path();
+    let command = format!("proofmark oracle capture {} --pin {}", quote(&plan.spec), quote(name));
+    let target = project.root.join(&oracle.pin);
     let _heartbeat = Heartbeat::start(format!("capturing `{name}`"));
-    files::write_compact_json(&project.root.join(&oracle.pin), &capture.run()?)?;
+    if workload.fields.is_empty() {
+        let folder = project.root.join(model.folder()).to_string_lossy().into_owned();
+        let capture = TextCapture {
+            python: &python,
+            model: if model.revision.is_some() { &model.source } else { &folder },
+            revision: model.revision.as_deref(),
+            files: &oracle.files,
+            requests: &workload.requests,
+            chats: serde_json::json!(workload.chats),
+            workload: &workload.digest,
+            command,
+        };
+        files::write_compact_json(&target, &capture.run()?)?;
+    } else {
+        let mut worker = Worker::start(&python)?;
+        let located = pins::locate(project, plan, &mut worker)?;
+        let job = GenerationJob {
+            folder: &located.path,
+            revision: model.revision.as_deref(),
+            files: &oracle.files,
+            requests: &workload.requests,
+            fields: &workload.fields,
+            workload: &workload.digest,
+            command,
+        };
+        files::write_compact_json(&target, &job.run(&mut worker)?)?;
+    }
     eprintln!("wrote {}", oracle.pin);
     Ok(())
 }

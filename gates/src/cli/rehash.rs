@@ -66,7 +66,7 @@ fn hash(project: &Project, model: &Model) -> Result<BTreeMap<String, Digest>> {
                 folder.join(&name).file_name() == std::path::Path::new(&model.source).file_name()
             }
             false => {
-                is_model_file(&name)
+                is_model_file(&folder, &name)
                     || name.ends_with(".gguf") && !folder.join("config.json").exists()
             }
         };

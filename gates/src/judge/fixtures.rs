@@ -93,6 +93,7 @@ fn workload() -> Workload {
         version: None,
         cohorts: Vec::new(),
         chats: BTreeMap::new(),
+        fields: Vec::new(),
     }
 }
 
@@ -196,6 +197,7 @@ impl Evidence {
             state: id.role == Role::WithState,
             retraces: (id.role == Role::Retraced).then(|| id.in_role(Role::Free)),
             taps: None,
+            warm_ups: None,
         };
         let identity = json!({"hello": hello(), "model_files": model_files()});
         let observation = json!({"identity": identity, "fired": false, "outcome": {"Ok": Answer::Job(answer(&id.role, concurrency))}});

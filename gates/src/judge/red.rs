@@ -63,7 +63,12 @@ pub fn inputs(judge: &Judge, claim: &Claim) -> Digest {
             }
             _ => Some(json!([name, trial.settings, load])),
         };
-        if trial.flags.is_empty() { released } else { Some(json!([released, trial.flags])) }
+        let flagged =
+            if trial.flags.is_empty() { released } else { Some(json!([released, trial.flags])) };
+        match trial.load().and_then(|load| load.warm_ups) {
+            Some(count) => Some(json!([flagged, count])),
+            None => flagged,
+        }
     });
     digest_of(json!([claim.rule, plan.model.files, Vec::from_iter(trials)]))
 }

@@ -42,6 +42,7 @@ impl Rule {
             Self::EndTokens => ("end-tokens", "an ending that its outputs never reach"),
             Self::StopStrings => ("stop-strings", "a string that its outputs never hold"),
             Self::Softmax => ("softmax", "a small error in a temperature"),
+            Self::Generation => ("generation", "a value of a field that its requests never have"),
         }
     }
 }

@@ -2,11 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use proofmark_oracles::TextPin;
+use proofmark_oracles::{GenerationPin, TextPin};
 use proofmark_protocol::Digest;
 use serde::{Deserialize, Serialize};
 
-use super::Rule;
+use super::{Fields, Rule};
 use crate::plan::digest_of;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -48,6 +48,9 @@ pub struct Case {
     /// How many choices it asks of each prompt, beyond the first.
     #[serde(default)]
     pub more_choices: usize,
+    /// With these, the limit, the endings and the sampling are theirs to give, or else the model's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub fields: Option<Fields>,
 }
 
 impl Case {
@@ -64,11 +67,17 @@ pub struct TextOracle {
     /// without naming its file in the handshake, so the verifier looks for those itself.
     pub files: BTreeMap<String, Digest>,
     pub captured: Option<TextPin>,
+    /// A workload with `fields` has this kind of pin instead, and `files` then has the weights too.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub generated: Option<GenerationPin>,
 }
 
 impl TextOracle {
     /// Covers the pin and the files.
     pub fn digest(&self) -> Digest {
-        digest_of(serde_json::json!([self.files, self.captured]))
+        digest_of(match &self.generated {
+            Some(pin) => serde_json::json!([self.files, pin]),
+            None => serde_json::json!([self.files, self.captured]),
+        })
     }
 }

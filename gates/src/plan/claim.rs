@@ -39,6 +39,7 @@ pub enum Rule {
     EndTokens,
     StopStrings,
     Softmax,
+    Generation,
 }
 
 impl Rule {

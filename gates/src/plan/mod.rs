@@ -32,7 +32,7 @@ pub use self::trial::{
     has_prefix_cache,
 };
 pub use self::trial_id::{Role, TrialId};
-pub use self::workload::{Chat, Workload, is_sampled, sampling};
+pub use self::workload::{Chat, Fields, Workload, is_sampled, sampling};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Plan {

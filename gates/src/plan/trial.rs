@@ -1,6 +1,7 @@
 //! A trial: one start of an engine, and one piece of work.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::num::NonZeroUsize;
 
 use super::{CasePlan, TrialId};
 use proofmark_protocol::{Digest, Settings};
@@ -82,6 +83,9 @@ pub struct JobPlan {
     pub retraces: Option<TrialId>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub taps: Option<Taps>,
+    /// How many times the engine does the job before the time that is judged.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub warm_ups: Option<NonZeroUsize>,
 }
 
 /// What becomes of a tapped job's rows.
@@ -133,6 +137,13 @@ impl Trial {
         match &self.work {
             Work::Command(script) => Some(script),
             Work::Job(_) | Work::Ops | Work::Cases(_) => None,
+        }
+    }
+
+    pub fn cases(&self) -> Option<&CasePlan> {
+        match &self.work {
+            Work::Cases(cases) => Some(cases),
+            Work::Job(_) | Work::Ops | Work::Command(_) => None,
         }
     }
 

@@ -23,7 +23,13 @@ pub struct Workload {
     /// By the index of a request, which then has no prompt of its own.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub chats: BTreeMap<usize, Chat>,
+    /// A workload of the generation rule has these for each request: all that it sends beside its prompt.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub fields: Vec<Fields>,
 }
+
+/// Part of the body of a request to a server.
+pub type Fields = Map<String, Value>;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Chat {
@@ -41,8 +47,8 @@ pub fn sampling(request: &Request) -> Option<impl Serialize + PartialEq + use<>>
 impl Workload {
     /// Returns one that no file holds.
     pub fn of(requests: Vec<Request>) -> Self {
-        let (path, events, version, cohorts, chats) = Default::default();
-        Self { path, digest: Digest::of(""), requests, events, version, cohorts, chats }
+        let (path, events, version, cohorts, chats, fields) = Default::default();
+        Self { path, digest: Digest::of(""), requests, events, version, cohorts, chats, fields }
     }
 
     /// The requests that are timed at this concurrency.

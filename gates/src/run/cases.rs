@@ -8,6 +8,7 @@ use super::adapters::CaseJob;
 use super::lab::Lab;
 use super::session::Session;
 use crate::evidence::{Answer, CaseAnswer, Draws, Stop};
+use crate::judge::rules::generation::Generations;
 use crate::judge::rules::softmax::Prompt;
 use crate::judge::rules::text::Texts;
 use crate::judge::rules::{Finding, usable};
@@ -23,27 +24,29 @@ impl Lab<'_> {
     ) -> Result<Answer, Stop> {
         let judge = self.judge();
         let unready = |finding: Finding| Stop::Reported(Problem::absent(finding.detail()));
-        let answer = if plan.rule == Rule::Softmax {
+        let mut ask = |workload: &Workload, cases: Vec<Case>| {
+            let job = CaseJob { workload: workload.clone(), cases, concurrency: plan.concurrency };
+            let answers = match trial.served {
+                true => session.run_cases(&job)?,
+                false => over_protocol(session, &job)?,
+            };
+            Ok::<_, Stop>(Vec::from_iter(job.cases.into_iter().zip(answers)))
+        };
+        let answer = if plan.rule == Rule::Generation {
+            let generations = Generations::of(&judge, plan).map_err(unready)?;
+            Answer::Cases(ask(generations.workload, generations.cases())?)
+        } else if plan.rule == Rule::Softmax {
             let pinned = usable(&judge, &plan.oracle, &plan.workload).map_err(unready)?;
             let prompt = Prompt::of(&pinned.pin.truth).map_err(unready)?;
             Answer::Draws(draws(session, &prompt, plan.concurrency)?)
         } else {
             let texts = Texts::of(&judge, trial, plan).map_err(unready)?;
-            let mut ask = |cases: Vec<Case>| {
-                let workload = texts.workload.clone();
-                let job = CaseJob { workload, cases, concurrency: plan.concurrency };
-                let answers = match trial.served {
-                    true => session.run_cases(&job)?,
-                    false => over_protocol(session, &job)?,
-                };
-                Ok::<_, Stop>(Vec::from_iter(job.cases.into_iter().zip(answers)))
-            };
-            let mut answered = ask(texts.unstopped())?;
+            let mut answered = ask(texts.workload, texts.unstopped())?;
             let mut variations = texts.variations(&answered);
             if !hello.capabilities.contains(capability::TEACHER_FORCING) {
                 variations.retain(|case| case.forced_ids.is_none() && case.probe_ids.is_empty());
             }
-            answered.extend(ask(variations)?);
+            answered.extend(ask(texts.workload, variations)?);
             Answer::Cases(answered)
         };
         session.close().map(|()| answer)

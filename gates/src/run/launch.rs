@@ -12,7 +12,7 @@ use super::adapters::{self, Extras, Vocabulary};
 use super::lab::Lab;
 use super::log::Log;
 use super::session::Session;
-use crate::plan::{Adapter, BINARY, Engine, TREE, Transport, Trial, TrialId, Work};
+use crate::plan::{Adapter, BINARY, Engine, Rule, TREE, Transport, Trial, TrialId, Work};
 use crate::project::Project;
 use crate::project::builds::Binary;
 use crate::system::files;
@@ -165,6 +165,7 @@ impl Lab<'_> {
                 }
                 extras.vocabulary = Some(path);
             }
+            extras.model_defaults = trial.cases().is_some_and(|it| it.rule == Rule::Generation);
             Launch { extras, ..self.launch(trial, binary) }.command()?
         };
         command.envs(&self.environment).current_dir(&project.root);

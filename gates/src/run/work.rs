@@ -27,6 +27,11 @@ impl Lab<'_> {
         }
         let job =
             trial.load().map(|load| self.observed_job(load, id, hello, earlier)).transpose()?;
+        if let Some(load) = trial.load() {
+            for _ in 0..load.warm_ups.map_or(0, usize::from) {
+                session.run(&self.plain_job(load))?;
+            }
+        }
         let is_retraced = trial.load().is_some_and(|load| load.retraces.is_some());
         let mut answer = match job {
             Some(job) if is_retraced && job.requests.iter().any(is_sampled) => {

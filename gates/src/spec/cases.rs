@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
+use std::path::Path;
 
 use anyhow::Result;
 use proofmark_protocol::Digest;
@@ -20,34 +21,53 @@ const CHAT_FILES: [&str; 4] = [
     "chat_template.jinja",
 ];
 
+/// Returns the digests of a folder's files that bear on text.
+pub fn text_files(folder: &Path) -> Result<BTreeMap<String, Digest>> {
+    let names = PINNED_FILES.into_iter().chain(CHAT_FILES).filter(|it| folder.join(it).exists());
+    names.map(|name| Ok((name.into(), Digest::of_file(&folder.join(name))?))).collect()
+}
+
 impl Compiler<'_> {
     pub(super) fn text_oracles(&self) -> Result<BTreeMap<String, TextOracle>> {
         let mut oracles = BTreeMap::new();
         for (name, source::Oracle { pin, workload }) in &self.spec.text_oracles {
             let span = workload.span();
-            self.declared("workload", workload.get_ref(), span.clone(), &self.workloads)?;
-            let text_files = self.text_files()?;
+            let loaded =
+                self.declared("workload", workload.get_ref(), span.clone(), &self.workloads)?;
+            let is_generated = !loaded.fields.is_empty();
+            let mut text_files = self.text_files()?;
+            if is_generated {
+                text_files.extend(self.model.files.clone());
+            }
             self.require(
                 text_files.contains_key(TOKENIZER),
                 span.clone(),
                 &format!("the text oracle `{name}` needs a model with a {TOKENIZER}"),
                 "list a hub model's in `sha256`, or put a GGUF file beside the files that it was converted from",
             )?;
+            self.require(
+                !is_generated || self.model.folder() == self.model.source,
+                span.clone(),
+                "the oracle reads no generation config from a GGUF file",
+                "give `fields` to a model in safetensors",
+            )?;
             let path = self.root.join(pin);
-            let captured = path.exists().then(|| files::read_json(&path)).transpose();
-            let captured = captured.map_err(|why| {
-                self.source.error(
-                    span,
-                    &format!("{why:#}"),
-                    "remove that pin, and capture it again",
-                )
-            })?;
-            let oracle = TextOracle {
+            let mut oracle = TextOracle {
                 pin: pin.clone(),
                 workload: workload.get_ref().clone(),
                 files: text_files,
-                captured,
+                captured: None,
+                generated: None,
             };
+            let read = match (path.exists(), is_generated) {
+                (false, _) => Ok(()),
+                (true, false) => files::read_json(&path).map(|pin| oracle.captured = Some(pin)),
+                (true, true) => files::read_json(&path).map(|pin| oracle.generated = Some(pin)),
+            };
+            read.map_err(|why| {
+                let help = "remove that pin, and capture it again";
+                self.source.error(span, &format!("{why:#}"), help)
+            })?;
             oracles.insert(name.clone(), oracle);
         }
         Ok(oracles)
@@ -58,11 +78,8 @@ impl Compiler<'_> {
     fn text_files(&self) -> Result<BTreeMap<String, Digest>> {
         let mut found = self.model.files.clone();
         found.retain(|name, _| PINNED_FILES.contains(&name.as_str()));
-        for name in PINNED_FILES.into_iter().chain(CHAT_FILES) {
-            let path = self.root.join(self.model.folder()).join(name);
-            if self.model.revision.is_none() && path.exists() {
-                found.insert(name.into(), Digest::of_file(&path)?);
-            }
+        if self.model.revision.is_none() {
+            found.extend(text_files(&self.root.join(self.model.folder()))?);
         }
         Ok(found)
     }
@@ -73,6 +90,16 @@ impl Compiler<'_> {
             workload.span(),
             &format!("the workload `{}` has chats", workload.get_ref()),
             "only a text oracle, and the text, end-tokens and stop-strings rules, take `messages`",
+        )
+    }
+
+    pub(super) fn match_fields(&self, workload: &source::Name, are_wanted: bool) -> Result<()> {
+        let name = workload.get_ref();
+        self.require(
+            self.workloads[name].fields.is_empty() != are_wanted,
+            workload.span(),
+            &format!("the workload `{name}` has {}`fields`", if are_wanted { "no " } else { "" }),
+            "the generation rule needs a request with `fields`, and no other rule takes one",
         )
     }
 
@@ -108,13 +135,17 @@ impl Compiler<'_> {
                 "a check has one workload",
             )?;
             require(
-                run.served || rule != Rule::StopStrings,
-                format!("only a server takes stop strings, and the run `{name}` is not served"),
+                run.served || !matches!(rule, Rule::StopStrings | Rule::Generation),
+                format!(
+                    "only a server takes stop strings or fields, and the run `{name}` is not served"
+                ),
                 "set `served = true`",
             )?;
             require(
-                run.expect.is_empty() && !run.tapped,
-                format!("this rule cannot check the `expect` or `tapped` of the run `{name}`"),
+                run.expect.is_empty() && !run.tapped && run.warm_ups.is_none(),
+                format!(
+                    "this rule cannot check the `expect`, `tapped` or `warm_ups` of the run `{name}`"
+                ),
                 "declare the run again without it",
             )?;
             let work = Work::Cases(CasePlan {
@@ -124,6 +155,9 @@ impl Compiler<'_> {
                 oracle: oracle.clone(),
             });
             let trial = Trial { work, ..self.trial(run, None, rule)? };
+            if rule == Rule::Generation {
+                self.require_f32(rule, name, &trial, span.clone())?;
+            }
             trials.push((TrialId::new(name, Role::CasesOf(id.into())), trial));
         }
         for (id, trial) in &trials {
@@ -162,6 +196,8 @@ mod tests {
             ("\"text\", oracle = \"transformers\"", "\"exact\", compare = \"tokens\"", "has chats"),
             ("[text_oracles]", "[oracles]", "has chats"),
             ("\"text\", oracle", "\"softmax\", oracle", "named but not declared"),
+            ("\"stop-strings\", oracle", "\"generation\", oracle", "has chats"),
+            ("served = true", "served = true, warm_ups = 1", "or `warm_ups`"),
         ] {
             let error = compile_edited(from, to).map(drop).expect_err(to).to_string();
             assert!(error.contains(why), "{error}");

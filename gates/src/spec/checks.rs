@@ -36,6 +36,7 @@ impl Compiler<'_> {
                 return self.case_check(id, Rule::StopStrings, check, span);
             }
             Check::Softmax(check) => return self.case_check(id, Rule::Softmax, check, span),
+            Check::Generation(check) => return self.case_check(id, Rule::Generation, check, span),
             Check::Command { run, passes, fails, files } => {
                 return self.script(id, run.clone(), [passes, fails], files, span);
             }
@@ -87,12 +88,9 @@ impl Compiler<'_> {
             )?;
             let state = rule == Rule::Exact(Compare::State);
             let trial = self.trial(run, oracle, rule)?;
-            let is_f32 =
-                trial.settings.get("precision").is_some_and(|precision| precision == "f32");
-            // Any other engine may work in F32 unasked, and fails the rule if it does not.
-            let needs_f32 = rule == Rule::Precise && self.engine(&trial).has_full_interface();
-            let what = format!("the precise rule needs F32, and the run `{name}` rounds");
-            self.require(!needs_f32 || is_f32, span.clone(), &what, r#"set `precision = "f32"`"#)?;
+            if rule == Rule::Precise {
+                self.require_f32(rule, name, &trial, span.clone())?;
+            }
             let what = format!("the run `{name}` expects nothing");
             self.require(
                 rule != Rule::Expected || !run.expect.is_empty(),
@@ -122,6 +120,20 @@ impl Compiler<'_> {
             self.repeat_oracle(&mut names, span)?;
         }
         Ok((rule, names))
+    }
+
+    /// An engine without the full interface may work in F32 unasked, and fails the rule if it does not.
+    pub(super) fn require_f32(
+        &self,
+        rule: Rule,
+        run: &str,
+        trial: &Trial,
+        span: Range<usize>,
+    ) -> Result<()> {
+        let is_f32 = trial.settings.get("precision").is_some_and(|precision| precision == "f32");
+        let what = format!("the {} rule needs F32, and the run `{run}` rounds", rule.name());
+        let holds = is_f32 || !self.engine(trial).has_full_interface();
+        self.require(holds, span, &what, r#"set `precision = "f32"`"#)
     }
 
     /// Adds the twin of a run's free trial whose taps the oracle measures.
@@ -186,6 +198,7 @@ impl Compiler<'_> {
         if !rule.is_of_text() {
             self.refuse_chats(&run.workload)?;
         }
+        self.match_fields(&run.workload, rule == Rule::Generation)?;
         if let Some(name) = &run.engine {
             self.declared("comparator", name.get_ref(), name.span(), &self.comparators)?;
         }
@@ -193,7 +206,8 @@ impl Compiler<'_> {
         let state = rule == Rule::Exact(Compare::State);
         let over_http = free
             || rule.is_of_text()
-            || matches!(rule, Rule::Softmax | Rule::Exact(Compare::Tokens | Compare::Logprobs));
+            || matches!(rule, Rule::Softmax | Rule::Generation)
+            || matches!(rule, Rule::Exact(Compare::Tokens | Compare::Logprobs));
         self.require(
             over_http || !run.served,
             run.workload.span(),
@@ -214,6 +228,7 @@ impl Compiler<'_> {
             state,
             retraces: None,
             taps: run.tapped.then_some(Taps::Counted),
+            warm_ups: run.warm_ups,
         });
         let mut trial = Trial {
             engine: run.engine.as_ref().map(|name| name.get_ref().clone()),

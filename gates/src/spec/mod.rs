@@ -25,6 +25,7 @@ use proofmark_mutations::Catalogue;
 use proofmark_protocol::hub::is_commit;
 use proofmark_protocol::{Digest, Settings};
 
+pub use self::cases::text_files;
 use self::comparators::Comparators;
 pub use self::rehash::rehashed;
 pub use self::source::declares;

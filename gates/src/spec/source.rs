@@ -158,6 +158,7 @@ pub struct Run {
     pub served: bool,
     #[serde(default)]
     pub tapped: bool,
+    pub warm_ups: Option<NonZeroUsize>,
     pub workload: Name,
     pub concurrency: Spanned<usize>,
     #[serde(default)]
@@ -238,6 +239,7 @@ pub enum Check {
     #[serde(rename = "stop-strings")]
     StopStrings(CaseCheck),
     Softmax(CaseCheck),
+    Generation(CaseCheck),
     Command {
         run: Vec<String>,
         passes: String,

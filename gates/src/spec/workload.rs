@@ -8,12 +8,14 @@ use proofmark_protocol::{Digest, Event, Request};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use crate::plan::{Chat, Workload, sampling};
+use crate::plan::{Chat, Fields, Workload, sampling};
 use crate::system::files;
 
 /// Prompt and output tokens, over all requests. Far above any real workload.
 const MAX_TOKENS: usize = 1 << 26;
 const MAX_REQUESTS: usize = 1 << 20;
+/// TOML has no null, so a field with this value is not sent.
+pub const LEFT_OUT: &str = "default";
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -51,6 +53,8 @@ struct Entry {
     variables: Option<Map<String, Value>>,
     max_tokens: Option<usize>,
     sampling: Option<Sampling>,
+    /// For the generation rule.
+    fields: Option<Fields>,
 }
 
 /// A request's seed is its index, so that a workload always gives the same tokens.
@@ -69,7 +73,14 @@ pub fn load(root: &Path, path: &str) -> Result<Workload> {
     let version = file.version;
     let cohorts = std::mem::take(&mut file.cohorts);
     let chats = file.chats().context(path.to_owned())?;
+    let fields = file.fields().context(path.to_owned())?;
     let requests = file.requests().context(path.to_owned())?;
+    let seeded = |(mut fields, index): (Fields, u64)| {
+        fields.entry("seed").or_insert(index.into());
+        fields
+    };
+    let fields =
+        Vec::from_iter(fields.into_iter().cycle().take(requests.len()).zip(0..).map(seeded));
     let chats = chats.into_iter().cycle().take(requests.len()).enumerate();
     let chats = BTreeMap::from_iter(chats.filter_map(|(index, chat)| Some((index, chat?))));
     let total = cohorts.iter().fold(0usize, |total, size| total.saturating_add(*size));
@@ -90,8 +101,9 @@ pub fn load(root: &Path, path: &str) -> Result<Workload> {
     if !chats.is_empty() {
         serde_json::to_writer(&mut identity, &chats)?;
     }
+    fields.iter().try_for_each(|fields| serde_json::to_writer(&mut identity, fields))?;
     let digest = Digest::of(identity);
-    Ok(Workload { path: path.into(), digest, requests, events, version, cohorts, chats })
+    Ok(Workload { path: path.into(), digest, requests, events, version, cohorts, chats, fields })
 }
 
 impl File {
@@ -125,6 +137,27 @@ impl File {
             chats.push(Some(chat));
         }
         Ok(chats)
+    }
+
+    /// Returns the fields of every entry, with its limit among them, if any entry has some.
+    fn fields(&self) -> Result<Vec<Fields>> {
+        if self.requests.iter().all(|entry| entry.fields.is_none()) {
+            return Ok(Vec::new());
+        }
+        let of_entry = |(index, entry): (usize, &Entry)| {
+            ensure!(
+                entry.messages.is_none() && entry.sampling.or(self.sampling).is_none(),
+                "request {index} has `messages` or `sampling`, in a workload with `fields`: give it a prompt, and its temperature as a field"
+            );
+            let mut fields = entry.fields.clone().unwrap_or_default();
+            let limit = entry.max_tokens.unwrap_or(self.max_tokens);
+            fields.entry("max_tokens").or_insert(limit.into());
+            fields.retain(|_, value| *value != LEFT_OUT);
+            fields.sort_keys();
+            fields.values_mut().for_each(Value::sort_all_objects);
+            Ok(fields)
+        };
+        self.requests.iter().enumerate().map(of_entry).collect()
     }
 
     fn requests(self) -> Result<Vec<Request>> {
@@ -190,4 +223,42 @@ impl File {
 fn seeded_id(seed: usize, position: usize) -> u32 {
     let digest = Digest::of(format!("{seed}:{position}"));
     u32::from_str_radix(&digest.short()[..8], 16).expect("a digest is hexadecimal")
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn with_requests(requests: &str) -> Result<Workload> {
+        let folder = tempfile::tempdir()?;
+        let text = format!("format = 1\nmax_tokens = 5\nrequests = [{requests}]");
+        std::fs::write(folder.path().join("served.toml"), text)?;
+        load(folder.path(), "served.toml")
+    }
+
+    #[test]
+    fn a_request_sends_its_limit_and_a_seed_unless_its_fields_say_otherwise() {
+        let requests =
+            r#"{ prompt = "a", fields = { max_tokens = "default", seed = 7 } }, { prompt = "b" }"#;
+        let fields = with_requests(requests).unwrap().fields;
+        assert_eq!(json!(fields), json!([{ "seed": 7 }, { "max_tokens": 5, "seed": 1 }]));
+    }
+
+    #[test]
+    fn the_digest_follows_the_values_of_fields_and_not_their_order() {
+        let digest = |fields: &str| {
+            with_requests(&format!("{{ prompt = 'a', fields = {{ {fields} }} }}")).unwrap().digest
+        };
+        assert_eq!(digest("top_k = 2, min_p = 0.1"), digest("min_p = 0.1, top_k = 2"));
+        assert_ne!(digest("top_k = 2, min_p = 0.1"), digest("top_k = 3, min_p = 0.1"));
+    }
+
+    #[test]
+    fn fields_beside_sampling_are_refused() {
+        let refused =
+            with_requests("{ prompt = 'a', fields = {}, sampling = { temperature = 1 } }");
+        assert!(format!("{:#}", refused.unwrap_err()).contains("its temperature as a field"));
+    }
 }

@@ -20,3 +20,15 @@ fn a_model_that_is_absent_leaves_the_spec_as_it_was() {
     project.proofmark("rehash campaign.md").exits(3).says("models/none");
     assert_eq!(project.read(SPEC), before);
 }
+
+#[test]
+fn the_index_of_an_earlier_save_in_shards_is_left_out() {
+    const INDEX: &str = "model.safetensors.index.json";
+    let project = with_spec(&relayed("other"));
+    project.write(&format!("specs/fixtures/models/qwen3-micro/{INDEX}"), "{}");
+    project.proofmark("rehash campaign.md").exits(0);
+    assert!(project.read(SPEC).contains(INDEX));
+    project.write("specs/fixtures/models/qwen3-micro/model.safetensors", "");
+    project.proofmark("rehash campaign.md").exits(0);
+    assert!(!project.read(SPEC).contains(INDEX));
+}

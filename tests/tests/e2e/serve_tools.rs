@@ -115,6 +115,25 @@ fn a_forced_call_and_a_schema_leave_the_thinking_free() {
 }
 
 #[test]
+fn an_answer_ends_for_its_length_only_if_the_limit_cuts_it() {
+    let server = Server::on(scripted_model(QWEN3, QWEN3_SCRIPT), "--kv-tokens=4096");
+    let format = json!({"type": "json_schema", "json_schema": {"schema": {"const": "yes"}}});
+    for (more, reason) in [
+        (json!({"response_format": format}), "stop"),
+        (json!({"stop": "look"}), "stop"),
+        (json!({"tool_choice": "none"}), "stop"),
+        (json!({}), "tool_calls"),
+    ] {
+        let body = asking(more);
+        let whole = server.post(CHAT, &body)["usage"]["completion_tokens"].as_u64().unwrap();
+        for (limit, expected) in [(whole - 1, "length"), (whole, reason), (whole + 1, reason)] {
+            let answer = server.post(CHAT, &with(body.clone(), json!({"max_tokens": limit})));
+            assert_eq!(answer["choices"][0]["finish_reason"], expected, "a wrong ending: {answer}");
+        }
+    }
+}
+
+#[test]
 fn a_strict_tool_leaves_the_thinking_free_and_holds_a_later_call() {
     let function = json!({"name": "wait", "strict": true});
     let strict = json!({"tools": [{"type": "function", "function": function}]});

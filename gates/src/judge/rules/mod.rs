@@ -7,6 +7,7 @@ pub mod command;
 mod exact;
 mod expected;
 mod free_running;
+pub mod generation;
 mod guards;
 mod identity;
 mod layers;
@@ -21,6 +22,7 @@ pub mod switches;
 #[cfg(test)]
 mod tests;
 pub mod text;
+pub mod text_pin;
 
 pub use self::free_running::first_wrong_choice;
 pub use self::guards::{Asked, complete, no_unasked_hits, requests, stopped};
@@ -99,6 +101,7 @@ impl Judge<'_> {
                         text::check(self, &claim.trials, observations)
                     }
                     Rule::Softmax => softmax::check(self, &claim.trials, observations),
+                    Rule::Generation => generation::check(self, &claim.trials, observations),
                     Rule::Ops => ops::check(self, &claim.trials[0], observations),
                 }
             });

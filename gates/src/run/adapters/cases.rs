@@ -50,23 +50,32 @@ pub fn run(server: &Server, job: &CaseJob, parts_thinking: bool) -> Result<(), P
 
 fn request(workload: &Workload, case: &Case) -> (&'static str, Value) {
     let request = &workload.requests[case.request];
-    let mut body = json!({
-        "max_tokens": case.max_tokens, "ignore_eos": case.ignore_eos, "stream": case.stream,
-        "return_token_ids": true,
-        "stop": case.stop, "stop_token_ids": case.stop_token_ids, "n": 1 + case.more_choices,
-    });
-    add_sampling(&mut body, request);
-    // The API takes one stop string with a list around it or without, so both forms are sent.
+    let prompt = |index: usize| {
+        let request = &workload.requests[index];
+        request.prompt.as_ref().map_or(json!(request.prompt_ids), |text| json!(text))
+    };
+    let mut body = json!({ "stream": case.stream, "return_token_ids": true });
     if case.stream {
         body["stream_options"] = json!({"include_usage": true});
-    } else if let [stop] = &case.stop[..] {
-        body["stop"] = json!(stop);
     }
+    if let Some(fields) = &case.fields {
+        body["prompt"] = prompt(case.request);
+        // Two tokens with one text would share an entry of the listing.
+        body["return_tokens_as_token_ids"] = true.into();
+        fields.iter().for_each(|(name, value)| body[name] = value.clone());
+        return ("/v1/completions", body);
+    }
+    body["max_tokens"] = case.max_tokens.into();
+    body["ignore_eos"] = case.ignore_eos.into();
+    body["stop_token_ids"] = json!(case.stop_token_ids);
+    body["n"] = json!(1 + case.more_choices);
+    add_sampling(&mut body, request);
+    // The API takes one stop string with a list around it or without, so both forms are sent.
+    body["stop"] = match &case.stop[..] {
+        [stop] if !case.stream => json!(stop),
+        stops => json!(stops),
+    };
     let Some(chat) = workload.chats.get(&case.request) else {
-        let prompt = |index: usize| {
-            let request = &workload.requests[index];
-            request.prompt.as_ref().map_or(json!(request.prompt_ids), |text| json!(text))
-        };
         let own = prompt(case.request);
         body["prompt"] = case.after.map_or(own.clone(), |other| json!([prompt(other), own]));
         body["logprobs"] = json!(case.lists_tokens.then_some(Case::LIKELIEST));

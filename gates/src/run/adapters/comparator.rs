@@ -106,11 +106,15 @@ fn model_files(path: &Path) -> (PathBuf, BTreeSet<String>) {
     if let (true, Some(folder), Some(name)) = (path.is_file(), path.parent(), path.file_name()) {
         return (folder.into(), [name.to_string_lossy().into()].into());
     }
-    (path.into(), names(path, is_model_file))
+    (path.into(), names(path, |name| is_model_file(path, name)))
 }
 
-/// Whether a file of this name, in a Hugging Face folder, decides the model's results.
-pub fn is_model_file(name: &str) -> bool {
+/// Whether a file of a Hugging Face folder decides the model's results.
+pub fn is_model_file(folder: &Path, name: &str) -> bool {
+    // transformers leaves the index of an earlier save in shards behind, and never reads it.
+    if name == "model.safetensors.index.json" {
+        return !folder.join("model.safetensors").exists();
+    }
     let small = ["config.json", "generation_config.json", "tokenizer.json"];
     small.contains(&name) || name.contains(".safetensors")
 }

@@ -91,6 +91,9 @@ pub struct Extras {
     /// Ask for each completion in one request
     #[arg(long)]
     timed: bool,
+    /// Let the server use the model's own defaults for sampling
+    #[arg(long)]
+    pub model_defaults: bool,
     /// Report this metric as a counter. Repeat it for each
     #[arg(long = "metric")]
     metrics: Vec<String>,
@@ -145,6 +148,7 @@ pub fn relay_command(
     extras.metrics.iter().for_each(|name| add("metric", name.into()));
     extras.vocabulary.iter().for_each(|path| add("vocabulary", path.into()));
     extras.stop_seconds.iter().for_each(|seconds| add("stop-seconds", seconds.to_string().into()));
+    words.extend(extras.model_defaults.then(|| "--model-defaults".into()));
     words.extend(extras.timed.then(|| "--timed".into()));
     Ok(words)
 }

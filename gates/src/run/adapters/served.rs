@@ -19,7 +19,7 @@ pub fn start(arguments: &Arguments) -> Result<(Server, Hello), Problem> {
         command
     };
     let mut serve = engine("serve");
-    serve.args(protocol_defaults(engine("serve")));
+    serve.args(protocol_defaults(engine("serve"), arguments.extras.model_defaults));
     let server = Server::start_usual(&mut serve)
         .map_err(|ending| explain(engine("protocol")).unwrap_or(ending))?;
     let mut hello: Hello = serde_json::from_value(server.json("/info", None)?)
@@ -37,7 +37,7 @@ pub fn start(arguments: &Arguments) -> Result<(Server, Hello), Problem> {
 
 /// Returns the flags that give a server the protocol's defaults, where the run names nothing else. An
 /// engine that lacks one of these flags has that default already.
-fn protocol_defaults(mut serve: Command) -> Vec<&'static str> {
+fn protocol_defaults(mut serve: Command, keeps_model_defaults: bool) -> Vec<&'static str> {
     let words = Vec::from_iter(serve.get_args().map(|word| word.to_string_lossy().into_owned()));
     let help =
         serve.arg("--help").stdin(Stdio::null()).output().map(|it| it.stdout).unwrap_or_default();
@@ -45,10 +45,8 @@ fn protocol_defaults(mut serve: Command) -> Vec<&'static str> {
     let name = |word: &str| word.split('=').next().unwrap_or_default().to_owned();
     let is_open =
         |flag: &&str| help.contains(&name(flag)) && words.iter().all(|it| name(it) != name(flag));
-    ["--prefix-cache=off", "--kv-tokens=8192", "--ignore-sampling-defaults"]
-        .into_iter()
-        .filter(is_open)
-        .collect()
+    let sampling = (!keeps_model_defaults).then_some("--ignore-sampling-defaults");
+    ["--prefix-cache=off", "--kv-tokens=8192"].into_iter().chain(sampling).filter(is_open).collect()
 }
 
 /// An exit status does not say why a server did not start. The engine's handshake may.

@@ -7,9 +7,8 @@ use crate::evidence::acceptance::Link;
 use crate::evidence::{Evidence, Status};
 use crate::hardware::Unit;
 use crate::judge::rules;
-use crate::judge::rules::Finding;
-use crate::judge::rules::text::Texts;
-use crate::plan::{Acceptance, Model, Rule, Work};
+use crate::judge::rules::{Finding, text_pin};
+use crate::plan::{Acceptance, Model, Rule, Trial};
 use crate::run::gather;
 use crate::run::lab::Lab;
 use crate::system::programs;
@@ -145,11 +144,13 @@ pub fn oracles(lab: &Lab) -> Vec<Link> {
             ));
         }
     }
-    for trial in plan.trials.values() {
-        if let Work::Cases(cases) = &trial.work
-            && cases.rule.is_of_text()
-            && let Err(finding) = Texts::of(&judge, trial, cases)
-        {
+    for cases in plan.trials.values().filter_map(Trial::cases) {
+        let finding = match cases.rule {
+            Rule::Softmax => None,
+            Rule::Generation => text_pin::generations(&judge, cases).err(),
+            _ => text_pin::texts(&judge, cases).err(),
+        };
+        if let Some(finding) = finding {
             let link = Link::pending("oracle", &finding.detail());
             links.extend((!links.contains(&link)).then_some(link));
         }

@@ -12,7 +12,7 @@ mod tests;
 use proofmark_oracles::TextTruth;
 use proofmark_protocol::FinishReason;
 
-use super::{Cause, Checked, Finding, Judge, fail, guard, guards};
+use super::{Cause, Checked, Finding, Judge, fail, guard, guards, text_pin};
 use crate::evidence::{Answer, CaseAnswer, Observations};
 use crate::plan::{Assertion, Case, CasePlan, Rule, Trial, TrialId, Workload};
 
@@ -53,24 +53,8 @@ pub fn check(judge: &Judge, trials: &[TrialId], observations: &Observations) -> 
 impl<'p> Texts<'p> {
     /// Is pending unless the pin was captured for this model and workload.
     pub fn of(judge: &Judge<'p>, trial: &Trial, cases: &CasePlan) -> Checked<Self> {
-        let plan = judge.plan;
-        let pending = |why| {
-            let remedy =
-                format!("{} oracle capture {}", judge.command, crate::messages::quote(&plan.spec));
-            Finding::Pending(format!("the pin `{}` {why}: run `{remedy}`", cases.oracle))
-        };
-        let oracle = plan.text_oracles.get(&cases.oracle);
-        let (oracle, pin) = oracle
-            .and_then(|oracle| Some((oracle, oracle.captured.as_ref()?)))
-            .ok_or_else(|| pending("is not captured"))?;
-        let workload = plan.workloads.get(&cases.workload).filter(|workload| {
-            workload.digest == pin.workload && workload.requests.len() == pin.truth.prompts.len()
-        });
-        let workload = workload.ok_or_else(|| pending("is of another workload"))?;
-        if (&pin.files, &pin.revision) != (&oracle.files, &plan.model.revision) {
-            return Err(pending("is of another model"));
-        }
-        Ok(Self { workload, rule: cases.rule, truth: &pin.truth, served: trial.served })
+        let (workload, truth) = text_pin::texts(judge, cases)?;
+        Ok(Self { workload, rule: cases.rule, truth, served: trial.served })
     }
 
     fn is_chat(&self, case: &Case) -> bool {
@@ -234,6 +218,6 @@ impl<'p> Texts<'p> {
 }
 
 /// Returns the first place at which two lists differ, or at which only one goes on.
-fn parting<T: PartialEq>(a: &[T], b: &[T]) -> Option<usize> {
+pub(super) fn parting<T: PartialEq>(a: &[T], b: &[T]) -> Option<usize> {
     (0..a.len().max(b.len())).find(|at| a.get(*at) != b.get(*at))
 }
