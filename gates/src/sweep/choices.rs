@@ -45,6 +45,10 @@ pub const GGUF: Choice = ("storage", "gguf");
 pub const HYBRID: Choice = ("family", "qwen3.5");
 pub const EXPERTS: Choice = ("mlp-kind", "experts");
 pub const ALL_BLOCK_TYPES: Choice = ("block-types", "all");
+pub const HEAVY_TRAFFIC: Choice = ("traffic", "heavy");
+pub const SERVED: &[Choice] =
+    &[("served", "no-defaults"), ("served", "greedy-defaults"), ("served", "sampling-defaults")];
+const QUANTISED: &[Choice] = &[("quantisation", "blocks-of-32"), ("quantisation", "k-quants")];
 
 pub const AXES: &[Axis] = &[
     axis("storage", &["seeded", "safetensors", "gguf"]),
@@ -55,11 +59,10 @@ pub const AXES: &[Axis] = &[
     axis("dtype", &["bf16", "f16", "f32"]).beside(&[SAFETENSORS, GGUF]).unpaired(),
     axis("tensor-types", &["alike", "mixed"]).beside(&[SAFETENSORS]).unpaired(),
     axis("tied-head", &["omitted", "stored"]).beside(&[SAFETENSORS]).unpaired(),
-    axis("shards", &["one", "several"]).beside(&[SAFETENSORS]).unpaired(),
+    axis("shards", &["one", "several", "formerly"]).beside(&[SAFETENSORS]).unpaired(),
     axis("quantisation", &["none", "blocks-of-32", "k-quants"]).beside(&[GGUF]).unpaired(),
-    axis("block-types", &["usual", "all"])
-        .beside(&[("quantisation", "blocks-of-32"), ("quantisation", "k-quants")])
-        .unpaired(),
+    axis("block-types", &["usual", "all"]).beside(QUANTISED).unpaired(),
+    axis("type-changes", &["by-kind", "by-tensor"]).beside(QUANTISED).unpaired(),
     axis("header-padding", &["usual", "other"]).beside(&[SAFETENSORS]).unpaired(),
     axis("tensor-padding", &["usual", "other"]).beside(&[GGUF]).unpaired(),
     axis("nesting", &["text", "with-vision"]).beside(&[HYBRID]).unpaired(),
@@ -93,6 +96,12 @@ pub const AXES: &[Axis] = &[
     axis("kv-dtype", &["bf16", "fp8", "f32"]),
     axis("prefill-chunk", &["usual", "small", "odd", "large"]),
     axis("prefix-cache", &["off", "on"]).unpaired(),
+    axis("traffic", &["light", "heavy"]).beside(&[("prefix-cache", "on")]).unpaired(),
+    axis("routing", &["even", "skewed"]).beside(&[EXPERTS]).unpaired(),
+    axis("served", &["no", "no-defaults", "greedy-defaults", "sampling-defaults"])
+        .beside(&[SEEDED, SAFETENSORS])
+        .unpaired(),
+    axis("tokenizer", &["own", "gpt2", "llama"]).beside(SERVED).unpaired(),
     axis("graph", &["on", "off"]),
     axis("kernels", &["usual", "others"]),
 ];
@@ -114,6 +123,9 @@ const CONFLICTS: &[[Choice; 2]] = &[
     [SEEDED, ("nesting", "with-vision")],
     [GGUF, ("nesting", "with-vision")],
     [("tied-head", "stored"), ("head", "own")],
+    // transformers splits a Qwen2's text in Qwen's way, whatever its files say.
+    [("relative", "qwen2"), ("tokenizer", "gpt2")],
+    [("relative", "qwen2"), ("tokenizer", "llama")],
 ];
 const LLAMA: Choice = ("family", "llama");
 

@@ -6,9 +6,13 @@ use proofmark_protocol::{RANDOM_PLAN, counter};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::choices::{ALL_BLOCK_TYPES, EXPERTS};
+use super::choices::{ALL_BLOCK_TYPES, EXPERTS, HEAVY_TRAFFIC};
 use super::draw::Draw;
-use super::workloads::{PINNED_CONCURRENCY, SAMPLED_CONCURRENCY, SHARING_CONCURRENCY, Workloads};
+use super::served;
+use super::workloads::{
+    HEAVY_CONCURRENCY, HEAVY_KV_TOKENS, PINNED_CONCURRENCY, SAMPLED_CONCURRENCY,
+    SHARING_CONCURRENCY, Workloads,
+};
 use crate::plan::Rule;
 
 pub const ORACLE: &str = "transformers";
@@ -61,6 +65,12 @@ impl Claims {
                 "A request's logits are the same bits when the prefix cache gives its prompt.";
             let check = json!({ "rule": "exact", "compare": "logits", "runs": ["cold", "warm"] });
             claims.claim("cached", says, check);
+        }
+        if draw.has(HEAVY_TRAFFIC) {
+            claims.add_heavy_traffic();
+        }
+        if draw.is_served() {
+            claims.add_served(draw);
         }
         if !draw.has(("sampling", "greedy")) {
             claims.run("sampled", "sampled", SAMPLED_CONCURRENCY, json!({}));
@@ -120,12 +130,18 @@ impl Claims {
         Self { backends, settings, runs: BTreeMap::new(), claims: Vec::new() }
     }
 
-    fn run(&mut self, name: &str, workload: &str, concurrency: usize, settings: Value) {
+    fn run(
+        &mut self,
+        name: &str,
+        workload: &str,
+        concurrency: usize,
+        settings: Value,
+    ) -> &mut Value {
         let mut run = json!({ "workload": workload, "concurrency": concurrency });
         if settings != json!({}) {
             run["settings"] = settings;
         }
-        self.runs.insert(name.into(), run);
+        self.runs.entry(name.into()).or_insert(run)
     }
 
     /// An engine that ignores one of the run's settings would leave this counter at zero.
@@ -144,6 +160,32 @@ impl Claims {
         let check =
             json!({ "rule": "prefix", "oracle": ORACLE, "runs": ["pinned"], "least_positions": 3 });
         self.claim("prefix", says, check);
+    }
+
+    fn add_heavy_traffic(&mut self) {
+        self.run("single", "heavy", 1, json!({}));
+        for (name, cache) in [("crowded", "off"), ("crowded-warm", "on")] {
+            let settings = json!({
+                "slots": HEAVY_CONCURRENCY, "kv-tokens": HEAVY_KV_TOKENS, "prefix-cache": cache,
+            });
+            self.run(name, "heavy", HEAVY_CONCURRENCY, settings)["warm_ups"] = 1.into();
+        }
+        self.expect_some("crowded", counter::PREEMPTIONS);
+        self.expect_some("crowded-warm", counter::EVICTIONS);
+        let says = "They are the same bits in a small cache that an earlier job has used.";
+        let runs = ["single", "crowded", "crowded-warm"];
+        self.claim("crowded", says, json!({ "rule": "exact", "compare": "logits", "runs": runs }));
+    }
+
+    fn add_served(&mut self, draw: &Draw) {
+        let settings = json!({
+            "precision": "f32", "kv-dtype": "auto", "prefix-cache": draw.level("prefix-cache"),
+            "kv-tokens": if draw.has(("limits", "exact")) { served::LONGEST } else { served::REACH },
+        });
+        self.run("served", "served", served::CONCURRENCY, settings)["served"] = true.into();
+        let says = "A server answers each request as transformers does, by its fields and the model's defaults.";
+        let check = json!({ "rule": "generation", "oracle": ORACLE, "runs": ["served"] });
+        self.claim("generation", says, check)["backends"] = json!(["cpu"]);
     }
 
     fn add_oracle(&mut self, draw: &Draw) {

@@ -8,7 +8,10 @@ use std::collections::BTreeSet;
 use proofmark_protocol::Dice;
 
 use super::case::{cost, within};
-use super::choices::{AXES, Axis, Choice, Choices, EXPERTS, Excluded, HYBRID, SEEDED, parse};
+use super::choices::{
+    ALL_BLOCK_TYPES, AXES, Axis, Choice, Choices, EXPERTS, Excluded, HEAVY_TRAFFIC, HYBRID, SEEDED,
+    parse,
+};
 use super::draw::{Draw, Scale};
 use super::model::Shape;
 
@@ -18,22 +21,33 @@ const BUDGET: usize = 1_500_000_000;
 /// How many times each case is built, for the one that covers most to be taken.
 const TRIES: usize = 8;
 /// How many whole sets are built, for the smallest to be taken.
-const SETS: usize = 8;
+const SETS: usize = 32;
 /// About how large a case's pin, spec and workloads are.
 const CASE_BYTES: usize = 28_000;
+/// About how much a tokenizer, the requests to a server and their pin add to that.
+const SERVED_BYTES: usize = 28_000;
 
 /// Two choices that must meet. An unpaired choice stands twice, and need only occur.
 pub type Pair = [Choice; 2];
 
-/// There is no room to pair experts and the prefix cache with every choice. These are the ones that
-/// their own code depends on.
-const FURTHER_PAIRS: [Pair; 6] = [
+/// There is no room to pair every axis with every other. These are the choices that the code of an
+/// unpaired one depends on.
+const FURTHER_PAIRS: [Pair; 15] = [
     [EXPERTS, ("wide-hidden", "thousands")],
     [EXPERTS, ("context", "splits")],
     [EXPERTS, ("kernels", "others")],
     [("experts", "few"), ("batch", "wide")],
     [("prefix-cache", "on"), HYBRID],
     [("prefix-cache", "on"), ("prefill-chunk", "odd")],
+    [HEAVY_TRAFFIC, HYBRID],
+    [HEAVY_TRAFFIC, ("family", "llama")],
+    [("routing", "skewed"), ("prefill-chunk", "usual")],
+    [("type-changes", "by-tensor"), ALL_BLOCK_TYPES],
+    [("type-changes", "by-tensor"), ("layers", "many")],
+    [("served", "no-defaults"), ("relative", "mistral")],
+    [("served", "sampling-defaults"), ("prefix-cache", "on")],
+    [("tokenizer", "gpt2"), ("family", "qwen3.5")],
+    [("tokenizer", "llama"), ("family", "qwen3")],
 ];
 
 fn pairs(choices: &Choices) -> Vec<Pair> {
@@ -101,7 +115,11 @@ pub fn open_pairs(specs: &[String]) -> Result<BTreeSet<Pair>, String> {
 
 pub fn draws(seed: u64, open: &BTreeSet<Pair>) -> Vec<Draw> {
     let mut dice = Dice::new(seed, "covering");
-    let bytes = |draw: &Draw| CASE_BYTES + Shape::of(draw).saved_bytes(draw);
+    let bytes = |draw: &Draw| {
+        CASE_BYTES
+            + usize::from(draw.is_served()) * SERVED_BYTES
+            + Shape::of(draw).saved_bytes(draw)
+    };
     let sets = (0..SETS).map(|_| cover(open.clone(), &mut dice));
     sets.min_by_key(|set| set.iter().map(bytes).sum::<usize>()).expect("there is a set")
 }

@@ -2,7 +2,7 @@
 
 use proofmark_protocol::Dice;
 
-use super::choices::{Choice, Choices};
+use super::choices::{Choice, Choices, SERVED};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Draw {
@@ -31,6 +31,10 @@ impl Draw {
 
     pub fn has(&self, choice: Choice) -> bool {
         self.choices.has(choice)
+    }
+
+    pub fn is_served(&self) -> bool {
+        SERVED.iter().any(|choice| self.has(*choice))
     }
 
     /// Picks one of the sizes, which are listed from the cheapest up.

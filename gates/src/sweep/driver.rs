@@ -9,7 +9,7 @@ use proofmark_protocol::{Dice, Digest, Hello, Problem};
 use serde_json::json;
 
 use super::case::{Case, Interface, cost, within};
-use super::choices::{self, Choice, Choices, Excluded, GGUF, SEEDED};
+use super::choices::{self, Choice, Choices, Excluded, GGUF, SEEDED, SERVED};
 use super::draw::{Draw, Scale};
 use super::engine::Swept;
 use super::explainer::Explainer;
@@ -86,7 +86,8 @@ impl Sweep<'_> {
         excluded.insert(SEEDED, "only the covering set has such models".into());
         excluded.extend(unwanted.iter().map(|choice| (*choice, "--without names it".into())));
         if backend.is_some_and(|backend| backend != "cpu") {
-            let choices = [("alignment", "16"), ("kv-dtype", "f32")];
+            let choices = [("alignment", "16"), ("kv-dtype", "f32")].into_iter();
+            let choices = choices.chain(SERVED.iter().copied());
             excluded.extend(choices.map(|choice| (choice, "it is for the CPU".into())));
         }
         if let Err(why) = &self.llama_cpp {

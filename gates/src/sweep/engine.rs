@@ -5,7 +5,9 @@ use proofmark_protocol::{Hello, Site, capability};
 use serde_json::{Value, json};
 
 use super::case::Interface;
-use super::choices::{ALL_BLOCK_TYPES, Choice, EXPERTS, Excluded, GGUF, HYBRID, SAFETENSORS};
+use super::choices::{
+    ALL_BLOCK_TYPES, Choice, EXPERTS, Excluded, GGUF, HYBRID, SAFETENSORS, SERVED,
+};
 use crate::messages::suggest;
 use crate::plan::{Adapter, Comparator, strongest_forced_rule};
 use crate::project::Project;
@@ -24,10 +26,13 @@ const NEEDS: &[(Choice, &str)] = &[
     (("sampling", "filtered"), capability::SAMPLING),
     (("events", "staged"), capability::EVENTS),
     (("prefix-cache", "on"), capability::PREFIX_CACHE),
+    (SERVED[0], capability::SERVE),
+    (SERVED[1], capability::SERVE),
+    (SERVED[2], capability::SERVE),
     (("graph", "on"), capability::DECODE_GRAPH),
 ];
 /// An engine without the full interface is asked only for prompts, one at a time.
-const SETTINGS: [&str; 10] = [
+const SETTINGS: [&str; 12] = [
     "limits",
     "batch",
     "pressure",
@@ -37,6 +42,8 @@ const SETTINGS: [&str; 10] = [
     "kv-dtype",
     "prefill-chunk",
     "prefix-cache",
+    "routing",
+    "served",
     "kernels",
 ];
 

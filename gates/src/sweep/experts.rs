@@ -33,9 +33,9 @@ impl Experts {
                 config["intermediate_size"] = self.width.into();
                 let usual = config["head_dim"].as_f64().map_or(1.0, |size| size.sqrt().recip());
                 config["attention_multiplier"] = (usual * dice.pick(&[0.5, 0.7, 1.5])).into();
-                config["embedding_multiplier"] = dice.pick(&[1.5, 3.0, 12.0]).into();
-                config["residual_multiplier"] = dice.pick(&[0.22, 0.6, 1.3]).into();
-                config["logits_scaling"] = dice.pick(&[0.8, 1.25, 2.0]).into();
+                config["embedding_multiplier"] = dice.pick(&[1.5, 3.0, 12.0, 1.0]).into();
+                config["residual_multiplier"] = dice.pick(&[0.22, 0.6, 1.3, 1.0]).into();
+                config["logits_scaling"] = dice.pick(&[0.8, 1.25, 2.0, 1.0]).into();
                 return;
             }
             "qwen3" => {

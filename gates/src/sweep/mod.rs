@@ -17,8 +17,10 @@ pub mod keep;
 mod model;
 pub mod pool;
 pub mod prepare;
+mod quantisation;
 mod render;
 mod rope;
+mod served;
 mod shrink;
 #[cfg(test)]
 mod tests;

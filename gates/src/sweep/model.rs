@@ -3,17 +3,12 @@
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::choices::{ALL_BLOCK_TYPES, EXPERTS, GGUF, HYBRID, SEEDED};
+use super::choices::{EXPERTS, GGUF, HYBRID, SEEDED};
 use super::draw::Draw;
 use super::experts::Experts;
+use super::quantisation::{K_BLOCK, Quantisation};
 use super::rope;
-
-/// The row length of llama.cpp's K-quants.
-const K_BLOCK: usize = 256;
-/// The types with such rows. The first three are the usual ones.
-const K_TYPES: [&str; 8] = ["q4_k", "q5_k", "q6_k", "q2_k", "q3_k", "iq4_xs", "iq3_s", "iq3_xxs"];
-/// The less usual types with blocks of 32.
-const OTHER_TYPES: [&str; 5] = ["q4_0", "q4_1", "q5_1", "iq4_nl", "mxfp4"];
+use super::served::TextFiles;
 
 /// What `oracles/python/save.py` needs in order to save a model.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -28,20 +23,18 @@ pub struct Recipe {
     /// Whether a head is stored, although the config ties it. Its last row has been trained apart.
     stores_tied_head: bool,
     sharded: bool,
+    /// Whether it is saved in shards first, which leaves their index behind.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    was_sharded: bool,
     /// Whether all the experts of a layer are stored in two tensors, as transformers holds them.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     fused: bool,
     /// Whether tensors start at other offsets than the usual tools give them.
     repadded: bool,
     quantisation: Option<Quantisation>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub text_files: Option<TextFiles>,
     seed: u64,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-struct Quantisation {
-    mix: String,
-    /// Each is a pattern of tensor names, `=` and a type.
-    exceptions: Vec<String>,
 }
 
 pub struct Shape {
@@ -217,7 +210,7 @@ impl Recipe {
         if draw.has(SEEDED) {
             config["proofmark_seed"] = seed.into();
         } else if draw.has(("nesting", "with-vision")) {
-            config = with_vision(config);
+            config = with_vision(draw, config);
         }
         Self {
             storage: draw.level("storage").into(),
@@ -227,33 +220,37 @@ impl Recipe {
             mixes_types: draw.has(("tensor-types", "mixed")),
             stores_tied_head: draw.has(("tied-head", "stored")),
             sharded: draw.has(("shards", "several")),
+            was_sharded: draw.has(("shards", "formerly")),
             fused: draw.has(EXPERTS) && !draw.has(GGUF) && draw.dice("expert layout").flip(),
             repadded: draw.has(("header-padding", "other"))
                 || draw.has(("tensor-padding", "other")),
-            quantisation: quantisation(draw, shape),
+            quantisation: Quantisation::of(draw, shape.recurrent.len(), shape.hidden),
+            text_files: draw.is_served().then(|| TextFiles::of(draw)),
             seed,
         }
     }
 }
 
 fn text_config(draw: &Draw, shape: &Shape, longest: usize) -> Value {
-    let shared_out = shape.hidden / shape.heads;
-    let (model_type, usual_head_size) = match (draw.level("family"), shape.experts.is_some()) {
-        ("llama", false) => (draw.level("relative"), shared_out),
-        ("llama", true) => ("granitemoe", shared_out),
-        ("qwen3", false) => ("qwen3", 128),
-        ("qwen3", true) => ("qwen3_moe", shared_out),
-        (_, false) => ("qwen3_5_text", 256),
-        (_, true) => ("qwen3_5_moe_text", 256),
+    let model_type = match (draw.level("family"), shape.experts.is_some()) {
+        ("llama", false) => draw.level("relative"),
+        ("llama", true) => "granitemoe",
+        ("qwen3", false) => "qwen3",
+        ("qwen3", true) => "qwen3_moe",
+        (_, false) => "qwen3_5_text",
+        (_, true) => "qwen3_5_moe_text",
     };
     // The norms of a head see values near 1, and only a large epsilon changes those.
     let epsilons: &[f64] = match draw.level("epsilon") {
         "usual" => &[1e-6, 1e-5, 1e-5, 5e-6],
         _ => &[1e-3, 2e-3, 5e-3],
     };
-    let context = match draw.level("limits") {
-        "exact" => longest,
-        _ => draw.dice("limits").pick(&[8192, 32_768, 40_960, 131_072, 262_144]),
+    // A Mistral's window can end its context too.
+    let is_exact = draw.has(("limits", "exact"));
+    let has_window = is_exact && model_type == "mistral" && draw.dice("window").flip();
+    let context = match is_exact && !has_window {
+        true => longest,
+        false => draw.dice("limits").pick(&[8192, 32_768, 40_960, 131_072, 262_144]),
     };
     let mut config = json!({
         "model_type": model_type,
@@ -272,22 +269,37 @@ fn text_config(draw: &Draw, shape: &Shape, longest: usize) -> Value {
     rope::add(draw, &mut config);
     shape.experts.iter().for_each(|experts| experts.add_to(draw, &mut config));
     if model_type == "mistral" {
-        config["sliding_window"] = draw.dice("window").flip().then_some(longest).into();
+        config["sliding_window"] = has_window.then_some(longest).into();
     }
-    let mut defaults =
-        json!({ "head_dim": usual_head_size, "tie_word_embeddings": false, "rope_theta": 1e4 });
     if draw.has(HYBRID) {
         add_delta(draw, shape, &mut config);
-        defaults["full_attention_interval"] = 4.into();
-        defaults["partial_rotary_factor"] = 0.25.into();
-    } else if ["llama", "granitemoe"].contains(&model_type) {
-        defaults["num_key_value_heads"] = shape.heads.into();
     }
     if draw.has(("spelling", "terse")) {
+        let defaults = defaults(model_type, shape);
         let fields = config.as_object_mut().expect("a config is an object");
-        fields.retain(|name, value| defaults[name] != *value);
+        fields.retain(|name, value| defaults.get(name) != Some(value));
     }
     config
+}
+
+/// Returns what transformers takes a field to be, where a config leaves it out.
+fn defaults(model_type: &str, shape: &Shape) -> Value {
+    let shared_out = shape.hidden / shape.heads;
+    let (head_size, kv_heads) = match model_type {
+        "mistral" => (shared_out, 8),
+        "qwen2" => (shared_out, 32),
+        "qwen3" => (128, 32),
+        "qwen3_moe" => (shared_out, 4),
+        "qwen3_5_text" => (256, 4),
+        "qwen3_5_moe_text" => (256, 2),
+        _ => (shared_out, shape.heads),
+    };
+    json!({
+        "head_dim": head_size, "num_key_value_heads": kv_heads, "tie_word_embeddings": false,
+        "rope_theta": 1e4, "full_attention_interval": 4, "partial_rotary_factor": 0.25,
+        "norm_topk_prob": false, "decoder_sparse_step": 1, "mlp_only_layers": [],
+        "embedding_multiplier": 1.0, "residual_multiplier": 1.0, "logits_scaling": 1.0,
+    })
 }
 
 fn add_delta(draw: &Draw, shape: &Shape, config: &mut Value) {
@@ -306,50 +318,17 @@ fn add_delta(draw: &Draw, shape: &Shape, config: &mut Value) {
 }
 
 /// As a published Qwen3.5 is, with the smallest vision model that transformers will build.
-fn with_vision(text: Value) -> Value {
-    json!({
+fn with_vision(draw: &Draw, text: Value) -> Value {
+    let mut config = json!({
         "model_type": text["model_type"].as_str().map(|name| name.trim_end_matches("_text")),
-        "tie_word_embeddings": text["tie_word_embeddings"] == true,
         "vision_config": {
             "depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "patch_size": 2,
             "out_hidden_size": 8, "num_position_embeddings": 4,
         },
         "text_config": text,
-    })
-}
-
-fn quantisation(draw: &Draw, shape: &Shape) -> Option<Quantisation> {
-    let mut dice = draw.dice("quantisation");
-    let mut exceptions = Vec::new();
-    // transformers reads no Q5_0 in a Qwen3.5, and that is also the type to which Q4_K falls back.
-    let (five_bits, four_bits) =
-        if draw.has(HYBRID) { ("Q8_0", "Q6_K") } else { ("Q5_0", "Q4_K_M") };
-    let has_all = draw.has(ALL_BLOCK_TYPES);
-    let mix = if draw.has(("quantisation", "blocks-of-32")) {
-        dice.pick(&["Q8_0", five_bits])
-    } else if draw.has(("quantisation", "k-quants")) {
-        // Only these rows are sure to be whole blocks. Elsewhere, Q5_K would fall back to Q5_1.
-        let mut kinds = ["ffn_down"].to_vec();
-        kinds
-            .extend(shape.hidden.is_multiple_of(K_BLOCK).then(|| dice.pick(&["ffn_up", "attn_k"])));
-        let known = &K_TYPES[..if has_all { K_TYPES.len() } else { 3 }];
-        let mut types = known.iter().cycle().skip(dice.between(0, known.len() - 1));
-        for layer in 0..shape.recurrent.len() {
-            let rules = kinds.iter().zip(&mut types);
-            exceptions.extend(rules.map(|(kind, it)| format!("blk.{layer}.{kind}={it}")));
-        }
-        dice.pick(&[four_bits, four_bits, "Q6_K"])
-    } else {
-        return None;
-    };
-    // The engine joins some tensors into one matrix, unless their types differ.
-    let kind = dice.pick(&["attn_q.weight", "attn_v", "ffn_gate", "attn_output"]);
-    let its_type = dice.pick(&["q8_0", five_bits, "f16", "bf16"]).to_lowercase();
-    exceptions.push(format!("{kind}={its_type}"));
-    for kind in
-        ["attn_k", "attn_v", "ffn_up", "ffn_gate", "ffn_down"].into_iter().filter(|_| has_all)
-    {
-        exceptions.push(format!("{kind}={}", dice.pick(&OTHER_TYPES)));
+    });
+    if !draw.has(("spelling", "terse")) {
+        config["tie_word_embeddings"] = draw.has(("head", "tied")).into();
     }
-    Some(Quantisation { mix: mix.into(), exceptions })
+    config
 }

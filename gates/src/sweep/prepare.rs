@@ -5,7 +5,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use proofmark_oracles::{
-    Calibration, CaptureJob, Captured, Degenerate, Located, Ratified, TOP, Worker, scripts_digest,
+    Calibration, CaptureJob, Captured, Degenerate, GenerationJob, Located, Ratified, TOP, Worker,
+    scripts_digest,
 };
 use proofmark_protocol::{Digest, list_files};
 use serde::Serialize;
@@ -17,7 +18,7 @@ use super::draw::Draw;
 use super::engine::Swept;
 use super::render::{self, Folder};
 use crate::project::python;
-use crate::spec::{workload, write};
+use crate::spec::{text_files, workload, write};
 use crate::system::files;
 
 /// How many sets of weights a draw gets, for the oracle to find one whose band is sound.
@@ -93,12 +94,8 @@ impl Preparer<'_> {
             files::write(&root.join(folder.workload(name)), write::lines(file)?.as_bytes())?;
         }
         let model = root.join(folder.file("model"));
-        if case.model.storage == "seeded" {
-            files::write_json(&model.join("config.json"), &case.model.config)?;
-        } else {
-            let job = json!({ "folder": model, "recipe": case.model, "llama_cpp": self.llama_cpp });
-            worker.save_model(job)?;
-        }
+        let job = json!({ "folder": model, "recipe": case.model, "llama_cpp": self.llama_cpp });
+        worker.save_model(job)?;
         let pinned = workload::load(root, &folder.workload("pinned"))?;
         let model = &Located { path: root.join(folder.model(case)), files: model_files(&model)? };
         let pin_folder = root.join(folder.file("pin"));
@@ -134,6 +131,9 @@ impl Preparer<'_> {
                 if needs_band {
                     files::write_json(&Ratified::path(&pin_folder, &pin), &Ratified::new(&pin)?)?;
                 }
+                if case.workloads.contains_key("served") {
+                    pin_generations(root, folder, model, worker)?;
+                }
                 files::write_json(&root.join(folder.file(CASE)), case)
             }
             Err(objections) => {
@@ -163,6 +163,27 @@ impl Prepared {
     }
 }
 
+fn pin_generations(
+    root: &Path,
+    folder: &Folder,
+    model: &Located,
+    worker: &mut Worker,
+) -> Result<()> {
+    let served = workload::load(root, &folder.workload("served"))?;
+    let mut pinned_files = model.files.clone();
+    pinned_files.extend(text_files(&model.path)?);
+    let job = GenerationJob {
+        folder: &model.path,
+        revision: None,
+        files: &pinned_files,
+        requests: &served.requests,
+        fields: &served.fields,
+        workload: &served.digest,
+        command: format!("proofmark oracle capture SPEC --pin {ORACLE}"),
+    };
+    files::write_compact_json(&root.join(folder.generation_pin()), &job.run(worker)?)
+}
+
 /// Returns the reasons for which the pin's band cannot judge an engine.
 fn objections(Captured { pin, nudged, .. }: &Captured) -> Result<Vec<String>> {
     let Calibration { band, mut objections, .. } = pin.calibrate()?;
@@ -183,7 +204,7 @@ fn model_files(folder: &Path) -> Result<BTreeMap<String, Digest>> {
     let mut digests = BTreeMap::new();
     for entry in folder.read_dir().with_context(|| format!("cannot read {}", folder.display()))? {
         let name = entry?.file_name().to_string_lossy().into_owned();
-        if name.ends_with(".gguf") || crate::run::adapters::is_model_file(&name) {
+        if name.ends_with(".gguf") || crate::run::adapters::is_model_file(folder, &name) {
             digests.insert(name.clone(), Digest::of_file(&folder.join(name))?);
         }
     }

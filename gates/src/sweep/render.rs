@@ -29,6 +29,10 @@ impl Folder {
         self.file(&format!("{name}.toml"))
     }
 
+    pub fn generation_pin(&self) -> String {
+        self.file("generation.json")
+    }
+
     pub fn model(&self, case: &Case) -> String {
         self.file(if case.model.storage == "gguf" { "model/model.gguf" } else { "model" })
     }
@@ -51,6 +55,10 @@ pub fn spec(
     let workloads = case.workloads.keys().map(|name| (name, folder.workload(name)));
     table("[workloads]", &json!(BTreeMap::from_iter(workloads)))?;
     table("[oracles]", &json!({ ORACLE: { "pin": folder.file("pin"), "workload": "pinned" } }))?;
+    if case.workloads.contains_key("served") {
+        let oracle = json!({ "pin": folder.generation_pin(), "workload": "served" });
+        table("[text_oracles]", &json!({ ORACLE: oracle }))?;
+    }
     let mut runs = case.claims.runs.clone();
     if let Some((name, declaration)) = engine.declaration() {
         table("[comparators]", &json!({ name: declaration }))?;

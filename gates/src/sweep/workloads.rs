@@ -2,19 +2,24 @@
 //!
 //! The oracle answers only `pinned`, which is small. `busy` has the wide batches, the pressure and
 //! the events, and must give the bits that its requests get alone. `sampled` has the filters, and
-//! `sharing` has prompts that start alike.
+//! `sharing` has prompts that start alike. `heavy` has so many that a small cache meets most states.
 
 use proofmark_protocol::Dice;
 use proofmark_protocol::op::BLOCK_TOKENS;
 use serde_json::{Value, json};
 
+use super::choices::HEAVY_TRAFFIC;
 use super::draw::{Draw, Scale};
+use super::served;
 
 /// How many requests run at once while the cache is too small for them.
 const SQUEEZED: usize = 3;
 pub const PINNED_CONCURRENCY: usize = 2;
 pub const SHARING_CONCURRENCY: usize = 2;
 pub const SAMPLED_CONCURRENCY: usize = 3;
+pub const HEAVY_CONCURRENCY: usize = 6;
+/// Any request of `heavy` fits in this, and no three of the longer ones do.
+pub const HEAVY_KV_TOKENS: usize = 7 * BLOCK_TOKENS;
 
 #[derive(Clone)]
 pub struct Request {
@@ -43,7 +48,9 @@ pub struct Workloads {
     pinned: Vec<Request>,
     sampled: Vec<Request>,
     sharing: Vec<Request>,
+    heavy: Vec<Request>,
     busy: Vec<Request>,
+    served: Option<Value>,
     /// Of `busy`.
     pub concurrency: usize,
     /// No more decode steps than this pass before all of `busy`'s first wave are decoding.
@@ -78,7 +85,9 @@ impl Workloads {
             pinned: pinned(draw, longest, vocab),
             sampled: sampled(draw, vocab),
             sharing: sharing(draw, longest, prefill_chunk, vocab),
+            heavy: heavy(draw, vocab),
             busy: Vec::new(),
+            served: draw.is_served().then(|| served::workload(draw, vocab)),
             concurrency,
             ramp: 0,
             has_events: draw.has(("events", "staged")),
@@ -112,6 +121,15 @@ impl Workloads {
             let sampling = sampling(draw, &mut dice, self.vocab).filter(|_| index % 3 == 1);
             self.busy.push(Request { sampling, ..Request::new(prompt, output) });
         }
+        if draw.has(("routing", "skewed")) {
+            // Equal tokens go to the same experts, and the others keep the rest of the experts in use.
+            let length = draw.size("skewed", &[256, 128, 512]);
+            let repeated = dice.between(0, self.vocab - 1);
+            let token =
+                |at| if at < length * 3 / 4 { repeated } else { dice.between(0, self.vocab - 1) };
+            let ids = Some((0..length).map(token).collect());
+            self.busy.push(Request { ids, ..Request::new(length, 2) });
+        }
     }
 
     /// The concurrency of the run whose cache is too small.
@@ -135,18 +153,18 @@ impl Workloads {
         let needed = |requests: &[Request]| -> usize {
             requests.iter().map(|request| request.length().next_multiple_of(BLOCK_TOKENS)).sum()
         };
-        [&self.pinned, &self.busy, &self.sampled, &self.sharing]
-            .map(|it| needed(it))
-            .into_iter()
-            .fold(0, usize::max)
+        let alone = if self.heavy.is_empty() { 0 } else { HEAVY_KV_TOKENS };
+        let together = [&self.pinned, &self.busy, &self.sampled, &self.sharing];
+        together.map(|it| needed(it)).into_iter().fold(alone, usize::max)
     }
 
     fn all(&self) -> impl Iterator<Item = &Request> {
-        self.pinned.iter().chain(&self.busy).chain(&self.sampled).chain(&self.sharing)
+        [&self.pinned, &self.busy, &self.sampled, &self.sharing, &self.heavy].into_iter().flatten()
     }
 
     pub fn longest(&self) -> usize {
-        self.all().map(Request::length).max().unwrap_or(0)
+        let served = self.served.as_ref().map_or(0, |_| served::LONGEST);
+        self.all().map(Request::length).fold(served, usize::max)
     }
 
     pub fn prompt_tokens(&self) -> usize {
@@ -171,7 +189,10 @@ impl Workloads {
             ]);
         }
         let mut files = vec![("pinned", self.file(&self.pinned)), ("busy", busy)];
-        for (name, requests) in [("sampled", &self.sampled), ("sharing", &self.sharing)] {
+        files.extend(self.served.clone().map(|file| ("served", file)));
+        for (name, requests) in
+            [("sampled", &self.sampled), ("sharing", &self.sharing), ("heavy", &self.heavy)]
+        {
             files.extend((!requests.is_empty()).then(|| (name, self.file(requests))));
         }
         files
@@ -226,6 +247,30 @@ fn sharing(draw: &Draw, longest: usize, chunk: usize, vocab: usize) -> Vec<Reque
         ..Request::new(prompt, output)
     };
     [first, longer, longer - 1, first].into_iter().zip(outputs).map(request).collect()
+}
+
+/// Half of the prompts end beside a block's edge, so that requests often need a new block together.
+fn heavy(draw: &Draw, vocab: usize) -> Vec<Request> {
+    if !draw.has(HEAVY_TRAFFIC) {
+        return Vec::new();
+    }
+    let mut dice = draw.dice("heavy");
+    let request = |index: usize| {
+        // The first wave is sure to decode together.
+        if index < HEAVY_CONCURRENCY {
+            return Request::new(1 + index, 36);
+        }
+        let prompt = match dice.flip() {
+            true => BLOCK_TOKENS * dice.between(1, 2) + dice.between(0, 4) - 2,
+            false => dice.between(1, 2 * BLOCK_TOKENS + 12),
+        };
+        Request {
+            seed: Some(dice.between(0, 3)),
+            sampling: sampling(draw, &mut dice, vocab).filter(|_| index % 4 == 1),
+            ..Request::new(prompt, dice.pick(&[1, 2, 3, 5, 9, 20, 36]))
+        }
+    };
+    (0..64).map(request).collect()
 }
 
 fn sampled(draw: &Draw, vocab: usize) -> Vec<Request> {

@@ -18,6 +18,19 @@ const UNDRAWN_FIELDS: [(&str, &str); 2] = [
     ("proofmark_seed", "only the covering set has seeded models"),
     ("proofmark_quantization", "it is for seeded models, and GGUF files have the same types"),
 ];
+/// Fields of a request or a generation config that need no draw, each with the reason.
+const UNDRAWN_SERVED_FIELDS: [(&str, &str); 10] = [
+    ("stop_strings", "checkpoint-meaning.md has it, with a real tokenizer"),
+    ("stop_token_ids", "the end-tokens rule sends it"),
+    ("ignore_eos", "the end-tokens rule sends it"),
+    ("n", "the text rule sends it"),
+    ("stream", "each request is sent with it and without"),
+    ("stream_options", "each stream has it"),
+    ("return_token_ids", "each request has it"),
+    ("return_tokens_as_token_ids", "each request has it"),
+    ("cache_salt", "it changes no answer"),
+    ("model", "it changes no answer"),
+];
 /// Flags that need no draw, each with the reason.
 const UNDRAWN_FLAGS: [(&str, &str); 8] = [
     ("model", "each case has its own"),
@@ -72,6 +85,26 @@ fn every_config_field_that_the_engine_reads_is_drawn() {
         readers,
         [CONFIG_READERS[0], CONFIG_READERS[1], "engine/src/checkpoint/variants.rs"]
     );
+}
+
+#[test]
+fn every_field_of_a_request_and_of_a_generation_config_is_drawn() {
+    let cases = cases();
+    let configs = cases.iter().map(|case| &case["model"]["text_files"]["generation_config"]);
+    let workloads = cases.iter().filter_map(|it| it["workloads"]["served"]["requests"].as_array());
+    let bodies = workloads.flatten().map(|request| &request["fields"]);
+    let mut undrawn = BTreeSet::new();
+    for (path, name, drawn) in [
+        ("engine/src/checkpoint/generation.rs", "GenerationConfig", keys(configs)),
+        ("engine/src/serve/body.rs", "Body", keys(bodies)),
+    ] {
+        let source = shipped_source(path);
+        let fields = source.split_once(&format!("pub struct {name} {{")).unwrap().1;
+        let lines = fields.lines().take_while(|line| *line != "}");
+        let read = lines.filter_map(|line| line.trim().strip_prefix("pub ")?.split(':').next());
+        undrawn.extend(read.filter(|field| !drawn.contains(*field)).map(String::from));
+    }
+    assert_eq!(undrawn, UNDRAWN_SERVED_FIELDS.map(|(name, _)| name.to_owned()).into());
 }
 
 #[test]
