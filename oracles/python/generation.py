@@ -117,7 +117,7 @@ def generate(
 
 
 def offsets(tokenizer: Any, prompt: list[int], text: str) -> list[int | None]:
-    """Where each token of an echo starts in its text, and then the answer. Some have no one place."""
+    """Where each token of an echo starts in its text, and then the answer, if it has one place."""
     starts = [tokenizer.decode(prompt[:count]) for count in range(len(prompt))]
     return [len(it) if text.startswith(it) else None for it in starts] + [len(text)]
 
@@ -155,7 +155,9 @@ def answer(
 def run(job: dict[str, Any]) -> None:
     for index, request in enumerate(job["requests"]):
         for name in sorted(request["fields"].keys() - {*FIELDS, "seed"}):
-            sys.exit(f"request {index} has the field `{name}`: the oracle knows {', '.join(FIELDS)}")
+            sys.exit(
+                f"request {index} has the field `{name}`: the oracle knows {', '.join(FIELDS)}"
+            )
     source = Path(job["model"])
     model = capture.load(source, torch.float32, "cpu")
     tokenizer = transformers.AutoTokenizer.from_pretrained(source)

@@ -120,20 +120,23 @@ pub fn draws(seed: u64, open: &BTreeSet<Pair>) -> Vec<Draw> {
             + usize::from(draw.is_served()) * SERVED_BYTES
             + Shape::of(draw).saved_bytes(draw)
     };
-    let sets = (0..SETS).map(|_| cover(open.clone(), &mut dice));
+    let is_saved = |pair: &Pair| simplest_with(*pair).is_some_and(|it| !it.has(SEEDED));
+    let saved = open.iter().copied().filter(is_saved).collect();
+    let sets = (0..SETS).map(|_| cover(open.clone(), &saved, &mut dice));
     sets.min_by_key(|set| set.iter().map(bytes).sum::<usize>()).expect("there is a set")
 }
 
-fn cover(mut open: BTreeSet<Pair>, dice: &mut Dice) -> Vec<Draw> {
+/// `saved` has the pairs that need a real file.
+fn cover(mut open: BTreeSet<Pair>, saved: &BTreeSet<Pair>, dice: &mut Dice) -> Vec<Draw> {
     let mut draws = Vec::new();
     while !open.is_empty() {
         // Real files have the least room, so their pairs go first.
-        let is_saved = |pair: &&Pair| simplest_with(**pair).is_some_and(|it| !it.has(SEEDED));
-        let hardest = Vec::from_iter(open.iter().filter(is_saved).copied());
+        let hardest = Vec::from_iter(open.intersection(saved).copied());
         let starts =
             if hardest.is_empty() { Vec::from_iter(open.iter().copied()) } else { hardest };
-        let tries = (0..TRIES).map(|_| grow(dice.pick(&starts), &open, dice));
-        let choices = tries.max_by_key(|it| gain(it, &open)).expect("there is a try");
+        let gain = |choices: &Choices| gain(choices, &open, saved);
+        let tries = (0..TRIES).map(|_| grow(dice.pick(&starts), gain, dice));
+        let choices = tries.max_by_key(gain).expect("there is a try");
         pairs(&choices).iter().for_each(|pair| _ = open.remove(pair));
         let scale = if choices.has(SEEDED) { Scale::Modest } else { Scale::Smallest };
         draws.push(within(Draw { choices, seed: dice.roll(), scale }, BUDGET));
@@ -143,32 +146,32 @@ fn cover(mut open: BTreeSet<Pair>, dice: &mut Dice) -> Vec<Draw> {
 
 /// Counts the open pairs that the choices have. Room in real files is scarce, so a pair that needs
 /// one counts for more.
-fn gain(choices: &Choices, open: &BTreeSet<Pair>) -> usize {
+fn gain(choices: &Choices, open: &BTreeSet<Pair>, saved: &BTreeSet<Pair>) -> usize {
     let weight = |pair: &Pair| match pair {
-        [first, second] if first == second => 40,
-        [("storage", level), _] if *level != SEEDED.1 => 10,
+        _ if saved.contains(pair) => 40,
+        [first, second] if first == second => 10,
         _ => 1,
     };
     pairs(choices).iter().filter(|pair| open.contains(*pair)).map(weight).sum()
 }
 
 /// Starts from one pair, and changes an axis or two at a time for as long as that covers more.
-fn grow(start: Pair, open: &BTreeSet<Pair>, dice: &mut Dice) -> Choices {
+fn grow(start: Pair, gain: impl Fn(&Choices) -> usize, dice: &mut Dice) -> Choices {
     let mut best = simplest_with(start).expect("an open pair is possible");
     let budget = BUDGET.max(cost(&smallest(&best)) * 5 / 4);
     let is_seeded = best.has(SEEDED);
     let alone = AXES.iter().flat_map(Axis::choices).map(|choice| [choice; 2]);
     let mut all = Vec::from_iter(alone.chain(FURTHER_PAIRS));
     all.sort_by_cached_key(|_| dice.roll());
-    let mut most = gain(&best, open);
+    let mut most = gain(&best);
     for [first, second] in all.iter().chain(&all) {
         let changed = best.with(*first).with(*second);
         let is_allowed = start.iter().all(|choice| changed.has(*choice))
             && changed.has(SEEDED) == is_seeded
             && can_be_committed(&changed)
             && cost(&smallest(&changed)) <= budget;
-        if is_allowed && gain(&changed, open) > most {
-            most = gain(&changed, open);
+        if is_allowed && gain(&changed) > most {
+            most = gain(&changed);
             best = changed;
         }
     }
