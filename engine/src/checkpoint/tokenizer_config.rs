@@ -66,12 +66,13 @@ impl TokenizerConfig {
             }
         };
         let name = settings.get("tokenizer_class").and_then(Value::as_str);
-        let class =
-            match name.filter(|_| model_type == "llama").map(|it| it.trim_end_matches("Fast")) {
-                Some("LlamaTokenizer") => Some(Class::Llama),
-                Some("GPT2Tokenizer") => Some(Class::Gpt2),
-                _ => None,
-            };
+        // For the other families, transformers overrules the class that the file names.
+        let is_heeded = model_type == "llama" || model_type.starts_with("qwen3");
+        let class = match name.filter(|_| is_heeded).map(|it| it.trim_end_matches("Fast")) {
+            Some("LlamaTokenizer") => Some(Class::Llama),
+            Some("GPT2Tokenizer") => Some(Class::Gpt2),
+            _ => None,
+        };
         let mut config = Self { settings, listed: BTreeMap::new(), class };
         let specials = Vec::from_iter(config.special_tokens().map(|token| token.content));
         let named = Vec::from_iter(config.named_tokens().map(|(_, token)| token.content));
