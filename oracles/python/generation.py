@@ -17,7 +17,8 @@ API_DEFAULTS = {"temperature": 1.0, "max_new_tokens": 16}
 # These fields are options of `generate`, by the names that it has for them.
 OPTIONS = {name: name for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")}
 OPTIONS |= {"max_tokens": "max_new_tokens", "min_tokens": "min_new_tokens"}
-FIELDS = [*OPTIONS, "presence_penalty", "frequency_penalty", "logit_bias", "echo", "logprobs"]
+FIELDS = [*OPTIONS, "presence_penalty", "frequency_penalty", "logit_bias", "stop_token_ids"]
+FIELDS += ["echo", "logprobs"]
 # A token is pinned only if it stays while the scores move by twice what the precise rule allows,
 # since a penalty can double an error, and the draw's number moves by more than rounding can.
 SCORE_NUDGE = 2e-3
@@ -86,7 +87,9 @@ def options_of(fields: dict[str, Any], defaults: dict[str, Any], prompt: int) ->
     biases = {tuple(ids): float(bias) for ids, bias in defaults.get("sequence_bias", [])}
     for token, bias in fields.get("logit_bias", {}).items():
         biases[int(token),] = biases.get((int(token),), 0.0) + bias
-    return options | {"sequence_bias": biases or None}
+    ends = torch.tensor(defaults.get("eos_token_id", [])).flatten().tolist()
+    ends += fields.get("stop_token_ids", [])
+    return options | {"sequence_bias": biases or None, "eos_token_id": ends or None}
 
 
 def generate(
@@ -112,7 +115,7 @@ def generate(
         return tokens[: chooser.first_near_tie], None
     stops = options.get("stop_strings")
     has_stop = stops and transformers.StopStringCriteria(tokenizer, stops)(made, None)
-    has_ended = torch.isin(made[0, -1], torch.tensor(options.get("eos_token_id", [])))
+    has_ended = tokens[-1] in (options["eos_token_id"] or [])
     return tokens, "stop" if has_stop or has_ended else "length"
 
 

@@ -10,7 +10,7 @@ use super::choices::{ALL_BLOCK_TYPES, EXPERTS, HEAVY_TRAFFIC};
 use super::draw::Draw;
 use super::served;
 use super::workloads::{
-    HEAVY_CONCURRENCY, HEAVY_KV_TOKENS, PINNED_CONCURRENCY, SAMPLED_CONCURRENCY,
+    HEAVY_CONCURRENCY, HEAVY_KV_TOKENS, PINNED_CONCURRENCY, QUEUED_CHUNK, SAMPLED_CONCURRENCY,
     SHARING_CONCURRENCY, Workloads,
 };
 use crate::plan::Rule;
@@ -175,6 +175,16 @@ impl Claims {
         let says = "They are the same bits in a small cache that an earlier job has used.";
         let runs = ["single", "crowded", "crowded-warm"];
         self.claim("crowded", says, json!({ "rule": "exact", "compare": "logits", "runs": runs }));
+
+        let settings = json!({
+            "slots": HEAVY_CONCURRENCY, "kv-tokens": HEAVY_CONCURRENCY * HEAVY_KV_TOKENS,
+            "prefix-cache": "on", "prefill-chunk": QUEUED_CHUNK,
+        });
+        self.run("queued", "heavy", HEAVY_CONCURRENCY, settings);
+        self.expect_some("queued", counter::CACHED_TOKENS);
+        let says = "They are the same bits when prompts that start alike are prefilled by turns.";
+        let runs = ["single", "queued"];
+        self.claim("queued", says, json!({ "rule": "exact", "compare": "logits", "runs": runs }));
     }
 
     fn add_served(&mut self, draw: &Draw) {

@@ -88,7 +88,7 @@ pub fn workload(draw: &Draw, vocab: usize) -> Value {
     let favoured = favoured(draw);
     // Prompts that start alike give the prefix cache something to find.
     let shared = Vec::from_iter((0..40).map(|_| dice.pick(&favoured)));
-    let request = |index: usize| {
+    let mut request = |index: usize| {
         let mut request = match index % 3 {
             0 => {
                 let words = (0..dice.between(1, 9)).map(|_| dice.pick(&WORDS));
@@ -100,7 +100,14 @@ pub fn workload(draw: &Draw, vocab: usize) -> Value {
         request["fields"] = fields(&mut dice, index / 3, &favoured);
         request
     };
-    let mut requests = Vec::from_iter((0..count).map(request));
+    let mut requests = Vec::from_iter((0..count).map(&mut request));
+    // Answers with end tokens of their own are short, so they get requests of their own.
+    for (index, least) in [6, 3, 0].into_iter().enumerate() {
+        let mut stopped = request(index);
+        stopped["fields"]["stop_token_ids"] = json!(favoured[index..][..4]);
+        stopped["fields"]["min_tokens"] = least.into();
+        requests.push(stopped);
+    }
     if draw.has(("limits", "roomy")) {
         let fields =
             json!({ "logit_bias": { END_TOKEN.to_string(): 100 }, "max_tokens": REACH - 1 });

@@ -20,6 +20,8 @@ pub const SAMPLED_CONCURRENCY: usize = 3;
 pub const HEAVY_CONCURRENCY: usize = 6;
 /// Any request of `heavy` fits in this, and no three of the longer ones do.
 pub const HEAVY_KV_TOKENS: usize = 7 * BLOCK_TOKENS;
+/// In chunks of this size, the longer prompts of `heavy` take several passes.
+pub const QUEUED_CHUNK: usize = 40;
 
 #[derive(Clone)]
 pub struct Request {
@@ -270,7 +272,13 @@ fn heavy(draw: &Draw, vocab: usize) -> Vec<Request> {
             ..Request::new(prompt, dice.pick(&[1, 2, 3, 5, 9, 20, 36]))
         }
     };
-    (0..64).map(request).collect()
+    let mut requests = Vec::from_iter((0..64).map(request));
+    // Long prompts that start alike and queue together keep finding what the others have just computed.
+    requests.extend((0..16).map(|index| Request {
+        seed: Some(4 + index / 8),
+        ..Request::new(dice.between(BLOCK_TOKENS + 1, 6 * BLOCK_TOKENS), dice.between(1, 3))
+    }));
+    requests
 }
 
 fn sampled(draw: &Draw, vocab: usize) -> Vec<Request> {

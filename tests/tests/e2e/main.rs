@@ -40,6 +40,7 @@ mod serve_answers;
 mod serve_cache;
 mod serve_lifetime;
 mod serve_responses;
+mod serve_schemas;
 mod serve_tools;
 mod sources;
 mod sweep;

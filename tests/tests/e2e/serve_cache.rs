@@ -41,6 +41,26 @@ fn a_second_turn_reuses_the_first_ones_prompt_and_gets_the_bits_of_a_cold_server
 }
 
 #[test]
+fn each_prompt_counts_once_in_the_usage_however_many_choices_it_has() {
+    let server = Server::start("");
+    let prompts = [40, 70, 100].map(|length| Vec::from_iter(length..2 * length));
+    prompts.iter().for_each(|prompt| _ = ask(&server, prompt, json!({})));
+    for (count, prompted, reused) in [(1, 40, 32), (2, 110, 96), (3, 210, 192)] {
+        for repeats in 1..=3 {
+            let body = json!({
+                "prompt": prompts[..count], "n": repeats, "max_tokens": 2, "ignore_eos": true,
+            });
+            let generated = 2 * count * repeats;
+            let expected = json!({
+                "prompt_tokens": prompted, "prompt_tokens_details": {"cached_tokens": reused},
+                "completion_tokens": generated, "total_tokens": prompted + generated,
+            });
+            assert_eq!(server.post(COMPLETE, &body)["usage"], expected, "a wrong usage");
+        }
+    }
+}
+
+#[test]
 fn the_metrics_count_what_the_clients_were_told() {
     let server = Server::start("");
     let prompt = Vec::from_iter(0..70);

@@ -44,12 +44,63 @@ fn its_items_are_the_thinking_the_text_and_the_calls_streamed_or_not() {
     }
 }
 
-#[test]
-fn its_input_is_the_prompt_of_the_same_chat() {
+/// Its prompts spell out every field of a chat.
+fn verbatim_server() -> Server {
     let model = byte_model();
     let template = "{{ messages | tojson(sort_keys=true) }}{{ tools | tojson }}";
     std::fs::write(model.path().join("chat_template.jinja"), template).unwrap();
-    let server = Server::on(model, "");
+    Server::on(model, "")
+}
+
+/// Returns an assistant's turn as a response's items, and as a chat's message.
+fn turn(has_thought: bool, has_spoken: bool, calls: usize) -> (Vec<Value>, Value) {
+    let mut items = Vec::new();
+    let mut message = json!({"role": "assistant"});
+    if has_thought {
+        let content = json!([{"type": "reasoning_text", "text": "Hm."}]);
+        items.push(json!({"type": "reasoning", "summary": [], "content": content}));
+        message["reasoning_content"] = "Hm.".into();
+    }
+    if has_spoken {
+        items.push(json!({"role": "assistant", "content": "So."}));
+        message["content"] = "So.".into();
+    }
+    let call = |number: usize| {
+        let id = format!("c{number}");
+        let function = json!({"name": "find", "arguments": format!("{{\"a\": {number}}}")});
+        items.push(with(function.clone(), json!({"type": "function_call", "call_id": id})));
+        json!({"id": id, "type": "function", "function": function})
+    };
+    if calls > 0 {
+        message["tool_calls"] = (0..calls).map(call).collect();
+    }
+    (items, message)
+}
+
+#[test]
+fn the_items_of_any_turn_are_one_message() {
+    let server = verbatim_server();
+    // The prefix cache vouches only for whole blocks, so this fills the last one.
+    let user = json!({"role": "user", "content": "x".repeat(32)});
+    for (has_thought, has_spoken) in [(false, false), (false, true), (true, false), (true, true)] {
+        for calls in usize::from(!has_spoken)..=3 {
+            let (items, message) = turn(has_thought, has_spoken, calls);
+            let messages = json!([user, message, user]);
+            let chat = server.post(CHAT, &json!({"messages": messages, "max_tokens": 1}));
+            let length = chat["usage"]["prompt_tokens"].as_u64().unwrap();
+            let input = Vec::from_iter([&user].into_iter().chain(&items).chain([&user]));
+            let body = json!({"input": input, "max_output_tokens": 1});
+            let usage = server.post(RESPONSES, &body)["usage"].take();
+            let found =
+                json!([usage["input_tokens"], usage["input_tokens_details"]["cached_tokens"]]);
+            assert_eq!(found, json!([length, (length - 1) / 32 * 32]), "a wrong prompt: {body}");
+        }
+    }
+}
+
+#[test]
+fn its_input_is_the_prompt_of_the_same_chat() {
+    let server = verbatim_server();
     let function =
         json!({"name": "find", "description": "Finds.", "parameters": {"type": "object"}});
     let call = json!({"name": "find", "arguments": "{\"b\": 1, \"a\": 2}"});

@@ -85,6 +85,40 @@ fn each_familys_calls_and_thinking_come_apart_streamed_or_not() {
 }
 
 #[test]
+fn a_string_argument_comes_back_as_it_was_written_in_each_format() {
+    let edges = ["", " ", "    ", "\t", "\n", "\n\n", "\r\n", "\"", "\\", "<", "é"];
+    let codes = edges.map(|edge| format!("{edge}a <b>{edge}c{edge}"));
+    let codes = Vec::from_iter(codes.iter().map(String::as_str).chain(edges));
+    let each = |write: fn(&str) -> String| Vec::from_iter(codes.iter().map(|code| write(code)));
+    let objects = each(|code| json!({"name": "find", "arguments": {"code": code}}).to_string());
+    let functions = each(|code| {
+        format!("<function=find>\n<parameter=code>\n{code}\n</parameter>\n</function>")
+    });
+    let tagged = |calls: &[String]| {
+        String::from_iter(calls.iter().map(|call| format!("<tool_call>\n{call}\n</tool_call>\n")))
+    };
+    let calls = Vec::from_iter(codes.iter().map(|code| json!(["find", {"code": code}])));
+    for (template, text) in [
+        (QWEN3, tagged(&objects)),
+        (QWEN35, format!("</think>{}", tagged(&functions))),
+        (LLAMA3, objects.join("; ")),
+        (GRANITE, format!("[{}]", objects.join(", "))),
+    ] {
+        check(template, &[&text], json!({}), json!(["", "", calls, "tool_calls"]));
+    }
+}
+
+#[test]
+fn a_mark_is_found_wherever_two_tokens_split_it() {
+    let text = "<think>Hm.</think>So.<tool_call>{\"name\": \"wait\"}</tool_call>";
+    let expected = json!(["Hm.", "So.", [["wait", {}]], "tool_calls"]);
+    // A piece of one byte would be a token twice over.
+    for split in 2..=text.find('{').unwrap() {
+        check(QWEN3, &<[&str; 2]>::from(text.split_at(split)), json!({}), expected.clone());
+    }
+}
+
+#[test]
 fn what_is_no_whole_call_of_a_given_tool_stays_text() {
     for (template, text) in [
         (QWEN3, "  Less <tool than <think> this \n"),

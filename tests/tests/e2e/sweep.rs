@@ -19,9 +19,8 @@ const UNDRAWN_FIELDS: [(&str, &str); 2] = [
     ("proofmark_quantization", "it is for seeded models, and GGUF files have the same types"),
 ];
 /// Fields of a request or a generation config that need no draw, each with the reason.
-const UNDRAWN_SERVED_FIELDS: [(&str, &str); 10] = [
+const UNDRAWN_SERVED_FIELDS: [(&str, &str); 9] = [
     ("stop_strings", "checkpoint-meaning.md has it, with a real tokenizer"),
-    ("stop_token_ids", "the end-tokens rule sends it"),
     ("ignore_eos", "the end-tokens rule sends it"),
     ("n", "the text rule sends it"),
     ("stream", "each request is sent with it and without"),
