@@ -24,11 +24,13 @@ fn a_model_that_is_absent_leaves_the_spec_as_it_was() {
 #[test]
 fn the_index_of_an_earlier_save_in_shards_is_left_out() {
     const INDEX: &str = "model.safetensors.index.json";
+    const SINGLE: &str = "specs/fixtures/models/qwen3-micro/model.safetensors";
     let project = with_spec(&relayed("other"));
     project.write(&format!("specs/fixtures/models/qwen3-micro/{INDEX}"), "{}");
-    project.proofmark("rehash campaign.md").exits(0);
-    assert!(project.read(SPEC).contains(INDEX));
-    project.write("specs/fixtures/models/qwen3-micro/model.safetensors", "");
+    project.write(SINGLE, "");
     project.proofmark("rehash campaign.md").exits(0);
     assert!(!project.read(SPEC).contains(INDEX));
+    std::fs::remove_file(project.path(SINGLE)).unwrap();
+    project.proofmark("rehash campaign.md").exits(0);
+    assert!(project.read(SPEC).contains(INDEX));
 }

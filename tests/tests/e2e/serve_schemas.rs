@@ -16,7 +16,8 @@ const KEYWORDS: [(&str, [bool; 3]); 4] = [
 #[test]
 fn a_bound_of_any_size_admits_just_the_numbers_within_it() {
     let lists = BOUNDS.map(|bound| [-1, 0, 1].map(|step| format!("[{}]", bound + step)));
-    let pieces = Vec::from_iter(lists.iter().flatten().map(String::as_str));
+    // The script's first piece outweighs any bias, so it is one that no schema here admits.
+    let pieces = Vec::from_iter(["no"].into_iter().chain(lists.iter().flatten().map(|it| &**it)));
     let server = Server::on(scripted_model(">", &pieces), "--kv-tokens=4096");
     // Each list is one token, which the bias makes the answer if the schema admits it.
     let admits = |items: &serde_json::Value, list: &str| {
