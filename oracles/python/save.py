@@ -74,7 +74,9 @@ def byte_fallback_tokenizer() -> Any:
 
 
 def save_text_files(folder: Path, tokenizer_config: Any, generation_config: Any) -> None:
-    is_llama = tokenizer_config["tokenizer_class"].startswith("Llama")
+    # A published Qwen2 that names Llama's class still has a byte-level vocabulary.
+    is_qwen2 = json.loads((folder / "config.json").read_text())["model_type"] == "qwen2"
+    is_llama = tokenizer_config["tokenizer_class"].startswith("Llama") and not is_qwen2
     tokenizer = byte_fallback_tokenizer() if is_llama else byte_level_tokenizer()
     tokenizer.save(str(folder / "tokenizer.json"), pretty=False)
     write_json(folder / "tokenizer_config.json", tokenizer_config | {"eos_token": END_TOKEN})

@@ -101,7 +101,7 @@ pub const AXES: &[Axis] = &[
     axis("served", &["no", "no-defaults", "greedy-defaults", "sampling-defaults"])
         .beside(&[SEEDED, SAFETENSORS])
         .unpaired(),
-    axis("tokenizer", &["own", "gpt2", "llama"]).beside(SERVED).unpaired(),
+    axis("tokenizer", &["own", "gpt2", "llama", "qwen"]).beside(SERVED).unpaired(),
     axis("graph", &["on", "off"]),
     axis("kernels", &["usual", "others"]),
 ];
@@ -123,9 +123,6 @@ const CONFLICTS: &[[Choice; 2]] = &[
     [SEEDED, ("nesting", "with-vision")],
     [GGUF, ("nesting", "with-vision")],
     [("tied-head", "stored"), ("head", "own")],
-    // transformers splits a Qwen2's text in Qwen's way, whatever its files say.
-    [("relative", "qwen2"), ("tokenizer", "gpt2")],
-    [("relative", "qwen2"), ("tokenizer", "llama")],
 ];
 const LLAMA: Choice = ("family", "llama");
 

@@ -32,7 +32,7 @@ pub type Pair = [Choice; 2];
 
 /// There is no room to pair every axis with every other. These are the choices that the code of an
 /// unpaired one depends on.
-const FURTHER_PAIRS: [Pair; 15] = [
+const FURTHER_PAIRS: [Pair; 16] = [
     [EXPERTS, ("wide-hidden", "thousands")],
     [EXPERTS, ("context", "splits")],
     [EXPERTS, ("kernels", "others")],
@@ -48,6 +48,7 @@ const FURTHER_PAIRS: [Pair; 15] = [
     [("served", "sampling-defaults"), ("prefix-cache", "on")],
     [("tokenizer", "gpt2"), ("family", "qwen3.5")],
     [("tokenizer", "llama"), ("family", "qwen3")],
+    [("tokenizer", "qwen"), ("family", "qwen3")],
 ];
 
 fn pairs(choices: &Choices) -> Vec<Pair> {

@@ -26,9 +26,6 @@ const NEEDS: &[(Choice, &str)] = &[
     (("sampling", "filtered"), capability::SAMPLING),
     (("events", "staged"), capability::EVENTS),
     (("prefix-cache", "on"), capability::PREFIX_CACHE),
-    (SERVED[0], capability::SERVE),
-    (SERVED[1], capability::SERVE),
-    (SERVED[2], capability::SERVE),
     (("graph", "on"), capability::DECODE_GRAPH),
 ];
 /// An engine without the full interface is asked only for prompts, one at a time.
@@ -164,11 +161,12 @@ impl<'p> Swept<'p> {
 
     /// Leaves out what its handshake does not offer.
     pub fn exclude_by_capability(&self, hello: &Hello, excluded: &mut Excluded) {
-        for (choice, needed) in NEEDS {
-            let goes_without_saying = *choice == GGUF && self.adapter() == Adapter::LlamaCpp
+        let served = SERVED.iter().map(|choice| (*choice, capability::SERVE));
+        for (choice, needed) in NEEDS.iter().copied().chain(served) {
+            let goes_without_saying = choice == GGUF && self.adapter() == Adapter::LlamaCpp
                 || choice.0 == "graph" && !self.has_full_interface();
-            if !hello.capabilities.contains(*needed) && !goes_without_saying {
-                excluded.entry(*choice).or_insert(format!("the engine lacks `{needed}`"));
+            if !hello.capabilities.contains(needed) && !goes_without_saying {
+                excluded.entry(choice).or_insert(format!("the engine lacks `{needed}`"));
             }
         }
     }

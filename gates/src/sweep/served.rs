@@ -18,8 +18,8 @@ pub const REACH: usize = 4200;
 const END_TOKEN: usize = 0;
 /// Every drawn tokenizer has this many tokens, and the first few are special.
 const TEXT_TOKENS: std::ops::RangeInclusive<usize> = 3..=255;
-const WORDS: [&str; 10] =
-    ["the", " the", " rate", "  ", " é", "語本", " 🦀", "\n", "<|endoftext|>", " 12"];
+const WORDS: [&str; 11] =
+    ["the", " the", " rate", "  ", " é", "e\u{301}", "語本", " 🦀", "\n", "<|endoftext|>", " 12"];
 
 /// What `oracles/python/save.py` writes beside the weights.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -34,6 +34,7 @@ impl TextFiles {
         let mut tokenizer_config = json!({ "tokenizer_class": match draw.level("tokenizer") {
             "gpt2" => "GPT2Tokenizer",
             "llama" => "LlamaTokenizerFast",
+            "qwen" => "Qwen2Tokenizer",
             _ => "PreTrainedTokenizerFast",
         } });
         let is_rebuilt = !draw.has(("tokenizer", "own"));
