@@ -16,7 +16,14 @@ FAMILIES = {
     "mistral": {"sliding_window": None},
     "qwen2": {},
     "qwen3": {},
-    "qwen3_5_text": {"layer_types": ["full_attention"]},
+    "qwen3_5_text": {
+        "layer_types": ["full_attention"],
+        "linear_num_key_heads": 1,
+        "linear_num_value_heads": 1,
+        "linear_key_head_dim": 32,
+        "linear_value_head_dim": 32,
+        "linear_conv_kernel_dim": 4,
+    },
 }
 CLASSES = [
     {"tokenizer_class": None},

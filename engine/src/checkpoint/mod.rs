@@ -15,6 +15,7 @@ mod seeded;
 mod shards;
 mod tensor;
 mod tensor_index;
+mod tokenizer_class;
 mod tokenizer_config;
 mod variants;
 
@@ -160,7 +161,7 @@ impl Checkpoint {
         tokenizer.with_padding(None).with_truncation(None).map_err(bad)?;
         if let Some(beside) = beside {
             let mut beside = Folder::at(&beside);
-            TokenizerConfig::read(&mut beside, self.config.model_type)?.apply(&mut tokenizer);
+            TokenizerConfig::read(&mut beside)?.apply(&mut tokenizer);
             self.tokenizer_config = beside.digest()?;
         }
         Ok(Some(tokenizer))

@@ -4,10 +4,11 @@ use std::collections::BTreeMap;
 
 use proofmark_protocol::input::DOCUMENT_BYTES;
 use serde::Deserialize;
-use serde_json::{Map, Value, json};
-use tokenizers::{AddedToken, ModelWrapper, NormalizerWrapper, PreTokenizerWrapper, Tokenizer};
+use serde_json::{Map, Value};
+use tokenizers::{AddedToken, Tokenizer};
 
 use super::Folder;
+use super::tokenizer_class::Class;
 use crate::Result;
 
 const CONFIG: &str = "tokenizer_config.json";
@@ -18,13 +19,6 @@ pub const FILES: [&str; 3] = [CONFIG, SPECIAL_TOKENS, ADDED_TOKENS];
 /// New tokens get their ids in this order, and those with other names follow.
 const USUAL_NAMES: [&str; 7] =
     ["bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"];
-
-/// The classes for which transformers keeps only the vocabulary of tokenizer.json, and builds the rest anew.
-#[derive(Clone, Copy, PartialEq)]
-enum Class {
-    Llama,
-    Gpt2,
-}
 
 pub struct TokenizerConfig {
     pub settings: Map<String, Value>,
@@ -45,7 +39,7 @@ fn token(given: &Value, is_special: bool) -> Option<AddedToken> {
 }
 
 impl TokenizerConfig {
-    pub fn read(folder: &mut Folder, model_type: &str) -> Result<Self> {
+    pub fn read(folder: &mut Folder) -> Result<Self> {
         let mut optional = |name| match folder.has(name) {
             true => {
                 // Python writes a limit that is no limit so, which is not JSON.
@@ -66,13 +60,10 @@ impl TokenizerConfig {
             }
         };
         let name = settings.get("tokenizer_class").and_then(Value::as_str);
-        // For the other families, transformers overrules the class that the file names.
-        let is_heeded = model_type == "llama" || model_type.starts_with("qwen3");
-        let class = match name.filter(|_| is_heeded).map(|it| it.trim_end_matches("Fast")) {
-            Some("LlamaTokenizer") => Some(Class::Llama),
-            Some("GPT2Tokenizer") => Some(Class::Gpt2),
-            _ => None,
-        };
+        let class = Class::of(&folder.path, name);
+        for (name, token) in class.iter().flat_map(|class| class.default_tokens()) {
+            settings.entry(name).or_insert(token.into());
+        }
         let mut config = Self { settings, listed: BTreeMap::new(), class };
         let specials = Vec::from_iter(config.special_tokens().map(|token| token.content));
         let named = Vec::from_iter(config.named_tokens().map(|(_, token)| token.content));
@@ -107,7 +98,9 @@ impl TokenizerConfig {
     }
 
     pub fn apply(&self, tokenizer: &mut Tokenizer) {
-        self.rebuild(tokenizer);
+        if let Some(class) = self.class {
+            class.rebuild(tokenizer, self.flag("add_prefix_space"), self.flag("legacy"));
+        }
         let own = tokenizer.get_added_tokens_decoder();
         let is_new = |token: &&AddedToken| own.values().all(|it| it != *token);
         let mut added = Vec::from_iter(self.listed.values().filter(is_new).cloned());
@@ -121,39 +114,4 @@ impl TokenizerConfig {
         }
         tokenizer.set_encode_special_tokens(self.flag("split_special_tokens") == Some(true));
     }
-
-    /// A vocabulary that is not of its class's kind is left alone, since transformers would garble its text.
-    fn rebuild(&self, tokenizer: &mut Tokenizer) {
-        let has_byte_fallback =
-            matches!(tokenizer.get_model(), ModelWrapper::BPE(it) if it.byte_fallback);
-        let is_spaced = self.flag("add_prefix_space");
-        let splitting = match self.class {
-            Some(Class::Gpt2) if !has_byte_fallback => json!({
-                "type": "ByteLevel", "add_prefix_space": is_spaced == Some(true), "trim_offsets": true,
-            }),
-            Some(Class::Llama) if has_byte_fallback => {
-                let is_spaced = is_spaced != Some(false);
-                let scheme = match self.flag("legacy") {
-                    _ if !is_spaced => "never",
-                    Some(true) => "always",
-                    _ => "first",
-                };
-                let decoder = json!({ "type": "Sequence", "decoders": [
-                    { "type": "Replace", "pattern": { "String": "▁" }, "content": " " },
-                    { "type": "ByteFallback" },
-                    { "type": "Fuse" },
-                    { "type": "Strip", "content": " ", "start": u8::from(is_spaced), "stop": 0 },
-                ] });
-                tokenizer.with_decoder(Some(part::<tokenizers::DecoderWrapper>(&decoder)));
-                json!({ "type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": false })
-            }
-            _ => return,
-        };
-        tokenizer.with_normalizer(None::<NormalizerWrapper>);
-        tokenizer.with_pre_tokenizer(Some(part::<PreTokenizerWrapper>(&splitting)));
-    }
-}
-
-fn part<T: serde::de::DeserializeOwned>(description: &Value) -> T {
-    serde_json::from_str(&description.to_string()).expect("it is a part of a tokenizer")
 }

@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 use tokenizers::Tokenizer;
 
 use super::Metadata;
+use crate::checkpoint::tokenizer_class::{self, MARKS, sentencepiece_decoder, words};
 
 /// Token types.
 const UNKNOWN: u8 = 2;
@@ -54,30 +55,25 @@ pub fn tokenizer(metadata: &Metadata) -> Result<Option<Tokenizer>, String> {
 
 /// Also returns whether such a tokenizer starts a text with a token of its own by default.
 fn byte_level(fields: &Fields) -> Result<(Value, bool), String> {
-    let bytes = |splits: bool| json!({ "type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": splits });
-    let words = |marks: &str, digits: &str| {
-        let pattern = format!(
-            r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?[\p{{L}}{marks}]+|\p{{N}}{digits}| ?[^\s\p{{L}}{marks}\p{{N}}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-        );
-        json!([{ "type": "Split", "pattern": { "Regex": pattern }, "behavior": "Isolated", "invert": false }, bytes(false)])
-    };
+    let bytes = tokenizer_class::byte_level(false, true);
     let name: &str = fields.require("pre")?;
     let is_llama = ["llama-bpe", "llama3", "llama-v3"].contains(&name);
-    let steps = match name {
-        "gpt-2" => json!([bytes(true)]),
+    let splitting = match name {
+        "gpt-2" => bytes.clone(),
         "smollm" | "refact" | "starcoder" => {
-            json!([{ "type": "Digits", "individual_digits": true }, bytes(true)])
+            let digits = json!({ "type": "Digits", "individual_digits": true });
+            json!({ "type": "Sequence", "pretokenizers": [digits, bytes] })
         }
-        "qwen2" | "deepseek-r1-qwen" => words("", ""),
-        "qwen35" => words(r"\p{M}", ""),
-        _ if is_llama => words("", "{1,3}"),
+        "qwen2" | "deepseek-r1-qwen" => words("", "", false),
+        "qwen35" => words(MARKS, "", false),
+        _ if is_llama => words("", "{1,3}", false),
         _ => return Err(format!("its pre-tokenizer `{name}` is not one that this engine knows")),
     };
     let merges: Vec<&str> = fields.require("merges")?;
     let json = json!({
         "model": { "type": "BPE", "merges": merges, "ignore_merges": is_llama },
-        "pre_tokenizer": { "type": "Sequence", "pretokenizers": steps },
-        "decoder": bytes(true),
+        "pre_tokenizer": splitting,
+        "decoder": bytes,
     });
     Ok((json, is_llama))
 }
@@ -96,17 +92,12 @@ fn sentencepiece(
     });
     let merges = cuts.filter(|(left, right)| ids.contains_key(left) && ids.contains_key(right));
     let spaced = fields.get("add_space_prefix")?.unwrap_or(true);
-    let replace = |from: &str, to: &str| json!({ "type": "Replace", "pattern": { "String": from }, "content": to });
+    let spaces = json!({ "type": "Replace", "pattern": { "String": " " }, "content": "▁" });
     let prefix = spaced.then(|| json!({ "type": "Prepend", "prepend": "▁" }));
     Ok(json!({
         "model": { "type": "BPE", "merges": Vec::from_iter(merges), "byte_fallback": true },
-        "normalizer": { "type": "Sequence", "normalizers": Vec::from_iter(prefix.into_iter().chain([replace(" ", "▁")])) },
-        "decoder": { "type": "Sequence", "decoders": [
-            replace("▁", " "),
-            { "type": "ByteFallback" },
-            { "type": "Fuse" },
-            { "type": "Strip", "content": " ", "start": u8::from(spaced), "stop": 0 },
-        ] },
+        "normalizer": { "type": "Sequence", "normalizers": Vec::from_iter(prefix.into_iter().chain([spaces])) },
+        "decoder": sentencepiece_decoder(spaced),
     }))
 }
 
