@@ -65,6 +65,7 @@ pub struct RowDistances {
 pub struct LayerOracle {
     python: PathBuf,
     torch_device: String,
+    has_one_thread: bool,
     process: Option<Process>,
 }
 
@@ -77,7 +78,13 @@ struct Process {
 impl LayerOracle {
     /// Python is not started until it is first needed.
     pub fn new(python: &Path, torch_device: &str) -> Self {
-        Self { python: python.into(), torch_device: torch_device.into(), process: None }
+        let torch_device = torch_device.into();
+        Self { python: python.into(), torch_device, has_one_thread: false, process: None }
+    }
+
+    /// For small models, when several oracles run at once. With a thread for each core, they would all wait for one another.
+    pub fn with_one_thread(self) -> Self {
+        Self { has_one_thread: true, ..self }
     }
 
     pub fn measure(&mut self, job: &TapsJob) -> Result<Distances> {
@@ -104,6 +111,9 @@ impl LayerOracle {
         let script = crate::python::unpack(scripts.path())?.join("layers.py");
         let mut command = Command::new(&self.python);
         command.arg(script).arg(&self.torch_device).stdin(Stdio::piped()).stdout(Stdio::piped());
+        if self.has_one_thread {
+            command.env("OMP_NUM_THREADS", "1");
+        }
         // transformers' GGUF reader draws bars of its own, whatever its logging is told.
         let mut child = command.env("TQDM_DISABLE", "1").spawn()?;
         let replies = BufReader::new(child.stdout.take().expect("it is piped"));

@@ -107,6 +107,11 @@ impl Project {
         self.root.join("target/proofmark")
     }
 
+    /// Whether this spec is a sweep's case.
+    pub fn is_generated(&self, spec: &str) -> bool {
+        self.root.join(spec).starts_with(self.output())
+    }
+
     pub fn git(&self) -> Git<'_> {
         Git(&self.root)
     }

@@ -65,8 +65,8 @@ pub struct Lab<'a> {
 impl<'a> Lab<'a> {
     pub fn open(project: &'a Project, spec: &str, placement: &Placement) -> Result<Self> {
         // A sweep's case must reproduce, even if `[sweep.kills]` names no mutant for it.
-        let is_generated = project.root.join(spec).starts_with(project.output());
-        let mutants = if is_generated { Mutants::Optional } else { Mutants::Required };
+        let mutants =
+            if project.is_generated(spec) { Mutants::Optional } else { Mutants::Required };
         Self::open_with(project, spec, placement, mutants)
     }
 

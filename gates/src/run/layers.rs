@@ -122,7 +122,12 @@ impl Lab<'_> {
             // A bare name is looked for on the path, and anything else from the project's root.
             let is_path = python.program.contains('/');
             let root = if is_path { &self.project.root } else { Path::new("") };
-            LayerOracle::new(&root.join(&python.program), &python.torch_device)
+            let oracle = LayerOracle::new(&root.join(&python.program), &python.torch_device);
+            if self.project.is_generated(&self.plan.spec) {
+                oracle.with_one_thread()
+            } else {
+                oracle
+            }
         });
         let model = self.plan.engine(trial).model;
         let layers = recording.measure(self.project, model, hello, (&answer, &spans), oracle);

@@ -23,7 +23,8 @@ impl Explainer {
 
     /// Returns the outcome as it is, unless some place in the model is at fault.
     pub fn examine(&self, lab: &Lab, subject: Subject, passed: Outcome) -> Result<Outcome> {
-        let mut oracle = self.idle.take().unwrap_or_else(|| LayerOracle::new(&self.python, "cpu"));
+        let fresh = || LayerOracle::new(&self.python, "cpu").with_one_thread();
+        let mut oracle = self.idle.take().unwrap_or_else(fresh);
         let explanation = explain_spec(lab, None, subject, &mut oracle)?;
         self.idle.give_back(Some(oracle));
         let Some(fault) = explanation.fault else {
