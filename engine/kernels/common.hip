@@ -14,6 +14,7 @@ struct Picked { u32 top; float top_logit, mass, forced_logit; };
 
 DEVICE u32 wave() { return same_in_wave(thread_index() / 32); }
 DEVICE u32 smaller(u32 a, u32 b) { return b < a ? b : a; }
+DEVICE u32 take_ticket(u32* counter) { return fetch_add(counter, 1); }
 DEVICE float larger(float a, float b) { return b > a ? b : a; }
 DEVICE float shuffle_xor(float x, u32 mask) { return float_of(shuffle_xor(bits_of(x), mask)); }
 DEVICE float exponential(float x) { return power_of_two(x * LOG2_E); }

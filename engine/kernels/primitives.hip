@@ -89,7 +89,7 @@ DEVICE u32 rotated_left(u32 word, u32 bits) { return word << bits % 32 | word >>
 DEVICE Part load_once(const Part* part) { return __builtin_nontemporal_load(part); }
 DEVICE u32 load_once(const u32* word) { return __builtin_nontemporal_load(word); }
 DEVICE Part load_streamed(const Part* part) { return *part; }
-DEVICE u32 take_ticket(u32* counter) { return __atomic_fetch_add(counter, 1, __ATOMIC_RELAXED); }
+DEVICE u32 fetch_add(u32* counter, u32 amount) { return __atomic_fetch_add(counter, amount, __ATOMIC_RELAXED); }
 DEVICE void device_fence() { __builtin_amdgcn_fence(__ATOMIC_SEQ_CST, "agent"); }
 // The compiler moves no instruction past this.
 DEVICE void keep_order() { __builtin_amdgcn_sched_barrier(0); }
@@ -290,7 +290,7 @@ DEVICE u32 pick_bytes(u32 low, u32 high, u32 indices) {
   return __byte_perm(low, high, __byte_perm(indices | indices >> 4, 0, 0x4420));
 }
 DEVICE u32 rotated_left(u32 word, u32 bits) { return __funnelshift_l(word, word, bits); }
-DEVICE u32 take_ticket(u32* counter) { return atomicAdd(counter, 1); }
+DEVICE u32 fetch_add(u32* counter, u32 amount) { return atomicAdd(counter, amount); }
 DEVICE void device_fence() { __threadfence(); }
 DEVICE void keep_order() {}
 DEVICE void block_sync() { __syncthreads(); }

@@ -2,15 +2,19 @@
 //
 // Tiling: one block to a row. Both filters and the draw are searches for a threshold, two bits in
 // each pass. They go over a shortlist of the likeliest tokens, if that holds all that the filters
-// keep. Without one, the draw first finds the wave whose slice of the row it falls in.
+// keep. Without one, top-p first finds its bin of a histogram, and the draw the wave whose slice of the
+// row it falls in.
 // Order: weights are integers, so no sum depends on its order, nor on that of the shortlist.
-// Bytes: the row once without filters, two or three times with a shortlist, and else 17 times more
-// for each filter.
+// Bytes: the row once without filters, and two or three times with a shortlist. Without one, top-p
+// reads it three times more, and top-k 16 times.
 
 constexpr u32 WAVES = THREADS / 32, ROOM = 2 * THREADS;
 
 struct Sums { u64 of[3]; };
 struct Item { u32 key, weight; };
+struct Bin { u32 key; u64 weight; };
+// The two halves of each bin's weight.
+struct Histogram { u32 low[THREADS], high[THREADS]; };
 
 // Rises with the logit.
 DEVICE u32 rank_of(float logit) {
@@ -36,7 +40,7 @@ DEVICE Sums weigh(Sums* waves, u32 count, u32 first, u32 step, Items item_of) {
   Sums sums = {};
 #pragma unroll 8
   for (u32 index = thread_index(); index < count; index += THREADS) {
-    const Item item = item_of(index);
+    const auto item = item_of(index);
 #pragma unroll
     for (u32 i = 0; i < 3; i++) sums.of[i] += item.key >= first + i * step ? item.weight : 0;
   }
@@ -85,6 +89,35 @@ DEVICE u32 shortlist(Sums* waves, const float* logits, u32 vocab, u32 wanted, u3
   return *length;
 }
 
+// As `threshold` over the whole row. It searches only the tokens of the bin in which that lies, if `list` has room
+// for them. A token's bin rises with its key.
+template <class Items, class Bins>
+DEVICE u32 threshold_by_bins(Sums* waves, u32 vocab, u64 needed, Items item_of, Bins bin_of, u32* list, u32* length) {
+  SHARED Histogram histogram;
+  block_sync();
+  histogram.low[thread_index()] = histogram.high[thread_index()] = 0;
+  if (thread_index() == 0) *length = 0;
+  block_sync();
+#pragma unroll 8
+  for (u32 token = thread_index(); token < vocab; token += THREADS) {
+    const u32 weight = item_of(token).weight, bin = bin_of(token);
+    if (weight > 0 && fetch_add(histogram.low + bin, weight) > ~weight) fetch_add(histogram.high + bin, 1);
+  }
+  block_sync();
+  auto own_bin = [&](u32 bin) { return Bin{bin, u64(histogram.high[bin]) << 32 | histogram.low[bin]}; };
+  const u32 found = threshold(waves, THREADS, 10, needed, own_bin);
+  const u64 above = weigh(waves, THREADS, found + 1, 0, own_bin).of[0];
+#pragma unroll 8
+  for (u32 token = thread_index(); token < vocab; token += THREADS) {
+    const u32 at = bin_of(token) == found ? take_ticket(length) : ROOM;
+    if (at < ROOM) list[at] = token;
+  }
+  block_sync();
+  const bool listed = *length <= ROOM;
+  return threshold(waves, listed ? *length : vocab, 32, listed ? needed - above : needed,
+                   [&](u32 index) { return item_of(listed ? list[index] : index); });
+}
+
 KERNEL(THREADS) sample(const Output* outputs, u32 vocab, const float* all_logits, Picked* picks) {
   SHARED Sums waves[WAVES];
   SHARED u64 slices[WAVES];
@@ -99,11 +132,13 @@ KERNEL(THREADS) sample(const Output* outputs, u32 vocab, const float* all_logits
   bool listed = false;
   u32 first = 0, count = vocab, least = 0;
   auto token_at = [&](u32 index) { return listed ? list[index] : first + index; };
+  auto exponent_of = [&](u32 token) { return (logits[token] - picked.top_logit) * draw.inverse_temperature * LOG2_E; };
   auto item_of = [&](u32 token) {
-    const float below = logits[token] - picked.top_logit;
-    const float weight = power_of_two(below * draw.inverse_temperature * LOG2_E);
+    const float weight = power_of_two(exponent_of(token));
     return Item{rank_of(logits[token]), u32(weight * (1 << 30))};
   };
+  // The bins span 32 powers of two, and a token below them has no weight.
+  auto bin_of = [&](u32 token) { return u32(maximum(exponent_of(token) * (THREADS / 32) + (THREADS - 1), 0)); };
   auto weighed = [&](u32 index) { return item_of(token_at(index)); };
   auto counted = [&](u32 index) { return Item{rank_of(logits[token_at(index)]), 1}; };
   auto mass = [&] { return weigh(waves, count, least, 0, weighed).of[0]; };
@@ -122,7 +157,11 @@ KERNEL(THREADS) sample(const Output* outputs, u32 vocab, const float* all_logits
   }
   if (has_k) least = threshold(waves, count, 32, draw.top_k, counted);
   if (has_k && has_p) whole = mass();
-  if (has_p) least = threshold(waves, count, 32, share(whole, draw.top_p), weighed);
+  if (has_p) {
+    const u64 nucleus = share(whole, draw.top_p);
+    least = listed ? threshold(waves, count, 32, nucleus, weighed)
+                   : threshold_by_bins(waves, vocab, nucleus, item_of, bin_of, list, &length);
+  }
 
   u64 needed = listed ? share(mass(), draw.uniform) : 0;
   if (!listed) {

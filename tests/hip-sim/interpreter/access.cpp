@@ -176,7 +176,7 @@ void add_shared_accesses(Opcodes& all) {
   all["ds_bpermute_b32"] = {permute, {"offset"}, SHARED};
 }
 
-// Only the forms that return the old value. To the check for races they are reads: they may meet each
+// To the check for races these are reads: they may meet each
 // other, but no plain store.
 void add_atomics(Opcodes& all) {
   const auto add = [](Wave& wave, const Instruction& it, int lane, char* place) {
@@ -197,6 +197,13 @@ void add_atomics(Opcodes& all) {
     wave.issue(SHARED, it.operands[0]);
   };
   all["global_atomic_add_u32"] = {in_device, {"offset"}, VECTOR_LOADS};
+  const Handler with_no_result = [](Wave& wave, const Instruction& it) {
+    each_lane(wave.exec(), [&](int lane) {
+      *(u32*)shared_bytes<false, 4>(wave, it, wave.vector(it.operands[0])[lane] + it.offset) += wave.vector(it.operands[1])[lane];
+    });
+    wave.issue(SHARED);
+  };
+  all["ds_add_u32"] = {with_no_result, {"offset"}};
   all["ds_add_rtn_u32"] = {in_shared, {"offset"}, SHARED};
 }
 
