@@ -2,7 +2,8 @@
 //
 // Tiling: a sequence is cut into splits of WAVES cache blocks, one block to a wave. `spread`
 // thread blocks share the splits of one row and KV head, and the last to finish combines them.
-// Order: waves within a split, then splits, each in order. Neither depends on `spread`.
+// Any further waves, up to ALL_WAVES, only help with the queries and the combining.
+// Order: waves within a split, then splits, each in order. Neither depends on `spread` or ALL_WAVES.
 // Bytes: each key and value once. Those of a single split are fetched into L2 while the kernel before ends.
 // For longer sequences that is slower on an H100.
 //
@@ -15,7 +16,7 @@
 #define FUSED_ARGUMENTS
 #endif
 
-constexpr u32 THREADS = 32 * WAVES;
+constexpr u32 THREADS = 32 * ALL_WAVES;
 constexpr u32 SPLIT_TOKENS = WAVES * BLOCK_TOKENS;
 constexpr int PAGE_BYTES = BLOCK_TOKENS * SIZE * sizeof(Cached);
 // A partial result: the mixed values of one head, then its peak and its mass.
@@ -143,6 +144,7 @@ KERNEL(THREADS) attend_decode(const Row* rows, const u32* tables, u32 table_widt
 
   // The page of this wave's block in a split, and how many of its keys exist.
   u64 page = 0;
+  const bool attends = ALL_WAVES == WAVES || wave() < WAVES;
   auto find = [&](u32 split) {
     const u32 block = split * WAVES + wave();
     const int left = int(row.length) - int(block * BLOCK_TOKENS);
@@ -150,14 +152,14 @@ KERNEL(THREADS) attend_decode(const Row* rows, const u32* tables, u32 table_widt
     page = cache_page(tables[row.table * table_width + block], kv_head, KV_HEADS, SIZE);
     return left;
   };
-  int left = find(block_index() % spread);
+  int left = attends ? find(block_index() % spread) : 0;
   if (left > 0 && splits == 1) prefetch_bytes<PAGE_BYTES>(keys + page), prefetch_bytes<PAGE_BYTES>(values + page);
   release_next();
 
   u16* query_tiles = (u16*)query_parts;
 #ifdef ROTARY
   const bool has_last_split = (splits - 1) % spread == block_index() % spread;
-  for (u32 own = wave(); own < (has_last_split ? GROUP + 2 : GROUP); own += WAVES) {
+  for (u32 own = wave(); own < (has_last_split ? GROUP + 2 : GROUP); own += ALL_WAVES) {
     const u32 head = own < GROUP ? kv_head * GROUP + own : HEADS + (own - GROUP) * KV_HEADS + kv_head;
     rotate_head(ROTARY, row, index, head, keys, values,
                 [&](u32 dimension, float value) { query_tiles[tiled(own, dimension, SIZE)] = narrow(value); });
@@ -181,7 +183,7 @@ KERNEL(THREADS) attend_decode(const Row* rows, const u32* tables, u32 table_widt
   for (u32 split = block_index() % spread; split < splits; split += spread) {
     block_sync();
 #pragma unroll 1
-    for (u32 slice = 0; slice < SIZE; slice += SLICE) {
+    for (u32 slice = 0; attends && slice < SIZE; slice += SLICE) {
       Attended block = {FLOOR};
       if (left > 0)
         block = attend_block(exchanges[wave()], query_tiles, keys + page, values + page + slice * BLOCK_TOKENS, left);

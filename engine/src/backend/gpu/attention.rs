@@ -94,16 +94,20 @@ pub fn decode(op: &Attend, rope: Option<&Rope>, rows: usize, plan: &LaunchPlan) 
     let waves = (4096 / (group * heads.size).max(4 * heads.size)).clamp(1, 8);
     let pairs = rows * heads.kv;
     let splits = op.table_width.div_ceil(waves);
-    // An NVIDIA processor holds two blocks. A few rows fill them once, and many need short blocks to end together.
-    let blocks = match is_amd(&plan.architecture) {
-        true => ATTENTION_BLOCKS,
-        false if 2 * pairs <= plan.processors => 2 * plan.processors,
-        false => 16 * plan.processors,
+    // An NVIDIA processor holds two blocks, or one that has helping waves. A few rows fill them once, and
+    // many need short blocks to end together.
+    let (blocks, all_waves) = match is_amd(&plan.architecture) {
+        true => (ATTENTION_BLOCKS, waves),
+        false if 2 * pairs > plan.processors => (16 * plan.processors, waves),
+        false if waves < 8 => (plan.processors, 8),
+        false => (2 * plan.processors, waves),
     };
     let spread = (blocks / pairs).clamp(1, splits);
     let entry = if rope.is_some() { Entry::RopeAndAttend } else { Entry::AttendDecode };
     let launch = start(op, entry, Phase::Decode, waves, pairs * spread);
     let launch = Launch {
+        kernel: launch.kernel.with([("ALL_WAVES", all_waves)]),
+        threads: 32 * all_waves,
         workspace_bytes: [pairs * splits * group * (heads.size + 2) * 4, pairs * 4],
         ..launch.with(spread).with(Argument::Partials).with(Argument::Tickets)
     };
