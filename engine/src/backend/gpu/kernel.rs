@@ -24,7 +24,8 @@ pub enum Entry {
     AttendPipelined,
     AttendDecode,
     RopeAndAttend,
-    Delta,
+    DeltaPrefill,
+    DeltaDecode,
     Route,
     Dispatch,
     RouteAndDispatch,
@@ -76,6 +77,7 @@ impl Kernel {
         let pipeline = || include_str!("../../../kernels/pipeline.hip");
         let rotary = || include_str!("../../../kernels/rotary.hip");
         let attend_decode = || include_str!("../../../kernels/attend_decode.hip");
+        let delta = || include_str!("../../../kernels/delta.hip");
         let choose = || include_str!("../../../kernels/choose.hip");
         match self.entry {
             Entry::Pack => ("pack", vec![include_str!("../../../kernels/pack.hip")]),
@@ -126,7 +128,12 @@ impl Kernel {
             Entry::RopeAndAttend => {
                 ("attend_decode", vec![cache(), rotary(), attention(), attend_decode()])
             }
-            Entry::Delta => ("delta", vec![include_str!("../../../kernels/delta.hip")]),
+            Entry::DeltaPrefill => {
+                ("delta_prefill", vec![delta(), include_str!("../../../kernels/delta_prefill.hip")])
+            }
+            Entry::DeltaDecode => {
+                ("delta_decode", vec![delta(), include_str!("../../../kernels/delta_decode.hip")])
+            }
             Entry::Route => ("route", vec![choose(), include_str!("../../../kernels/route.hip")]),
             Entry::RouteAndDispatch => (
                 "route_and_dispatch",

@@ -187,35 +187,37 @@ fn linear(op: &Linear, product: Product, rows: usize, plan: &LaunchPlan) -> Laun
 
 fn delta(op: &Delta, phase: Phase, rows: usize, processors: usize) -> Launch {
     let heads = op.heads;
-    // A chunk has as many rows as fit in a thread's registers, beside its share of the state.
-    let own_channels = heads.head_channels().div_ceil(2 * heads.value_size);
-    // They must also fit in 40 KiB of shared memory.
-    let most = (10_240 / (heads.head_channels() + heads.value_size)).min(16);
-    let registers = if heads.key_size > 128 { 8 } else { 32 };
-    // A power of two divides a cache block, so a chunk ends wherever a snapshot is taken.
-    let prefill_chunk = 1 << (registers / own_channels).clamp(2, most).ilog2();
-    let chunk = if phase == Phase::Decode { 1 } else { prefill_chunk };
-    let sizes =
-        [("KEY_SIZE", heads.key_size), ("VALUE_SIZE", heads.value_size), ("TAPS", heads.taps)];
-    // A prompt's rows go in turn, so a few heads would leave most of the device idle.
     let all_heads = op.sequences * heads.value;
-    let is_shared = phase == Phase::Prefill && 2 * all_heads <= processors;
-    let shares = if is_shared { 4 } else { 1 };
-    let kernel = Kernel::new(Entry::Delta, sizes).with([("CHUNK", chunk), ("SHARES", shares)]);
-    let mut launch = Launch::new(kernel, all_heads * shares, 2 * heads.value_size);
-    if phase == Phase::Prefill {
-        launch.workspace_bytes = [rows * heads.value * heads.value_size * 4, all_heads * 4];
+    let state_threads = 2 * heads.value_size;
+    let kernel = |entry, shares| {
+        let sizes = [("KEY_SIZE", heads.key_size), ("VALUE_SIZE", heads.value_size)];
+        Kernel::new(entry, sizes).with([("TAPS", heads.taps), ("SHARES", shares)])
+    };
+    let with_operands = |launch: Launch| {
+        (launch.with(op.rows).with(heads.key).with(heads.value))
+            .with(if heads.tiled { 1 } else { heads.value / heads.key })
+            .with(op.inputs)
+            .with(op.constants)
+            .with(op.epsilon)
+            .with(op.states)
+            .with(op.out)
+    };
+    if phase == Phase::Decode {
+        return with_operands(Launch::new(kernel(Entry::DeltaDecode, 1), all_heads, state_threads));
     }
-    (launch.with(op.rows).with(rows).with(heads.key).with(heads.value))
-        .with(if heads.tiled { 1 } else { heads.value / heads.key })
-        .with(op.inputs)
-        .with(op.constants)
-        .with(op.epsilon)
-        .with(op.states)
-        .with(op.snapshots.map_or(Argument::Null, Argument::Buffer))
-        .with(op.out)
-        .with(Argument::Partials)
-        .with(Argument::Tickets)
+    // A prompt's rows go in turn, so a few heads would leave most of the device idle.
+    let shares = if 2 * all_heads <= processors { 4 } else { 1 };
+    // Two chunks must fit in 40 KiB of shared memory. A power of two divides a cache block, so a chunk
+    // ends wherever a snapshot is taken.
+    let channels = 2 * heads.key_size + heads.value_size / shares;
+    let chunk = 1 << (5_120 / channels).min(16).ilog2();
+    let kernel = kernel(Entry::DeltaPrefill, shares).with([("CHUNK", chunk)]);
+    let launch = with_operands(Launch::new(kernel, all_heads * shares, state_threads + 128));
+    let launch = launch.with(rows).with(op.snapshots.map_or(Argument::Null, Argument::Buffer));
+    Launch {
+        workspace_bytes: [rows * heads.value * heads.value_size * 4, all_heads * 4],
+        ..launch.with(Argument::Partials).with(Argument::Tickets)
+    }
 }
 
 fn pick(op: &Pick, rows: usize) -> Launch {
