@@ -30,7 +30,7 @@ impl Checkpoint {
         }
         self.fetch_also(&[TEMPLATE, TOOL_TEMPLATE, PROCESSOR_TEMPLATE]);
         let mut folder = Folder::at(&self.info.folder);
-        let config = TokenizerConfig::read(&mut folder)?;
+        let config = TokenizerConfig::read(&mut folder, self.config.model_type)?;
         let tokens = config.named_tokens().map(|(name, token)| (name, token.content)).collect();
         let mut files = ChatFiles { tokens, ..ChatFiles::default() };
         if folder.has(PROCESSOR_TEMPLATE) {

@@ -20,6 +20,7 @@ pub const MAX_DIMENSION: usize = 1 << 20;
 
 #[derive(Clone, Debug)]
 pub struct Config {
+    pub model_type: &'static str,
     pub family: Family,
     /// With experts, `mlp` is the width of the dense MLP or the shared expert, if there is one.
     pub shape: Shape,
@@ -113,6 +114,7 @@ impl Config {
             _ => Multipliers::NONE,
         };
         let mut config = Self {
+            model_type: architecture.model_type,
             family,
             shape,
             mixture,

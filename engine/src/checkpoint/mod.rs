@@ -22,7 +22,7 @@ mod variants;
 use std::path::Path;
 
 use proofmark_protocol::{Digest, ModelInfo, Problem, input};
-use serde_json::json;
+use serde_json::{Value, json};
 use tokenizers::Tokenizer;
 
 pub use self::chat::ChatFiles;
@@ -161,7 +161,14 @@ impl Checkpoint {
         tokenizer.with_padding(None).with_truncation(None).map_err(bad)?;
         if let Some(beside) = beside {
             let mut beside = Folder::at(&beside);
-            TokenizerConfig::read(&mut beside)?.apply(&mut tokenizer);
+            // A tokenizer from elsewhere goes by the model in its own folder, if there is one.
+            let config: Value = match given {
+                None => json!({ "model_type": self.config.model_type }),
+                Some(_) if beside.has(CONFIG) => beside.json(CONFIG).unwrap_or_default(),
+                Some(_) => Value::Null,
+            };
+            let model_type = config["model_type"].as_str().unwrap_or_default();
+            TokenizerConfig::read(&mut beside, model_type)?.apply(&mut tokenizer);
             self.tokenizer_config = beside.digest()?;
         }
         Ok(Some(tokenizer))

@@ -1,13 +1,9 @@
 //! The classes for which transformers keeps only the vocabulary of tokenizer.json, and builds the rest anew.
 
-use std::path::Path;
-
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use tokenizers::normalizers::NFC;
 use tokenizers::{DecoderWrapper, ModelWrapper, PreTokenizerWrapper, Tokenizer};
-
-use super::Folder;
 
 const END_OF_TEXT: &str = "<|endoftext|>";
 /// Combining marks, which only Qwen3.5 counts as letters.
@@ -22,11 +18,8 @@ pub enum Class {
 }
 
 impl Class {
-    /// Picks as `AutoTokenizer` does, by the `name` in the tokenizer's config and the model in its folder.
-    pub fn of(folder: &Path, name: Option<&str>) -> Option<Self> {
-        // A tokenizer's folder need not hold a model.
-        let config: Value = Folder::at(folder).json("config.json").unwrap_or_default();
-        let model_type = config["model_type"].as_str().unwrap_or_default();
+    /// Picks as `AutoTokenizer` does, by the type of the model in the tokenizer's folder and the `name` in its config.
+    pub fn of(model_type: &str, name: Option<&str>) -> Option<Self> {
         let is_qwen35 = model_type.starts_with("qwen3_5");
         match (model_type, name.map(|name| name.trim_end_matches("Fast"))) {
             ("qwen2", _) | ("qwen3" | "qwen3_moe", None) => Some(Self::Qwen2),

@@ -39,7 +39,7 @@ fn token(given: &Value, is_special: bool) -> Option<AddedToken> {
 }
 
 impl TokenizerConfig {
-    pub fn read(folder: &mut Folder) -> Result<Self> {
+    pub fn read(folder: &mut Folder, model_type: &str) -> Result<Self> {
         let mut optional = |name| match folder.has(name) {
             true => {
                 // Python writes a limit that is no limit so, which is not JSON.
@@ -60,7 +60,7 @@ impl TokenizerConfig {
             }
         };
         let name = settings.get("tokenizer_class").and_then(Value::as_str);
-        let class = Class::of(&folder.path, name);
+        let class = Class::of(model_type, name);
         for (name, token) in class.iter().flat_map(|class| class.default_tokens()) {
             settings.entry(name).or_insert(token.into());
         }

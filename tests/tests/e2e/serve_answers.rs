@@ -218,3 +218,17 @@ fn a_setting_binds_the_files_beside_the_tokenizer() {
     assert_eq!(digest_with(unlimited), digest_with(unlimited));
     assert_ne!(digest_with(unlimited), digest_with(r#"{"split_special_tokens": true}"#));
 }
+
+#[test]
+fn a_setting_binds_the_config_that_picks_a_given_tokenizers_class() {
+    let digest_with = |model_type: &str| {
+        let other = byte_model();
+        let config = json!({ "model_type": model_type });
+        fs::write(other.path().join("config.json"), config.to_string()).unwrap();
+        let flags = format!("--tokenizer={}", other.path().display());
+        let info = Server::on(byte_model(), &flags).request("GET", "/info").call().unwrap();
+        json_of(info)["settings"]["tokenizer-config.sha256"].as_str().unwrap().to_owned()
+    };
+    assert_eq!(digest_with("llama"), digest_with("llama"));
+    assert_ne!(digest_with("llama"), digest_with("qwen2"));
+}
