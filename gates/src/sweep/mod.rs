@@ -22,6 +22,7 @@ mod render;
 mod rope;
 mod served;
 mod shrink;
+mod soundness;
 #[cfg(test)]
 mod tests;
 mod workloads;

@@ -5,8 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use proofmark_oracles::{
-    Calibration, CaptureJob, Captured, Degenerate, GenerationJob, Located, Ratified, TOP, Worker,
-    scripts_digest,
+    CaptureJob, Degenerate, GenerationJob, Located, Ratified, Worker, scripts_digest,
 };
 use proofmark_protocol::{Digest, list_files};
 use serde::Serialize;
@@ -17,16 +16,13 @@ use super::claims::ORACLE;
 use super::draw::Draw;
 use super::engine::Swept;
 use super::render::{self, Folder};
+use super::soundness::{NUDGED_RUNS, TAIL_DEVIATIONS, objections};
 use crate::project::python;
 use crate::spec::{text_files, workload, write};
 use crate::system::files;
 
 /// How many sets of weights a draw gets, for the oracle to find one whose band is sound.
 const ATTEMPTS: usize = 4;
-/// The one held-out run rounds much as the band's own runs do, and so misses a position that turns
-/// one rounding into a large error. The band must also admit runs that round otherwise, this many
-/// in each precision.
-const NUDGED_RUNS: usize = 16;
 /// This is written last, so a folder that has it is complete.
 pub const CASE: &str = "case.json";
 /// In place of a case, this says why the oracle cannot judge it.
@@ -66,6 +62,10 @@ impl Preparer<'_> {
         let unbanded = Vec::from_iter(unbanded);
         for case in cases.into_iter().chain(unbanded) {
             let identity = json!([case, self.python, scripts_digest(), self.engine.declaration()]);
+            let identity = match has_fp8_cache(&case) {
+                true => json!([identity, TAIL_DEVIATIONS]),
+                false => identity,
+            };
             let name = Digest::of(identity.to_string());
             let path = project.output().join("sweep/cases").join(name.short());
             let folder = Folder(project.relative(&path));
@@ -107,14 +107,14 @@ impl Preparer<'_> {
                 revision: None,
                 requests: &pinned.requests,
                 workload: &pinned.digest,
-                fp8_cache: case.claims.settings["kv-dtype"] == "fp8",
+                fp8_cache: has_fp8_cache(case),
                 nudged_runs,
                 with_names: false,
                 command: format!("proofmark oracle capture SPEC --pin {ORACLE}"),
             };
             match capture.run(worker, &pin_folder) {
                 Ok(captured) if !needs_band => anyhow::Ok(Ok(captured.pin)),
-                Ok(captured) => match objections(&captured)? {
+                Ok(captured) => match objections(&captured, has_fp8_cache(case))? {
                     objections if objections.is_empty() => Ok(Ok(captured.pin)),
                     objections => Ok(Err(objections.join("\n"))),
                 },
@@ -184,19 +184,8 @@ fn pin_generations(
     files::write_compact_json(&root.join(folder.generation_pin()), &job.run(worker)?)
 }
 
-/// Returns the reasons for which the pin's band cannot judge an engine.
-fn objections(Captured { pin, nudged, .. }: &Captured) -> Result<Vec<String>> {
-    let Calibration { band, mut objections, .. } = pin.calibrate()?;
-    // A choice that the pin does not score fails, so the band must not reach that far down.
-    let depth = |row: &[f32]| f64::from(row[0] - row[TOP - 1]);
-    if pin.truth.top_logprobs.0.chunks(TOP).any(|row| band.admits_gap(depth(row))) {
-        objections.push(format!("it admits a choice beyond the {TOP} likeliest tokens"));
-    }
-    let is_admitted = |run| pin.truth.deviation(run).is_some_and(|it| band.admits(&it));
-    if !nudged.iter().all(is_admitted) {
-        objections.push("the oracle fails it once it rounds a little otherwise".into());
-    }
-    Ok(objections)
+fn has_fp8_cache(case: &Case) -> bool {
+    case.claims.settings["kv-dtype"] == "fp8"
 }
 
 /// Returns the digests of the files that decide a model's results.
